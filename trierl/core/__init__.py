@@ -1,0 +1,1 @@
+"""Types and arithmetic that know nothing of models or files."""

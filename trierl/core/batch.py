@@ -1,0 +1,71 @@
+"""Samples, and the micro-batches that they are trained in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trierl.core.trie import Tokens, Trie, build_trie
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One completion of one prompt. Only `completion_ids` are trained, the stop token included."""
+
+    prompt_ids: Tokens
+    completion_ids: Tokens
+    text: str = ""  # the completion, without its stop token
+    logprobs: tuple[float, ...] = ()  # per completion token, as sampled; empty for written answers
+    entropy: float = 0.0  # of the sampling distribution, summed over the completion's tokens
+    stop_reason: Literal["stop", "length"] = "stop"
+    policy_version: int = 0  # optimizer updates behind the weights that sampled it
+
+    @property
+    def input_ids(self) -> Tokens:
+        """What the model reads. The last token predicts nothing, so it is never run."""
+        return self.prompt_ids + self.completion_ids[:-1]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples that run in one forward pass. Each tensor has one entry per completion token.
+
+    Losses are per token and never per node, as samples with different advantages share nodes.
+    """
+
+    samples: list[Sample]
+    trie: Trie | None  # None on the padded path
+    targets: Tensor  # [T] the token
+    nodes: Tensor  # [T] what predicts it: a trie node, or a cell of the flattened padded rows
+    sample_index: Tensor  # [T] its sample's place in the list given to `Policy.pack`
+    sample_length: Tensor  # [T] its sample's number of completion tokens
+    old_logprobs: Tensor  # [T] as sampled; NaN for written answers
+
+    def per_token(self, per_sample: Tensor) -> Tensor:
+        """Spread one value per sample given to `Policy.pack` over this batch's tokens."""
+        return per_sample.flatten().to(self.targets.device, torch.float32)[self.sample_index]
+
+
+def build_batch(
+    all_samples: Sequence[Sample], indices: list[int], share_prefixes: bool, device: torch.device
+) -> Batch:
+    samples = [all_samples[index] for index in indices]
+    inputs = [sample.input_ids for sample in samples]
+    trie = build_trie(inputs) if share_prefixes else None
+    width = max(map(len, inputs))
+    paths = trie.paths if trie else [i * width + np.arange(len(x)) for i, x in enumerate(inputs)]
+    lengths = [len(sample.completion_ids) for sample in samples]
+    nodes = [path[-length:] for path, length in zip(paths, lengths, strict=True)]
+    old_logprobs = [s.logprobs or [np.nan] * len(s.completion_ids) for s in samples]
+    return Batch(
+        samples,
+        trie,
+        targets=torch.tensor([t for s in samples for t in s.completion_ids], device=device),
+        nodes=torch.tensor(np.concatenate(nodes), device=device),
+        sample_index=torch.tensor(np.repeat(indices, lengths), device=device),
+        sample_length=torch.tensor(np.repeat(lengths, lengths), device=device),
+        old_logprobs=torch.tensor(np.concatenate(old_logprobs), dtype=torch.float32, device=device),
+    )

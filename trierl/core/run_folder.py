@@ -1,0 +1,78 @@
+"""The layout of a run folder, and reading it. docs/runs.md describes the format."""
+
+import json
+import re
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from trierl.core.errors import UserError, summarize
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+ORIGIN_FILE = "trierl.json"
+STATE_DICT_INFO_FILE = "latest_checkpoint_info.json"
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a saved model was trained on. Later runs and eval.py take their defaults from it."""
+
+    task: str | None = None
+    data: str | None = None
+    data_hash: str | None = None
+    split_seed: int | None = None
+    max_new_tokens: int | None = None
+    step: int | None = None
+    dev_accuracy: float | None = None
+    model_name: str | None = None
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: missing or damaged ({summarize(error)})") from error
+    if not isinstance(record, dict) or not isinstance(record.get("format_version", 0), int):
+        raise UserError(f"{path}: damaged (not a record that trierl wrote)")
+    if record.get("format_version", 0) > FORMAT_VERSION:
+        raise UserError(f"{path}: written by a newer trierl; upgrade to open it")
+    return record
+
+
+def list_checkpoints(run_dir: Path) -> list[Path]:
+    """The run's checkpoint-N folders, oldest first."""
+    found = [path for path in run_dir.glob("checkpoint-*") if path.name[11:].isdecimal()]
+    return sorted(found, key=lambda path: int(path.name[11:]))
+
+
+def locate_model(source: str) -> str:
+    """The folder, file or name to load. A run folder means best/, else its newest weights."""
+    path = Path(source).expanduser()
+    if (path / RUN_FILE).is_file():
+        for folder in [path / "best", path / "final", *reversed(list_checkpoints(path))]:
+            if folder.is_dir():
+                return str(folder)
+        raise UserError(f"{source}: this run has not saved a model yet")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise UserError(f"{source}: not a model or run folder (no config.json or {RUN_FILE})")
+    if path.exists():
+        return str(path)
+    is_in_local_folder = len(path.parts) > 1 and Path(path.parts[0]).is_dir()
+    if is_in_local_folder or path.suffix in (".pt", ".pth", ".bin") or not HUB_ID.fullmatch(source):
+        raise UserError(f"{source}: no such file or folder")
+    return source
+
+
+def read_origin(source: str) -> Origin:
+    """All None for a model that was saved by something else."""
+    location = Path(locate_model(source))
+    record: dict[str, Any] = {}
+    if (location / ORIGIN_FILE).is_file():
+        record = read_record(location / ORIGIN_FILE)
+    elif location.is_file() and (info := location.with_name(STATE_DICT_INFO_FILE)).is_file():
+        record = read_record(info)
+        if record.get("file") != location.name:  # it describes only the folder's latest .pt
+            record = {}
+    return Origin(**{field.name: record.get(field.name) for field in fields(Origin)})

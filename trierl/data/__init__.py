@@ -1,0 +1,1 @@
+"""Tasks, their data files and their splits."""

@@ -1,0 +1,115 @@
+"""Token-by-token decoding of one wave of samples, on a growing trie or on padded rows."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor, LogitsProcessorList
+
+from trierl.core.trie import Indices, Tokens, build_trie
+from trierl.model.attention import KVCache, Layout, node_logits, run_nodes, trie_layout
+from trierl.model.policy import Policy
+
+
+class Draws:
+    """Chooses and records the tokens of a wave. Both decoders draw through it."""
+
+    def __init__(self, policy: Policy, shape: tuple[int, int], uniforms: np.ndarray | None) -> None:
+        self.policy = policy
+        self.max_new_tokens = shape[1]
+        self.uniforms = uniforms  # [samples, max_new_tokens] in [0, 1); None is greedy
+        self.tokens = np.zeros(shape, dtype=np.int64)
+        self.logprobs = np.zeros(shape, dtype=np.float32)
+        self.entropy = np.zeros(shape[0])
+        self.lengths = np.zeros(shape[0], dtype=np.int64)
+        self.running = np.arange(shape[0])  # the samples that have not finished
+        self.position = 0
+
+    def draw(self, logits: Tensor, rows: Indices) -> Indices:
+        """The next token of each running sample, where `rows` says which logits are its own."""
+        log_distribution = self.policy.log_distribution(logits)  # [rows, vocabulary] in fp32
+        probabilities = log_distribution.exp()
+        entropy = -(probabilities * log_distribution).nansum(-1)
+        own_rows = torch.as_tensor(rows, device=logits.device)
+        if self.uniforms is None:
+            chosen = log_distribution.argmax(-1)[own_rows]
+        else:
+            chosen = _inverse_cdf(probabilities, rows, self.uniforms[self.running, self.position])
+        tokens = chosen.cpu().numpy()
+        self.tokens[self.running, self.position] = tokens
+        self.logprobs[self.running, self.position] = log_distribution[own_rows, chosen].cpu().numpy()
+        self.entropy[self.running] += entropy.cpu().numpy()[rows]
+        self.position += 1
+        self.lengths[self.running] = self.position
+        has_room = self.position < self.max_new_tokens
+        self.running = self.running[~np.isin(tokens, self.policy.stop_ids) & has_room]
+        return tokens
+
+
+def _inverse_cdf(probabilities: Tensor, rows: Indices, uniforms: np.ndarray) -> Tensor:
+    """One token per uniform. Samples that share a row of probabilities search it side by side."""
+    order = np.argsort(rows, kind="stable")
+    columns = np.empty_like(rows)
+    columns[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    table = np.zeros((len(probabilities), columns.max() + 1), dtype=np.float32)
+    table[rows, columns] = uniforms
+    cdf = probabilities.cumsum(-1)
+    cdf = cdf / cdf[:, -1:]  # ends at exactly 1, above every uniform
+    found = torch.searchsorted(cdf, torch.as_tensor(table, device=cdf.device), right=True)
+    return found[rows, columns].clamp(max=cdf.shape[1] - 1)  # NaN logits search past the end
+
+
+def decode_on_trie(policy: Policy, prompts: list[Tokens], draws: Draws) -> None:
+    """Samples share a node for as long as they agree, and finished ones leave the batch."""
+    model, device = policy.model, policy.device
+    trie = build_trie(prompts)
+    cache = KVCache(len(trie) + len(prompts) * (draws.max_new_tokens - 1))
+    hidden = run_nodes(model, trie.tokens, trie.positions, trie_layout(trie, device, cache))
+
+    # A tip is a node that running samples have reached; `tip_of` maps each of them to its own.
+    tips, tip_of = np.unique([path[-1] for path in trie.paths], return_inverse=True)
+    hidden, positions = hidden[tips], trie.positions[tips]
+    visible = torch.as_tensor(trie.sees(tips, np.arange(len(trie))), device=device)  # [tips, cached]
+    key_positions = torch.as_tensor(trie.positions, device=device)
+    while True:
+        were_running = draws.running
+        logits = node_logits(model, hidden)
+        edges = tip_of * logits.shape[1] + draws.draw(logits, tip_of)
+        if not len(draws.running):
+            return
+        edges, tip_of = np.unique(edges[np.isin(were_running, draws.running)], return_inverse=True)
+        parents, tokens = np.divmod(edges, logits.shape[1])
+        positions = positions[parents] + 1
+        itself = torch.eye(len(edges), dtype=torch.bool, device=device)
+        visible = torch.cat([visible[parents], itself], dim=1)
+        tip_positions = torch.as_tensor(positions, device=device)
+        key_positions = torch.cat([key_positions, tip_positions])
+        layout = Layout(visible[None], tip_positions[None], key_positions[None], cache=cache)
+        hidden = run_nodes(model, tokens, positions, layout)
+
+
+class _ForceDraws(LogitsProcessor):
+    """Leaves greedy `generate` one choice per row: the token that `Draws` drew."""
+
+    def __init__(self, draws: Draws) -> None:
+        self.draws = draws
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+        forced = torch.zeros_like(scores)
+        if len(rows := self.draws.running):
+            forced[rows, self.draws.draw(scores, rows)] = 1.0
+        return forced
+
+
+def decode_padded(policy: Policy, prompts: list[Tokens], draws: Draws) -> None:
+    """Left-padded rows through stock `generate`, which knows every model's cache."""
+    width = max(map(len, prompts))
+    pad = policy.model.generation_config.pad_token_id
+    input_ids = [[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    policy.model.generate(  # type: ignore[operator]
+        input_ids=torch.tensor(input_ids, device=policy.device),
+        attention_mask=torch.tensor(mask, device=policy.device),
+        max_new_tokens=draws.max_new_tokens,
+        do_sample=False,
+        logits_processor=LogitsProcessorList([_ForceDraws(draws)]),
+    )

@@ -1,0 +1,164 @@
+"""From whatever the user names (preset, folder, run, hub id or .pt file) to a Policy."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from trierl.core.errors import UserError, summarize
+from trierl.core.run_folder import locate_model
+from trierl.model.policy import Policy
+from trierl.model.presets import PRESETS, build_preset
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    counts = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count(), "cpu": 1}
+    if name == "auto":
+        return torch.device(next(kind for kind, count in counts.items() if count))
+    kind, _, index = name.partition(":")
+    if kind not in counts or (index and not index.isdecimal()):
+        raise UserError(f"--device {name}: expected auto, cpu, mps, cuda or cuda:N")
+    if int(index or 0) >= counts[kind]:
+        raise UserError(f"--device {name}: this machine has {counts[kind]} {kind} devices")
+    return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+def load_policy(
+    source: str,
+    *,
+    model_name: str | None = None,
+    special_tokens: Mapping[str, str] | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    precision: str = "auto",
+    packing: str = "trie",
+    token_budget: int | None = None,
+    temperature: float = 1.0,
+) -> Policy:
+    """Load `source` with fp32 weights. `model_name` is the architecture of a raw state dict.
+
+    `special_tokens` are added in order when the tokenizer lacks them. `seed` fixes new weights.
+    """
+    chosen_device = choose_device(device)
+    transformers.logging.disable_progress_bar()
+    location = locate_model(source)
+    weights = None
+    if source not in PRESETS and Path(location).is_file():
+        weights = _read_state_dict(location)
+        if model_name is None:
+            raise UserError(f"{source} holds weights alone: name its model with --model_name")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model, tokenizer = _load_pretrained(source if weights is None else str(model_name))
+        # A state dict may have been saved before or after the task's tokens were added.
+        if weights is not None and _mismatch(model, weights) is None:
+            model.load_state_dict(weights, strict=False)
+            weights = None
+        if special_tokens and tokenizer.add_special_tokens(dict(special_tokens)):
+            _resize_embeddings(model, len(tokenizer))
+    if weights is not None:
+        if mismatch := _mismatch(model, weights):
+            raise UserError(f"{source} does not fit --model_name {model_name}: {mismatch}")
+        model.load_state_dict(weights, strict=False)
+
+    has_bf16 = chosen_device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    return Policy(
+        model.to(chosen_device),  # type: ignore[arg-type]
+        tokenizer,
+        packing=packing,
+        token_budget=token_budget,
+        temperature=temperature,
+        bf16=precision == "bf16" or (precision == "auto" and has_bf16),
+    )
+
+
+def _load_pretrained(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    if name in PRESETS and not Path(name).is_dir():
+        return build_preset(name)
+    location = locate_model(name)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its load report would repeat our one message
+    try:
+        config = AutoConfig.from_pretrained(location, trust_remote_code=False)
+        # Fused attention has no softcap: some versions raise, and others silently drop it.
+        softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            location,
+            dtype=torch.float32,
+            attn_implementation="eager" if softcap else None,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+    except Exception as error:  # each file format and the hub client raise their own types
+        problem = (
+            "the model folder is damaged or incomplete"
+            if Path(location).is_dir()
+            else f"not a folder, a preset ({', '.join(PRESETS)}) or a hub model within reach"
+        )
+        raise UserError(f"{location}: {problem} ({summarize(error)})") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+    # transformers would fill these with random numbers and carry on.
+    if unfilled := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise UserError(
+            f"{location}: the weights do not match config.json: {len(unfilled)} are missing or "
+            f"have another shape, such as {unfilled[0]}"
+        )
+    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise UserError(f"{location}: the tokenizer's files are missing")
+    if len(tokenizer) > (rows := _embedding_rows(model)) and tokenizer.vocab_size > rows:
+        raise UserError(f"{location}: the tokenizer has {len(tokenizer)} tokens, the model {rows}")
+    return model, tokenizer
+
+
+def _embedding_rows(model: PreTrainedModel) -> int:
+    return model.config.get_text_config().vocab_size
+
+
+def _resize_embeddings(model: PreTrainedModel, size: int) -> None:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    # New rows at the mean of the old ones suit a trained model; a preset's must differ.
+    model.resize_token_embeddings(size, mean_resizing=bool(model.name_or_path))
+    transformers.logging.set_verbosity(verbosity)
+
+
+def read_tensors(path: str | Path) -> Any:
+    """`torch.load` that runs no code, and names the file when it fails."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file can fail anywhere in the unpickler
+        raise UserError(
+            f"{path}: damaged, or not a torch file of plain tensors ({type(error).__name__})"
+        ) from error
+
+
+def _read_state_dict(path: str) -> dict[str, torch.Tensor]:
+    weights = read_tensors(path)
+    if not isinstance(weights, dict) or not all(map(torch.is_tensor, weights.values())):
+        raise UserError(f"{path}: not a raw state dict; save one with torch.save(model.state_dict())")
+    return weights
+
+
+def _mismatch(model: PreTrainedModel, weights: Mapping[str, torch.Tensor]) -> str | None:
+    expected = model.state_dict()
+    if missing := [name for name, _ in model.named_parameters() if name not in weights]:
+        return f"it lacks {len(missing)} of that model's weights, such as {missing[0]}"
+    for name, weight in weights.items():
+        if name not in expected:
+            return f"that model has no weight named {name}"
+        if weight.shape != expected[name].shape:
+            return f"{name} is {list(weight.shape)}, and that model's is {list(expected[name].shape)}"
+    return None

@@ -1,0 +1,94 @@
+"""From prompts to samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from trierl.core.batch import Sample
+from trierl.core.errors import UserError
+from trierl.core.seeds import generator
+from trierl.core.trie import Tokens, cut_by_budget
+from trierl.model.decoding import Draws, decode_on_trie, decode_padded
+from trierl.model.policy import Policy
+
+# Decoding keeps no activations, so a wave holds this many token budgets of keys and values.
+BUDGETS_PER_WAVE = 4
+
+
+def check_prompts(
+    policy: Policy, prompts: Sequence[str], prompt_ids: Sequence[Tokens], max_new_tokens: int
+) -> None:
+    context = policy.context_length
+    for prompt, ids in zip(prompts, prompt_ids, strict=True):
+        if not ids:
+            raise UserError("a prompt is empty: the model needs at least one token to continue")
+        if context and len(ids) + max_new_tokens > context:
+            raise UserError(
+                f"the prompt {prompt[:80]!r} ({len(ids)} tokens) and {max_new_tokens} new tokens "
+                f"exceed the model's context of {context}: shorten the row or lower "
+                "--max_new_tokens"
+            )
+
+
+@torch.no_grad()
+def sample(
+    policy: Policy,
+    prompts: Sequence[str],
+    *,
+    max_new_tokens: int,
+    samples_per_prompt: int = 1,
+    greedy: bool = False,
+    seed: int = 0,
+    step: int = 0,
+    progress: str | None = None,
+) -> list[Sample]:
+    """Complete each prompt `samples_per_prompt` times; a prompt's samples are adjacent.
+
+    Tokens come from the whole softmax at the policy's temperature. A sample's random numbers
+    depend on (seed, step, its index) alone, so packing and the token budget do not change it.
+    `progress` labels a progress bar.
+    """
+    prompt_ids = policy.encode(prompts)
+    check_prompts(policy, prompts, prompt_ids, max_new_tokens)
+    prompt_ids = [ids for ids in prompt_ids for _ in range(samples_per_prompt)]
+    waves = cut_by_budget(
+        prompt_ids,
+        BUDGETS_PER_WAVE * policy.token_budget,
+        share_prefixes=policy.uses_trie,
+        reserve=max_new_tokens,
+    )
+    decode = decode_on_trie if policy.uses_trie else decode_padded
+    samples: dict[int, Sample] = {}
+    for wave in tqdm(waves, desc=progress, leave=False, disable=None) if progress else waves:
+        streams = (generator(seed, "sample", step, index) for index in wave)
+        uniforms = None if greedy else np.stack([s.random(max_new_tokens, "f4") for s in streams])
+        draws = Draws(policy, (len(wave), max_new_tokens), uniforms)
+        with policy.autocast():
+            decode(policy, [prompt_ids[index] for index in wave], draws)
+        if not np.isfinite(draws.logprobs).all():
+            raise UserError(
+                "the model's outputs are not finite: its weights are damaged, or training "
+                "diverged (lower --learning_rate)"
+            )
+        for row, index in enumerate(wave):
+            samples[index] = _finish(policy, prompt_ids[index], draws, row)
+    return [samples[index] for index in range(len(prompt_ids))]
+
+
+def _finish(policy: Policy, prompt_ids: Tokens, draws: Draws, row: int) -> Sample:
+    length = draws.lengths[row]
+    ids = draws.tokens[row, :length].tolist()
+    stopped = ids[-1] in policy.stop_ids
+    # Stray special tokens stay in the text, so the reward sees what the model really wrote.
+    text = policy.tokenizer.decode(ids[:-1] if stopped else ids, clean_up_tokenization_spaces=False)
+    return Sample(
+        prompt_ids,
+        tuple(ids),
+        str(text),
+        logprobs=tuple(draws.logprobs[row, :length].tolist()),
+        entropy=float(draws.entropy[row]),
+        stop_reason="stop" if stopped else "length",
+        policy_version=policy.version,
+    )

@@ -1,0 +1,1 @@
+"""What surrounds a training loop: flags, logs and checkpoints."""

@@ -1,0 +1,131 @@
+"""Writing into a run folder, so that a kill at any moment leaves every name whole."""
+
+import json
+import os
+import shutil
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from trierl.core.errors import UserError, summarize
+from trierl.core.run_folder import (
+    FORMAT_VERSION,
+    ORIGIN_FILE,
+    RUN_FILE,
+    STATE_DICT_INFO_FILE,
+    Origin,
+    list_checkpoints,
+)
+from trierl.model.policy import Policy
+
+LOG_FILES = ("metrics.jsonl", "samples.jsonl")
+
+
+def run_contents(run_dir: Path) -> list[Path]:
+    """What a run has put in this folder. Anything else there is the user's, and is left alone."""
+    named = [run_dir / name for name in ("best", "final", "tensorboard", *LOG_FILES, RUN_FILE)]
+    return list_checkpoints(run_dir) + [path for path in named if path.exists()]
+
+
+def check_destination(args: Namespace, start: str) -> None:
+    """Refuse to write over earlier work unasked, or over the model that the run starts from."""
+    run_dir, start_path = Path(args.output_dir), Path(start).expanduser().resolve()
+    if run_dir.exists() and not run_dir.is_dir():
+        raise UserError(f"--output_dir {run_dir} is a file, not a folder")
+    if not args.resume and (contents := run_contents(run_dir)):
+        if start_path in [path.resolve() for path in (run_dir, *contents)]:
+            raise UserError(f"--output_dir {run_dir} holds the starting model; choose another")
+        if not args.overwrite:
+            raise UserError(
+                f"--output_dir {run_dir} already holds a run: pass --resume to continue it, "
+                "--overwrite to replace it, or choose another folder"
+            )
+    if args.save_path:
+        save_path = Path(args.save_path).expanduser()
+        if save_path.is_dir() or save_path.resolve() in (start_path, run_dir.resolve()):
+            raise UserError(f"--save_path {save_path} must be a file, and not the starting model")
+        if save_path.exists() and not (args.resume or args.overwrite):
+            raise UserError(f"--save_path {save_path} exists: pass --overwrite, or another name")
+
+
+def _aside(path: Path, state: str) -> Path:
+    return path.with_name(f".{path.name}.{state}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove(path: Path) -> None:
+    """Rename first, so that a kill cannot leave half a folder under the real name."""
+    if path.exists():
+        _delete(_aside(path, "partial"))
+        _delete(path.rename(_aside(path, "partial")))
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to write a file or folder at. It becomes `path` once it is on disk."""
+    partial, previous = _aside(path, "partial"), _aside(path, "previous")
+    try:
+        yield partial
+        for file in partial.iterdir() if partial.is_dir() else [partial]:
+            if file.is_file():
+                with file.open("rb+") as written:
+                    os.fsync(written.fileno())
+        if path.is_dir():
+            path.rename(previous)  # a folder cannot be replaced in one step; see `recover`
+        partial.replace(path)
+        _delete(previous)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"could not write {path} ({summarize(error)})") from error
+    finally:
+        _delete(partial)
+
+
+def recover(run_dir: Path) -> None:
+    """Clear up after a kill during a save."""
+    for previous in run_dir.glob(".*.previous"):
+        path = previous.with_name(previous.name[1:].removesuffix(".previous"))
+        if path.exists():
+            _delete(previous)
+        else:
+            previous.rename(path)
+    for partial in run_dir.glob(".*.partial"):
+        _delete(partial)
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n")
+
+
+def save_model(
+    folder: Path, policy: Policy, origin: Origin, state: dict[str, Any] | None = None
+) -> None:
+    """A folder that stock transformers loads. `state` is the rest of what a resume needs."""
+    with atomic(folder) as partial:
+        policy.model.save_pretrained(partial)
+        policy.tokenizer.save_pretrained(partial)
+        write_record(partial / ORIGIN_FILE, asdict(origin))
+        if state is not None:
+            torch.save(state, partial / "state.pt")
+
+
+def save_state_dict(path: Path, policy: Policy, info: dict[str, Any]) -> None:
+    """The raw .pt format, with its description beside it."""
+    weights = policy.model.state_dict()
+    # Moved once per storage, so that tied weights stay one tensor in the file.
+    on_cpu = {weight.data_ptr(): weight.cpu() for weight in weights.values()}
+    with atomic(path) as partial, partial.open("wb") as file:
+        torch.save({name: on_cpu[weight.data_ptr()] for name, weight in weights.items()}, file)
+    write_record(path.with_name(STATE_DICT_INFO_FILE), {**info, "file": path.name})

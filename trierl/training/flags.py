@@ -1,0 +1,173 @@
+"""Flag groups that scripts share. A group's keyword arguments are the script's own defaults."""
+
+import argparse
+import math
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from trierl.core.errors import UserError
+from trierl.core.run_folder import RUN_FILE, read_record
+from trierl.model.presets import PRESETS
+
+
+def _ranged(kind: type, expected: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            if math.isfinite(value := kind(text)) and is_valid(value):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+
+    return convert
+
+
+def at_least(minimum: int, why: str = "") -> Callable[[str], int]:
+    expected = f"a whole number of at least {minimum}" + (f" ({why})" if why else "")
+    return _ranged(int, expected, lambda value: minimum <= value < 2**63)
+
+
+positive = _ranged(float, "a number above 0", lambda value: value > 0)
+non_negative = _ranged(float, "a number of at least 0", lambda value: value >= 0)
+fraction = _ranged(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        text = action.help or ""
+        if "default:" in text or action.default is argparse.SUPPRESS or not action.option_strings:
+            return text
+        return f"{text} (default: %(default)s)"
+
+
+class Parser(ArgumentParser):
+    """Shows every default in --help, and reports a bad flag in one line."""
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=_Help, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see --help)\n")
+
+
+# fmt: off
+def add_model(parser: ArgumentParser, *, model_name: str | None) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--model_name", default=model_name,
+        help=f"hub id, folder or preset ({', '.join(PRESETS)}); also the model that a raw .pt fits")
+    add("--device", default="auto", help="cuda, cuda:N, mps or cpu; auto takes the first there is")
+    add("--precision", default="auto", choices=["auto", "fp32", "bf16"],
+        help="of compute, as master weights are fp32; auto is bf16 on a CUDA GPU that has it")
+    add("--packing", default="trie", choices=["trie", "none"],
+        help="trie runs each shared prefix once; none is the plain padded path")
+    add("--token_budget", type=at_least(1),
+        help="positions per micro-batch; it changes memory, not the gradient "
+             "(default: 4096 on CUDA, else 1024)")
+
+
+def add_data(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add("--data", "--data_split_path",
+        help="rows as text lines, CSV, JSON or JSONL, or a JSON object with train, dev and test "
+             "(default: what the checkpoint was trained on, else the task's own)")
+    add("--split_seed", type=at_least(0),
+        help="seed of the 80/10/10 split (default: the checkpoint's, else 0)")
+    add("--max_new_tokens", type=at_least(1),
+        help="completion limit (default: the task's, raised to fit its longest solution)")
+
+
+def add_sampling(
+    parser: ArgumentParser, *, sft_model_path: str | None = None, temperature: float = 1.0
+) -> None:
+    """`sft_model_path` is a file to start from when it exists and the flag is not given."""
+    add = parser.add_argument_group("starting point and sampling").add_argument
+    fallback = f"{sft_model_path} if it exists, else " if sft_model_path else ""
+    add("--sft_model_path",
+        default=sft_model_path if sft_model_path and Path(sft_model_path).is_file() else None,
+        help="run folder, transformers folder, hub id or raw .pt to start from "
+             f"(default: {fallback}--model_name, when that is given)")
+    add("--temperature", type=positive, default=temperature,
+        help="of sampling, and of the log-probs that are trained")
+
+
+def add_optimizer(
+    parser: ArgumentParser, *, batch_size: int, learning_rate: float, num_epochs: int
+) -> None:
+    add = parser.add_argument_group("optimization").add_argument
+    add("--batch_size", type=at_least(1), default=batch_size, help="prompts per step")
+    add("--learning_rate", type=positive, default=learning_rate, help="peak of the cosine schedule")
+    add("--num_epochs", type=at_least(1), default=num_epochs, help="passes over the training rows")
+    add("--max_steps", type=at_least(1), help="number of steps (default: from --num_epochs)")
+    add("--warmup_steps", type=at_least(0), default=0, help="steps of linear warm-up")
+    add("--grad_clip", type=non_negative, default=1.0, help="largest gradient norm; 0 is no limit")
+    add("--weight_decay", type=non_negative, default=0.01, help="of AdamW")
+    add("--seed", type=at_least(0), default=0, help="of data order, sampling and new weights")
+
+
+def add_run(parser: ArgumentParser, *, wandb_project: str, interval: int = 100) -> None:
+    """`interval` is the default number of steps between saves, and between evaluations."""
+    add = parser.add_argument_group("run").add_argument
+    add("--output_dir", help=f"run folder (default: {_default_output_dir(parser)}, numbered if taken)")
+    add("--resume", action="store_true",
+        help="continue the run in --output_dir from its last checkpoint, with its saved flags")
+    add("--overwrite", action="store_true", help="replace a run in --output_dir, and --save_path")
+    add("--save_interval", type=at_least(0), default=interval,
+        help="steps between checkpoints; 0 saves only at the end")
+    add("--keep_checkpoints", type=at_least(1), default=2, help="how many of the latest to keep")
+    add("--save_path", help="also write the weights to this file at each save, as a raw state dict")
+    add("--eval_interval", type=at_least(0), default=interval,
+        help="steps between evaluations on dev, which choose best/; 0 is none")
+    add("--eval_limit", type=at_least(1), default=256, help="dev rows per evaluation")
+    add("--report_to", default="wandb", choices=["wandb", "tensorboard", "none"],
+        help="where metrics go besides metrics.jsonl; wandb is skipped unless you are logged in")
+    add("--wandb_project", default=wandb_project, help="wandb project")
+    add("--wandb_run_name", help="wandb run name (default: the run folder's)")
+# fmt: on
+
+
+def parse_training(parser: ArgumentParser, argv: Sequence[str] | None = None) -> Namespace:
+    """Parse a training script's flags, and settle which run folder they mean."""
+    argv = sys.argv[1:] if argv is None else argv
+    args = parser.parse_args(argv)
+    if args.resume and args.overwrite:
+        parser.error("--resume and --overwrite contradict each other")
+    output_dir = Path(args.output_dir or _numbered_output_dir(parser, args.resume)).expanduser()
+    # argparse leaves a value that is already there, unless the command line gives the flag.
+    given = vars(parser.parse_args(argv, Namespace(**dict.fromkeys(vars(args)))))
+    if args.resume:
+        saved = _saved_flags(output_dir, set(vars(args)))
+        args = parser.parse_args(argv, Namespace(**{**saved, "overwrite": False}))
+    elif "sft_model_path" in args and not args.sft_model_path and not given["model_name"]:
+        parser.error(
+            "nothing to start from: pass --sft_model_path (sft_train.py makes one), or "
+            "--model_name to train a model that has had no SFT"
+        )
+    args.output_dir = str(output_dir)
+    return args
+
+
+def _default_output_dir(parser: ArgumentParser) -> str:
+    return f"checkpoints/{Path(parser.prog).stem}"
+
+
+def _numbered_output_dir(parser: ArgumentParser, resume: bool) -> str:
+    """The first free name, or for a resume the last one in use."""
+    base = _default_output_dir(parser)
+    endings = (path.name.rpartition("-")[2] for path in Path().glob(f"{base}-*"))
+    last = max([int(Path(base).exists()), *(int(end) for end in endings if end.isdecimal())])
+    number = last if resume else last + 1
+    return base if number <= 1 else f"{base}-{number}"
+
+
+def _saved_flags(output_dir: Path, known: set[str]) -> dict[str, Any]:
+    if not (output_dir / RUN_FILE).is_file():
+        raise UserError(f"--resume: {output_dir} holds no run (no {RUN_FILE}); check --output_dir")
+    saved = read_record(output_dir / RUN_FILE).get("flags")
+    if not isinstance(saved, dict):
+        raise UserError(f"{output_dir / RUN_FILE}: damaged (it has no flags)")
+    if unknown := sorted(saved.keys() - known):
+        raise UserError(f"--resume: {output_dir} is a run of another script, with --{unknown[0]}")
+    return saved

@@ -1,0 +1,90 @@
+"""From flags to data and a model, with every check that can be made before training."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from trierl.core.errors import UserError, note, warn
+from trierl.core.run_folder import RUN_FILE, Origin, list_checkpoints, read_origin, read_record
+from trierl.data.files import Row
+from trierl.data.splits import Splits, load_splits
+from trierl.data.tasks import Task
+from trierl.model.loading import load_policy
+from trierl.model.policy import Policy
+from trierl.model.sampling import check_prompts
+from trierl.training.checkpoints import check_destination
+
+
+def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
+    """Load the data and the policy to train, and fill in the flags whose defaults need them."""
+    output_dir = Path(args.output_dir)
+    start_flag = "sft_model_path" if getattr(args, "sft_model_path", None) else "model_name"
+    source = getattr(args, start_flag)
+    check_destination(args, source)
+    if args.resume and (checkpoints := list_checkpoints(output_dir)):
+        source = str(checkpoints[-1])
+
+    origin = read_origin(source)
+    if origin.task != task.name:
+        origin = Origin(model_name=origin.model_name)
+    if args.split_seed is None:
+        args.split_seed = origin.split_seed or 0
+    splits = load_splits(task, args.data or origin.data, args.split_seed)
+    if not splits.train:
+        raise UserError(f"{splits.source}: there are no train rows")
+    if args.resume:
+        _check_same_work(output_dir, task, splits)
+    elif origin.data_hash not in (None, splits.hash):
+        warn(f"{source} was trained on another split, so it may have seen these dev and test rows")
+
+    policy = policy_from_flags(args, task, source, origin.model_name)
+    args.max_new_tokens = fit_max_new_tokens(policy, task, splits.all, args.max_new_tokens)
+    path = "trie" if policy.uses_trie else "padded"
+    note(f"model: {source} ({policy.device}, {'bf16' if policy.bf16 else 'fp32'}, {path})")
+
+    # Recorded so that a resume works from any folder.
+    args.data = splits.source
+    for flag in ("sft_model_path", "model_name", "save_path", "task"):
+        value = getattr(args, flag, None)
+        if value and (flag == "save_path" or Path(value).exists()):
+            setattr(args, flag, str(Path(value).expanduser().resolve()))
+    return splits, policy
+
+
+def policy_from_flags(args: Namespace, task: Task, source: str, model_name: str | None) -> Policy:
+    """`model_name` is what was recorded beside a raw .pt file, for when no flag names it."""
+    return load_policy(
+        source,
+        model_name=args.model_name or model_name,
+        special_tokens=task.special_tokens,
+        seed=args.seed,
+        device=args.device,
+        precision=args.precision,
+        packing=args.packing,
+        token_budget=args.token_budget,
+        temperature=getattr(args, "temperature", 1.0),
+    )
+
+
+def fit_max_new_tokens(policy: Policy, task: Task, rows: list[Row], requested: int | None) -> int:
+    """The completion limit, once every prompt is known to leave room for it."""
+    limit = requested or task.max_new_tokens
+    if task.solution is not None:
+        lengths = [len(ids) + 1 for ids in policy.encode(task.solutions(rows))]
+        if requested is None:
+            limit = max(limit, *lengths)
+        elif too_long := sum(length - 1 > limit for length in lengths):
+            warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(rows)} right answers")
+    prompts = task.prompts(rows)
+    check_prompts(policy, prompts, policy.encode(prompts), limit)
+    return limit
+
+
+def _check_same_work(output_dir: Path, task: Task, splits: Splits) -> None:
+    record = read_record(output_dir / RUN_FILE)
+    if record.get("task") != task.name:
+        raise UserError(f"--resume: {output_dir} ran the task {record.get('task')}, not {task.name}")
+    if record.get("data_hash") != splits.hash:
+        raise UserError(
+            f"--resume: the rows or the split of {splits.source} differ from those {output_dir} "
+            "was trained on; restore them, or start a new run from that folder's model"
+        )

@@ -1,0 +1,30 @@
+"""Ctrl-C and SIGTERM, put off until the step has ended and can be saved."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+
+@contextmanager
+def deferred_stop() -> Iterator[list[int]]:
+    """Yield the list of signals received so far. A second Ctrl-C interrupts at once."""
+    received: list[int] = []
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and received:
+            raise KeyboardInterrupt
+        received.append(number)
+        # print() is not safe here: the signal may have interrupted a write to the same stream.
+        os.write(2, b"\nsaving at the end of this step (Ctrl-C again quits without saving)\n")
+
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

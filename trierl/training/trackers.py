@@ -1,0 +1,75 @@
+"""Copies of the metrics in wandb or TensorBoard. A tracker that fails never ends a run."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from trierl.core.errors import UserError, note, summarize, warn
+
+
+def check_tracker(report_to: str) -> None:
+    if report_to == "tensorboard" and not find_spec("tensorboard"):
+        raise UserError("--report_to tensorboard needs a package: pip install tensorboard")
+
+
+class Tracker:
+    def __init__(self, args: Namespace, run_id: str, first_step: int) -> None:
+        self.wandb_run: Any = None
+        self.tensorboard: Any = None
+        self._name = args.report_to
+        with self._giving_up_on_failure():
+            if args.report_to == "wandb":
+                self.wandb_run = _start_wandb(args, run_id)
+            elif args.report_to == "tensorboard":
+                from torch.utils.tensorboard import SummaryWriter
+
+                folder = Path(args.output_dir) / "tensorboard"
+                self.tensorboard = SummaryWriter(str(folder), purge_step=first_step)
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        with self._giving_up_on_failure():
+            # After a resume, wandb may already have steps that came after the checkpoint.
+            if self.wandb_run is not None and step >= self.wandb_run.step:
+                self.wandb_run.log(metrics, step=step, commit=True)
+            if self.tensorboard is not None:
+                for name, value in metrics.items():
+                    self.tensorboard.add_scalar(name, value, step)
+
+    def close(self, failed: bool) -> None:
+        with self._giving_up_on_failure():
+            if self.wandb_run is not None:
+                self.wandb_run.finish(exit_code=int(failed))
+            if self.tensorboard is not None:
+                self.tensorboard.close()
+
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            warn(f"{self._name} failed ({summarize(error)}); metrics go on in metrics.jsonl")
+            self.wandb_run = self.tensorboard = None
+
+
+def _start_wandb(args: Namespace, run_id: str) -> Any:
+    import wandb
+
+    mode = wandb.setup().settings.mode
+    if mode == "disabled":
+        return None
+    is_offline = mode in ("offline", "dryrun")
+    if not is_offline and not wandb.login(prompt=False, verify=False):
+        note("wandb: not logged in, so metrics go to metrics.jsonl only")
+        return None
+    return wandb.init(
+        project=args.wandb_project,
+        name=args.wandb_run_name or Path(args.output_dir).name,
+        id=run_id,
+        resume=None if is_offline else "allow",
+        config=vars(args),
+        dir=args.output_dir,
+        settings=wandb.Settings(init_timeout=30, quiet=True),
+    )

@@ -2,9 +2,9 @@
 
 import json
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from trierl.core.errors import UserError, summarize
 
@@ -68,11 +68,13 @@ def locate_model(source: str) -> str:
 def read_origin(source: str) -> Origin:
     """All None for a model that was saved by something else."""
     location = Path(locate_model(source))
-    record: dict[str, Any] = {}
-    if (location / ORIGIN_FILE).is_file():
-        record = read_record(location / ORIGIN_FILE)
-    elif location.is_file() and (info := location.with_name(STATE_DICT_INFO_FILE)).is_file():
-        record = read_record(info)
-        if record.get("file") != location.name:  # it describes only the folder's latest .pt
-            record = {}
-    return Origin(**{field.name: record.get(field.name) for field in fields(Origin)})
+    is_state_dict = location.is_file()
+    path = location.with_name(STATE_DICT_INFO_FILE) if is_state_dict else location / ORIGIN_FILE
+    record = read_record(path) if path.is_file() else {}
+    if is_state_dict and record.get("file") != location.name:  # it describes another .pt file
+        return Origin()
+    types = get_type_hints(Origin)
+    for name, expected in types.items():
+        if not isinstance(record.get(name), expected):
+            raise UserError(f"{path}: damaged ({name} is {record[name]!r:.60})")
+    return Origin(**{name: record.get(name) for name in types})

@@ -15,28 +15,35 @@ SPLITS = ("train", "dev", "test")
 SPLIT_ALIASES = {"val": "dev", "valid": "dev", "validation": "dev"}
 
 
-def read_rows(path: Path, fields: Sequence[str]) -> list[Row] | dict[str, list[Row]]:
-    """The file's rows, or for a JSON object of lists its splits. Every row has all of `fields`."""
+def read_rows(
+    path: Path, fields: Sequence[str], verbatim: Sequence[str] = ()
+) -> list[Row] | dict[str, list[Row]]:
+    """The file's rows, or for a JSON object of lists its splits.
+
+    Every row has all of `fields`, trimmed and not empty, and all of `verbatim`, as text untouched.
+    """
     text = _read_text(path)
     suffix = path.suffix.lower()
     if suffix not in (".json", ".jsonl", ".ndjson", ".csv", ".tsv") and _looks_like_json(text):
         suffix = ".json"
     if suffix in (".csv", ".tsv"):
-        items = _table_items(path, text, fields)
+        items = _table_items(path, text, [*fields, *verbatim])
     elif suffix in (".jsonl", ".ndjson") or (suffix == ".json" and _is_json_lines(text)):
         items = ((at, _parse_json(f"{path}, {at}", line)) for at, line in _lines(text))
     elif suffix == ".json":
         content = _parse_json(str(path), text)
-        if isinstance(content, dict) and list(map(type, content.values())) != [list]:
-            return _given_splits(path, content, fields)
         if isinstance(content, dict):
-            (name, content), *_ = content.items()
-            if _split_name(name) in SPLITS:
-                return _given_splits(path, {name: content}, fields)
+            lists = [value for value in content.values() if isinstance(value, list)]
+            if content.keys() >= {*fields}:  # JSONL of one line
+                content = [content]
+            elif len(lists) == 1 and not any(_split_name(key) in SPLITS for key in content):
+                content = lists[0]
+            else:
+                return _given_splits(path, content, fields)
         items = _list_items(path, content, "row")
     else:
         items = _lines(text)
-    rows = [_as_row(f"{path}, {at}", item, fields) for at, item in items]
+    rows = [_as_row(f"{path}, {at}", item, fields, verbatim) for at, item in items]
     if not rows:
         raise UserError(f"{path}: the file has no rows")
     return rows
@@ -127,19 +134,18 @@ def _table_items(path: Path, text: str, fields: Sequence[str]) -> Iterator[tuple
     raise UserError(f"{path}: no header line names the columns {', '.join(fields)}; add one")
 
 
-def _as_row(where: str, item: Any, fields: Sequence[str]) -> Row:
+def _as_row(where: str, item: Any, fields: Sequence[str], verbatim: Sequence[str] = ()) -> Row:
     if isinstance(item, str) and len(fields) == 1:
         item = {fields[0]: item}
     if not isinstance(item, dict):
         raise UserError(f"{where}: expected a row with {', '.join(fields)}, found {item!r:.60}")
-    spelling = {field.lower(): field for field in fields if field not in item}
+    spelling = {field.lower(): field for field in (*fields, *verbatim) if field not in item}
     row = {spelling.get(key.strip().lower(), key): value for key, value in item.items()}
+    for field in verbatim:
+        if not isinstance(row.get(field), str):
+            raise UserError(f"{where}: {field!r} is missing or is not text")
     for field in fields:
         value = row.get(field)
-        if field == "completion":  # model output is scored exactly as it is, even when empty
-            if not isinstance(value, str):
-                raise UserError(f"{where}: 'completion' is missing or is not text")
-            continue
         if isinstance(value, str):
             row[field] = value = unicodedata.normalize("NFC", value.strip().strip("\ufeff"))
         if value is None or value == "":

@@ -37,21 +37,23 @@ def leak_keys(task: Task, rows: list[Row]) -> list[str]:
     return [prompt.casefold() for prompt in task.prompts(rows)]
 
 
-def load_splits(task: Task, data: str | Path | None = None, split_seed: int = 0) -> Splits:
+def load_splits(
+    task: Task, data: str | Path | None = None, split_seed: int = 0, *, quiet: bool = False
+) -> Splits:
     """Read `data`, or the task's default file. A file that is not already split goes 80/10/10."""
     data = data or next((path for path in task.default_data if Path(path).is_file()), None)
     if data is None:
         raise UserError(f"the task {task.name} has no data of its own: pass --data")
     path = data_path(data)
     content = read_rows(path, task.fields)
-    if isinstance(content, dict):
-        splits = content
-        _warn_of_leaks(task, path, splits)
-    else:
-        splits = _split(task, content, split_seed)
-    sizes = ", ".join(f"{len(splits[name]):,} {name}" for name in SPLITS)
-    repeats = len(content) - sum(map(len, splits.values())) if isinstance(content, list) else 0
-    note(f"data: {path} ({sizes}{f'; {repeats:,} repeated rows left out' if repeats else ''})")
+    splits = content if isinstance(content, dict) else _split(task, content, split_seed)
+    if not quiet:
+        sizes = ", ".join(f"{len(splits[name]):,} {name}" for name in SPLITS)
+        if isinstance(content, dict):
+            _warn_of_leaks(task, path, splits)
+        elif repeats := len(content) - sum(map(len, splits.values())):
+            sizes += f"; {repeats:,} repeated rows left out"
+        note(f"data: {path} ({sizes})")
 
     path = path.resolve()
     is_bundled = path.parent == BUNDLED_ROOT / "data"

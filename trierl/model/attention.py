@@ -29,7 +29,9 @@ class KVCache:
     def write(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store the new nodes after the `length` old ones, and return views of them all."""
         if layer == len(self.layers):
-            self.layers.append((self._allocate(key, value.dtype), self._allocate(value, value.dtype)))
+            self.layers.append(
+                (self._allocate(key, value.dtype), self._allocate(value, value.dtype))
+            )
         keys, values = self.layers[layer]
         end = self.length + key.shape[2]
         keys[:, :, self.length : end], values[:, :, self.length : end] = key, value
@@ -149,7 +151,9 @@ def trie_attention(
 AttentionInterface.register("trie", trie_attention)
 
 
-def run_nodes(model: PreTrainedModel, tokens: Indices, positions: Indices, layout: Layout) -> Tensor:
+def run_nodes(
+    model: PreTrainedModel, tokens: Indices, positions: Indices, layout: Layout
+) -> Tensor:
     """The last hidden state of each node, [nodes, hidden]. Outside this call the model is stock."""
     device = layout.visible.device
     stock_attention = model.config._attn_implementation

@@ -36,7 +36,9 @@ class Draws:
             chosen = _inverse_cdf(probabilities, rows, self.uniforms[self.running, self.position])
         tokens = chosen.cpu().numpy()
         self.tokens[self.running, self.position] = tokens
-        self.logprobs[self.running, self.position] = log_distribution[own_rows, chosen].cpu().numpy()
+        self.logprobs[self.running, self.position] = (
+            log_distribution[own_rows, chosen].cpu().numpy()
+        )
         self.entropy[self.running] += entropy.cpu().numpy()[rows]
         self.position += 1
         self.lengths[self.running] = self.position
@@ -68,7 +70,9 @@ def decode_on_trie(policy: Policy, prompts: list[Tokens], draws: Draws) -> None:
     # A tip is a node that running samples have reached; `tip_of` maps each of them to its own.
     tips, tip_of = np.unique([path[-1] for path in trie.paths], return_inverse=True)
     hidden, positions = hidden[tips], trie.positions[tips]
-    visible = torch.as_tensor(trie.sees(tips, np.arange(len(trie))), device=device)  # [tips, cached]
+    visible = torch.as_tensor(
+        trie.sees(tips, np.arange(len(trie))), device=device
+    )  # [tips, cached]
     key_positions = torch.as_tensor(trie.positions, device=device)
     while True:
         were_running = draws.running

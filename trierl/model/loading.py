@@ -1,6 +1,7 @@
 """From whatever the user names (preset, folder, run, hub id or .pt file) to a Policy."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def load_policy(
         weights = _read_state_dict(location)
         if model_name is None:
             raise UserError(f"{source} holds weights alone: name its model with --model_name")
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), _quiet_transformers():
         torch.default_generator.manual_seed(seed)
         model, tokenizer = _load_pretrained(source if weights is None else str(model_name))
         # A state dict may have been saved before or after the task's tokens were added.
@@ -64,11 +65,14 @@ def load_policy(
             model.load_state_dict(weights, strict=False)
             weights = None
         if special_tokens and tokenizer.add_special_tokens(dict(special_tokens)):
-            _resize_embeddings(model, len(tokenizer))
+            # New rows at the mean of the old ones suit a trained model; a preset's must differ.
+            model.resize_token_embeddings(len(tokenizer), mean_resizing=bool(model.name_or_path))
     if weights is not None:
         if mismatch := _mismatch(model, weights):
             raise UserError(f"{source} does not fit --model_name {model_name}: {mismatch}")
         model.load_state_dict(weights, strict=False)
+    if not all(weight.detach().sum().isfinite() for weight in model.parameters()):
+        raise UserError(f"{location}: damaged (some weights are not finite)")
 
     has_bf16 = chosen_device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     return Policy(
@@ -85,8 +89,6 @@ def _load_pretrained(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBas
     if name in PRESETS and not Path(name).is_dir():
         return build_preset(name)
     location = locate_model(name)
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its load report would repeat our one message
     try:
         config = AutoConfig.from_pretrained(location, trust_remote_code=False)
         # Fused attention has no softcap: some versions raise, and others silently drop it.
@@ -107,32 +109,31 @@ def _load_pretrained(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBas
             else f"not a folder, a preset ({', '.join(PRESETS)}) or a hub model within reach"
         )
         raise UserError(f"{location}: {problem} ({summarize(error)})") from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
     # transformers would fill these with random numbers and carry on.
-    if unfilled := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+    if unfilled := sorted(
+        [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    ):
         raise UserError(
             f"{location}: the weights do not match config.json: {len(unfilled)} are missing or "
             f"have another shape, such as {unfilled[0]}"
         )
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise UserError(f"{location}: the tokenizer's files are missing")
-    if len(tokenizer) > (rows := _embedding_rows(model)) and tokenizer.vocab_size > rows:
-        raise UserError(f"{location}: the tokenizer has {len(tokenizer)} tokens, the model {rows}")
+    if tokenizer.vocab_size > (rows := config.get_text_config().vocab_size):
+        raise UserError(f"{location}: the tokenizer has more tokens than the model's {rows}")
     return model, tokenizer
 
 
-def _embedding_rows(model: PreTrainedModel) -> int:
-    return model.config.get_text_config().vocab_size
-
-
-def _resize_embeddings(model: PreTrainedModel, size: int) -> None:
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its reports on loading would bury our one message."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
-    # New rows at the mean of the old ones suit a trained model; a preset's must differ.
-    model.resize_token_embeddings(size, mean_resizing=bool(model.name_or_path))
-    transformers.logging.set_verbosity(verbosity)
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def read_tensors(path: str | Path) -> Any:
@@ -148,7 +149,9 @@ def read_tensors(path: str | Path) -> Any:
 def _read_state_dict(path: str) -> dict[str, torch.Tensor]:
     weights = read_tensors(path)
     if not isinstance(weights, dict) or not all(map(torch.is_tensor, weights.values())):
-        raise UserError(f"{path}: not a raw state dict; save one with torch.save(model.state_dict())")
+        raise UserError(
+            f"{path}: not a raw state dict; save one with torch.save(model.state_dict())"
+        )
     return weights
 
 
@@ -160,5 +163,7 @@ def _mismatch(model: PreTrainedModel, weights: Mapping[str, torch.Tensor]) -> st
         if name not in expected:
             return f"that model has no weight named {name}"
         if weight.shape != expected[name].shape:
-            return f"{name} is {list(weight.shape)}, and that model's is {list(expected[name].shape)}"
+            return (
+                f"{name} is {list(weight.shape)}, and that model's is {list(expected[name].shape)}"
+            )
     return None

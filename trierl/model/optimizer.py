@@ -31,7 +31,9 @@ class Optimizer:
                 weight.grad = torch.zeros_like(weight)
         norm = torch.nn.utils.get_total_norm([w.grad for w in self.weights if w.grad is not None])
         if not norm.isfinite():
-            raise UserError("the gradient is not finite, so it was not applied: lower --learning_rate")
+            raise UserError(
+                "the gradient is not finite, so it was not applied: lower --learning_rate"
+            )
         if 0 < self.grad_clip < norm:
             torch.nn.utils.clip_grads_with_norm_(self.weights, self.grad_clip, norm)
         self.adamw.param_groups[0].update(lr=learning_rate, weight_decay=self.weight_decay)

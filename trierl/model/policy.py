@@ -43,7 +43,9 @@ class Policy:
         # A checkpoint's own top-k, penalties and so on must not decide how we sample.
         model.generation_config = GenerationConfig(
             eos_token_id=self.stop_ids,
-            pad_token_id=self.stop_ids[0] if tokenizer.pad_token is None else tokenizer.pad_token_id,
+            pad_token_id=self.stop_ids[0]
+            if tokenizer.pad_token is None
+            else tokenizer.pad_token_id,
         )
         self.uses_trie = packing == "trie"
         if self.uses_trie and (reason := why_trie_is_inexact(model)):
@@ -117,7 +119,9 @@ class Policy:
         rows = [torch.tensor(sample.input_ids) for sample in batch.samples]
         input_ids = pad_sequence(rows, batch_first=True).to(self.device)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        output = self.model(input_ids=input_ids, attention_mask=mask.to(self.device), use_cache=False)
+        output = self.model(
+            input_ids=input_ids, attention_mask=mask.to(self.device), use_cache=False
+        )
         logits = output.logits.flatten(0, 1).index_select(0, batch.nodes)
         return self.log_distribution(logits).gather(1, batch.targets[:, None])[:, 0]
 

@@ -106,7 +106,9 @@ def recover(run_dir: Path) -> None:
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
     with atomic(path) as partial:
-        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n")
+        partial.write_text(
+            json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n"
+        )
 
 
 def save_model(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trierl.core.errors import UserError
-from trierl.core.run_folder import RUN_FILE, read_record
+from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
 from trierl.model.presets import PRESETS
 
 
@@ -110,7 +110,8 @@ def add_optimizer(
 def add_run(parser: ArgumentParser, *, wandb_project: str, interval: int = 100) -> None:
     """`interval` is the default number of steps between saves, and between evaluations."""
     add = parser.add_argument_group("run").add_argument
-    add("--output_dir", help=f"run folder (default: {_default_output_dir(parser)}, numbered if taken)")
+    add("--output_dir",
+        help=f"run folder (default: {_default_output_dir(parser)}, numbered if taken)")
     add("--resume", action="store_true",
         help="continue the run in --output_dir from its last checkpoint, with its saved flags")
     add("--overwrite", action="store_true", help="replace a run in --output_dir, and --save_path")
@@ -140,13 +141,25 @@ def parse_training(parser: ArgumentParser, argv: Sequence[str] | None = None) ->
     if args.resume:
         saved = _saved_flags(output_dir, set(vars(args)))
         args = parser.parse_args(argv, Namespace(**{**saved, "overwrite": False}))
-    elif "sft_model_path" in args and not args.sft_model_path and not given["model_name"]:
+    elif getattr(args, "sft_model_path", None):
+        args.model_name = _base_model(args.sft_model_path, given["model_name"], args.model_name)
+    elif "sft_model_path" in args and not given["model_name"]:
         parser.error(
             "nothing to start from: pass --sft_model_path (sft_train.py makes one), or "
             "--model_name to train a model that has had no SFT"
         )
     args.output_dir = str(output_dir)
     return args
+
+
+def _base_model(start: str, given: str | None, default: str) -> str:
+    """The model that `start` is a fine-tuning of, which a raw .pt of this run will need."""
+    recorded = read_origin(start).model_name
+    if Path(locate_model(start)).is_file():
+        return given or recorded or default
+    if given and recorded and recorded not in (given, str(Path(given).resolve())):
+        raise UserError(f"{start} was made from {recorded}, not {given}: drop --model_name")
+    return recorded or given or start
 
 
 def _default_output_dir(parser: ArgumentParser) -> str:

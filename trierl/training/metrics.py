@@ -40,7 +40,9 @@ class StepMetrics:
         self.add_sum(f"time/{phase}", time.perf_counter() - start)
 
     def values(self) -> dict[str, float]:
-        return {name: float(total) / (self._counts[name] or 1) for name, total in self._sums.items()}
+        return {
+            name: float(total) / (self._counts[name] or 1) for name, total in self._sums.items()
+        }
 
 
 def rollout_metrics(samples: Sequence[Sample], rewards: Tensor) -> dict[str, float]:
@@ -68,7 +70,9 @@ class StallWatch:
             return
         mean = {name: sum(r[name] for r in self._recent) / len(self._recent) for name in rollout}
         if mean["truncated_share"] >= 0.9:
-            self._say("nearly all samples hit the length limit: raise --max_new_tokens, or do more SFT")
+            self._say(
+                "nearly all samples hit the length limit: raise --max_new_tokens, or do more SFT"
+            )
         if mean["no_signal_share"] == 1:
             advice = (
                 "every sample is already right, so use harder data"

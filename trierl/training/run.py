@@ -41,6 +41,13 @@ def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
     return generator(seed, "data order", epoch).permutation(rows)
 
 
+def rows_for_step(rows: Sequence[Row], batch_size: int, seed: int, step: int) -> list[Row]:
+    """Every epoch visits each row once, in an order of its own. Steps count from 1."""
+    epoch, batch = divmod(step - 1, math.ceil(len(rows) / batch_size))
+    order = _epoch_order(seed, epoch, len(rows))
+    return [rows[index] for index in order[batch * batch_size : (batch + 1) * batch_size]]
+
+
 class Run:
     """Enter it with `with`, then loop over `steps()`. It logs, evaluates and saves between them."""
 
@@ -84,7 +91,7 @@ class Run:
 
     def __exit__(self, *error: Any) -> None:
         try:
-            # After an error, the weights are worth saving only if no update of this step is in them.
+            # After an error, the weights can be saved only if they hold no part of a step.
             is_whole = self.policy.version == self._version_at_step_end
             if isinstance(error[1], Exception) and is_whole and self.step > self._saved_step:
                 self._save_checkpoint()
@@ -104,13 +111,12 @@ class Run:
             for step in range(self.step + 1, self.total_steps + 1):
                 schedule = cosine_schedule(step, self.total_steps, args.warmup_steps)
                 self.learning_rate = args.learning_rate * schedule
-                epoch, batch = divmod(step - 1, self.steps_per_epoch)
-                order = _epoch_order(args.seed, epoch, len(self.splits.train))
-                indices = order[batch * args.batch_size : (batch + 1) * args.batch_size]
                 with self.timer("step"):
-                    yield step, [self.splits.train[index] for index in indices]
+                    yield step, rows_for_step(self.splits.train, args.batch_size, args.seed, step)
                 self._finish_step(step)
-                bar.set_postfix({name: f"{x:.3f}" for name, x in self._shown.items()}, refresh=False)
+                bar.set_postfix(
+                    {name: f"{x:.3f}" for name, x in self._shown.items()}, refresh=False
+                )
                 bar.update()
                 if self._signals and step < self.total_steps:
                     bar.close()
@@ -119,7 +125,9 @@ class Run:
                     raise SystemExit(128 + self._signals[0])
         checkpoints.save_model(self.dir / "final", self.policy, self._origin())
         best = self._best
-        chosen = f"; best on dev is {best.dev_accuracy:.1%}, at step {best.step}" if best.step else ""
+        chosen = (
+            f"; best on dev is {best.dev_accuracy:.1%}, at step {best.step}" if best.step else ""
+        )
         note(f"finished {self.dir}{chosen}")
 
     def timer(self, phase: str) -> AbstractContextManager[None]:

@@ -25,7 +25,7 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
 
     origin = read_origin(source)
     if origin.task != task.name:
-        origin = Origin(model_name=origin.model_name)
+        origin = Origin()
     if args.split_seed is None:
         args.split_seed = origin.split_seed or 0
     splits = load_splits(task, args.data or origin.data, args.split_seed)
@@ -36,7 +36,7 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
     elif origin.data_hash not in (None, splits.hash):
         warn(f"{source} was trained on another split, so it may have seen these dev and test rows")
 
-    policy = policy_from_flags(args, task, source, origin.model_name)
+    policy = policy_from_flags(args, task, source)
     args.max_new_tokens = fit_max_new_tokens(policy, task, splits.all, args.max_new_tokens)
     path = "trie" if policy.uses_trie else "padded"
     note(f"model: {source} ({policy.device}, {'bf16' if policy.bf16 else 'fp32'}, {path})")
@@ -50,11 +50,10 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
     return splits, policy
 
 
-def policy_from_flags(args: Namespace, task: Task, source: str, model_name: str | None) -> Policy:
-    """`model_name` is what was recorded beside a raw .pt file, for when no flag names it."""
+def policy_from_flags(args: Namespace, task: Task, source: str) -> Policy:
     return load_policy(
         source,
-        model_name=args.model_name or model_name,
+        model_name=args.model_name or read_origin(source).model_name,
         special_tokens=task.special_tokens,
         seed=args.seed,
         device=args.device,
@@ -65,9 +64,11 @@ def policy_from_flags(args: Namespace, task: Task, source: str, model_name: str 
     )
 
 
-def fit_max_new_tokens(policy: Policy, task: Task, rows: list[Row], requested: int | None) -> int:
+def fit_max_new_tokens(
+    policy: Policy, task: Task, rows: list[Row], requested: int | None, default_floor: int = 0
+) -> int:
     """The completion limit, once every prompt is known to leave room for it."""
-    limit = requested or task.max_new_tokens
+    limit = requested or max(task.max_new_tokens, default_floor)
     if task.solution is not None:
         lengths = [len(ids) + 1 for ids in policy.encode(task.solutions(rows))]
         if requested is None:
@@ -82,7 +83,9 @@ def fit_max_new_tokens(policy: Policy, task: Task, rows: list[Row], requested: i
 def _check_same_work(output_dir: Path, task: Task, splits: Splits) -> None:
     record = read_record(output_dir / RUN_FILE)
     if record.get("task") != task.name:
-        raise UserError(f"--resume: {output_dir} ran the task {record.get('task')}, not {task.name}")
+        raise UserError(
+            f"--resume: {output_dir} ran the task {record.get('task')}, not {task.name}"
+        )
     if record.get("data_hash") != splits.hash:
         raise UserError(
             f"--resume: the rows or the split of {splits.source} differ from those {output_dir} "

@@ -1,0 +1,170 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from trierl import Policy, Sample
+from trierl.model.presets import character_tokenizer
+
+ROOT = Path(__file__).resolve().parents[1]
+GRPO = "grpo_name_reversal.py"
+QUIET = "--report_to none --device cpu"
+
+SHAPE = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+}
+LLAMA_SHAPE = {**SHAPE, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+EXACT = {
+    "gpt2": SHAPE,  # with its default dropout of 0.1
+    "llama": LLAMA_SHAPE,
+    "qwen2": LLAMA_SHAPE,
+    "qwen3": LLAMA_SHAPE,
+    "gpt_neox": {**SHAPE, "intermediate_size": 48},
+    "mixtral": {**LLAMA_SHAPE, "num_local_experts": 3},
+    "mistral": {**LLAMA_SHAPE, "sliding_window": 9},
+    "gemma2": {
+        **LLAMA_SHAPE,
+        "sliding_window": 9,
+        "attn_logit_softcapping": 0.5,
+        "final_logit_softcapping": 2.0,
+        "attn_implementation": "eager",
+    },
+    "gemma3_text": {
+        **LLAMA_SHAPE,
+        "sliding_window": 9,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+}
+INEXACT = {
+    "lfm2": {**LLAMA_SHAPE, "layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {
+        **LLAMA_SHAPE,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "gpt_neo": {**SHAPE, "attention_types": [[["global", "local"], 1]], "window_size": 9},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "mpt": {"d_model": 32, "n_layers": 2, "n_heads": 4},
+    "granite": {**LLAMA_SHAPE, "logits_scaling": 4.0},
+}
+
+
+def tiny_model(kind, **overrides):
+    torch.manual_seed(0)
+    settings = {**{**EXACT, **INEXACT}.get(kind, LLAMA_SHAPE), **overrides}
+    attention = settings.pop("attn_implementation", None)
+    tokens = {"vocab_size": 257, "eos_token_id": 256, "bos_token_id": None, "pad_token_id": None}
+    # Wide initial weights, so that attending to a wrong token shows.
+    config = AutoConfig.for_model(kind, **{**tokens, "initializer_range": 0.2, **settings})
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def tiny_policy(kind="llama", **options):
+    return Policy(tiny_model(kind), character_tokenizer(), **options)
+
+
+def fixed_policy(logits, stop_ids=(256,), vocab_size=257, **options):
+    """A real GPT-2 whose logits are `logits` (token: value) everywhere, and tiny for the rest."""
+    model = tiny_model("gpt2", tie_word_embeddings=False, vocab_size=vocab_size)
+    with torch.no_grad():
+        model.transformer.ln_f.weight.zero_()
+        model.transformer.ln_f.bias.zero_()[0] = 1
+        model.lm_head.weight[:, 0] = -1000.0 if logits else 0.0
+        for token, value in logits.items():
+            model.lm_head.weight[token, 0] = value
+    model.generation_config.eos_token_id = list(stop_ids)
+    return Policy(model, character_tokenizer(), **options)
+
+
+def random_samples(seed, count=24, longest=30):
+    """Sequences that branch off each other anywhere, with repeats and prefixes among them."""
+    rng = np.random.default_rng(seed)
+    sequences = [()]
+    for _ in range(count):
+        parent = sequences[rng.integers(len(sequences))]
+        stem = parent[: rng.integers(len(parent) + 1)]
+        length = rng.integers(max(2, len(stem)), longest + 1)
+        sequences.append(stem + tuple(rng.integers(4, size=length - len(stem)).tolist()))
+    sequences += [sequences[1], sequences[2][:2]]
+    cuts = [(ids, rng.integers(1, len(ids))) for ids in sequences[1:]]
+    return [Sample(ids[:cut], ids[cut:]) for ids, cut in cuts]
+
+
+def stock_logprobs(model, sample, temperature=1.0):
+    """The oracle: one unpadded row through the stock forward pass."""
+    ids = torch.tensor([sample.prompt_ids + sample.completion_ids], device=model.device)
+    logits = model(input_ids=ids).logits[0, len(sample.prompt_ids) - 1 : -1] / temperature
+    return logits.log_softmax(-1).gather(1, ids[0, len(sample.prompt_ids) :, None])[:, 0]
+
+
+def packed_logprobs(policy, samples):
+    by_sample = {}
+    for batch in policy.pack(samples):
+        logprobs = policy.logprobs(batch)
+        for index in batch.sample_index.unique().tolist():
+            by_sample[index] = logprobs[batch.sample_index == index]
+    return torch.cat([by_sample[index] for index in range(len(samples))])
+
+
+def command(script, *words):
+    """Strings are split on spaces, and paths are kept whole."""
+    parts = [word.split() if isinstance(word, str) else [str(word)] for word in words]
+    return [str(ROOT / script), *(part for group in parts for part in group)]
+
+
+def run_script(script, *words):
+    argv = command(script, *words)
+    with patch.object(sys, "argv", argv):
+        runpy.run_path(argv[0], run_name="__main__")
+
+
+def error_of(capsys, script, *words):
+    """The one line that a failing command prints as its error."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        run_script(script, *words)
+    assert stop.value.code
+    message = stop.value.code if isinstance(stop.value.code, str) else capsys.readouterr().err
+    assert message.startswith("error: ")
+    assert len(message.strip().splitlines()) == 1
+    return message
+
+
+def eval_json(capsys, *words):
+    capsys.readouterr()
+    run_script("eval.py", *words, "--json --device cpu")
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def weights_of(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def assert_same_run(first, second):
+    for name in ("final", "best"):
+        torch.testing.assert_close(
+            weights_of(first / name), weights_of(second / name), rtol=0, atol=0
+        )
+    untimed = [
+        [{k: v for k, v in line.items() if "time/" not in k} for line in read_jsonl(path)]
+        for path in (first / "metrics.jsonl", second / "metrics.jsonl")
+    ]
+    assert untimed[0] == untimed[1]
+    assert read_jsonl(first / "samples.jsonl") == read_jsonl(second / "samples.jsonl")

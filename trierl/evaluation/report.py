@@ -1,0 +1,42 @@
+"""Evaluation results as text for a terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trierl.evaluation.scoring import Item
+
+
+def _cells(summary: dict[str, Any]) -> dict[str, str]:
+    low, high = summary["ci95"]
+    cells = {
+        "checkpoint": summary.get("checkpoint") or summary["completions"],
+        "n": str(summary["n"]),
+        "accuracy [95%]": f"{summary['accuracy']:.1%} [{100 * low:.1f}, {100 * high:.1f}]",
+    }
+    if "sampled_accuracy" in summary:
+        cells["sampled"] = f"{summary['sampled_accuracy']:.1%}"
+        if (k := max(summary["pass_at_k"])) > 1:
+            cells[f"pass@{k}"] = f"{summary['pass_at_k'][k]:.1%}"
+    if "difference" in summary:
+        change, low, high = (100 * x for x in (summary["difference"], *summary["difference_ci95"]))
+        cells["vs first [95%]"] = f"{change:+.1f} [{low:+.1f}, {high:+.1f}]"
+    return cells
+
+
+def format_table(summaries: Sequence[dict[str, Any]]) -> str:
+    rows = [_cells(summary) for summary in summaries]
+    header = list(rows[-1])
+    lines = [header, *([row.get(column, "") for column in header] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def format_failures(name: str, items: Sequence[Item], limit: int) -> str:
+    """repr() keeps line breaks and terminal escapes in model output visible and inert."""
+    failures = [item for item in items if not item.correct]
+    lines = [f"{name}: {len(failures)} wrong" + (", such as" if failures else "")]
+    for item in failures[:limit]:
+        expected = "" if item.solution is None else f", not {item.solution!r:.200}"
+        ending = " (cut off)" if item.truncated else ""
+        lines.append(f"  {item.prompt!r:.200} -> {item.completion!r:.200}{ending}{expected}")
+    return "\n".join(lines)

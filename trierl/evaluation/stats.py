@@ -1,0 +1,36 @@
+"""Estimates from a set of rows, with 95% intervals."""
+
+import math
+from collections.abc import Sequence
+
+Z95 = 1.959964
+
+
+def wilson_interval(share: float, rows: int) -> tuple[float, float]:
+    """Wilson's score interval, which stays sensible near 0 and 1.
+
+    For a mean of per-row scores between 0 and 1 it is conservative, as no such score varies more
+    than a coin with the same mean.
+    """
+    centre = share + Z95**2 / (2 * rows)
+    margin = Z95 * math.sqrt(share * (1 - share) / rows + Z95**2 / (4 * rows**2))
+    scale = 1 + Z95**2 / rows
+    low, high = (centre - margin) / scale, (centre + margin) / scale
+    return (0.0 if share == 0 else low, 1.0 if share == 1 else high)
+
+
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """The unbiased estimate of the chance that any of k samples is right."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def paired_difference(
+    before: Sequence[bool], after: Sequence[bool]
+) -> tuple[float, tuple[float, float]]:
+    """The change in accuracy on the same rows, and Agresti and Min's interval for it."""
+    gained = sum(new and not old for old, new in zip(before, after, strict=True))
+    lost = sum(old and not new for old, new in zip(before, after, strict=True))
+    rows = len(before) + 2  # half a row is added to each cell of the 2 x 2 table
+    centre = (gained - lost) / rows
+    margin = Z95 * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / rows) / rows
+    return (gained - lost) / len(before), (max(-1.0, centre - margin), min(1.0, centre + margin))

@@ -1,0 +1,75 @@
+"""Which task and rows to evaluate on: what the flags say, else what the checkpoints recorded."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trierl.core.errors import UserError, note, warn
+from trierl.core.run_folder import RUN_FILE, Origin, locate_model
+from trierl.data.files import Row, read_rows
+from trierl.data.splits import data_path, leak_keys, load_splits
+from trierl.data.tasks import Task, bundled_tasks, load_task
+
+
+def _recorded(origins: Mapping[str, Origin], flag: str) -> Any:
+    values = {getattr(origin, flag) for origin in origins.values()} - {None}
+    if len(values) > 1:
+        listed = " and ".join(sorted(map(str, values)))
+        raise UserError(f"the checkpoints were trained with {listed}: choose one with --{flag}")
+    return next(iter(values), None)
+
+
+def choose_task(requested: str | None, origins: Mapping[str, Origin], fallback: str) -> Task:
+    if requested:
+        return load_task(requested)
+    name = _recorded(origins, "task")
+    if name is None:
+        note(f"task: {fallback} (no --task was given or recorded)")
+    elif name not in bundled_tasks():
+        path = Path(name)
+        came_with_model = any(path.is_relative_to(_download_root(source)) for source in origins)
+        if path != path.resolve() or came_with_model:
+            raise UserError(
+                f"the checkpoint names the task file {name!r}, which may have come with it: read "
+                "that file, and pass it as --task to run it"
+            )
+    return load_task(name or fallback)
+
+
+def _download_root(source: str) -> Path:
+    """The run folder around a model, or else the model's own folder."""
+    location = Path(locate_model(source)).resolve()
+    is_inside = location.is_file() or (location.parent / RUN_FILE).is_file()
+    return location.parent if is_inside else location
+
+
+def choose_rows(args: Namespace, task: Task, origins: Mapping[str, Origin]) -> list[Row]:
+    origins = {name: origin for name, origin in origins.items() if origin.task == task.name}
+    seed = _recorded(origins, "split_seed") if args.split_seed is None else args.split_seed
+    splits = load_splits(task, args.data or _recorded(origins, "data"), seed or 0)
+    rows: list[Row] = getattr(splits, args.split)[: args.limit]
+    if not rows:
+        raise UserError(f"{splits.source}: the {args.split} split is empty; try --split all")
+    for name, origin in origins.items():
+        if args.split in ("dev", "test", "all") and origin.data_hash != splits.hash:
+            _warn_if_trained_on(name, origin, task, rows)
+    return rows
+
+
+def _warn_if_trained_on(name: str, origin: Origin, task: Task, rows: list[Row]) -> None:
+    if origin.data and data_path(origin.data).is_file():
+        trained = load_splits(task, origin.data, origin.split_seed or 0, quiet=True)
+        if trained.hash == origin.data_hash:
+            seen = set(leak_keys(task, trained.train))
+            if count := sum(key in seen for key in leak_keys(task, rows)):
+                warn(f"{name} was trained on {count} of these {len(rows)} rows")
+            return
+    warn(f"{name}'s training data has moved or changed, so it may have seen some of these rows")
+
+
+def read_completions(path: str, task: Task) -> tuple[list[Row], list[str]]:
+    rows = read_rows(data_path(path), task.fields, verbatim=("completion",))
+    if isinstance(rows, dict):
+        raise UserError(f"{path}: --completions takes a list of rows, not splits")
+    return rows, [row["completion"] for row in rows]

@@ -96,9 +96,9 @@ def run_trl(args: Namespace, steps: int) -> dict[str, list[float]]:
         return scores
 
     class Clock(TrainerCallback):
-        def on_step_end(self, _: Any, state: Any, control: Any, **unused: Any) -> None:
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
             if state.global_step % PASSES == 0:  # TRL counts each pass as a step
-                if args.device != "cpu":
+                if not args.use_cpu:
                     torch.accelerator.synchronize()
                 clock.append(time.perf_counter())
 

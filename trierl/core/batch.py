@@ -46,7 +46,7 @@ class Batch:
 
     def per_token(self, per_sample: Tensor) -> Tensor:
         """Spread one value per sample given to `Policy.pack` over this batch's tokens."""
-        return per_sample.flatten().to(self.targets.device, torch.float32)[self.sample_index]
+        return per_sample.flatten().float().to(self.targets.device)[self.sample_index]
 
 
 def build_batch(

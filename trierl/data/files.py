@@ -140,7 +140,7 @@ def _as_row(where: str, item: Any, fields: Sequence[str], verbatim: Sequence[str
     if not isinstance(item, dict):
         raise UserError(f"{where}: expected a row with {', '.join(fields)}, found {item!r:.60}")
     spelling = {field.lower(): field for field in (*fields, *verbatim) if field not in item}
-    row = {spelling.get(key.strip().lower(), key): value for key, value in item.items()}
+    row: Row = {spelling.get(key.strip().lower()) or key: value for key, value in item.items()}
     for field in verbatim:
         if not isinstance(row.get(field), str):
             raise UserError(f"{where}: {field!r} is missing or is not text")

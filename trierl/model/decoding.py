@@ -97,7 +97,7 @@ class _ForceDraws(LogitsProcessor):
     def __init__(self, draws: Draws) -> None:
         self.draws = draws
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         forced = torch.zeros_like(scores)
         if len(rows := self.draws.running):
             forced[rows, self.draws.draw(scores, rows)] = 1.0
@@ -110,7 +110,7 @@ def decode_padded(policy: Policy, prompts: list[Tokens], draws: Draws) -> None:
     pad = policy.model.generation_config.pad_token_id
     input_ids = [[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    policy.model.generate(  # type: ignore[operator]
+    policy.model.generate(
         input_ids=torch.tensor(input_ids, device=policy.device),
         attention_mask=torch.tensor(mask, device=policy.device),
         max_new_tokens=draws.max_new_tokens,

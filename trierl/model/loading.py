@@ -76,7 +76,7 @@ def load_policy(
 
     has_bf16 = chosen_device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     return Policy(
-        model.to(chosen_device),  # type: ignore[arg-type]
+        model.to(chosen_device),
         tokenizer,
         packing=packing,
         token_budget=token_budget,
@@ -93,7 +93,7 @@ def _load_pretrained(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBas
         config = AutoConfig.from_pretrained(location, trust_remote_code=False)
         # Fused attention has no softcap: some versions raise, and others silently drop it.
         softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             location,
             dtype=torch.float32,
             attn_implementation="eager" if softcap else None,
@@ -110,6 +110,7 @@ def _load_pretrained(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBas
         )
         raise UserError(f"{location}: {problem} ({summarize(error)})") from error
 
+    model, report = loaded
     # transformers would fill these with random numbers and carry on.
     if unfilled := sorted(
         [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]

@@ -3,6 +3,7 @@
 import json
 import math
 import platform
+import sys
 import uuid
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -107,7 +108,10 @@ class Run:
         args = self.args
         if self.step == 0 and self._dev_rows:
             self._metrics.add_mean("dev/start_accuracy", self._dev_accuracy())
-        with tqdm(initial=self.step, total=self.total_steps, unit="step", mininterval=0.5) as bar:
+        redraw = 0.2 if sys.stderr.isatty() else 10  # seconds; a log file keeps every redraw
+        with tqdm(
+            initial=self.step, total=self.total_steps, unit="step", mininterval=redraw
+        ) as bar:
             for step in range(self.step + 1, self.total_steps + 1):
                 schedule = cosine_schedule(step, self.total_steps, args.warmup_steps)
                 self.learning_rate = args.learning_rate * schedule

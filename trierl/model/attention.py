@@ -38,7 +38,9 @@ class KVCache:
         return keys[:, :, :end], values[:, :, :end]
 
     def _allocate(self, like: Tensor, dtype: torch.dtype) -> Tensor:
-        return like.new_empty((1, like.shape[1], self.capacity, like.shape[3]), dtype=dtype)
+        # A node's heads are adjacent in memory, which makes gathering nodes a plain copy.
+        shape = (1, self.capacity, like.shape[1], like.shape[3])
+        return like.new_empty(shape, dtype=dtype).transpose(1, 2)
 
 
 class Layout:
@@ -101,6 +103,15 @@ def trie_layout(trie: Trie, device: torch.device, cache: KVCache | None = None) 
         (on_device(queries), on_device(keys)) if len(starts) > 1 else None,
         cache,
     )
+
+
+def path_layout(paths: Indices, device: torch.device, cache: KVCache) -> Layout:
+    """One block per new node. `paths` is [new nodes, depth] cache slots, after padding of -1."""
+    keys = torch.as_tensor(paths, device=device)
+    positions = (keys >= 0).cumsum(dim=1) - 1
+    queries = torch.arange(len(keys), device=device)[:, None]
+    block_nodes = (queries, keys.clamp(min=0))
+    return Layout((keys >= 0)[:, None], positions[:, -1:], positions, block_nodes, cache)
 
 
 def _gather_blocks(states: Tensor, nodes: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from trierl.core.trie import Indices, Tokens, build_trie
-from trierl.model.attention import KVCache, Layout, node_logits, run_nodes, trie_layout
+from trierl.model.attention import KVCache, node_logits, path_layout, run_nodes, trie_layout
 from trierl.model.policy import Policy
 
 
@@ -69,11 +69,10 @@ def decode_on_trie(policy: Policy, prompts: list[Tokens], draws: Draws) -> None:
 
     # A tip is a node that running samples have reached; `tip_of` maps each of them to its own.
     tips, tip_of = np.unique([path[-1] for path in trie.paths], return_inverse=True)
-    hidden, positions = hidden[tips], trie.positions[tips]
-    visible = torch.as_tensor(
-        trie.sees(tips, np.arange(len(trie))), device=device
-    )  # [tips, cached]
-    key_positions = torch.as_tensor(trie.positions, device=device)
+    hidden = hidden[tips]
+    paths = np.full((len(tips), max(map(len, prompts))), -1)  # [tips, depth], padded on the left
+    for tip, path in zip(tip_of, trie.paths, strict=True):
+        paths[tip, -len(path) :] = path
     while True:
         were_running = draws.running
         logits = node_logits(model, hidden)
@@ -82,13 +81,9 @@ def decode_on_trie(policy: Policy, prompts: list[Tokens], draws: Draws) -> None:
             return
         edges, tip_of = np.unique(edges[np.isin(were_running, draws.running)], return_inverse=True)
         parents, tokens = np.divmod(edges, logits.shape[1])
-        positions = positions[parents] + 1
-        itself = torch.eye(len(edges), dtype=torch.bool, device=device)
-        visible = torch.cat([visible[parents], itself], dim=1)
-        tip_positions = torch.as_tensor(positions, device=device)
-        key_positions = torch.cat([key_positions, tip_positions])
-        layout = Layout(visible[None], tip_positions[None], key_positions[None], cache=cache)
-        hidden = run_nodes(model, tokens, positions, layout)
+        paths = np.column_stack([paths[parents], cache.length + np.arange(len(tokens))])
+        positions = (paths >= 0).sum(axis=1) - 1
+        hidden = run_nodes(model, tokens, positions, path_layout(paths, device, cache))
 
 
 class _ForceDraws(LogitsProcessor):

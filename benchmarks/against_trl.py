@@ -8,6 +8,7 @@ get the same names in the same order, in fp32. Our side is grpo_name_reversal.py
 """
 
 import json
+import os
 import resource
 import runpy
 import subprocess
@@ -45,7 +46,8 @@ def parse_flags() -> Namespace:
     add("--data", help="names (default: the checkpoint's, else the bundled ones)")
     add("--steps", type=flags.at_least(1), default=3, help="timed steps")
     add("--warmup_steps", type=flags.at_least(0), default=1, help="steps before those, not timed")
-    add("--device", default="auto", help="cuda, mps or cpu; auto takes the first there is")
+    has_cuda = torch.cuda.is_available()
+    add("--device", default="cuda" if has_cuda else "cpu", choices=["cpu", "cuda"], help="of both")
     add("--json", action="store_true", help="print one JSON object")
     add("--side", choices=["trierl", "trl"], help=SUPPRESS)
     add("--workdir", type=Path, help=SUPPRESS)
@@ -76,6 +78,7 @@ def run_trierl(args: Namespace, steps: int) -> dict[str, list[float]]:
     return {
         "seconds": [step["time/step"] for step in metrics],
         "rewards": [step["train/reward"] for step in metrics],
+        "no_signal_share": [step["train/no_signal_share"] for step in metrics],  # these are not run
     }
 
 
@@ -121,6 +124,7 @@ def run_trl(args: Namespace, steps: int) -> dict[str, list[float]]:
         beta=0.0,
         gradient_checkpointing=False,
         pad_to_multiple_of=None,
+        disable_dropout=True,
         bf16=False,
         use_cpu=args.device == "cpu",
         shuffle_dataset=False,
@@ -143,8 +147,8 @@ def run_trl(args: Namespace, steps: int) -> dict[str, list[float]]:
 def measure_side(args: Namespace) -> None:
     run = run_trierl if args.side == "trierl" else run_trl
     measured = run(args, args.warmup_steps + args.steps)
-    if args.device.startswith("cuda"):
-        peak_bytes = torch.cuda.max_memory_allocated(args.device)
+    if args.device == "cuda":
+        peak_bytes = torch.cuda.max_memory_allocated()
     else:
         unit = 1 if sys.platform == "darwin" else 1024
         peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
@@ -157,7 +161,10 @@ def measure_side(args: Namespace) -> None:
 
 
 def run_process(*command: str | Path) -> None:
-    if subprocess.run([sys.executable, *command], stdout=sys.stderr).returncode:
+    # One GPU for both sides: TRL would spread over all that it sees.
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": first_gpu}
+    if subprocess.run([sys.executable, *command], stdout=sys.stderr, env=environment).returncode:
         raise trierl.UserError(f"{Path(command[0]).name} failed; its output is above")
 
 
@@ -169,7 +176,9 @@ def write_start(args: Namespace, workdir: Path) -> None:
         source = str(workdir / "sft")
         where = [f"--model_name={args.model_name}", f"--output_dir={source}", "--report_to=none"]
         data = [f"--data={args.data}"] if args.data else []
-        run_process(trierl.bundled("sft_train.py"), *SFT_FLAGS, *where, *data)
+        run_process(
+            trierl.bundled("sft_train.py"), *SFT_FLAGS, *where, *data, f"--device={args.device}"
+        )
     task, origin = trierl.load_task("name_reversal"), read_origin(source)
     splits = trierl.load_splits(task, args.data or origin.data, origin.split_seed or 0)
     (workdir / "names.json").write_text(json.dumps({"train": splits.train}))
@@ -186,7 +195,7 @@ def main() -> None:
         return measure_side(args)
     if not find_spec("trl"):
         raise trierl.UserError('this benchmark needs TRL: pip install -e ".[trl]"')
-    device, sides = str(choose_device(args.device)), {}
+    device, sides = choose_device(args.device).type, {}
     with tempfile.TemporaryDirectory() as folder:
         workdir = Path(folder)
         write_start(args, workdir)

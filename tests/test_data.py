@@ -87,7 +87,7 @@ def test_splits_share_no_name_and_ignore_the_files_order(seed):
 
 
 def test_a_given_split_is_kept_and_its_leak_is_counted(capsys):
-    given = {"train": ["a", "b", "c", "a"], "dev": ["d"], "test": ["a", "B", "e"]}
+    given = {"name": "mine", "train": ["a", "b", "c", "a"], "dev": ["d"], "test": ["a", "B", "e"]}
     Path("split.json").write_text(json.dumps(given))
     splits = trierl.load_splits(TASK, "split.json")
     assert names_of(splits.all) == ["a", "b", "c", "a", "d", "a", "B", "e"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import GRPO, QUIET, error_of, eval_json, read_jsonl, run_script
+from helpers import GRPO, QUIET, ROOT, error_of, eval_json, read_jsonl, run_script
 
 from trierl.evaluation.stats import paired_difference, pass_at_k, wilson_interval
 
@@ -66,14 +66,26 @@ def test_completions_made_elsewhere(capsys):
 def test_data_and_split_follow_the_checkpoint_through_rl_and_a_state_dict(names, capsys):
     flags = "--model_name gpt-nano --split_seed 3 --max_steps 1 --output_dir sft --save_path sft.pt"
     run_script("sft_train.py", flags, "--data", names, QUIET)
-    run_script(GRPO, "--sft_model_path sft.pt --max_steps 1 --output_dir rl", QUIET)
+    run_script(
+        GRPO, "--sft_model_path sft.pt --max_steps 1 --output_dir rl --save_path rl.pt", QUIET
+    )
     hashes = [json.loads(Path(run, "run.json").read_text())["data_hash"] for run in ("sft", "rl")]
     assert hashes[0] == hashes[1]
-    for checkpoint in ("rl", "sft.pt"):
+    for checkpoint in ("rl", "sft.pt", "rl.pt"):
         run_script("eval.py", checkpoint, "--limit 50 --num_samples 0")
         assert "trained on" not in capsys.readouterr().err
     run_script("eval.py", "rl --limit 50 --num_samples 0 --split_seed 0")
     assert "rl was trained on" in capsys.readouterr().err
+    run_script("eval.py", "rl --limit 50 --num_samples 0 --split all")
+    assert "rl was trained on 50 of these 50 rows" in capsys.readouterr().err
+
+
+def test_a_copied_script_is_told_when_it_leaves_the_checkpoints_split(sft_run, names, capsys):
+    copy = Path(shutil.copy(ROOT / GRPO, "grpo_mine.py")).resolve()
+    run_script(copy, "--sft_model_path", sft_run, "--max_steps 1 --eval_interval 0", QUIET)
+    assert f"it had --data {names} --split_seed 0" in capsys.readouterr().err
+    run_script("eval.py", sft_run, "--task grpo_mine.py --split all --num_samples 0 --limit 900")
+    assert "was trained on" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("absolute", [True, False])

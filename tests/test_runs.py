@@ -35,6 +35,13 @@ def flags_for(script, sft_run):
     return [start, sft_run, "--batch_size 8", SCHEDULE, QUIET]
 
 
+def wait_for_steps(process, steps):
+    log = Path("run/metrics.jsonl")
+    while not log.exists() or log.read_text().count("\n") < steps:
+        assert process.poll() is None
+        time.sleep(0.002)
+
+
 @pytest.fixture(scope="module")
 def straight(sft_run, tmp_path_factory):
     runs = {script: tmp_path_factory.mktemp("straight") for script in (GRPO, "sft_train.py")}
@@ -59,9 +66,7 @@ def test_a_stopped_run_resumes_to_the_straight_runs_end(
     run, log = Path("run"), Path("run/metrics.jsonl")
     argv = [sys.executable, *command(script, *flags_for(script, sft_run), "--output_dir run")]
     with Path("stderr").open("w") as stderr, subprocess.Popen(argv, stderr=stderr) as process:
-        while not log.exists() or log.read_text().count("\n") < after_steps:
-            assert process.poll() is None, Path("stderr").read_text()
-            time.sleep(0.002)
+        wait_for_steps(process, after_steps)
         process.send_signal(stop)
     assert not (run / "final").exists()
     assert "Traceback" not in Path("stderr").read_text()
@@ -150,6 +155,48 @@ def test_resume_refuses_what_it_cannot_continue(straight, capsys):
     shutil.rmtree("run/checkpoint-40")
     run_script(GRPO, resume)
     assert_same_run(Path("run"), straight[GRPO])
+
+
+def test_resuming_a_finished_run_exports_it_and_destroys_nothing(straight, capsys):
+    shutil.copytree(straight[GRPO], "run")
+    resume = "--resume --output_dir run"
+    Path("other.pt").write_text("mine")
+    assert "other.pt exists" in error_of(capsys, GRPO, resume, "--save_path other.pt")
+    run_script(GRPO, resume, "--save_path new.pt")
+    exported = torch.load("new.pt", weights_only=True)
+    assert all(torch.equal(w, exported[name]) for name, w in weights_of("run/final").items())
+    for folder in Path("run").glob("checkpoint-*"):
+        shutil.rmtree(folder)
+    assert "checkpoints are gone" in error_of(capsys, GRPO, resume, "--max_steps 50")
+    into_start = "--sft_model_path run/final --output_dir run/final"
+    assert "holds the starting model" in error_of(capsys, GRPO, into_start)
+    assert_same_run(Path("run"), straight[GRPO])
+
+
+def test_an_evaluation_that_failed_is_made_on_resume(sft_run, straight, capsys, monkeypatch):
+    save_model = checkpoints.save_model
+
+    def cannot_write_best(folder, *rest):
+        if folder.name == "best":
+            raise OSError(28, "No space left on device")
+        save_model(folder, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "save_model", cannot_write_best)
+        assert "No space" in error_of(capsys, GRPO, *flags_for(GRPO, sft_run), "--output_dir run")
+    assert Path("run/checkpoint-5").is_dir()
+    run_script(GRPO, "--resume --output_dir run")
+    assert_same_run(Path("run"), straight[GRPO])
+
+
+def test_ctrl_c_saves_when_it_also_closed_the_pipe_behind_stderr(sft_run):
+    argv = [sys.executable, *command(GRPO, *flags_for(GRPO, sft_run), "--output_dir run")]
+    with subprocess.Popen(argv, stderr=subprocess.PIPE) as process:
+        wait_for_steps(process, 8)
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+    assert Path(f"run/checkpoint-{len(read_jsonl('run/metrics.jsonl'))}").is_dir()
+    assert not Path("run/final").exists()
 
 
 def test_a_kill_while_best_is_being_replaced_loses_nothing(straight):

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 
+import torch
 from tqdm import tqdm
 
 
@@ -30,6 +31,8 @@ def run_script(main: Callable[[], None]) -> None:
         main()
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except torch.OutOfMemoryError:
+        sys.exit("error: the device is out of memory: lower --token_budget, or use a smaller model")
     except KeyboardInterrupt:
         note("interrupted")
         sys.exit(130)

@@ -65,14 +65,21 @@ def locate_model(source: str) -> str:
     return source
 
 
+def state_dict_origins(folder: Path) -> dict[str, dict[str, Any]]:
+    """What is recorded of the raw .pt files in a folder, by file name."""
+    path = folder / STATE_DICT_INFO_FILE
+    return read_record(path).get("origins", {}) if path.is_file() else {}
+
+
 def read_origin(source: str) -> Origin:
     """All None for a model that was saved by something else."""
     location = Path(locate_model(source))
-    is_state_dict = location.is_file()
-    path = location.with_name(STATE_DICT_INFO_FILE) if is_state_dict else location / ORIGIN_FILE
-    record = read_record(path) if path.is_file() else {}
-    if is_state_dict and record.get("file") != location.name:  # it describes another .pt file
-        return Origin()
+    if location.is_file():
+        path = location.with_name(STATE_DICT_INFO_FILE)
+        record = state_dict_origins(location.parent).get(location.name, {})
+    else:
+        path = location / ORIGIN_FILE
+        record = read_record(path) if path.is_file() else {}
     types = get_type_hints(Origin)
     for name, expected in types.items():
         if not isinstance(record.get(name), expected):

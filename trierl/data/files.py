@@ -34,9 +34,10 @@ def read_rows(
         content = _parse_json(str(path), text)
         if isinstance(content, dict):
             lists = [value for value in content.values() if isinstance(value, list)]
-            if content.keys() >= {*fields}:  # JSONL of one line
+            has_splits = any(_split_name(key) in SPLITS for key in content)
+            if not has_splits and content.keys() >= {*fields}:  # JSONL of one line
                 content = [content]
-            elif len(lists) == 1 and not any(_split_name(key) in SPLITS for key in content):
+            elif not has_splits and len(lists) == 1:
                 content = lists[0]
             else:
                 return _given_splits(path, content, fields)

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,27 +46,28 @@ def _download_root(source: str) -> Path:
 
 
 def choose_rows(args: Namespace, task: Task, origins: Mapping[str, Origin]) -> list[Row]:
-    origins = {name: origin for name, origin in origins.items() if origin.task == task.name}
+    same_task = {name: origin for name, origin in origins.items() if origin.task == task.name}
     seed = _recorded(origins, "split_seed") if args.split_seed is None else args.split_seed
-    splits = load_splits(task, args.data or _recorded(origins, "data"), seed or 0)
+    splits = load_splits(task, args.data or _recorded(same_task, "data"), seed or 0)
     rows: list[Row] = getattr(splits, args.split)[: args.limit]
     if not rows:
         raise UserError(f"{splits.source}: the {args.split} split is empty; try --split all")
     for name, origin in origins.items():
-        if args.split in ("dev", "test", "all") and origin.data_hash != splits.hash:
+        is_held_out = origin.data_hash == splits.hash and args.split != "all"
+        if origin.data and args.split != "train" and not is_held_out:
             _warn_if_trained_on(name, origin, task, rows)
     return rows
 
 
 def _warn_if_trained_on(name: str, origin: Origin, task: Task, rows: list[Row]) -> None:
-    if origin.data and data_path(origin.data).is_file():
+    with suppress(UserError):  # its file is gone, or has another task's rows
         trained = load_splits(task, origin.data, origin.split_seed or 0, quiet=True)
         if trained.hash == origin.data_hash:
             seen = set(leak_keys(task, trained.train))
             if count := sum(key in seen for key in leak_keys(task, rows)):
                 warn(f"{name} was trained on {count} of these {len(rows)} rows")
             return
-    warn(f"{name}'s training data has moved or changed, so it may have seen some of these rows")
+    warn(f"{name}'s training rows cannot be rebuilt, so it may have seen some of these rows")
 
 
 def read_completions(path: str, task: Task) -> tuple[list[Row], list[str]]:

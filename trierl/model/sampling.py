@@ -15,6 +15,8 @@ from trierl.model.policy import Policy
 
 # Decoding keeps no activations, so a wave holds this many token budgets of keys and values.
 BUDGETS_PER_WAVE = 4
+PATH_COPIES = 16  # one layer at a time copies each sample's path: at most this many times its cache
+LOGITS_PER_WAVE = 2**26
 
 
 def check_prompts(
@@ -30,6 +32,20 @@ def check_prompts(
                 f"exceed the model's context of {context}: shorten the row or lower "
                 "--max_new_tokens"
             )
+
+
+def _cut_into_waves(policy: Policy, prompts: list[Tokens], max_new_tokens: int) -> list[list[int]]:
+    """Bound the cache, and also what each sample costs even when it shares its whole prompt."""
+    budget = BUDGETS_PER_WAVE * policy.token_budget
+    most_by_logits = LOGITS_PER_WAVE // policy.model.config.get_text_config().vocab_size
+    waves = []
+    for group in cut_by_budget(
+        prompts, budget, share_prefixes=policy.uses_trie, reserve=max_new_tokens
+    ):
+        depth = max(len(prompts[index]) for index in group) + max_new_tokens
+        size = max(1, min(most_by_logits, PATH_COPIES * budget // depth))
+        waves += [group[start : start + size] for start in range(0, len(group), size)]
+    return waves
 
 
 @torch.no_grad()
@@ -53,12 +69,7 @@ def sample(
     prompt_ids = policy.encode(prompts)
     check_prompts(policy, prompts, prompt_ids, max_new_tokens)
     prompt_ids = [ids for ids in prompt_ids for _ in range(samples_per_prompt)]
-    waves = cut_by_budget(
-        prompt_ids,
-        BUDGETS_PER_WAVE * policy.token_budget,
-        share_prefixes=policy.uses_trie,
-        reserve=max_new_tokens,
-    )
+    waves = _cut_into_waves(policy, prompt_ids, max_new_tokens)
     decode = decode_on_trie if policy.uses_trie else decode_padded
     samples: dict[int, Sample] = {}
     for wave in tqdm(waves, desc=progress, leave=False, disable=None) if progress else waves:

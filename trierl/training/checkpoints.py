@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -17,41 +16,11 @@ from trierl.core.errors import UserError, summarize
 from trierl.core.run_folder import (
     FORMAT_VERSION,
     ORIGIN_FILE,
-    RUN_FILE,
     STATE_DICT_INFO_FILE,
     Origin,
-    list_checkpoints,
+    state_dict_origins,
 )
 from trierl.model.policy import Policy
-
-LOG_FILES = ("metrics.jsonl", "samples.jsonl")
-
-
-def run_contents(run_dir: Path) -> list[Path]:
-    """What a run has put in this folder. Anything else there is the user's, and is left alone."""
-    named = [run_dir / name for name in ("best", "final", "tensorboard", *LOG_FILES, RUN_FILE)]
-    return list_checkpoints(run_dir) + [path for path in named if path.exists()]
-
-
-def check_destination(args: Namespace, start: str) -> None:
-    """Refuse to write over earlier work unasked, or over the model that the run starts from."""
-    run_dir, start_path = Path(args.output_dir), Path(start).expanduser().resolve()
-    if run_dir.exists() and not run_dir.is_dir():
-        raise UserError(f"--output_dir {run_dir} is a file, not a folder")
-    if not args.resume and (contents := run_contents(run_dir)):
-        if start_path in [path.resolve() for path in (run_dir, *contents)]:
-            raise UserError(f"--output_dir {run_dir} holds the starting model; choose another")
-        if not args.overwrite:
-            raise UserError(
-                f"--output_dir {run_dir} already holds a run: pass --resume to continue it, "
-                "--overwrite to replace it, or choose another folder"
-            )
-    if args.save_path:
-        save_path = Path(args.save_path).expanduser()
-        if save_path.is_dir() or save_path.resolve() in (start_path, run_dir.resolve()):
-            raise UserError(f"--save_path {save_path} must be a file, and not the starting model")
-        if save_path.exists() and not (args.resume or args.overwrite):
-            raise UserError(f"--save_path {save_path} exists: pass --overwrite, or another name")
 
 
 def _aside(path: Path, state: str) -> Path:
@@ -123,11 +92,12 @@ def save_model(
             torch.save(state, partial / "state.pt")
 
 
-def save_state_dict(path: Path, policy: Policy, info: dict[str, Any]) -> None:
-    """The raw .pt format, with its description beside it."""
+def save_state_dict(path: Path, policy: Policy, origin: Origin, info: dict[str, Any]) -> None:
+    """The raw .pt format. Beside it go `info`, and the origin of each such file in the folder."""
     weights = policy.model.state_dict()
     # Moved once per storage, so that tied weights stay one tensor in the file.
     on_cpu = {weight.data_ptr(): weight.cpu() for weight in weights.values()}
     with atomic(path) as partial, partial.open("wb") as file:
         torch.save({name: on_cpu[weight.data_ptr()] for name, weight in weights.items()}, file)
-    write_record(path.with_name(STATE_DICT_INFO_FILE), {**info, "file": path.name})
+    origins = {**state_dict_origins(path.parent), path.name: asdict(origin)}
+    write_record(path.with_name(STATE_DICT_INFO_FILE), {**info, "origins": origins})

@@ -2,29 +2,24 @@
 
 import json
 import math
-import platform
 import sys
-import uuid
+import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-import transformers
 from filelock import FileLock, Timeout
 from torch import Tensor
 from tqdm import tqdm
 
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, note, warn
-from trierl.core.run_folder import RUN_FILE, Origin, list_checkpoints, read_origin, read_record
+from trierl.core.run_folder import Origin, list_checkpoints, read_origin
 from trierl.core.seeds import generator
-from trierl.core.version import __version__
 from trierl.data.files import Row
 from trierl.data.splits import Splits
 from trierl.data.tasks import Task
@@ -32,6 +27,7 @@ from trierl.model.loading import read_tensors
 from trierl.model.optimizer import Optimizer, cosine_schedule
 from trierl.model.sampling import sample
 from trierl.training import checkpoints
+from trierl.training.lifecycle import LOG_FILES, open_run
 from trierl.training.metrics import StallWatch, StepMetrics, rollout_metrics
 from trierl.training.signals import deferred_stop
 from trierl.training.trackers import Tracker, check_tracker
@@ -65,6 +61,7 @@ class Run:
         self._stalls = StallWatch(min(10, self.total_steps), task.correct_reward)
         self._shown: dict[str, float] = {}
         self._examples: list[dict[str, Any]] = []
+        self._unlogged: tuple[dict[str, float], list[dict[str, Any]]] | None = None
         self._avg_reward: float | None = None
         self._best = Origin()
         self._saved_step = 0
@@ -82,8 +79,8 @@ class Run:
                 raise UserError(f"--output_dir {self.dir} is in use by another run") from None
             self._signals = stack.enter_context(deferred_stop())
             checkpoints.recover(self.dir)
-            run_id = self._resume() if self.args.resume else self._start()
-            self._write_run_file(run_id)
+            log_sizes = self._restore() if self.args.resume else {}
+            run_id = open_run(self.args, self.task.name, self.splits.hash, log_sizes)
             self._tracker = Tracker(self.args, run_id, self.step + 1)
             stack.push(lambda error_type, *_: self._tracker.close(failed=error_type is not None))
             note(f"run: {self.dir} ({self.total_steps:,} steps)")
@@ -108,6 +105,10 @@ class Run:
         args = self.args
         if self.step == 0 and self._dev_rows:
             self._metrics.add_mean("dev/start_accuracy", self._dev_accuracy())
+        if self._unlogged:
+            self._record_step()
+        if self.step == self.total_steps:  # a finished run, resumed perhaps for its --save_path
+            self._export()
         redraw = 0.2 if sys.stderr.isatty() else 10  # seconds; a log file keeps every redraw
         with tqdm(
             initial=self.step, total=self.total_steps, unit="step", mininterval=redraw
@@ -118,13 +119,15 @@ class Run:
                 with self.timer("step"):
                     yield step, rows_for_step(self.splits.train, args.batch_size, args.seed, step)
                 self._finish_step(step)
+                # Saved before anything is drawn: Ctrl-C may have closed the pipe behind stderr.
+                if is_stopping := bool(self._signals) and step < self.total_steps:
+                    self._save_checkpoint()
                 bar.set_postfix(
                     {name: f"{x:.3f}" for name, x in self._shown.items()}, refresh=False
                 )
                 bar.update()
-                if self._signals and step < self.total_steps:
+                if is_stopping:
                     bar.close()
-                    self._save_checkpoint()
                     note(f"saved step {step}; continue with --resume --output_dir {self.dir}")
                     raise SystemExit(128 + self._signals[0])
         checkpoints.save_model(self.dir / "final", self.policy, self._origin())
@@ -170,16 +173,21 @@ class Run:
         elif (loss := self._metrics.values().get("train/loss")) is not None:
             self._shown["loss"] = loss
         self.step, self._version_at_step_end = step, self.policy.version
-        try:
-            if self._dev_rows and self._is_due(self.args.eval_interval, step):
-                self._evaluate()
-        finally:
-            metrics = self._metrics.values()
-            self._append("metrics.jsonl", [metrics])
-            self._append("samples.jsonl", self._examples)
-            self._metrics, self._examples = StepMetrics(self.policy.device), []
-        self._tracker.log(step, metrics)
-        if self._is_due(self.args.save_interval, step):
+        self._unlogged = (self._metrics.values(), self._examples)
+        self._metrics, self._examples = StepMetrics(self.policy.device), []
+        self._record_step()
+
+    def _record_step(self) -> None:
+        """Evaluate, log and save. If evaluation fails, a resume starts by doing this again."""
+        assert self._unlogged is not None
+        metrics, examples = self._unlogged
+        if self._dev_rows and self._is_due(self.args.eval_interval, self.step):
+            metrics = {**metrics, **self._evaluate()}
+        self._append("metrics.jsonl", [metrics])
+        self._append("samples.jsonl", examples)
+        self._unlogged = None
+        self._tracker.log(self.step, metrics)
+        if self._is_due(self.args.save_interval, self.step):
             self._save_checkpoint()
 
     def _append(self, name: str, records: Sequence[dict[str, Any]]) -> None:
@@ -187,19 +195,19 @@ class Run:
             file.writelines(json.dumps({"step": self.step, **record}) + "\n" for record in records)
 
     def _dev_accuracy(self) -> float:
-        with self.timer("eval"):
-            prompts, limit = self.task.prompts(self._dev_rows), self.args.max_new_tokens
-            samples = sample(self.policy, prompts, max_new_tokens=limit, greedy=True)
-            correct = self.task.score(self._dev_rows, samples) >= self.task.correct_reward
+        prompts, limit = self.task.prompts(self._dev_rows), self.args.max_new_tokens
+        samples = sample(self.policy, prompts, max_new_tokens=limit, greedy=True)
+        correct = self.task.score(self._dev_rows, samples) >= self.task.correct_reward
         self._shown["dev"] = correct.double().mean().item()
         return self._shown["dev"]
 
-    def _evaluate(self) -> None:
+    def _evaluate(self) -> dict[str, float]:
+        start = time.perf_counter()
         accuracy = self._dev_accuracy()
-        self._metrics.add_mean("dev/accuracy", accuracy)
         if accuracy >= (self._best.dev_accuracy or 0):
             self._best = self._origin(accuracy)
             checkpoints.save_model(self.dir / "best", self.policy, self._best)
+        return {"dev/accuracy": accuracy, "time/eval": time.perf_counter() - start}
 
     def _origin(self, dev_accuracy: float | None = None) -> Origin:
         return Origin(
@@ -221,27 +229,25 @@ class Run:
             "policy_version": self.policy.version,
             "optimizer": self.optimizer.adamw.state_dict(),
             "avg_reward": self._avg_reward,
-            "log_sizes": {name: (self.dir / name).stat().st_size for name in checkpoints.LOG_FILES},
+            "unlogged": self._unlogged,
+            "log_sizes": {name: (self.dir / name).stat().st_size for name in LOG_FILES},
         }
-        if self.args.save_path:  # first, so that a finished checkpoint implies a finished file
-            epoch = (self.step - 1) // self.steps_per_epoch
-            info = {**vars(self.args), **asdict(self._origin()), "epoch": epoch}
-            checkpoints.save_state_dict(Path(self.args.save_path), self.policy, info)
+        self._export()  # first, so that a finished checkpoint implies a finished file
         folder = self.dir / f"checkpoint-{self.step}"
         checkpoints.save_model(folder, self.policy, self._origin(), state)
         self._saved_step = self.step
         for old in list_checkpoints(self.dir)[: -self.args.keep_checkpoints]:
             checkpoints.remove(old)
 
-    def _start(self) -> str:
-        for path in checkpoints.run_contents(self.dir):
-            if not self.args.overwrite:
-                raise UserError(f"--output_dir {self.dir} was just taken by another run")
-            checkpoints.remove(path)
-        return uuid.uuid4().hex[:12]
+    def _export(self) -> None:
+        if self.args.save_path:
+            epoch = (self.step - 1) // self.steps_per_epoch
+            info = {"epoch": epoch, "step": self.step, **vars(self.args)}
+            path = Path(self.args.save_path)
+            checkpoints.save_state_dict(path, self.policy, self._origin(), info)
 
-    def _resume(self) -> str:
-        record = read_record(self.dir / RUN_FILE)
+    def _restore(self) -> dict[str, int]:
+        """Take up the last checkpoint, whose weights the policy has. Returns its log sizes."""
         log_sizes = {}
         if saved := list_checkpoints(self.dir):
             state = read_tensors(saved[-1] / "state.pt")
@@ -249,32 +255,15 @@ class Run:
                 self.optimizer.adamw.load_state_dict(state["optimizer"])
                 self.step = self._saved_step = state["step"]
                 self.policy.version = self._version_at_step_end = state["policy_version"]
-                self._avg_reward, log_sizes = state["avg_reward"], state["log_sizes"]
+                self._avg_reward, self._unlogged = state["avg_reward"], state["unlogged"]
+                log_sizes = state["log_sizes"]
             except (KeyError, TypeError, ValueError) as error:
                 raise UserError(f"{saved[-1]}: state.pt does not belong to this model") from error
         if self.step > self.total_steps:
             raise UserError(f"--resume: {self.dir} is at step {self.step}; raise --max_steps")
         note(f"resuming after step {self.step}")
-        for flag, old in record["flags"].items():
-            new = getattr(self.args, flag)
-            if new != old and flag not in ("resume", "overwrite", "output_dir"):
-                warn(f"--{flag} was {old}, and from here on is {new}")
         if (self.dir / "best").is_dir():
             self._best = read_origin(str(self.dir / "best"))
         if self.step < self.total_steps:
             checkpoints.remove(self.dir / "final")
-        for name in checkpoints.LOG_FILES:  # lines after the checkpoint are about to be rewritten
-            with (self.dir / name).open("ab") as file:
-                file.truncate(min(file.tell(), log_sizes.get(name, 0)))
-        return str(record.get("id"))
-
-    def _write_run_file(self, run_id: str) -> None:
-        versions = {
-            "trierl": __version__,
-            "python": platform.python_version(),
-            "torch": torch.__version__,
-            "transformers": transformers.__version__,
-        }
-        record = {"id": run_id, "task": self.task.name, "data_hash": self.splits.hash}
-        record_with_flags = {**record, "flags": vars(self.args), "versions": versions}
-        checkpoints.write_record(self.dir / RUN_FILE, record_with_flags)
+        return log_sizes

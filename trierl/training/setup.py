@@ -4,14 +4,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from trierl.core.errors import UserError, note, warn
-from trierl.core.run_folder import RUN_FILE, Origin, list_checkpoints, read_origin, read_record
+from trierl.core.run_folder import RUN_FILE, list_checkpoints, read_origin, read_record
 from trierl.data.files import Row
 from trierl.data.splits import Splits, load_splits
 from trierl.data.tasks import Task
 from trierl.model.loading import load_policy
 from trierl.model.policy import Policy
 from trierl.model.sampling import check_prompts
-from trierl.training.checkpoints import check_destination
+from trierl.training.lifecycle import check_destination
 
 
 def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
@@ -24,17 +24,20 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
         source = str(checkpoints[-1])
 
     origin = read_origin(source)
-    if origin.task != task.name:
-        origin = Origin()
     if args.split_seed is None:
         args.split_seed = origin.split_seed or 0
-    splits = load_splits(task, args.data or origin.data, args.split_seed)
+    # Another task's data may not suit this one, but is the best guess when it has none of its own.
+    inherited = origin.data if origin.task == task.name or not task.default_data else None
+    splits = load_splits(task, args.data or inherited, args.split_seed)
     if not splits.train:
         raise UserError(f"{splits.source}: there are no train rows")
     if args.resume:
         _check_same_work(output_dir, task, splits)
     elif origin.data_hash not in (None, splits.hash):
-        warn(f"{source} was trained on another split, so it may have seen these dev and test rows")
+        warn(
+            f"{source} was trained on another split, so it may have seen these dev and test rows; "
+            f"it had --data {origin.data} --split_seed {origin.split_seed}"
+        )
 
     policy = policy_from_flags(args, task, source)
     args.max_new_tokens = fit_max_new_tokens(policy, task, splits.all, args.max_new_tokens)

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 
@@ -18,7 +18,8 @@ def deferred_stop() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
         # print() is not safe here: the signal may have interrupted a write to the same stream.
-        os.write(2, b"\nsaving at the end of this step (Ctrl-C again quits without saving)\n")
+        with suppress(OSError):  # the same Ctrl-C may have ended a `tee` that we write to
+            os.write(2, b"\nsaving at the end of this step (Ctrl-C again quits without saving)\n")
 
     is_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()

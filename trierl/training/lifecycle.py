@@ -1,0 +1,80 @@
+"""Making a run folder ready for a new run, or for a resumed one."""
+
+import platform
+import uuid
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+import transformers
+
+from trierl.core.errors import UserError, warn
+from trierl.core.run_folder import RUN_FILE, list_checkpoints, read_record
+from trierl.core.version import __version__
+from trierl.training.checkpoints import remove, write_record
+
+LOG_FILES = ("metrics.jsonl", "samples.jsonl")
+
+
+def _run_contents(run_dir: Path) -> list[Path]:
+    """What a run has put in this folder. Anything else there is the user's, and is left alone."""
+    named = [run_dir / name for name in ("best", "final", "tensorboard", *LOG_FILES, RUN_FILE)]
+    return list_checkpoints(run_dir) + [path for path in named if path.exists()]
+
+
+def check_destination(args: Namespace, start: str) -> None:
+    """Refuse to write over earlier work unasked, or over the model that the run starts from."""
+    run_dir, start_path = Path(args.output_dir), Path(start).expanduser().resolve()
+    contents = _run_contents(run_dir)
+    if run_dir.exists() and not run_dir.is_dir():
+        raise UserError(f"--output_dir {run_dir} is a file, not a folder")
+    if start_path in [path.resolve() for path in (run_dir, *contents) if path.exists()]:
+        raise UserError(f"--output_dir {run_dir} holds the starting model; choose another")
+    if contents and not (args.resume or args.overwrite):
+        raise UserError(
+            f"--output_dir {run_dir} already holds a run: pass --resume to continue it, "
+            "--overwrite to replace it, or choose another folder"
+        )
+    if args.resume and (run_dir / "final").exists() and not list_checkpoints(run_dir):
+        raise UserError(
+            f"--resume: {run_dir} has finished and its checkpoints are gone; start a new run from "
+            "its model"
+        )
+    if args.save_path:
+        save_path = Path(args.save_path).expanduser().resolve()
+        if save_path.is_dir() or save_path in (start_path, run_dir.resolve()):
+            raise UserError(f"--save_path {save_path} must be a file, and not the starting model")
+        own = read_record(run_dir / RUN_FILE)["flags"].get("save_path") if args.resume else None
+        if save_path.exists() and not args.overwrite and str(save_path) != own:
+            advice = "choose another name" + ("" if args.resume else ", or pass --overwrite")
+            raise UserError(f"--save_path {save_path} exists: {advice}")
+
+
+def open_run(args: Namespace, task: str, data_hash: str, log_sizes: dict[str, int]) -> str:
+    """Write run.json, cut the logs back to `log_sizes`, and return the run's id."""
+    run_dir = Path(args.output_dir)
+    if args.resume:
+        record = read_record(run_dir / RUN_FILE)
+        run_id = str(record.get("id"))
+        for flag, old in record["flags"].items():
+            new = getattr(args, flag)
+            if new != old and flag not in ("resume", "overwrite", "output_dir"):
+                warn(f"--{flag} was {old}, and from here on is {new}")
+    else:
+        run_id = uuid.uuid4().hex[:12]
+        for path in _run_contents(run_dir):
+            if not args.overwrite:
+                raise UserError(f"--output_dir {run_dir} was just taken by another run")
+            remove(path)
+    versions = {
+        "trierl": __version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
+    about = {"id": run_id, "task": task, "data_hash": data_hash}
+    write_record(run_dir / RUN_FILE, {**about, "flags": vars(args), "versions": versions})
+    for name in LOG_FILES:  # lines after the checkpoint are about to be written again
+        with (run_dir / name).open("ab") as file:
+            file.truncate(min(file.tell(), log_sizes.get(name, 0)))
+    return run_id

@@ -31,6 +31,9 @@ def names(tmp_path_factory):
 def sft_run(tmp_path_factory, names):
     """A model that is right some of the time, so that GRPO has something to learn from."""
     folder = tmp_path_factory.mktemp("runs") / "sft"
-    flags = "--model_name gpt-nano --max_steps 130 --batch_size 32 --learning_rate 3e-3"
+    flags = (
+        "--model_name gpt-nano --max_steps 1500 --batch_size 32 --learning_rate 3e-3 "
+        "--warmup_steps 20 --eval_interval 10 --stop_at_accuracy 0.3"
+    )
     run_script("sft_train.py", flags, QUIET, "--data", names, "--output_dir", folder)
     return folder

@@ -199,6 +199,21 @@ def test_ctrl_c_saves_when_it_also_closed_the_pipe_behind_stderr(sft_run):
     assert not Path("run/final").exists()
 
 
+def test_a_run_ends_at_the_first_evaluation_that_reaches_its_target(sft_run, straight):
+    scores = [line["dev/accuracy"] for line in read_jsonl(straight[GRPO] / "metrics.jsonl")[4::5]]
+    target = max(scores[:-1])
+    last = 5 * (scores.index(target) + 1)
+    run_script(GRPO, *flags_for(GRPO, sft_run), f"--stop_at_accuracy {target} --output_dir run")
+    assert read_jsonl("run/metrics.jsonl")[-1]["step"] == last
+    shutil.copytree("run", "resumed")
+    run_script(GRPO, "--resume --output_dir resumed")
+    assert_same_run(Path("run"), Path("resumed"))
+    shutil.rmtree(f"resumed/checkpoint-{last}")  # as if killed between best/ and the checkpoint
+    shutil.rmtree("resumed/final")
+    run_script(GRPO, "--resume --output_dir resumed")
+    assert_same_run(Path("run"), Path("resumed"))
+
+
 def test_a_kill_while_best_is_being_replaced_loses_nothing(straight):
     shutil.copytree(straight[GRPO], "run")
     Path("run/best").rename("run/.best.previous")

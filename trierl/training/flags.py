@@ -122,6 +122,8 @@ def add_run(parser: ArgumentParser, *, wandb_project: str, interval: int = 100) 
     add("--eval_interval", type=at_least(0), default=interval,
         help="steps between evaluations on dev, which choose best/; 0 is none")
     add("--eval_limit", type=at_least(1), default=256, help="dev rows per evaluation")
+    add("--stop_at_accuracy", type=fraction,
+        help="end the run at the first evaluation on dev that reaches this (default: never)")
     add("--report_to", default="wandb", choices=["wandb", "tensorboard", "none"],
         help="where metrics go besides metrics.jsonl; wandb is skipped unless you are logged in")
     add("--wandb_project", default=wandb_project, help="wandb project")

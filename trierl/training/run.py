@@ -107,20 +107,21 @@ class Run:
             self._metrics.add_mean("dev/start_accuracy", self._dev_accuracy())
         if self._unlogged:
             self._record_step()
-        if self.step == self.total_steps:  # a finished run, resumed perhaps for its --save_path
+        if self._is_finished():  # resumed, perhaps for its --save_path
             self._export()
         redraw = 0.2 if sys.stderr.isatty() else 10  # seconds; a log file keeps every redraw
         with tqdm(
             initial=self.step, total=self.total_steps, unit="step", mininterval=redraw
         ) as bar:
-            for step in range(self.step + 1, self.total_steps + 1):
+            while not self._is_finished():
+                step = self.step + 1
                 schedule = cosine_schedule(step, self.total_steps, args.warmup_steps)
                 self.learning_rate = args.learning_rate * schedule
                 with self.timer("step"):
                     yield step, rows_for_step(self.splits.train, args.batch_size, args.seed, step)
                 self._finish_step(step)
                 # Saved before anything is drawn: Ctrl-C may have closed the pipe behind stderr.
-                if is_stopping := bool(self._signals) and step < self.total_steps:
+                if is_stopping := bool(self._signals) and not self._is_finished():
                     self._save_checkpoint()
                 bar.set_postfix(
                     {name: f"{x:.3f}" for name, x in self._shown.items()}, refresh=False
@@ -161,8 +162,14 @@ class Run:
             for s, reward in zip(samples, rewards[0].tolist(), strict=False)
         ]
 
-    def _is_due(self, interval: int, step: int) -> bool:
-        return step == self.total_steps or (interval > 0 and step % interval == 0)
+    def _is_finished(self) -> bool:
+        target, best = self.args.stop_at_accuracy, self._best
+        is_reached = target is not None and (best.dev_accuracy or 0) >= target
+        # After a kill, best/ may be ahead of the checkpoint: those steps are then made again.
+        return self.step == self.total_steps or (is_reached and best.step == self.step)
+
+    def _is_due(self, interval: int) -> bool:
+        return self._is_finished() or (interval > 0 and self.step % interval == 0)
 
     def _finish_step(self, step: int) -> None:
         self.log(lr=self.learning_rate)
@@ -181,13 +188,13 @@ class Run:
         """Evaluate, log and save. If evaluation fails, a resume starts by doing this again."""
         assert self._unlogged is not None
         metrics, examples = self._unlogged
-        if self._dev_rows and self._is_due(self.args.eval_interval, self.step):
+        if self._dev_rows and self._is_due(self.args.eval_interval):
             metrics = {**metrics, **self._evaluate()}
         self._append("metrics.jsonl", [metrics])
         self._append("samples.jsonl", examples)
         self._unlogged = None
         self._tracker.log(self.step, metrics)
-        if self._is_due(self.args.save_interval, self.step):
+        if self._is_due(self.args.save_interval):
             self._save_checkpoint()
 
     def _append(self, name: str, records: Sequence[dict[str, Any]]) -> None:
@@ -264,6 +271,6 @@ class Run:
         note(f"resuming after step {self.step}")
         if (self.dir / "best").is_dir():
             self._best = read_origin(str(self.dir / "best"))
-        if self.step < self.total_steps:
+        if not self._is_finished():
             checkpoints.remove(self.dir / "final")
         return log_sizes

@@ -31,6 +31,8 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
     splits = load_splits(task, args.data or inherited, args.split_seed)
     if not splits.train:
         raise UserError(f"{splits.source}: there are no train rows")
+    if args.stop_at_accuracy is not None and not (args.eval_interval and splits.dev):
+        raise UserError("--stop_at_accuracy needs dev rows, and an --eval_interval above 0")
     if args.resume:
         _check_same_work(output_dir, task, splits)
     elif origin.data_hash not in (None, splits.hash):

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-DEMO := --model_name gpt-micro --data data/names.txt --report_to none --overwrite
+DEMO := --model_name gpt-nano --data data/names.txt --warmup_steps 20 --report_to none --overwrite
 
 .PHONY: install demo test lint
 
@@ -18,9 +18,9 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 demo: $(VENV)/.installed
 	$(BIN)/python sft_train.py $(DEMO) --output_dir checkpoints/demo/sft \
-		--max_steps 300 --batch_size 32 --learning_rate 2e-3 --warmup_steps 20
+		--max_steps 2000 --batch_size 32 --learning_rate 3e-3 --eval_interval 10 --stop_at_accuracy 0.3
 	$(BIN)/python grpo_name_reversal.py $(DEMO) --output_dir checkpoints/demo/grpo \
-		--sft_model_path checkpoints/demo/sft --max_steps 400 --ppo_epochs 1 --learning_rate 2e-4
+		--sft_model_path checkpoints/demo/sft --max_steps 1000 --ppo_epochs 1 --learning_rate 5e-4
 	$(BIN)/python eval.py checkpoints/demo/sft checkpoints/demo/grpo
 
 test: $(VENV)/.installed-dev

@@ -32,6 +32,7 @@ def names_of(rows):
         ("a.json", json.dumps(NAMES, indent=1).encode("utf-8-sig")),
         ("a.json", json.dumps({"names": NAMES}).encode()),
         ("a.txt", json.dumps(NAMES).encode()),
+        ("a.jsonl", json.dumps(NAMES, indent=1).encode()),
         ("a.JSONL", "\n\n".join(json.dumps({"Name": name}) for name in NAMES).encode()),
         ("a.json", "\n".join(json.dumps({"name": name}) for name in NAMES).encode()),
         ("a.csv", f"name\n{LINES}".encode()),

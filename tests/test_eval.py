@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 from itertools import combinations
@@ -61,6 +62,14 @@ def test_completions_made_elsewhere(capsys):
     assert r"'\x1b[2Jemma'" in capsys.readouterr().out
     Path("made.jsonl").write_text('{"name": "emma"}')
     assert "line 1: 'completion'" in error_of(capsys, "eval.py", "--completions made.jsonl")
+
+
+def test_a_console_that_cannot_show_a_name_gets_an_escape(monkeypatch):
+    Path("made.jsonl").write_text(json.dumps({"name": "Zoë", "completion": ""}))
+    console = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", console)
+    run_script("eval.py", "--completions made.jsonl")
+    assert rb"Zo\xeb" in console.buffer.getvalue()
 
 
 def test_data_and_split_follow_the_checkpoint_through_rl_and_a_state_dict(names, capsys):

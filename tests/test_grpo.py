@@ -106,7 +106,7 @@ def test_sft_loss_is_the_mean_over_answer_tokens(sft_run, names):
 
 
 def test_grpo_learns_on_held_out_names(sft_run, capsys):
-    flags = "--max_steps 120 --learning_rate 4e-4 --ppo_epochs 1 --output_dir run"
+    flags = "--max_steps 250 --learning_rate 5e-4 --warmup_steps 20 --ppo_epochs 1 --output_dir run"
     run_script(GRPO, "--sft_model_path", sft_run, flags, QUIET)
     before, after = eval_json(capsys, sft_run, "run/final")
     assert after["difference_ci95"][0] > 0

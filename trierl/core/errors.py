@@ -1,5 +1,6 @@
 """How the user hears about a problem: one line on stderr, and no traceback."""
 
+import io
 import sys
 from collections.abc import Callable
 
@@ -27,6 +28,8 @@ def summarize(error: BaseException) -> str:
 
 def run_script(main: Callable[[], None]) -> None:
     """Call `main`, and turn a user's mistake into a message and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names may not fit the console's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except (UserError, OSError) as error:

@@ -23,14 +23,12 @@ def read_rows(
     Every row has all of `fields`, trimmed and not empty, and all of `verbatim`, as text untouched.
     """
     text = _read_text(path)
-    suffix = path.suffix.lower()
-    if suffix not in (".json", ".jsonl", ".ndjson", ".csv", ".tsv") and _looks_like_json(text):
-        suffix = ".json"
-    if suffix in (".csv", ".tsv"):
+    kind = _file_kind(path, text)
+    if kind == "table":
         items = _table_items(path, text, [*fields, *verbatim])
-    elif suffix in (".jsonl", ".ndjson") or (suffix == ".json" and _is_json_lines(text)):
+    elif kind == "jsonl":
         items = ((at, _parse_json(f"{path}, {at}", line)) for at, line in _lines(text))
-    elif suffix == ".json":
+    elif kind == "json":
         content = _parse_json(str(path), text)
         if isinstance(content, dict):
             lists = [value for value in content.values() if isinstance(value, list)]
@@ -73,13 +71,18 @@ def _lines(text: str) -> Iterator[tuple[str, Any]]:
     return ((f"line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _looks_like_json(text: str) -> bool:
-    return "".join(text[:200].split()).startswith(('{"', '["', '[{"'))
-
-
-def _is_json_lines(text: str) -> bool:
+def _file_kind(path: Path, text: str) -> str:
+    """JSON and JSONL are often saved under each other's suffix, or as .txt."""
+    suffix, start = path.suffix.lower(), "".join(text.lstrip()[:200].split())
+    if suffix in (".csv", ".tsv"):
+        return "table"
+    if suffix in (".jsonl", ".ndjson"):
+        return "json" if start.startswith("[") else "jsonl"
+    if suffix != ".json" and not start.startswith(('{"', '["', '[{"')):
+        return "lines"
     first, _, rest = text.strip().partition("\n")
-    return first.rstrip().endswith("}") and first.startswith("{") and rest.lstrip().startswith("{")
+    is_line_per_row = start[0] == "{" and first.rstrip()[-1] == "}" and rest.lstrip()[:1] == "{"
+    return "jsonl" if is_line_per_row else "json"
 
 
 def _parse_json(where: str, text: str) -> Any:

@@ -1,12 +1,14 @@
 """GRPO on name reversal: "emma" becomes "amme".
 
     python sft_train.py --max_steps 400 --learning_rate 2e-4 --output_dir checkpoints/sft
-    python grpo_name_reversal.py --sft_model_path checkpoints/sft --output_dir checkpoints/grpo
+    python grpo_name_reversal.py --sft_model_path checkpoints/sft --output_dir checkpoints/grpo \\
+        --max_steps 320 --ppo_epochs 1 --learning_rate 4e-5 --warmup_steps 10
     python eval.py checkpoints/sft checkpoints/grpo
 
 Unlike the GRPO paper, advantages are divided by the whole batch's spread, the ratio may rise
-to 2, and there is no KL penalty. Unlike the original script, sampling has no hidden top-k,
-nothing after the end-of-text token is trained, and no name is on two sides of a split.
+to 2, and there is no KL penalty. Flags and default file names follow the published script
+that this replaces (see docs/name_reversal.md); unlike it, sampling has no hidden top-k, nothing
+after the end-of-text token is trained, and no name is on two sides of a split.
 """
 
 from argparse import Namespace
@@ -82,7 +84,8 @@ def main() -> None:
     with trierl.Run(args, TASK, splits, optimizer) as run:
         for step, rows in run.steps():
             with run.timer("sample"):
-                # The frozen old policy samples, and records its log-probs as it goes.
+                # The frozen old policy (bf16 on a GPU) samples at --temperature, and records
+                # its log-probs as it goes.
                 old_policy.copy_from(policy)
                 samples = trierl.sample(
                     old_policy,
@@ -100,7 +103,8 @@ def main() -> None:
 
             with run.timer("update"):
                 # A sample with no advantage has no gradient: it is not run, but still counts in
-                # the mean. Drop `keep` if you add a KL or entropy term to the loss.
+                # the mean, and AdamW steps even if none is left. Drop `keep` if you add a KL or
+                # entropy term to the loss.
                 batches = policy.pack(samples, keep=advantages != 0)
                 if not batches:
                     run.log(loss=0.0, kl=0.0, clip_fraction=0.0)
@@ -110,13 +114,13 @@ def main() -> None:
                         ratio = log_ratio.clamp(max=20).exp()  # stays finite
                         advantage = batch.per_token(advantages)
                         token_loss = clipped_loss(ratio, advantage, args.clip_low, args.clip_high)
-                        # The mean over a sample's tokens, and then over samples.
+                        # The mean over a sample's tokens (sample_length is [T]), then over samples.
                         loss = (token_loss / batch.sample_length).sum() / len(samples)
                         loss.backward()
 
                         run.log_sum(loss=loss / args.ppo_epochs)
                         run.log(kl=ratio - 1 - log_ratio)  # from the old policy (k3 estimate)
-                        run.log(clip_fraction=token_loss > -ratio * advantage)
+                        run.log(clip_fraction=token_loss > -ratio * advantage)  # the clip binds
                     run.log(grad_norm=optimizer.step(run.learning_rate))
 
 

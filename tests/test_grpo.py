@@ -56,7 +56,7 @@ def test_clipping_stops_the_gradient_only_past_the_bound_the_advantage_pushes_to
 @pytest.fixture(scope="module")
 def textbook_step(sft_run, names):
     """One GRPO step with nothing shared or left out: every sample alone through the stock model."""
-    policy = trierl.load_policy(str(sft_run), device="cpu", packing="none")
+    policy = trierl.load_policy(str(sft_run), device="cpu", packing="none", temperature=0.5)
     rows = rows_for_step(trierl.load_splits(TASK, names).train, 16, seed=0, step=1)
     samples = trierl.sample(
         policy, TASK.prompts(rows), max_new_tokens=10, samples_per_prompt=4, step=1
@@ -64,13 +64,13 @@ def textbook_step(sft_run, names):
     rewards = TASK.score(rows, samples)
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std() + 1e-4)).flatten()
     assert 0 < advantages.count_nonzero() < len(samples)
-    old = [stock_logprobs(policy.model, sample).detach() for sample in samples]
+    old = [stock_logprobs(policy.model, sample, 0.5).detach() for sample in samples]
     adamw = torch.optim.AdamW(policy.model.parameters(), lr=1e-3)
     losses, norms = [], []
     for _ in range(3):
         loss = 0
         for sample, old_logprobs, advantage in zip(samples, old, advantages.tolist(), strict=True):
-            ratio = (stock_logprobs(policy.model, sample) - old_logprobs).exp()
+            ratio = (stock_logprobs(policy.model, sample, 0.5) - old_logprobs).exp()
             loss -= torch.min(ratio * advantage, ratio.clamp(0.8, 2) * advantage).mean() / len(old)
         loss.backward()
         losses.append(loss.item())
@@ -83,7 +83,7 @@ def textbook_step(sft_run, names):
 @pytest.mark.parametrize("path", ["", "--token_budget 50", "--packing none"])
 def test_the_scripts_step_is_the_textbook_step(sft_run, textbook_step, path):
     flags = "--max_steps 1 --num_samples_per_prompt 4 --learning_rate 1e-3 --output_dir run"
-    run_script(GRPO, "--sft_model_path", sft_run, flags, path, QUIET)
+    run_script(GRPO, "--sft_model_path", sft_run, flags, path, "--temperature 0.5", QUIET)
     expected, loss, norm = textbook_step
     (metrics,) = read_jsonl("run/metrics.jsonl")
     assert metrics["train/clip_fraction"] > 0

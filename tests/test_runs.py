@@ -263,6 +263,7 @@ def test_a_run_with_nothing_to_learn_from_says_what_to_change(names, capsys):
     run_script(GRPO, "--model_name gpt-nano --max_steps 2 --output_dir run --data", names, QUIET)
     stderr = capsys.readouterr().err
     assert "raise --max_new_tokens" in stderr
+    assert "best on dev is 0.0%, at step 2 (it started at 0.0%)" in stderr
     assert "rewards are equal within every group" in stderr
     assert read_jsonl("run/metrics.jsonl")[-1]["train/grad_norm"] == 0
 

@@ -14,7 +14,7 @@ def _cells(summary: dict[str, Any]) -> dict[str, str]:
         "accuracy [95%]": f"{summary['accuracy']:.1%} [{100 * low:.1f}, {100 * high:.1f}]",
     }
     if "sampled_accuracy" in summary:
-        cells["sampled"] = f"{summary['sampled_accuracy']:.1%}"
+        cells["sampled acc."] = f"{summary['sampled_accuracy']:.1%}"
         if (k := max(summary["pass_at_k"])) > 1:
             cells[f"pass@{k}"] = f"{summary['pass_at_k'][k]:.1%}"
     if "difference" in summary:

@@ -77,7 +77,7 @@ class StallWatch:
             advice = (
                 "every sample is already right, so use harder data"
                 if mean["reward"] >= self._correct_reward
-                else "do more SFT, check the reward, or raise --temperature"
+                else "do more SFT on this data, check the reward, or raise --temperature"
             )
             self._say(f"rewards are equal within every group, so nothing is learned: {advice}")
 

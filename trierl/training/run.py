@@ -136,6 +136,10 @@ class Run:
         chosen = (
             f"; best on dev is {best.dev_accuracy:.1%}, at step {best.step}" if best.step else ""
         )
+        if chosen and (self.dir / "metrics.jsonl").stat().st_size:
+            with (self.dir / "metrics.jsonl").open() as file:
+                start = json.loads(file.readline()).get("dev/start_accuracy")
+            chosen += "" if start is None else f" (it started at {start:.1%})"
         note(f"finished {self.dir}{chosen}")
 
     def timer(self, phase: str) -> AbstractContextManager[None]:

@@ -36,6 +36,8 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
     if args.resume:
         _check_same_work(output_dir, task, splits)
     elif origin.data_hash not in (None, splits.hash):
+        if origin.task != task.name:
+            note(f"{source} was trained on the task {origin.task}; other prompts split differently")
         warn(
             f"{source} was trained on another split, so it may have seen these dev and test rows; "
             f"it had --data {origin.data} --split_seed {origin.split_seed}"

@@ -4,35 +4,42 @@
     python eval.py checkpoints/sft
 
 The loss is the mean over the batch's answer tokens, end-of-text included. Prompts are not trained.
+A task may have its own defaults for these flags: see `sft_defaults` in its script.
 """
 
 from argparse import Namespace
+from typing import Any
 
 import trierl
 from trierl import flags
 
 
-def parse_flags() -> Namespace:
+def parse_flags(**task_defaults: Any) -> Namespace:
     parser = flags.Parser(__doc__)
     parser.add_argument("--task", default="name_reversal", help="a bundled task, or FILE.py")
     flags.add_optimizer(parser, batch_size=16, learning_rate=5e-5, num_epochs=1)
     flags.add_model(parser, model_name="HuggingFaceTB/SmolLM2-135M")
     flags.add_data(parser)
     flags.add_run(parser, wandb_project="sft", interval=500)
+    if unknown := task_defaults.keys() - vars(parser.parse_args([])).keys():
+        raise trierl.UserError(f"the task's sft_defaults has {min(unknown)!r}, which is not a flag")
+    parser.set_defaults(**task_defaults)
     return flags.parse_training(parser)
 
 
 def main() -> None:
-    args = parse_flags()
-    task = trierl.load_task(args.task)
+    task = trierl.load_task(parse_flags().task)
+    args = parse_flags(**task.sft_defaults)
     if task.solution is None:
         raise trierl.UserError(f"--task {args.task} has no `solution` for SFT to train on")
     splits, policy = trierl.prepare(args, task)
+    task.solutions(splits.train)  # a row that has none is reported now, and not mid-run
     optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
 
     with trierl.Run(args, task, splits, optimizer) as run:
-        for _, rows in run.steps():
-            samples = policy.written_samples(task.prompts(rows), task.solutions(rows))
+        for step, rows in run.steps():
+            solutions = task.solutions(rows, trierl.generator(args.seed, "solutions", step))
+            samples = policy.written_samples(task.prompts(rows), solutions)
             answer_tokens = sum(len(sample.completion_ids) for sample in samples)
             for batch in policy.pack(samples):  # micro-batches, whose gradients add up
                 loss = -policy.logprobs(batch).sum() / answer_tokens

@@ -1,24 +1,33 @@
-"""What the scripts share: the parts that change speed or storage, and never what is learned."""
+"""What the scripts share: the parts that change speed or storage, and a few pure formulas."""
 
+from trierl.core import arithmetic, ppo
 from trierl.core.batch import Batch, Sample
-from trierl.core.errors import UserError, run_script
+from trierl.core.errors import UserError, note, run_script
 from trierl.core.paths import bundled
+from trierl.core.seeds import generator
 from trierl.core.version import __version__
 from trierl.data.files import Row
-from trierl.data.splits import Splits, load_splits
+from trierl.data.splits import Splits, load_splits, shuffle_key
 from trierl.data.tasks import Task, load_task
+from trierl.model.critic import Critic
 from trierl.model.loading import load_policy
 from trierl.model.optimizer import Optimizer
 from trierl.model.policy import Policy
+from trierl.model.rollout import Rollout, measure_rollout
 from trierl.model.sampling import sample
 from trierl.training import flags
+from trierl.training.order import minibatches
+from trierl.training.reference import Reference
 from trierl.training.run import Run
 from trierl.training.setup import prepare
 
 __all__ = [
     "Batch",
+    "Critic",
     "Optimizer",
     "Policy",
+    "Reference",
+    "Rollout",
     "Row",
     "Run",
     "Sample",
@@ -26,12 +35,19 @@ __all__ = [
     "Task",
     "UserError",
     "__version__",
+    "arithmetic",
     "bundled",
     "flags",
+    "generator",
     "load_policy",
     "load_splits",
     "load_task",
+    "measure_rollout",
+    "minibatches",
+    "note",
+    "ppo",
     "prepare",
     "run_script",
     "sample",
+    "shuffle_key",
 ]

@@ -1,14 +1,14 @@
 """Samples, and the micro-batches that they are trained in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trierl.core.trie import Tokens, Trie, build_trie
+from trierl.core.trie import Indices, Tokens, Trie, build_trie
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Sample:
     entropy: float = 0.0  # of the sampling distribution, summed over the completion's tokens
     stop_reason: Literal["stop", "length"] = "stop"
     policy_version: int = 0  # optimizer updates behind the weights that sampled it
+    # Under top-k, the [completion tokens, k] that each token was drawn from.
+    candidates: Indices | None = field(default=None, compare=False, repr=False)
 
     @property
     def input_ids(self) -> Tokens:
@@ -43,10 +45,17 @@ class Batch:
     sample_index: Tensor  # [T] its sample's place in the list given to `Policy.pack`
     sample_length: Tensor  # [T] its sample's number of completion tokens
     old_logprobs: Tensor  # [T] as sampled; NaN for written answers
+    token_index: Tensor | None = None  # [T] its place in its completion
+    candidates: Tensor | None = None  # [T, k] under top-k
 
     def per_token(self, per_sample: Tensor) -> Tensor:
         """Spread one value per sample given to `Policy.pack` over this batch's tokens."""
         return per_sample.flatten().float().to(self.targets.device)[self.sample_index]
+
+    def select(self, table: Tensor) -> Tensor:
+        """This batch's [T] entries of a [samples, tokens] table."""
+        assert self.token_index is not None
+        return table.float().to(self.targets.device)[self.sample_index, self.token_index]
 
 
 def build_batch(
@@ -60,6 +69,9 @@ def build_batch(
     lengths = [len(sample.completion_ids) for sample in samples]
     nodes = [path[-length:] for path, length in zip(paths, lengths, strict=True)]
     old_logprobs = [s.logprobs or [np.nan] * len(s.completion_ids) for s in samples]
+    candidates = [s.candidates for s in samples if s.candidates is not None]
+    if 0 < len(candidates) < len(samples):
+        raise ValueError("samples drawn with and without top-k cannot share a batch")
     return Batch(
         samples,
         trie,
@@ -68,4 +80,6 @@ def build_batch(
         sample_index=torch.tensor(np.repeat(indices, lengths), device=device),
         sample_length=torch.tensor(np.repeat(lengths, lengths), device=device),
         old_logprobs=torch.tensor(np.concatenate(old_logprobs), dtype=torch.float32, device=device),
+        token_index=torch.tensor(np.concatenate([np.arange(n) for n in lengths]), device=device),
+        candidates=torch.tensor(np.concatenate(candidates), device=device) if candidates else None,
     )

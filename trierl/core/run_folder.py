@@ -27,6 +27,8 @@ class Origin:
     step: int | None = None
     dev_accuracy: float | None = None
     model_name: str | None = None
+    task_options: dict | None = None
+    top_k: int | None = None
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -4,28 +4,76 @@ import csv
 import io
 import json
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trierl.core.errors import UserError, warn
+from trierl.core.errors import UserError, summarize, warn
 
 Row = dict[str, Any]
 SPLITS = ("train", "dev", "test")
 SPLIT_ALIASES = {"val": "dev", "valid": "dev", "validation": "dev"}
 
 
-def read_rows(
-    path: Path, fields: Sequence[str], verbatim: Sequence[str] = ()
-) -> list[Row] | dict[str, list[Row]]:
-    """The file's rows, or for a JSON object of lists its splits.
+@dataclass(frozen=True)
+class Columns:
+    """What a row must hold, wherever it is read from."""
 
-    Every row has all of `fields`, trimmed and not empty, and all of `verbatim`, as text untouched.
-    """
+    fields: Sequence[str]  # trimmed and not empty
+    verbatim: Sequence[str] = ()  # text, untouched
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # other names of a field
+    parse: Callable[[Row], Row] | None = None  # its ValueError says what is wrong with the row
+
+    def find(self, keys: Iterable[str]) -> dict[str, str]:
+        """The key that stands for each column that is there, in any case or under an alias."""
+        keys = list(keys)
+        folded = {key.strip().lower(): key for key in keys}
+        found = {}
+        for name in (*self.fields, *self.verbatim):
+            spellings = [spelling.lower() for spelling in (name, *self.aliases.get(name, ()))]
+            if matches := [folded[spelling] for spelling in spellings if spelling in folded]:
+                found[name] = name if name in keys else matches[0]
+        return found
+
+    def are_among(self, keys: Iterable[str]) -> bool:
+        return len(self.find(keys)) == len(self.fields) + len(self.verbatim)
+
+    def row(self, where: str, item: Any) -> Row:
+        """`item` as a row. `where` names it in an error."""
+        is_bare_value = isinstance(item, str) or (self.parse and isinstance(item, list))
+        if is_bare_value and len(self.fields) == 1:
+            item = {self.fields[0]: item}
+        if not isinstance(item, dict):
+            expected = ", ".join(self.fields)
+            raise UserError(f"{where}: expected a row with {expected}, found {item!r:.60}")
+        names = {key: name for name, key in self.find(item).items()}
+        row: Row = {names.get(key, key): value for key, value in item.items()}
+        for name in self.verbatim:
+            if not isinstance(row.get(name), str):
+                raise UserError(f"{where}: {name!r} is missing or is not text")
+        for name in self.fields:
+            value = row.get(name)
+            if isinstance(value, str):
+                row[name] = value = unicodedata.normalize("NFC", value.strip().strip("\ufeff"))
+            if value is None or value == "":
+                raise UserError(f"{where}: {name!r} is missing or empty")
+        try:
+            return self.parse(row) if self.parse else row
+        except Exception as error:
+            cause = error if isinstance(error, ValueError) else summarize(error)
+            raise UserError(f"{where}: {cause}") from error
+
+
+def read_rows(
+    path: Path, fields: Sequence[str] | Columns, verbatim: Sequence[str] = ()
+) -> list[Row] | dict[str, list[Row]]:
+    """The file's rows, or for a JSON object of lists its splits."""
+    columns = fields if isinstance(fields, Columns) else Columns(fields, verbatim)
     text = _read_text(path)
     kind = _file_kind(path, text)
     if kind == "table":
-        items = _table_items(path, text, [*fields, *verbatim])
+        items = _table_items(path, text, columns)
     elif kind == "jsonl":
         items = ((at, _parse_json(f"{path}, {at}", line)) for at, line in _lines(text))
     elif kind == "json":
@@ -33,16 +81,16 @@ def read_rows(
         if isinstance(content, dict):
             lists = [value for value in content.values() if isinstance(value, list)]
             has_splits = any(_split_name(key) in SPLITS for key in content)
-            if not has_splits and content.keys() >= {*fields}:  # JSONL of one line
+            if not has_splits and content.keys() >= {*columns.fields}:  # JSONL of one line
                 content = [content]
             elif not has_splits and len(lists) == 1:
                 content = lists[0]
             else:
-                return _given_splits(path, content, fields)
+                return _given_splits(path, content, columns)
         items = _list_items(path, content, "row")
     else:
         items = _lines(text)
-    rows = [_as_row(f"{path}, {at}", item, fields, verbatim) for at, item in items]
+    rows = [columns.row(f"{path}, {at}", item) for at, item in items]
     if not rows:
         raise UserError(f"{path}: the file has no rows")
     return rows
@@ -76,12 +124,12 @@ def _file_kind(path: Path, text: str) -> str:
     suffix, start = path.suffix.lower(), "".join(text.lstrip()[:200].split())
     if suffix in (".csv", ".tsv"):
         return "table"
-    if suffix in (".jsonl", ".ndjson"):
-        return "json" if start.startswith("[") else "jsonl"
-    if suffix != ".json" and not start.startswith(('{"', '["', '[{"')):
+    if suffix in (".jsonl", ".ndjson") and not start.startswith("["):
+        return "jsonl"
+    if suffix not in (".json", ".jsonl", ".ndjson") and not start.startswith(('{"', '["', '[{"')):
         return "lines"
     first, _, rest = text.strip().partition("\n")
-    is_line_per_row = start[0] == "{" and first.rstrip()[-1] == "}" and rest.lstrip()[:1] == "{"
+    is_line_per_row = start[0] + first.rstrip()[-1] + rest.lstrip()[:1] in ("{}{", "[][")
     return "jsonl" if is_line_per_row else "json"
 
 
@@ -102,12 +150,12 @@ def _split_name(key: str) -> str:
     return SPLIT_ALIASES.get(key.lower(), key.lower())
 
 
-def _given_splits(path: Path, content: Row, fields: Sequence[str]) -> dict[str, list[Row]]:
+def _given_splits(path: Path, content: Row, columns: Columns) -> dict[str, list[Row]]:
     splits: dict[str, list[Row]] = {name: [] for name in SPLITS}
     for key, value in content.items():
         if (name := _split_name(key)) in SPLITS:
             items = _list_items(path, value, f"{key} row")
-            splits[name] += [_as_row(f"{path}, {at}", item, fields) for at, item in items]
+            splits[name] += [columns.row(f"{path}, {at}", item) for at, item in items]
         elif isinstance(value, list):
             warn(f"{path}: the list {key!r} is not train, dev or test, and is not used")
     if not any(splits.values()):
@@ -115,13 +163,12 @@ def _given_splits(path: Path, content: Row, fields: Sequence[str]) -> dict[str, 
     return splits
 
 
-def _table_items(path: Path, text: str, fields: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def _table_items(path: Path, text: str, columns: Columns) -> Iterator[tuple[str, Any]]:
     """Rows below the first line that names every field, which also settles the delimiter."""
-    wanted = {field.lower() for field in fields}
     for delimiter in "\t" if path.suffix.lower() == ".tsv" else ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            header = next((r for r in reader if wanted <= {c.strip().lower() for c in r}), None)
+            header = next(filter(columns.are_among, reader), None)
             if header is None:
                 continue
             reader = csv.reader(io.StringIO(text), reader.dialect, strict=True)
@@ -135,23 +182,5 @@ def _table_items(path: Path, text: str, fields: Sequence[str]) -> Iterator[tuple
             if any(cell.strip() for cell in cells):
                 yield f"line {line}", dict(zip(map(str.strip, header), cells, strict=False))
         return
-    raise UserError(f"{path}: no header line names the columns {', '.join(fields)}; add one")
-
-
-def _as_row(where: str, item: Any, fields: Sequence[str], verbatim: Sequence[str] = ()) -> Row:
-    if isinstance(item, str) and len(fields) == 1:
-        item = {fields[0]: item}
-    if not isinstance(item, dict):
-        raise UserError(f"{where}: expected a row with {', '.join(fields)}, found {item!r:.60}")
-    spelling = {field.lower(): field for field in (*fields, *verbatim) if field not in item}
-    row: Row = {spelling.get(key.strip().lower()) or key: value for key, value in item.items()}
-    for field in verbatim:
-        if not isinstance(row.get(field), str):
-            raise UserError(f"{where}: {field!r} is missing or is not text")
-    for field in fields:
-        value = row.get(field)
-        if isinstance(value, str):
-            row[field] = value = unicodedata.normalize("NFC", value.strip().strip("\ufeff"))
-        if value is None or value == "":
-            raise UserError(f"{where}: {field!r} is missing or empty")
-    return row
+    wanted = ", ".join([*columns.fields, *columns.verbatim])
+    raise UserError(f"{path}: no header line names the columns {wanted}; add one")

@@ -8,9 +8,11 @@ from pathlib import Path
 from trierl.core.errors import UserError, note, warn
 from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.files import SPLITS, Row, read_rows
+from trierl.data.hub import HUB_PREFIX, read_dataset
 from trierl.data.tasks import Task
 
 BUNDLED_PREFIX = "bundled:"  # recorded in place of a path, so a run opens in any clone
+GENERATED = "generated:"  # likewise, for the rows that a task makes itself
 
 
 @dataclass(frozen=True)
@@ -34,44 +36,57 @@ def data_path(data: str | Path) -> Path:
 
 def leak_keys(task: Task, rows: list[Row]) -> list[str]:
     """Rows with the same key are the same question, and must stay on one side of a split."""
-    return [prompt.casefold() for prompt in task.prompts(rows)]
+    return [min(task.prompts(task.variants_of(row))).casefold() for row in rows]
+
+
+def shuffle_key(seed: int, key: object) -> bytes:
+    """Sorting by this shuffles: the old order is irrelevant, and a new item moves few others."""
+    return hashlib.sha256(f"{seed}:{key}".encode(errors="replace")).digest()
 
 
 def load_splits(
     task: Task, data: str | Path | None = None, split_seed: int = 0, *, quiet: bool = False
 ) -> Splits:
-    """Read `data`, or the task's default file. A file that is not already split goes 80/10/10."""
-    data = data or next((path for path in task.default_data if Path(path).is_file()), None)
-    if data is None:
-        raise UserError(f"the task {task.name} has no data of its own: pass --data")
-    path = data_path(data)
-    content = read_rows(path, task.fields)
-    splits = content if isinstance(content, dict) else _split(task, content, split_seed)
+    """Read `data`, or the task's own rows. Those that are not already split go 80/10/10."""
+    data = data or next((path for path in task.default_data if Path(path).is_file()), GENERATED)
+    content, source = _read(task, str(data), split_seed)
+    parts = content if isinstance(content, dict) else {"": content}
+    kept = {name: list(filter(task.keeps, rows)) for name, rows in parts.items()}
+    splits = kept if isinstance(content, dict) else _split(task, kept[""], split_seed)
+    read, passed, used = (sum(map(len, stage.values())) for stage in (parts, kept, splits))
+    options = "".join(f" --{flag} {x!r}" for flag, x in task.options.items() if x is not None)
+    if not passed:
+        raise UserError(f"{data}: the task{options} keeps none of its {read:,} rows")
     if not quiet:
-        sizes = ", ".join(f"{len(splits[name]):,} {name}" for name in SPLITS)
         if isinstance(content, dict):
-            _warn_of_leaks(task, path, splits)
-        elif repeats := len(content) - sum(map(len, splits.values())):
-            sizes += f"; {repeats:,} repeated rows left out"
-        note(f"data: {path} ({sizes})")
-
-    path = path.resolve()
-    is_bundled = path.parent == BUNDLED_ROOT / "data"
-    source = f"{BUNDLED_PREFIX}data/{path.name}" if is_bundled else str(path)
+            _warn_of_leaks(task, str(data), splits)
+        sizes = ", ".join(f"{len(splits[name]):,} {name}" for name in SPLITS)
+        sizes += f"; {read - passed:,} rows that the task filters left out" if read > passed else ""
+        sizes += f"; {passed - used:,} repeated rows left out" if passed > used else ""
+        note(f"data: {data_path(data) if source.startswith(BUNDLED_PREFIX) else data} ({sizes})")
     digest = hashlib.sha256(json.dumps(splits, sort_keys=True).encode()).hexdigest()
     return Splits(splits["train"], splits["dev"], splits["test"], source, digest)
+
+
+def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str, list[Row]], str]:
+    """The rows, and their source as --data takes it from any folder."""
+    if data == GENERATED and task.generate is not None:
+        return task.generate(split_seed), data
+    if data == GENERATED:
+        raise UserError(f"the task {task.name} has no data of its own: pass --data")
+    if data.startswith(HUB_PREFIX):
+        return read_dataset(data, task.columns)
+    rows = read_rows(data_path(data), task.columns)
+    path = data_path(data).resolve()
+    is_bundled = path.parent == BUNDLED_ROOT / "data"
+    return rows, f"{BUNDLED_PREFIX}data/{path.name}" if is_bundled else str(path)
 
 
 def _split(task: Task, rows: list[Row], seed: int) -> dict[str, list[Row]]:
     groups: dict[str, dict[str, Row]] = {}
     for key, row in zip(leak_keys(task, rows), rows, strict=True):
         groups.setdefault(key, {})[json.dumps(row, sort_keys=True)] = row
-
-    # Ordered by hash, so the file's order is irrelevant and a new row moves few others.
-    def rank(key: str) -> bytes:
-        return hashlib.sha256(f"{seed}:{key}".encode(errors="replace")).digest()
-
-    keys = sorted(groups, key=rank)
+    keys = sorted(groups, key=lambda key: shuffle_key(seed, key))
     held_out = max(1, round(len(keys) / 10)) if len(keys) >= 3 else 0
     parts = {
         "train": keys[2 * held_out :],
@@ -84,7 +99,7 @@ def _split(task: Task, rows: list[Row], seed: int) -> dict[str, list[Row]]:
     }
 
 
-def _warn_of_leaks(task: Task, path: Path, splits: dict[str, list[Row]]) -> None:
+def _warn_of_leaks(task: Task, path: str, splits: dict[str, list[Row]]) -> None:
     keys = {name: leak_keys(task, rows) for name, rows in splits.items()}
     for held_out, seen in [("dev", "train"), ("test", "train"), ("test", "dev")]:
         seen_keys = set(keys[seen])

@@ -13,12 +13,15 @@ from trierl.model.policy import Policy
 class Draws:
     """Chooses and records the tokens of a wave. Both decoders draw through it."""
 
-    def __init__(self, policy: Policy, shape: tuple[int, int], uniforms: np.ndarray | None) -> None:
+    def __init__(
+        self, policy: Policy, shape: tuple[int, int], uniforms: np.ndarray | None, top_k: int = 0
+    ) -> None:
         self.policy = policy
         self.max_new_tokens = shape[1]
         self.uniforms = uniforms  # [samples, max_new_tokens] in [0, 1); None is greedy
         self.tokens = np.zeros(shape, dtype=np.int64)
         self.logprobs = np.zeros(shape, dtype=np.float32)
+        self.candidates = np.zeros((*shape, top_k), dtype=np.int64) if top_k else None
         self.entropy = np.zeros(shape[0])
         self.lengths = np.zeros(shape[0], dtype=np.int64)
         self.running = np.arange(shape[0])  # the samples that have not finished
@@ -26,7 +29,12 @@ class Draws:
 
     def draw(self, logits: Tensor, rows: Indices) -> Indices:
         """The next token of each running sample, where `rows` says which logits are its own."""
-        log_distribution = self.policy.log_distribution(logits)  # [rows, vocabulary] in fp32
+        if self.candidates is not None:
+            # In token order, so that rounding between two near-equal logits changes no draw.
+            kept = logits.topk(self.candidates.shape[2]).indices.sort().values
+            self.candidates[self.running, self.position] = kept.cpu().numpy()[rows]
+            logits = logits.gather(1, kept)
+        log_distribution = self.policy.log_distribution(logits)  # [rows, vocabulary or k] in fp32
         probabilities = log_distribution.exp()
         entropy = -(probabilities * log_distribution).nansum(-1)
         own_rows = torch.as_tensor(rows, device=logits.device)
@@ -35,6 +43,8 @@ class Draws:
         else:
             chosen = _inverse_cdf(probabilities, rows, self.uniforms[self.running, self.position])
         tokens = chosen.cpu().numpy()
+        if self.candidates is not None:
+            tokens = self.candidates[self.running, self.position, tokens]
         self.tokens[self.running, self.position] = tokens
         self.logprobs[self.running, self.position] = (
             log_distribution[own_rows, chosen].cpu().numpy()

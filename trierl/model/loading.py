@@ -1,6 +1,6 @@
 """From whatever the user names (preset, folder, run, hub id or .pt file) to a Policy."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,10 +44,12 @@ def load_policy(
     packing: str = "trie",
     token_budget: int | None = None,
     temperature: float = 1.0,
+    vocabulary: Sequence[str] = (),
 ) -> Policy:
     """Load `source` with fp32 weights. `model_name` is the architecture of a raw state dict.
 
     `special_tokens` are added in order when the tokenizer lacks them. `seed` fixes new weights.
+    `vocabulary` is added to a preset's tokenizer, and to no other.
     """
     chosen_device = choose_device(device)
     transformers.logging.disable_progress_bar()
@@ -59,7 +61,8 @@ def load_policy(
             raise UserError(f"{source} holds weights alone: name its model with --model_name")
     with torch.random.fork_rng(devices=[]), _quiet_transformers():
         torch.default_generator.manual_seed(seed)
-        model, tokenizer = _load_pretrained(source if weights is None else str(model_name))
+        name = source if weights is None else str(model_name)
+        model, tokenizer = _load_pretrained(name, vocabulary)
         # A state dict may have been saved before or after the task's tokens were added.
         if weights is not None and _mismatch(model, weights) is None:
             model.load_state_dict(weights, strict=False)
@@ -85,9 +88,11 @@ def load_policy(
     )
 
 
-def _load_pretrained(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def _load_pretrained(
+    name: str, vocabulary: Sequence[str]
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     if name in PRESETS and not Path(name).is_dir():
-        return build_preset(name)
+        return build_preset(name, vocabulary)
     location = locate_model(name)
     try:
         config = AutoConfig.from_pretrained(location, trust_remote_code=False)

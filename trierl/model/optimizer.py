@@ -5,6 +5,7 @@ import math
 import torch
 
 from trierl.core.errors import UserError
+from trierl.model.critic import Critic
 from trierl.model.policy import Policy
 
 
@@ -16,28 +17,63 @@ def cosine_schedule(step: int, total_steps: int, warmup_steps: int = 0) -> float
 
 
 class Optimizer:
-    def __init__(self, policy: Policy, *, grad_clip: float, weight_decay: float) -> None:
+    """Trains the policy, and its critic if it has one.
+
+    A new value head has further to go than trained weights, so its learning rate is
+    `value_head_lr_scale` times theirs. A separate critic's gradient is clipped by itself.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        grad_clip: float,
+        weight_decay: float,
+        critic: Critic | None = None,
+        value_head_lr_scale: float = 1.0,
+    ) -> None:
         self.policy = policy
         self.grad_clip = grad_clip
         self.weight_decay = weight_decay
         self.weights = [weight for weight in policy.model.parameters() if weight.requires_grad]
-        self.adamw = torch.optim.AdamW(self.weights, fused=True)
+        self._clipped_together = [self.weights]
+        groups, self._lr_scales = [self.weights], [1.0]
+        if critic is not None and critic.mode != "off":
+            head = [critic.weight, critic.bias]
+            groups.append(head)
+            self._lr_scales.append(value_head_lr_scale)
+            if critic.mode == "shared":
+                self._clipped_together = [self.weights + head]
+            else:
+                groups.append(list(critic.body.parameters()))
+                self._lr_scales.append(1.0)
+                self._clipped_together.append(list(critic.parameters()))
+        self.adamw = torch.optim.AdamW([{"params": group} for group in groups], fused=True)
 
     def step(self, learning_rate: float) -> float:
-        """Apply and clear the accumulated gradient. Returns its norm before clipping."""
-        for weight in self.weights:
+        """Apply and clear the accumulated gradient. Returns the policy's norm before clipping."""
+        norms = [self._clip(weights) for weights in self._clipped_together]
+        for group, scale in zip(self.adamw.param_groups, self._lr_scales, strict=True):
+            group.update(lr=learning_rate * scale, weight_decay=self.weight_decay)
+        self.adamw.step()
+        self.discard()
+        self.policy.version += 1
+        return norms[0]
+
+    def discard(self) -> None:
+        """Clear the accumulated gradient without applying it."""
+        self.adamw.zero_grad()
+
+    def _clip(self, weights: list[torch.nn.Parameter]) -> float:
+        for weight in weights:
             # Samples left out for their zero advantage would have given zeros, and momentum moves.
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        norm = torch.nn.utils.get_total_norm([w.grad for w in self.weights if w.grad is not None])
+        norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
         if not norm.isfinite():
             raise UserError(
                 "the gradient is not finite, so it was not applied: lower --learning_rate"
             )
         if 0 < self.grad_clip < norm:
-            torch.nn.utils.clip_grads_with_norm_(self.weights, self.grad_clip, norm)
-        self.adamw.param_groups[0].update(lr=learning_rate, weight_decay=self.weight_decay)
-        self.adamw.step()
-        self.adamw.zero_grad()
-        self.policy.version += 1
+            torch.nn.utils.clip_grads_with_norm_(weights, self.grad_clip, norm)
         return norm.item()

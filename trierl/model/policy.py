@@ -1,22 +1,32 @@
 """A language model as a policy: per-token log-probs of completions, by either path."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from trierl.core.batch import Batch, Sample, build_batch
 from trierl.core.errors import UserError, warn
-from trierl.core.trie import Tokens, cut_by_budget
+from trierl.core.trie import Tokens, Trie, cut_by_budget
 from trierl.model.attention import node_logits, run_nodes, trie_layout
 from trierl.model.exactness import why_trie_is_inexact
 
 LOGITS_PER_CHUNK = 2**25  # 128 MB in fp32
+# Not cuDNN's, which spends tens of milliseconds planning each new shape, and ours seldom repeat.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Outputs(NamedTuple):
+    logprobs: Tensor  # [T]
+    entropy: Tensor  # [T] of each token's distribution; 0 unless asked for
+    hidden: Tensor | None  # [T, hidden] the state that predicts each token
 
 
 class Policy:
@@ -74,6 +84,12 @@ class Policy:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """The precision and the attention kernels of every forward pass."""
+        with self.autocast(), sdpa_kernel(ATTENTION_KERNELS):
+            yield
+
     def frozen_copy(self) -> "Policy":
         """A copy that is never trained. Under bf16 it stores bf16 weights."""
         frozen = copy.copy(self)
@@ -103,48 +119,96 @@ class Policy:
 
     def logprobs(self, batch: Batch) -> Tensor:
         """[T] fp32 log-probs of the batch's completion tokens."""
-        with self.autocast():
+        return self.outputs(batch, hidden=False).logprobs
+
+    def outputs(self, batch: Batch, *, entropy: bool = False, hidden: bool = True) -> Outputs:
+        """Log-probs, and if asked for entropies and hidden states, from one forward pass.
+
+        A token drawn under top-k is scored among the k that it was drawn from.
+        """
+        with self.computing():
             if batch.trie is None:
-                return self._padded_logprobs(batch)
-            layout = trie_layout(batch.trie, self.device)
-            hidden = run_nodes(self.model, batch.trie.tokens, batch.trie.positions, layout)
-            return self._chunked_logprobs(hidden, batch)
+                output = self.model(**self._padded_inputs(batch), output_hidden_states=hidden)
+                states = output.hidden_states[-1].flatten(0, 1) if hidden else None
+                logits = output.logits.flatten(0, 1).index_select(0, batch.nodes)
+                rows = torch.arange(len(logits), device=self.device)
+                scores = self._score(logits, rows, batch.targets, batch.candidates, entropy)
+            else:
+                states = self._run_trie(batch.trie)
+                scores = self._chunked_scores(states, batch, entropy)
+        states = states.index_select(0, batch.nodes) if hidden and states is not None else None
+        return Outputs(scores[0], scores[1], states)
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """[T, hidden] last hidden states that predict the batch's tokens. No logits are made."""
+        with self.computing():
+            if batch.trie is None:
+                output = self.model.base_model(**self._padded_inputs(batch))
+                return output.last_hidden_state.flatten(0, 1).index_select(0, batch.nodes)
+            return self._run_trie(batch.trie).index_select(0, batch.nodes)
 
     def log_distribution(self, logits: Tensor) -> Tensor:
         logits = logits.float()
         return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
 
-    def _padded_logprobs(self, batch: Batch) -> Tensor:
+    def _run_trie(self, trie: Trie) -> Tensor:
+        return run_nodes(self.model, trie.tokens, trie.positions, trie_layout(trie, self.device))
+
+    def _padded_inputs(self, batch: Batch) -> dict[str, Any]:
         # Padding on the right comes after every real token, so it shifts no position.
         rows = [torch.tensor(sample.input_ids) for sample in batch.samples]
         input_ids = pad_sequence(rows, batch_first=True).to(self.device)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        output = self.model(
-            input_ids=input_ids, attention_mask=mask.to(self.device), use_cache=False
-        )
-        logits = output.logits.flatten(0, 1).index_select(0, batch.nodes)
-        return self.log_distribution(logits).gather(1, batch.targets[:, None])[:, 0]
+        return {"input_ids": input_ids, "attention_mask": mask.to(self.device), "use_cache": False}
 
-    def _chunked_logprobs(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def _chunked_scores(self, hidden: Tensor, batch: Batch, entropy: bool) -> Tensor:
         """Run the output layer once per node that predicts a token, a bounded chunk at a time."""
         nodes, rows = batch.nodes.unique(return_inverse=True)
         hidden = hidden.index_select(0, nodes)
         size = max(1, LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size)
+
+        def score(chunk: Tensor, tokens: Tensor | slice) -> Tensor:
+            logits = node_logits(self.model, chunk)
+            candidates = None if batch.candidates is None else batch.candidates[tokens]
+            return self._score(
+                logits, rows[tokens] % size, batch.targets[tokens], candidates, entropy
+            )
+
         if len(nodes) <= size:
-            return self._pick(hidden, rows, batch.targets)
-        logprobs = torch.zeros(len(rows), device=self.device)
+            return score(hidden, slice(None))
+        scores = torch.zeros(2, len(rows), device=self.device)
         for number, chunk in enumerate(hidden.split(size)):
             tokens = (rows // size == number).nonzero()[:, 0]
             # Recomputed in the backward pass, so one chunk's logits exist at a time.
-            picked = checkpoint(
-                self._pick, chunk, rows[tokens] % size, batch.targets[tokens], use_reentrant=False
-            )
-            logprobs = logprobs.index_copy(0, tokens, picked)
-        return logprobs
+            picked = checkpoint(score, chunk, tokens, use_reentrant=False)
+            scores = scores.index_copy(1, tokens, picked)
+        return scores
 
-    def _pick(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        logprobs = self.log_distribution(node_logits(self.model, hidden))
-        return logprobs.flatten().index_select(0, rows * logprobs.shape[1] + targets)
+    def _score(
+        self,
+        logits: Tensor,
+        rows: Tensor,
+        targets: Tensor,
+        candidates: Tensor | None,
+        entropy: bool,
+    ) -> Tensor:
+        """[2, T] log-probs and entropies, where `rows` says which logits are each token's own."""
+        if candidates is not None:
+            logits = _entries(logits, rows[:, None], candidates)
+            rows = torch.arange(len(rows), device=self.device)
+            targets = (candidates == targets[:, None]).byte().argmax(dim=1)
+        log_distribution = self.log_distribution(logits)
+        logprobs = _entries(log_distribution, rows, targets)
+        if not entropy:
+            return torch.stack([logprobs, torch.zeros_like(logprobs)])
+        finite = log_distribution.clamp(min=-1e4)  # an impossible token adds 0, not NaN
+        return torch.stack([logprobs, -(finite.exp() * finite).sum(-1).index_select(0, rows)])
+
+
+def _entries(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """table[rows, columns], with a backward pass that is deterministic on CPU."""
+    cells = rows * table.shape[1] + columns
+    return table.flatten().index_select(0, cells.flatten()).view(cells.shape)
 
 
 def _stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:

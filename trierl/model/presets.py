@@ -1,5 +1,7 @@
 """Small GPT-2 models with new weights and a character-level tokenizer: nothing to download."""
 
+from collections.abc import Sequence
+
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -19,8 +21,12 @@ def character_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>")
 
 
-def build_preset(name: str) -> tuple[GPT2LMHeadModel, PreTrainedTokenizerFast]:
+def build_preset(
+    name: str, vocabulary: Sequence[str] = ()
+) -> tuple[GPT2LMHeadModel, PreTrainedTokenizerFast]:
+    """Each string in `vocabulary` becomes one token; where several fit, the longest is used."""
     tokenizer = character_tokenizer()
+    tokenizer.add_tokens(list(vocabulary))
     config = GPT2Config.from_dict(
         {
             **PRESETS[name],

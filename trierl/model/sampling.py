@@ -59,13 +59,16 @@ def sample(
     seed: int = 0,
     step: int = 0,
     progress: str | None = None,
+    top_k: int = 0,
 ) -> list[Sample]:
     """Complete each prompt `samples_per_prompt` times; a prompt's samples are adjacent.
 
-    Tokens come from the whole softmax at the policy's temperature. A sample's random numbers
-    depend on (seed, step, its index) alone, so packing and the token budget do not change it.
-    `progress` labels a progress bar.
+    Tokens come from the softmax at the policy's temperature: over the `top_k` likeliest, or with
+    0 over all. A sample's random numbers depend on (seed, step, its index) alone, so packing and
+    the token budget do not change it. `progress` labels a progress bar.
     """
+    if top_k >= policy.model.config.get_text_config().vocab_size:
+        top_k = 0
     prompt_ids = policy.encode(prompts)
     check_prompts(policy, prompts, prompt_ids, max_new_tokens)
     prompt_ids = [ids for ids in prompt_ids for _ in range(samples_per_prompt)]
@@ -75,8 +78,8 @@ def sample(
     for wave in tqdm(waves, desc=progress, leave=False, disable=None) if progress else waves:
         streams = (generator(seed, "sample", step, index) for index in wave)
         uniforms = None if greedy else np.stack([s.random(max_new_tokens, "f4") for s in streams])
-        draws = Draws(policy, (len(wave), max_new_tokens), uniforms)
-        with policy.autocast():
+        draws = Draws(policy, (len(wave), max_new_tokens), uniforms, top_k)
+        with policy.computing():
             decode(policy, [prompt_ids[index] for index in wave], draws)
         if not np.isfinite(draws.logprobs).all():
             raise UserError(
@@ -102,4 +105,5 @@ def _finish(policy: Policy, prompt_ids: Tokens, draws: Draws, row: int) -> Sampl
         entropy=float(draws.entropy[row]),
         stop_reason="stop" if stopped else "length",
         policy_version=policy.version,
+        candidates=None if draws.candidates is None else draws.candidates[row, :length],
     )

@@ -5,12 +5,16 @@ import math
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
-from trierl.core.errors import UserError
+from trierl.core.errors import UserError, note
 from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
+from trierl.model.critic import CRITIC_MODES
 from trierl.model.presets import PRESETS
+
+FIXED_FOR_A_RUN = ("algorithm", "critic")  # they decide what a checkpoint holds
 
 
 def _ranged(kind: type, expected: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
@@ -31,6 +35,7 @@ def at_least(minimum: int, why: str = "") -> Callable[[str], int]:
 
 
 positive = _ranged(float, "a number above 0", lambda value: value > 0)
+number = _ranged(float, "a number", lambda value: True)
 non_negative = _ranged(float, "a number of at least 0", lambda value: value >= 0)
 fraction = _ranged(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
 
@@ -54,7 +59,9 @@ class Parser(ArgumentParser):
 
 
 # fmt: off
-def add_model(parser: ArgumentParser, *, model_name: str | None) -> None:
+def add_model(
+    parser: ArgumentParser, *, model_name: str | None, token_budget: int | None = None
+) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model_name", default=model_name,
         help=f"hub id, folder or preset ({', '.join(PRESETS)}); also the model that a raw .pt fits")
@@ -63,51 +70,97 @@ def add_model(parser: ArgumentParser, *, model_name: str | None) -> None:
         help="of compute, as master weights are fp32; auto is bf16 on a CUDA GPU that has it")
     add("--packing", default="trie", choices=["trie", "none"],
         help="trie runs each shared prefix once; none is the plain padded path")
-    add("--token_budget", type=at_least(1),
-        help="positions per micro-batch; it changes memory, not the gradient "
-             "(default: 4096 on CUDA, else 1024)")
+    add("--token_budget", type=at_least(1), default=token_budget,
+        help="positions per micro-batch; it changes memory, not the gradient"
+             + ("" if token_budget else " (default: 4096 on CUDA, else 1024)"))
 
 
 def add_data(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
     add("--data", "--data_split_path",
-        help="rows as text lines, CSV, JSON or JSONL, or a JSON object with train, dev and test "
-             "(default: what the checkpoint was trained on, else the task's own)")
+        help="rows as text lines, CSV, JSON or JSONL, a JSON object with train, dev and test, or "
+             "hf:NAME for a `datasets` data set (default: what the checkpoint was trained on, "
+             "else the task's own)")
     add("--split_seed", type=at_least(0),
-        help="seed of the 80/10/10 split (default: the checkpoint's, else 0)")
+        help="seed of the train, dev and test split (default: the checkpoint's, else 0)")
     add("--max_new_tokens", type=at_least(1),
         help="completion limit (default: the task's, raised to fit its longest solution)")
 
 
 def add_sampling(
-    parser: ArgumentParser, *, sft_model_path: str | None = None, temperature: float = 1.0
+    parser: ArgumentParser, *, sft_model_path: str | None = None, temperature: float = 1.0,
+    top_k: int | None = None,
 ) -> None:
-    """`sft_model_path` is a file to start from when it exists and the flag is not given."""
+    """`sft_model_path` is a file to start from when it exists and the flag is not given.
+
+    --top_k is declared only for a script that gives it a default, and so passes it to `sample`.
+    """
     add = parser.add_argument_group("starting point and sampling").add_argument
     fallback = f"{sft_model_path} if it exists, else " if sft_model_path else ""
     add("--sft_model_path",
         default=sft_model_path if sft_model_path and Path(sft_model_path).is_file() else None,
         help="run folder, transformers folder, hub id or raw .pt to start from "
-             f"(default: {fallback}--model_name, when that is given)")
+             f"(default: {fallback}--model_name)")
     add("--temperature", type=positive, default=temperature,
         help="of sampling, and of the log-probs that are trained")
+    if top_k is not None:
+        add("--top_k", type=at_least(0), default=top_k,
+            help="draw and score each token among the k likeliest; 0 is among all")
+
+
+def add_ppo(
+    parser: ArgumentParser, *, minibatch_size: int, ppo_epochs: int, value_coef: float,
+    kl_coef: float, kl_control: str = "fixed", entropy_coef: float = 0.0,
+    value_head_lr_scale: float = 10.0,
+) -> None:
+    add = parser.add_argument_group("PPO").add_argument
+    add("--num_samples_per_prompt", type=at_least(1), default=1, help="samples of each prompt")
+    add("--ppo_epochs", type=at_least(1), default=ppo_epochs, help="passes over a step's samples")
+    add("--minibatch_size", type=at_least(1), default=minibatch_size,
+        help="most samples per update")
+    add("--clip_low", type=fraction, default=0.2, help="the ratio is clipped at 1 - this")
+    add("--clip_high", type=non_negative, default=0.2, help="and at 1 + this")
+    add("--stop_kl", type=positive, help="end a step's updates at the first minibatch whose KL "
+        "from the old policy, per token, is above this (default: never)")
+    add("--entropy_coef", type=non_negative, default=entropy_coef, help="weight of the bonus")
+    add("--whiten", action=argparse.BooleanOptionalAction, default=True,
+        help="give a step's advantages mean 0 and variance 1")
+    add("--gamma", type=fraction, default=1.0, help="discount per token")
+    add("--gae_lambda", type=fraction, default=0.95, help="of GAE; 1 is used with no critic")
+    add("--critic", choices=CRITIC_MODES, default="shared",
+        help="none, a value head on the policy, or one on its own copy of the model")
+    add("--value_coef", type=non_negative, default=value_coef, help="weight of the value loss")
+    add("--value_clip", type=non_negative, default=0.2,
+        help="how far a value gains from moving in one step; 0 is no limit")
+    add("--value_head_lr_scale", type=positive, default=value_head_lr_scale,
+        help="the value head's learning rate, as a multiple of --learning_rate")
+    add("--kl_coef", type=non_negative, default=kl_coef,
+        help="penalty per nat of KL from the starting model; if adaptive, its first value")
+    add("--kl_control", choices=["fixed", "adaptive"], default=kl_control, help="of --kl_coef")
+    add("--kl_target", type=positive, default=6.0, help="adaptive: nats per completion to aim at")
+    add("--kl_horizon", type=at_least(1), default=10_000,
+        help="adaptive: samples over which --kl_coef changes by up to a fifth")
 
 
 def add_optimizer(
-    parser: ArgumentParser, *, batch_size: int, learning_rate: float, num_epochs: int
+    parser: ArgumentParser, *, batch_size: int, learning_rate: float, num_epochs: int,
+    lr_schedule: str = "cosine", seed: int = 0,
 ) -> None:
     add = parser.add_argument_group("optimization").add_argument
     add("--batch_size", type=at_least(1), default=batch_size, help="prompts per step")
-    add("--learning_rate", type=positive, default=learning_rate, help="peak of the cosine schedule")
+    add("--learning_rate", type=positive, default=learning_rate, help="peak of the schedule")
+    add("--lr_schedule", choices=["cosine", "constant"], default=lr_schedule, help="after warm-up")
     add("--num_epochs", type=at_least(1), default=num_epochs, help="passes over the training rows")
     add("--max_steps", type=at_least(1), help="number of steps (default: from --num_epochs)")
     add("--warmup_steps", type=at_least(0), default=0, help="steps of linear warm-up")
     add("--grad_clip", type=non_negative, default=1.0, help="largest gradient norm; 0 is no limit")
     add("--weight_decay", type=non_negative, default=0.01, help="of AdamW")
-    add("--seed", type=at_least(0), default=0, help="of data order, sampling and new weights")
+    add("--seed", type=at_least(0), default=seed, help="of data order, sampling and new weights")
 
 
-def add_run(parser: ArgumentParser, *, wandb_project: str, interval: int = 100) -> None:
+def add_run(
+    parser: ArgumentParser, *, wandb_project: str, interval: int = 100, report_to: str = "wandb"
+) -> None:
     """`interval` is the default number of steps between saves, and between evaluations."""
     add = parser.add_argument_group("run").add_argument
     add("--output_dir",
@@ -124,15 +177,20 @@ def add_run(parser: ArgumentParser, *, wandb_project: str, interval: int = 100) 
     add("--eval_limit", type=at_least(1), default=256, help="dev rows per evaluation")
     add("--stop_at_accuracy", type=fraction,
         help="end the run at the first evaluation on dev that reaches this (default: never)")
-    add("--report_to", default="wandb", choices=["wandb", "tensorboard", "none"],
+    add("--report_to", default=report_to, choices=["wandb", "tensorboard", "none"],
         help="where metrics go besides metrics.jsonl; wandb is skipped unless you are logged in")
     add("--wandb_project", default=wandb_project, help="wandb project")
     add("--wandb_run_name", help="wandb run name (default: the run folder's)")
 # fmt: on
 
 
-def parse_training(parser: ArgumentParser, argv: Sequence[str] | None = None) -> Namespace:
-    """Parse a training script's flags, and settle which run folder they mean."""
+def parse_training(
+    parser: ArgumentParser, argv: Sequence[str] | None = None, *, needs_sft: bool = True
+) -> Namespace:
+    """Parse a training script's flags, and settle which run folder they mean.
+
+    With `needs_sft`, RL starts from --model_name only when that flag is given.
+    """
     argv = sys.argv[1:] if argv is None else argv
     args = parser.parse_args(argv)
     if args.resume and args.overwrite:
@@ -143,13 +201,22 @@ def parse_training(parser: ArgumentParser, argv: Sequence[str] | None = None) ->
     if args.resume:
         saved = _saved_flags(output_dir, set(vars(args)))
         args = parser.parse_args(argv, Namespace(**{**saved, "overwrite": False}))
+        for flag in FIXED_FOR_A_RUN:
+            if flag in saved and saved[flag] != getattr(args, flag):
+                raise UserError(
+                    f"--resume: {output_dir} has --{flag} {saved[flag]}, which cannot change"
+                )
     elif getattr(args, "sft_model_path", None):
         args.model_name = _base_model(args.sft_model_path, given["model_name"], args.model_name)
-    elif "sft_model_path" in args and not given["model_name"]:
+    elif needs_sft and "sft_model_path" in args and not given["model_name"]:
         parser.error(
             "nothing to start from: pass --sft_model_path (sft_train.py makes one), or "
             "--model_name to train a model that has had no SFT"
         )
+    is_default_tensorboard = vars(args).get("report_to") == "tensorboard" and not given["report_to"]
+    if is_default_tensorboard and not find_spec("tensorboard"):
+        note("metrics go to metrics.jsonl only; for TensorBoard, pip install tensorboard")
+        args.report_to = "none"
     args.output_dir = str(output_dir)
     return args
 
@@ -173,8 +240,8 @@ def _numbered_output_dir(parser: ArgumentParser, resume: bool) -> str:
     base = _default_output_dir(parser)
     endings = (path.name.rpartition("-")[2] for path in Path().glob(f"{base}-*"))
     last = max([int(Path(base).exists()), *(int(end) for end in endings if end.isdecimal())])
-    number = last if resume else last + 1
-    return base if number <= 1 else f"{base}-{number}"
+    ending = last if resume else last + 1
+    return base if ending <= 1 else f"{base}-{ending}"
 
 
 def _saved_flags(output_dir: Path, known: set[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""Making a run folder ready for a new run, or for a resumed one."""
+"""A run folder at the start of a new or resumed run, and at its end."""
 
+import json
 import platform
 import uuid
 from argparse import Namespace
@@ -9,7 +10,7 @@ import torch
 import transformers
 
 from trierl.core.errors import UserError, warn
-from trierl.core.run_folder import RUN_FILE, list_checkpoints, read_record
+from trierl.core.run_folder import RUN_FILE, Origin, list_checkpoints, read_record
 from trierl.core.version import __version__
 from trierl.training.checkpoints import remove, write_record
 
@@ -78,3 +79,13 @@ def open_run(args: Namespace, task: str, data_hash: str, log_sizes: dict[str, in
         with (run_dir / name).open("ab") as file:
             file.truncate(min(file.tell(), log_sizes.get(name, 0)))
     return run_id
+
+
+def describe_best(run_dir: Path, best: Origin) -> str:
+    """The end of a run's last message: its best dev score, beside the one that it started at."""
+    if not best.step:
+        return ""
+    with (run_dir / "metrics.jsonl").open() as file:
+        start = json.loads(file.readline() or "{}").get("dev/start_accuracy")
+    started = "" if start is None else f" (it started at {start:.1%})"
+    return f"; best on dev is {best.dev_accuracy:.1%}, at step {best.step}{started}"

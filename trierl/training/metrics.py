@@ -47,21 +47,23 @@ class StepMetrics:
 
 def rollout_metrics(samples: Sequence[Sample], rewards: Tensor) -> dict[str, float]:
     tokens = sum(len(sample.completion_ids) for sample in samples)
+    groups = rewards if rewards.shape[1] > 1 else rewards.T  # lone samples compete with the batch
     return {
         "reward": rewards.mean().item(),
         "entropy": sum(sample.entropy for sample in samples) / tokens,
         "completion_length": tokens / len(samples),
         "truncated_share": sum(sample.stop_reason == "length" for sample in samples) / len(samples),
-        "no_signal_share": (rewards == rewards[:, :1]).all(dim=1).double().mean().item(),
+        "no_signal_share": (groups == groups[:, :1]).all(dim=1).double().mean().item(),
     }
 
 
 class StallWatch:
     """Says, once each, why the last few steps had nothing to learn from."""
 
-    def __init__(self, window: int, correct_reward: float) -> None:
+    def __init__(self, window: int, correct_reward: float, open_ended: bool = False) -> None:
         self._recent: deque[dict[str, float]] = deque(maxlen=window)
         self._correct_reward = correct_reward
+        self._open_ended = open_ended
         self._said: set[str] = set()
 
     def observe(self, rollout: dict[str, float]) -> None:
@@ -69,7 +71,7 @@ class StallWatch:
         if len(self._recent) != self._recent.maxlen:
             return
         mean = {name: sum(r[name] for r in self._recent) / len(self._recent) for name in rollout}
-        if mean["truncated_share"] >= 0.9:
+        if mean["truncated_share"] >= 0.9 and not self._open_ended:
             self._say(
                 "nearly all samples hit the length limit: raise --max_new_tokens, or do more SFT"
             )

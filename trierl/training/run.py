@@ -3,15 +3,12 @@
 import json
 import math
 import sys
-import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
 from filelock import FileLock, Timeout
 from torch import Tensor
 from tqdm import tqdm
@@ -27,28 +24,28 @@ from trierl.model.loading import read_tensors
 from trierl.model.optimizer import Optimizer, cosine_schedule
 from trierl.model.sampling import sample
 from trierl.training import checkpoints
-from trierl.training.lifecycle import LOG_FILES, open_run
+from trierl.training.lifecycle import LOG_FILES, describe_best, open_run
 from trierl.training.metrics import StallWatch, StepMetrics, rollout_metrics
+from trierl.training.order import rows_for_step
 from trierl.training.signals import deferred_stop
 from trierl.training.trackers import Tracker, check_tracker
 
 
-@lru_cache(maxsize=1)
-def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
-    return generator(seed, "data order", epoch).permutation(rows)
+class Saved(Protocol):
+    """Whatever a checkpoint must hold besides the policy and its optimizer."""
 
+    def state_dict(self) -> Any: ...
 
-def rows_for_step(rows: Sequence[Row], batch_size: int, seed: int, step: int) -> list[Row]:
-    """Every epoch visits each row once, in an order of its own. Steps count from 1."""
-    epoch, batch = divmod(step - 1, math.ceil(len(rows) / batch_size))
-    order = _epoch_order(seed, epoch, len(rows))
-    return [rows[index] for index in order[batch * batch_size : (batch + 1) * batch_size]]
+    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
 class Run:
     """Enter it with `with`, then loop over `steps()`. It logs, evaluates and saves between them."""
 
-    def __init__(self, args: Namespace, task: Task, splits: Splits, optimizer: Optimizer) -> None:
+    def __init__(
+        self, args: Namespace, task: Task, splits: Splits, optimizer: Optimizer, **saved: Saved
+    ) -> None:
+        self._saved = saved
         self.args, self.task, self.splits = args, task, splits
         self.optimizer, self.policy = optimizer, optimizer.policy
         self.dir = Path(args.output_dir)
@@ -56,9 +53,10 @@ class Run:
         self.total_steps: int = args.max_steps or args.num_epochs * self.steps_per_epoch
         self.step = 0  # the last one finished
         self.learning_rate = 0.0  # for the step under way
-        self._dev_rows = splits.dev[: args.eval_limit] if args.eval_interval else []
+        dev_rows = splits.dev[: args.eval_limit] if args.eval_interval else []
+        self._dev_rows = [variant for row in dev_rows for variant in task.variants_of(row)]
         self._metrics = StepMetrics(self.policy.device)
-        self._stalls = StallWatch(min(10, self.total_steps), task.correct_reward)
+        self._stalls = StallWatch(min(10, self.total_steps), task.correct_reward, task.open_ended)
         self._shown: dict[str, float] = {}
         self._examples: list[dict[str, Any]] = []
         self._unlogged: tuple[dict[str, float], list[dict[str, Any]]] | None = None
@@ -115,10 +113,9 @@ class Run:
         ) as bar:
             while not self._is_finished():
                 step = self.step + 1
-                schedule = cosine_schedule(step, self.total_steps, args.warmup_steps)
-                self.learning_rate = args.learning_rate * schedule
+                self.learning_rate = args.learning_rate * self._schedule(step)
                 with self.timer("step"):
-                    yield step, rows_for_step(self.splits.train, args.batch_size, args.seed, step)
+                    yield step, self._rows(step)
                 self._finish_step(step)
                 # Saved before anything is drawn: Ctrl-C may have closed the pipe behind stderr.
                 if is_stopping := bool(self._signals) and not self._is_finished():
@@ -132,15 +129,7 @@ class Run:
                     note(f"saved step {step}; continue with --resume --output_dir {self.dir}")
                     raise SystemExit(128 + self._signals[0])
         checkpoints.save_model(self.dir / "final", self.policy, self._origin())
-        best = self._best
-        chosen = (
-            f"; best on dev is {best.dev_accuracy:.1%}, at step {best.step}" if best.step else ""
-        )
-        if chosen and (self.dir / "metrics.jsonl").stat().st_size:
-            with (self.dir / "metrics.jsonl").open() as file:
-                start = json.loads(file.readline()).get("dev/start_accuracy")
-            chosen += "" if start is None else f" (it started at {start:.1%})"
-        note(f"finished {self.dir}{chosen}")
+        note(f"finished {self.dir}{describe_best(self.dir, self._best)}")
 
     def timer(self, phase: str) -> AbstractContextManager[None]:
         return self._metrics.timer(phase)
@@ -155,6 +144,18 @@ class Run:
         for name, value in values.items():
             self._metrics.add_sum(f"train/{name}", value)
 
+    def log_as(self, name: str, values: Tensor | float) -> None:
+        """Like `log`, under a full name such as env/reward_mean."""
+        self._metrics.add_mean(name, values)
+
+    def log_table(self, name: str, **columns: Sequence[Any]) -> None:
+        """Send this step's table to wandb."""
+        self._tracker.tables[name] = columns
+
+    def log_histogram(self, name: str, values: Tensor) -> None:
+        """Send this step's histogram to wandb or TensorBoard."""
+        self._tracker.histograms[name] = values.detach().flatten().cpu().double().numpy()
+
     def log_rollouts(self, rows: Sequence[Row], samples: Sequence[Sample], rewards: Tensor) -> None:
         """Log reward, entropy and so on, and keep the first prompt's samples for samples.jsonl."""
         metrics = rollout_metrics(samples, rewards)
@@ -165,6 +166,16 @@ class Run:
             {"prompt": prompt, "completion": s.text, "reward": reward, "stop_reason": s.stop_reason}
             for s, reward in zip(samples, rewards[0].tolist(), strict=False)
         ]
+
+    def _schedule(self, step: int) -> float:
+        warmup = self.args.warmup_steps
+        is_flat = getattr(self.args, "lr_schedule", None) == "constant" and step > warmup
+        return 1.0 if is_flat else cosine_schedule(step, self.total_steps, warmup)
+
+    def _rows(self, step: int) -> list[Row]:
+        rows = rows_for_step(self.splits.train, self.args.batch_size, self.args.seed, step)
+        rng = generator(self.args.seed, "variants", step)
+        return [ways[rng.integers(len(ways))] for ways in map(self.task.variants_of, rows)]
 
     def _is_finished(self) -> bool:
         target, best = self.args.stop_at_accuracy, self._best
@@ -177,14 +188,15 @@ class Run:
 
     def _finish_step(self, step: int) -> None:
         self.log(lr=self.learning_rate)
-        if (reward := self._metrics.values().get("train/reward")) is not None:
+        metrics = self._metrics.values()
+        if (reward := metrics.get("train/reward")) is not None:
             previous = reward if self._avg_reward is None else self._avg_reward
             self._avg_reward = self._shown["reward"] = 0.9 * previous + 0.1 * reward
-            self.log(avg_reward=self._avg_reward)
-        elif (loss := self._metrics.values().get("train/loss")) is not None:
-            self._shown["loss"] = loss
+            metrics["train/avg_reward"] = self._avg_reward
+        elif "train/loss" in metrics:
+            self._shown["loss"] = metrics["train/loss"]
         self.step, self._version_at_step_end = step, self.policy.version
-        self._unlogged = (self._metrics.values(), self._examples)
+        self._unlogged = (metrics, self._examples)
         self._metrics, self._examples = StepMetrics(self.policy.device), []
         self._record_step()
 
@@ -213,12 +225,13 @@ class Run:
         return self._shown["dev"]
 
     def _evaluate(self) -> dict[str, float]:
-        start = time.perf_counter()
-        accuracy = self._dev_accuracy()
-        if accuracy >= (self._best.dev_accuracy or 0):
-            self._best = self._origin(accuracy)
-            checkpoints.save_model(self.dir / "best", self.policy, self._best)
-        return {"dev/accuracy": accuracy, "time/eval": time.perf_counter() - start}
+        metrics = StepMetrics(self.policy.device)
+        with metrics.timer("eval"):
+            accuracy = self._dev_accuracy()
+            if accuracy >= (self._best.dev_accuracy or 0):
+                self._best = self._origin(accuracy)
+                checkpoints.save_model(self.dir / "best", self.policy, self._best)
+        return {"dev/accuracy": accuracy, **metrics.values()}
 
     def _origin(self, dev_accuracy: float | None = None) -> Origin:
         return Origin(
@@ -230,6 +243,8 @@ class Run:
             step=self.step,
             dev_accuracy=dev_accuracy,
             model_name=self.args.model_name,
+            task_options=dict(self.task.options) or None,
+            top_k=getattr(self.args, "top_k", None),
         )
 
     def _save_checkpoint(self) -> None:
@@ -242,6 +257,7 @@ class Run:
             "avg_reward": self._avg_reward,
             "unlogged": self._unlogged,
             "log_sizes": {name: (self.dir / name).stat().st_size for name in LOG_FILES},
+            "saved": {name: part.state_dict() for name, part in self._saved.items()},
         }
         self._export()  # first, so that a finished checkpoint implies a finished file
         folder = self.dir / f"checkpoint-{self.step}"
@@ -268,7 +284,9 @@ class Run:
                 self.policy.version = self._version_at_step_end = state["policy_version"]
                 self._avg_reward, self._unlogged = state["avg_reward"], state["unlogged"]
                 log_sizes = state["log_sizes"]
-            except (KeyError, TypeError, ValueError) as error:
+                for name, part in self._saved.items():
+                    part.load_state_dict(state["saved"][name])
+            except (KeyError, TypeError, ValueError, RuntimeError) as error:
                 raise UserError(f"{saved[-1]}: state.pt does not belong to this model") from error
         if self.step > self.total_steps:
             raise UserError(f"--resume: {self.dir} is at step {self.step}; raise --max_steps")

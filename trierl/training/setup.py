@@ -14,11 +14,14 @@ from trierl.model.sampling import check_prompts
 from trierl.training.lifecycle import check_destination
 
 
+def starting_model(args: Namespace) -> str:
+    return getattr(args, "sft_model_path", None) or args.model_name
+
+
 def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
     """Load the data and the policy to train, and fill in the flags whose defaults need them."""
     output_dir = Path(args.output_dir)
-    start_flag = "sft_model_path" if getattr(args, "sft_model_path", None) else "model_name"
-    source = getattr(args, start_flag)
+    source = starting_model(args)
     check_destination(args, source)
     if args.resume and (checkpoints := list_checkpoints(output_dir)):
         source = str(checkpoints[-1])
@@ -27,7 +30,8 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
     if args.split_seed is None:
         args.split_seed = origin.split_seed or 0
     # Another task's data may not suit this one, but is the best guess when it has none of its own.
-    inherited = origin.data if origin.task == task.name or not task.default_data else None
+    has_own_data = task.default_data or task.generate
+    inherited = origin.data if origin.task == task.name or not has_own_data else None
     splits = load_splits(task, args.data or inherited, args.split_seed)
     if not splits.train:
         raise UserError(f"{splits.source}: there are no train rows")
@@ -68,6 +72,7 @@ def policy_from_flags(args: Namespace, task: Task, source: str) -> Policy:
         packing=args.packing,
         token_budget=args.token_budget,
         temperature=getattr(args, "temperature", 1.0),
+        vocabulary=task.vocabulary,
     )
 
 
@@ -76,8 +81,8 @@ def fit_max_new_tokens(
 ) -> int:
     """The completion limit, once every prompt is known to leave room for it."""
     limit = requested or max(task.max_new_tokens, default_floor)
-    if task.solution is not None:
-        lengths = [len(ids) + 1 for ids in policy.encode(task.solutions(rows))]
+    if longest := [max(answers, key=len) for answers in map(task.right_answers, rows) if answers]:
+        lengths = [len(ids) + 1 for ids in policy.encode(longest)]
         if requested is None:
             limit = max(limit, *lengths)
         elif too_long := sum(length - 1 > limit for length in lengths):

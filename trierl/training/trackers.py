@@ -1,11 +1,13 @@
 """Copies of the metrics in wandb or TensorBoard. A tracker that fails never ends a run."""
 
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trierl.core.errors import UserError, note, summarize, warn
 
@@ -20,6 +22,8 @@ class Tracker:
         self.wandb_run: Any = None
         self.tensorboard: Any = None
         self._name = args.report_to
+        self.tables: dict[str, Mapping[str, Sequence[Any]]] = {}  # sent with the next metrics
+        self.histograms: dict[str, np.ndarray] = {}
         with self._giving_up_on_failure():
             if args.report_to == "wandb":
                 self.wandb_run = _start_wandb(args, run_id)
@@ -30,13 +34,18 @@ class Tracker:
                 self.tensorboard = SummaryWriter(str(folder), purge_step=first_step)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
+        tables, histograms, self.tables, self.histograms = self.tables, self.histograms, {}, {}
         with self._giving_up_on_failure():
             # After a resume, wandb may already have steps that came after the checkpoint.
             if self.wandb_run is not None and step >= self.wandb_run.step:
-                self.wandb_run.log(metrics, step=step, commit=True)
+                media = _wandb_media(tables, histograms)
+                self.wandb_run.log({**metrics, **media}, step=step, commit=True)
             if self.tensorboard is not None:
                 for name, value in metrics.items():
                     self.tensorboard.add_scalar(name, value, step)
+                # No tables: TensorBoard would render model output as Markdown.
+                for name, values in histograms.items():
+                    self.tensorboard.add_histogram(name, values, step)
 
     def close(self, failed: bool) -> None:
         with self._giving_up_on_failure():
@@ -52,6 +61,18 @@ class Tracker:
         except Exception as error:
             warn(f"{self._name} failed ({summarize(error)}); metrics go on in metrics.jsonl")
             self.wandb_run = self.tensorboard = None
+
+
+def _wandb_media(
+    tables: Mapping[str, Mapping[str, Sequence[Any]]], histograms: Mapping[str, np.ndarray]
+) -> dict[str, Any]:
+    import wandb
+
+    media: dict[str, Any] = {name: wandb.Histogram(x.tolist()) for name, x in histograms.items()}
+    for name, columns in tables.items():
+        rows = [list(row) for row in zip(*columns.values(), strict=True)]
+        media[name] = wandb.Table(columns=list(columns), data=rows)
+    return media
 
 
 def _start_wandb(args: Namespace, run_id: str) -> Any:

@@ -1,0 +1,196 @@
+"""PPO on the 24 game: "[4, 8, 9, 3]: " becomes "8 + 4 = 12, 9 + 3 = 12, 12 + 12 = 24".
+
+    python sft_train.py --task 24game --output_dir checkpoints/24_sft
+    python ppo_24game.py --sft_model_path checkpoints/24_sft --output_dir checkpoints/24_ppo
+    python eval.py checkpoints/24_sft checkpoints/24_ppo
+    python eval.py checkpoints/24_ppo --ask "4 8 9 3"
+
+Unlike the published script that this replaces (see docs/24game.md), it checks answers by
+arithmetic and chooses best/ on dev hands. It trains on hands up to 20, with a token per number,
+as a small model learns a few hundred hands by heart.
+"""
+
+import re
+from argparse import Namespace
+from collections import Counter
+from dataclasses import replace
+from itertools import combinations_with_replacement, permutations
+
+import trierl
+from trierl import Row, arithmetic, flags, ppo
+
+LARGEST_NUMBER = 20
+TEST_HANDS, DEV_HANDS = 80, 60  # of the 404 solvable hands of 1 to 9
+NUMBER_TOKENS = [f"{before}{n}" for before in ("", ", ", " = ") for n in range(100)]
+
+
+def generate(split_seed: int) -> dict[str, list[Row]]:
+    held_out, train = [], []
+    hands = map(list, combinations_with_replacement(range(LARGEST_NUMBER + 1), 4))
+    for hand in sorted(hands, key=lambda hand: trierl.shuffle_key(split_seed, hand)):
+        is_classic = min(hand) >= 1 and max(hand) <= 9
+        if arithmetic.solve(hand, 24, fractions=is_classic):
+            is_held_out = is_classic and len(held_out) < TEST_HANDS + DEV_HANDS
+            (held_out if is_held_out else train).append({"numbers": hand})
+    return {"train": train, "dev": held_out[TEST_HANDS:], "test": held_out[:TEST_HANDS]}
+
+
+def parse(row: Row) -> Row:
+    """A hand is a list, or text such as "4 8 9 3" or "[4, 8, 9, 3]"."""
+    words = re.findall(r"""[^][\s,;()'"]+""", str(row["numbers"]))
+    if len(words) != 4 or not all(re.fullmatch(r"[0-9]{1,9}(\.0+)?", word) for word in words):
+        raise ValueError(f"expected four whole numbers, found {row['numbers']!r:.60}")
+    return {**row, "numbers": [int(float(word)) for word in words]}
+
+
+def plain_reward(row: Row, completion: str) -> float:
+    return float(arithmetic.reaches(row["numbers"], 24, completion))
+
+
+def shaped_reward(row: Row, completion: str) -> float:
+    """1 when right. A wrong answer gets up to 0.6, for its form and for using the hand."""
+    if plain_reward(row, completion):
+        return 1.0
+    equations = completion.split(",")
+    steps = [readings[0] for readings in map(arithmetic.read_step, equations) if readings]
+    used = Counter(number for step in steps for number in (step.left, step.right))
+    used -= Counter(step.result for step in steps[:-1])  # results that were carried on
+    used_once = sum(used[n] for n, given in Counter(row["numbers"]).items() if used[n] <= given)
+    return -1 - (len(equations) != 3) - 0.2 * (len(equations) - len(steps)) + 0.4 * used_once
+
+
+TASK = trierl.Task(
+    source=__file__,
+    fields=("numbers",),
+    aliases={"numbers": ("nums", "puzzles", "puzzle", "hand")},
+    parse=parse,
+    generate=generate,
+    variants=lambda row: [{**row, "numbers": list(x)} for x in permutations(row["numbers"])],
+    prompt=lambda row: f"{row['numbers']}: ",
+    solution=lambda row: arithmetic.solve(row["numbers"], 24),
+    reward=shaped_reward,
+    max_new_tokens=16,
+    vocabulary=[*NUMBER_TOKENS, " + ", " - ", " * ", " / ", "]: "],
+    sft_defaults={
+        "model_name": "gpt-micro",
+        "num_epochs": 75,
+        "batch_size": 64,
+        "learning_rate": 2e-3,
+        "warmup_steps": 200,
+        "weight_decay": 0.1,
+        "token_budget": 4096,
+    },
+)
+
+
+def parse_flags() -> Namespace:
+    parser = flags.Parser(__doc__)
+    add = parser.add_argument_group("24 game").add_argument
+    add("--reward", choices=["shaped", "plain"], default="shaped", help="plain is 1 or 0")
+    add(
+        "--max_number", type=flags.at_least(1), help="train only on hands up to this (default: all)"
+    )
+    flags.add_ppo(parser, minibatch_size=128, ppo_epochs=3, value_coef=0.5, kl_coef=0.02)
+    flags.add_sampling(parser, top_k=0)
+    flags.add_optimizer(parser, batch_size=256, learning_rate=1e-5, num_epochs=20, seed=3407)
+    flags.add_model(parser, model_name="gpt-mini", token_budget=4096)
+    flags.add_data(parser)
+    flags.add_run(parser, wandb_project="24game-ppo", interval=25, report_to="tensorboard")
+    return flags.parse_training(parser)
+
+
+def main() -> None:
+    args = parse_flags()
+    task = replace(TASK, reward=plain_reward) if args.reward == "plain" else TASK
+    splits, policy = trierl.prepare(args, task)
+    if args.max_number:
+        splits = replace(
+            splits, train=[r for r in splits.train if max(r["numbers"]) <= args.max_number]
+        )
+    old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)
+    critic = trierl.Critic(policy, args.critic)
+    optimizer = trierl.Optimizer(
+        policy,
+        critic=critic,
+        value_head_lr_scale=args.value_head_lr_scale,
+        grad_clip=args.grad_clip,
+        weight_decay=args.weight_decay,
+    )
+    kl_control = ppo.KLController(
+        args.kl_coef, args.kl_target, args.kl_horizon, adaptive=args.kl_control == "adaptive"
+    )
+    lam = 1.0 if args.critic == "off" else args.gae_lambda  # below 1, GAE leans on the values
+    saved = {"reference": reference, "critic": critic, "kl_control": kl_control}
+
+    with trierl.Run(args, task, splits, optimizer, **saved) as run:
+        for step, rows in run.steps():
+            with run.timer("sample"):
+                old_policy.copy_from(policy)
+                samples = trierl.sample(
+                    old_policy,
+                    task.prompts(rows),
+                    samples_per_prompt=args.num_samples_per_prompt,
+                    max_new_tokens=args.max_new_tokens,
+                    top_k=args.top_k,
+                    seed=args.seed,
+                    step=step,
+                )
+
+            with run.timer("reward"):
+                scores = task.score(rows, samples)  # [prompts, samples of each]
+                run.log_rollouts(rows, samples, scores)
+                run.log(accuracy=scores >= task.correct_reward)
+
+            with run.timer("advantage"):  # on [samples, tokens] tables
+                rollout = trierl.measure_rollout(samples, reference.policy, critic)
+                mask, old_values, kl = rollout.mask, rollout.values, rollout.kl.sum(1).mean().item()
+                rewards = ppo.token_rewards(scores, kl_control.coefficient * rollout.kl, mask)
+                advantages, returns = ppo.gae(rewards, old_values, mask, args.gamma, lam)
+                advantages = ppo.whiten(advantages, mask) if args.whiten else advantages
+                explained = ppo.explained_variance(rewards, old_values, mask, args.gamma)
+                run.log(
+                    reference_kl=kl, kl_coef=kl_control.coefficient, explained_variance=explained
+                )
+
+            with run.timer("update"):
+                for chosen in trierl.minibatches(
+                    len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
+                ):
+                    tokens, drift = int(mask[chosen].sum()), 0.0
+                    for batch in policy.pack(samples, keep=chosen):  # their gradients add up
+                        logprobs, entropy, hidden = policy.outputs(
+                            batch, entropy=args.entropy_coef > 0
+                        )
+                        log_ratio = logprobs - batch.old_logprobs  # [T] tokens
+                        policy_loss, is_clipped = ppo.policy_loss(
+                            log_ratio, batch.select(advantages), args.clip_low, args.clip_high
+                        )
+                        value_loss = ppo.value_loss(
+                            critic(batch, hidden),
+                            batch.select(old_values),
+                            batch.select(returns),
+                            args.value_clip,
+                        ) * (args.critic != "off")
+                        loss = (
+                            policy_loss + args.value_coef * value_loss - args.entropy_coef * entropy
+                        )
+                        (loss.sum() / tokens).backward()
+                        token_kl = ppo.kl_estimate(log_ratio.detach())
+                        drift += token_kl.sum() / tokens
+                        run.log(
+                            loss=loss,
+                            policy_loss=policy_loss,
+                            value_loss=value_loss,
+                            kl=token_kl,
+                            clip_fraction=is_clipped,
+                        )
+                    if args.stop_kl and drift > args.stop_kl:
+                        optimizer.discard()
+                        break
+                    run.log(grad_norm=optimizer.step(run.learning_rate))
+                    run.log_sum(updates=1)
+                kl_control.update(kl, len(samples))
+
+
+if __name__ == "__main__":
+    trierl.run_script(main)

@@ -1,0 +1,30 @@
+"""Rows from the `datasets` library, named as hf:NAME[:CONFIG][@SPLIT]."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+from trierl.core.errors import UserError, summarize
+from trierl.data.files import Columns, Row
+
+HUB_PREFIX = "hf:"
+
+
+def read_dataset(data: str, columns: Columns) -> tuple[list[Row], str]:
+    """The rows of one split (train unless named), and `data` as it opens from any folder."""
+    if not find_spec("datasets"):
+        raise UserError(f"--data {data} needs a package: pip install datasets")
+    from datasets import load_dataset
+
+    location, _, split = data.removeprefix(HUB_PREFIX).partition("@")
+    name, _, config = location.partition(":")
+    try:
+        dataset = load_dataset(name, config or None, split=split or "train")
+        # Through JSON, as rows are hashed and logged: dates and the like become text.
+        items = json.loads(json.dumps(dataset.to_list(), default=str))
+    except Exception as error:  # the hub client and each file format raise their own types
+        raise UserError(f"--data {data}: could not be loaded ({summarize(error)})") from error
+    rows = [columns.row(f"{data}, row {number}", item) for number, item in enumerate(items, 1)]
+    if name and Path(name).exists():
+        data = HUB_PREFIX + str(Path(name).resolve()) + data.removeprefix(HUB_PREFIX + name)
+    return rows, data

@@ -24,7 +24,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python eval.py checkpoints/demo/sft checkpoints/demo/grpo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
     python eval.py checkpoints/sft checkpoints/grpo
     python eval.py model.pt --model_name HuggingFaceTB/SmolLM2-135M --data names_split.json
+    python eval.py checkpoints/grpo --ask emma
     python eval.py --task name_reversal --completions answers.jsonl --json
 
 Accuracy is greedy. Each later checkpoint is compared with the first, row by row.
@@ -10,19 +11,28 @@ Accuracy is greedy. Each later checkpoint is compared with the first, row by row
 import json
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import trierl
 from trierl import flags
 from trierl.core.run_folder import locate_model, read_origin
-from trierl.evaluation.report import format_failures, format_table
+from trierl.evaluation.report import format_answer, format_examples, format_failures, format_table
 from trierl.evaluation.scoring import Item, score_completions, score_policy, summarize_items
-from trierl.evaluation.subjects import choose_rows, choose_task, read_completions
+from trierl.evaluation.subjects import (
+    apply_options,
+    choose_rows,
+    choose_task,
+    read_completions,
+    read_question,
+)
 from trierl.training.setup import fit_max_new_tokens, policy_from_flags
 
 DEFAULT_TASK = "name_reversal"
+OPTION_HELP = "a setting of the task, such as target_word=plot (default: the checkpoint's)"
+SAMPLES_HELP = "per row, for pass@k; 0 is none (default: one of each variant of a row, else 4)"
+ANSWER_KEYS = ("prompt", "completion", "correct", "reward", "solution")
 Result = tuple[str, dict[str, Any], list[Item]]  # a name, its summary, and its rows' outcomes
 
 
@@ -31,13 +41,18 @@ def parse_flags() -> Namespace:
     add = parser.add_argument
     add("checkpoints", nargs="*", help="run folders, transformers folders, hub ids or raw .pt")
     add("--task", help=f"bundled task or FILE.py (default: the checkpoint's, else {DEFAULT_TASK})")
+    add("--task_option", action="append", default=[], metavar="NAME=VALUE", help=OPTION_HELP)
+    add("--ask", help="answer this one question: the task's field, or a JSON object of its fields")
     add("--split", default="test", choices=["train", "dev", "test", "all"], help="rows to score")
     add("--limit", type=flags.at_least(1), help="score only the first N rows (default: all)")
-    add("--num_samples", type=flags.at_least(0), default=4, help="per row, for pass@k; 0 is none")
+    add("--num_samples", type=flags.at_least(0), help=SAMPLES_HELP)
     add("--temperature", type=flags.positive, default=1.0, help="of those samples")
+    add("--top_k", type=flags.at_least(0), default=0, help="of those samples; 0 is all tokens")
     add("--seed", type=flags.at_least(0), default=0, help="of those samples")
+    add("--reference", help="report those samples' KL from this model")
     add("--completions", help="score this JSONL of the task's fields and `completion`, no model")
     add("--failures", type=flags.at_least(0), default=3, help="wrong answers to show for each")
+    add("--examples", type=flags.at_least(0), default=0, help="samples to show for each")
     add("--items", help="write every row's outcome to this JSONL file")
     add("--overwrite", action="store_true", help="replace the --items file")
     add("--json", action="store_true", help="print one JSON line per checkpoint, and no table")
@@ -46,6 +61,10 @@ def parse_flags() -> Namespace:
     args = parser.parse_intermixed_args()
     if bool(args.checkpoints) == bool(args.completions):
         parser.error("give either checkpoints or --completions")
+    if args.ask is not None and args.completions:
+        parser.error("--ask needs a checkpoint, not --completions")
+    if args.reference and (args.completions or args.ask is not None or args.num_samples == 0):
+        parser.error("--reference needs samples: drop --completions, --ask or --num_samples 0")
     if args.items and (Path(args.items).is_dir() or not Path(args.items).parent.is_dir()):
         parser.error(f"--items {args.items}: expected a file in a folder that exists")
     if args.items and Path(args.items).exists() and not args.overwrite:
@@ -55,12 +74,21 @@ def parse_flags() -> Namespace:
 
 def evaluate_checkpoints(args: Namespace) -> Iterator[Result]:
     origins = {name: read_origin(name) for name in args.checkpoints}
-    task = choose_task(args.task, origins, DEFAULT_TASK)
-    rows = choose_rows(args, task, origins)
+    task = apply_options(choose_task(args.task, origins, DEFAULT_TASK), args.task_option, origins)
+    if args.ask is not None:
+        rows, num_samples = [read_question(args.ask, task)], 0
+        task = replace(task, variants=None)  # only as it was asked
+    else:
+        rows, num_samples = choose_rows(args, task, origins), args.num_samples
+    if num_samples is None:
+        num_samples = max(len(task.variants_of(row)) for row in rows) if task.variants else 4
+    reference = policy_from_flags(args, task, args.reference) if args.reference else None
     trained_limit = max(origin.max_new_tokens or 0 for origin in origins.values())
 
     def load(name: str) -> tuple[trierl.Policy, int]:
         policy = policy_from_flags(args, task, name)
+        if reference and reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
+            raise trierl.UserError(f"--reference {args.reference} has other tokens than {name}")
         return policy, fit_max_new_tokens(policy, task, rows, args.max_new_tokens, trained_limit)
 
     for name in args.checkpoints[1:]:  # so that a damaged one is found before the long work
@@ -69,21 +97,43 @@ def evaluate_checkpoints(args: Namespace) -> Iterator[Result]:
     for name in args.checkpoints:
         policy, limit = load(name)
         items = score_policy(
-            task, rows, policy, max_new_tokens=limit, num_samples=args.num_samples, seed=args.seed
+            task,
+            rows,
+            policy,
+            max_new_tokens=limit,
+            num_samples=num_samples,
+            seed=args.seed,
+            top_k=args.top_k,
+            reference=reference,
         )
         del policy  # one model in memory at a time
         about = {"checkpoint": name, "model": locate_model(name), "step": origins[name].step}
-        summary = summarize_items(items, baseline=first)
-        yield name, {**about, "task": task.name, "split": args.split, **summary}, items
+        if args.ask is None:
+            summary = {"split": args.split, **summarize_items(items, baseline=first)}
+        else:
+            summary = {key: getattr(items[0], key) for key in ANSWER_KEYS}
+        yield name, {**about, "task": task.name, **summary}, items
         first = first or items
 
 
 def evaluate_completions(args: Namespace) -> Iterator[Result]:
-    task = choose_task(args.task, {}, DEFAULT_TASK)
+    task = apply_options(choose_task(args.task, {}, DEFAULT_TASK), args.task_option, {})
     rows, completions = read_completions(args.completions, task)
     items = score_completions(task, rows[: args.limit], completions[: args.limit])
     summary = {**summarize_items(items), "correct": [item.correct for item in items]}
     yield args.completions, {"completions": args.completions, "task": task.name, **summary}, items
+
+
+def print_results(args: Namespace, results: list[Result]) -> None:
+    if args.ask is not None:
+        print("\n".join(format_answer(name, items[0]) for name, _, items in results))
+        return
+    for name, _, items in results:
+        if args.failures:
+            print(format_failures(name, items, args.failures), end="\n\n")
+        if args.examples:
+            print(format_examples(name, items, args.examples), end="\n\n")
+    print(format_table([summary for _, summary, _ in results]))
 
 
 def main() -> None:
@@ -98,9 +148,7 @@ def main() -> None:
             print(json.dumps(summary), flush=True)
         results.append((name, summary, items))
     if not args.json:
-        for name, _, items in results if args.failures else []:
-            print(format_failures(name, items, args.failures), end="\n\n")
-        print(format_table([summary for _, summary, _ in results]))
+        print_results(args, results)
 
 
 if __name__ == "__main__":

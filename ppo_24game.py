@@ -16,6 +16,9 @@ from collections import Counter
 from dataclasses import replace
 from itertools import combinations_with_replacement, permutations
 
+import torch
+from torch import Tensor
+
 import trierl
 from trierl import Row, arithmetic, flags, ppo
 
@@ -99,6 +102,19 @@ def parse_flags() -> Namespace:
     return flags.parse_training(parser)
 
 
+def estimate_advantages(
+    args: Namespace, run: trierl.Run, scores: Tensor, rollout: trierl.Rollout, kl_coef: float
+) -> tuple[Tensor, Tensor]:
+    """[samples, tokens] advantages, and returns for the critic."""
+    mask, values = rollout.mask, rollout.values
+    rewards = ppo.token_rewards(scores, kl_coef * rollout.kl, mask)
+    lam = 1.0 if args.critic == "off" else args.gae_lambda  # below 1, GAE leans on the values
+    advantages, returns = ppo.gae(rewards, values, mask, args.gamma, lam)
+    explained = ppo.explained_variance(rewards, values, mask, args.gamma)
+    run.log(kl_coef=kl_coef, explained_variance=explained)
+    return ppo.whiten(advantages, mask) if args.whiten else advantages, returns
+
+
 def main() -> None:
     args = parse_flags()
     task = replace(TASK, reward=plain_reward) if args.reward == "plain" else TASK
@@ -109,21 +125,13 @@ def main() -> None:
         )
     old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)
     critic = trierl.Critic(policy, args.critic)
-    optimizer = trierl.Optimizer(
-        policy,
-        critic=critic,
-        value_head_lr_scale=args.value_head_lr_scale,
-        grad_clip=args.grad_clip,
-        weight_decay=args.weight_decay,
-    )
-    kl_control = ppo.KLController(
-        args.kl_coef, args.kl_target, args.kl_horizon, adaptive=args.kl_control == "adaptive"
-    )
-    lam = 1.0 if args.critic == "off" else args.gae_lambda  # below 1, GAE leans on the values
+    optimizer = trierl.Optimizer.from_flags(args, policy, critic)
+    adaptive = args.kl_control == "adaptive"
+    kl_control = ppo.KLController(args.kl_coef, args.kl_target, args.kl_horizon, adaptive=adaptive)
     saved = {"reference": reference, "critic": critic, "kl_control": kl_control}
 
-    with trierl.Run(args, task, splits, optimizer, **saved) as run:
-        for step, rows in run.steps():
+    with trierl.Run(args, task, splits, optimizer, saved) as run:
+        for step, rows in run.steps(full_batches=True):
             with run.timer("sample"):
                 old_policy.copy_from(policy)
                 samples = trierl.sample(
@@ -141,55 +149,41 @@ def main() -> None:
                 run.log_rollouts(rows, samples, scores)
                 run.log(accuracy=scores >= task.correct_reward)
 
-            with run.timer("advantage"):  # on [samples, tokens] tables
+            with run.timer("advantage"):
                 rollout = trierl.measure_rollout(samples, reference.policy, critic)
-                mask, old_values, kl = rollout.mask, rollout.values, rollout.kl.sum(1).mean().item()
-                rewards = ppo.token_rewards(scores, kl_control.coefficient * rollout.kl, mask)
-                advantages, returns = ppo.gae(rewards, old_values, mask, args.gamma, lam)
-                advantages = ppo.whiten(advantages, mask) if args.whiten else advantages
-                explained = ppo.explained_variance(rewards, old_values, mask, args.gamma)
-                run.log(
-                    reference_kl=kl, kl_coef=kl_control.coefficient, explained_variance=explained
-                )
+                kl_coef = kl_control.coefficient
+                advantages, returns = estimate_advantages(args, run, scores, rollout, kl_coef)
+                kl_control.update(rollout.mean_kl, len(samples))
+                run.log(reference_kl=rollout.mean_kl)
 
             with run.timer("update"):
                 for chosen in trierl.minibatches(
                     len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
                 ):
-                    tokens, drift = int(mask[chosen].sum()), 0.0
+                    tokens, drift = int(rollout.mask[chosen].sum()), torch.zeros(())
                     for batch in policy.pack(samples, keep=chosen):  # their gradients add up
-                        logprobs, entropy, hidden = policy.outputs(
-                            batch, entropy=args.entropy_coef > 0
-                        )
-                        log_ratio = logprobs - batch.old_logprobs  # [T] tokens
-                        policy_loss, is_clipped = ppo.policy_loss(
+                        output = policy.outputs(batch, entropy=args.entropy_coef > 0)
+                        log_ratio = output.logprobs - batch.old_logprobs  # [T] tokens
+                        loss, is_clipped = ppo.policy_loss(
                             log_ratio, batch.select(advantages), args.clip_low, args.clip_high
                         )
-                        value_loss = ppo.value_loss(
-                            critic(batch, hidden),
-                            batch.select(old_values),
-                            batch.select(returns),
-                            args.value_clip,
-                        ) * (args.critic != "off")
-                        loss = (
-                            policy_loss + args.value_coef * value_loss - args.entropy_coef * entropy
-                        )
+                        run.log(policy_loss=loss, clip_fraction=is_clipped)
+                        if critic.mode != "off":
+                            values, old = critic(batch, output.hidden), batch.select(rollout.values)
+                            goals = batch.select(returns)
+                            error = ppo.value_loss(values, old, goals, args.value_clip)
+                            loss = loss + args.value_coef * error
+                            run.log(value_loss=error)
+                        loss = loss - args.entropy_coef * output.entropy
                         (loss.sum() / tokens).backward()
-                        token_kl = ppo.kl_estimate(log_ratio.detach())
-                        drift += token_kl.sum() / tokens
-                        run.log(
-                            loss=loss,
-                            policy_loss=policy_loss,
-                            value_loss=value_loss,
-                            kl=token_kl,
-                            clip_fraction=is_clipped,
-                        )
+                        kl = ppo.kl_estimate(log_ratio.detach())  # from the old policy
+                        drift = drift + kl.sum() / tokens
+                        run.log(loss=loss, kl=kl)
                     if args.stop_kl and drift > args.stop_kl:
                         optimizer.discard()
                         break
                     run.log(grad_norm=optimizer.step(run.learning_rate))
                     run.log_sum(updates=1)
-                kl_control.update(kl, len(samples))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before transformers is imported; child processes inherit it
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and tiny models gain little from more
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ def isolated(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("NETRC", str(tmp_path / "no-netrc"))
     monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path / "wandb-config"))
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb-files"))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     torch.manual_seed(0)
 
@@ -37,3 +40,15 @@ def sft_run(tmp_path_factory, names):
     )
     run_script("sft_train.py", flags, QUIET, "--data", names, "--output_dir", folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def game_sft(tmp_path_factory):
+    """A model that solves a few hands of the 24 game some of the time."""
+    folder = tmp_path_factory.mktemp("game")
+    hands = "1 1 4 6,1 1 3 8,1 2 3 4,2 2 2 3,6 6 6 6,4 4 8 8,3 3 3 3,5 5 5 5,3 3 9 9,5 5 7 7"
+    (folder / "hands.txt").write_text(hands.replace(",", "\n"))
+    flags = "--task 24game --model_name gpt-nano --max_steps 300 --learning_rate 5e-3"
+    where = "--data", folder / "hands.txt", "--output_dir", folder / "sft"
+    run_script("sft_train.py", flags, "--warmup_steps 10", QUIET, *where)
+    return folder / "sft"

@@ -1,6 +1,7 @@
 import json
 import runpy
 import sys
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,6 +16,7 @@ from trierl.model.presets import character_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
 GRPO = "grpo_name_reversal.py"
+GAME, WORD = "ppo_24game.py", "ppo_target_word.py"
 QUIET = "--report_to none --device cpu"
 
 SHAPE = {
@@ -110,10 +112,24 @@ def stock_logprobs(model, sample, temperature=1.0):
     return logits.log_softmax(-1).gather(1, ids[0, len(sample.prompt_ids) :, None])[:, 0]
 
 
-def packed_logprobs(policy, samples):
+def stock_outputs(model, sample, temperature=1.0):
+    """The oracle's log-probs, entropies and hidden states, among any top k of the sample."""
+    ids = torch.tensor([sample.prompt_ids + sample.completion_ids], device=model.device)
+    own = slice(len(sample.prompt_ids) - 1, -1)
+    logits = model(input_ids=ids).logits[0, own] / temperature
+    if sample.candidates is not None:
+        kept = torch.as_tensor(sample.candidates, device=model.device)
+        logits = logits + torch.full_like(logits, -1e9).scatter(1, kept, 0.0)
+    distribution = torch.distributions.Categorical(logits=logits)
+    hidden = model.base_model(input_ids=ids).last_hidden_state[0, own]
+    return distribution.log_prob(ids[0, len(sample.prompt_ids) :]), distribution.entropy(), hidden
+
+
+def packed_logprobs(policy, samples, per_token=None):
+    """Log-probs, or `per_token` of each batch, in the order of `samples`."""
     by_sample = {}
     for batch in policy.pack(samples):
-        logprobs = policy.logprobs(batch)
+        logprobs = (per_token or policy.logprobs)(batch)
         for index in batch.sample_index.unique().tolist():
             by_sample[index] = logprobs[batch.sample_index == index]
     return torch.cat([by_sample[index] for index in range(len(samples))])
@@ -155,6 +171,13 @@ def read_jsonl(path):
 
 def weights_of(folder):
     return load_file(Path(folder) / "model.safetensors")
+
+
+def wait_for_steps(process, steps):
+    log = Path("run/metrics.jsonl")
+    while not log.exists() or log.read_text().count("\n") < steps:
+        assert process.poll() is None
+        time.sleep(0.002)
 
 
 def assert_same_run(first, second):

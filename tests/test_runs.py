@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -20,6 +19,7 @@ from helpers import (
     eval_json,
     read_jsonl,
     run_script,
+    wait_for_steps,
     weights_of,
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -33,13 +33,6 @@ SCHEDULE = "--max_steps 40 --save_interval 7 --eval_interval 5 --eval_limit 32 -
 def flags_for(script, sft_run):
     start = "--sft_model_path" if script == GRPO else "--model_name"
     return [start, sft_run, "--batch_size 8", SCHEDULE, QUIET]
-
-
-def wait_for_steps(process, steps):
-    log = Path("run/metrics.jsonl")
-    while not log.exists() or log.read_text().count("\n") < steps:
-        assert process.poll() is None
-        time.sleep(0.002)
 
 
 @pytest.fixture(scope="module")

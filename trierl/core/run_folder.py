@@ -28,7 +28,6 @@ class Origin:
     dev_accuracy: float | None = None
     model_name: str | None = None
     task_options: dict | None = None
-    top_k: int | None = None
 
 
 def read_record(path: Path) -> dict[str, Any]:

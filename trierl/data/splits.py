@@ -54,9 +54,9 @@ def load_splits(
     kept = {name: list(filter(task.keeps, rows)) for name, rows in parts.items()}
     splits = kept if isinstance(content, dict) else _split(task, kept[""], split_seed)
     read, passed, used = (sum(map(len, stage.values())) for stage in (parts, kept, splits))
-    options = "".join(f" --{flag} {x!r}" for flag, x in task.options.items() if x is not None)
     if not passed:
-        raise UserError(f"{data}: the task{options} keeps none of its {read:,} rows")
+        options = f", with the options {dict(task.options)}" if task.options else ""
+        raise UserError(f"{data}: the task keeps none of its {read:,} rows{options}")
     if not quiet:
         if isinstance(content, dict):
             _warn_of_leaks(task, str(data), splits)

@@ -13,13 +13,18 @@ def _cells(summary: dict[str, Any]) -> dict[str, str]:
         "n": str(summary["n"]),
         "accuracy [95%]": f"{summary['accuracy']:.1%} [{100 * low:.1f}, {100 * high:.1f}]",
     }
+    if "variant_accuracy" in summary:
+        cells["all variants"] = f"{summary['variant_accuracy']:.1%}"
     if "sampled_accuracy" in summary:
         cells["sampled acc."] = f"{summary['sampled_accuracy']:.1%}"
         if (k := max(summary["pass_at_k"])) > 1:
             cells[f"pass@{k}"] = f"{summary['pass_at_k'][k]:.1%}"
-    if "difference" in summary:
-        change, low, high = (100 * x for x in (summary["difference"], *summary["difference_ci95"]))
-        cells["vs first [95%]"] = f"{change:+.1f} [{low:+.1f}, {high:+.1f}]"
+    if "kl" in summary:
+        cells["KL"] = f"{round(summary['kl'], 2) + 0.0:.2f}"  # adding 0.0 turns -0.0 into 0.0
+    for key, title in [("difference", "vs first"), ("sampled_difference", "sampled vs first")]:
+        if summary.get(f"{key}_ci95"):
+            change, low, high = (100 * x for x in (summary[key], *summary[f"{key}_ci95"]))
+            cells[f"{title} [95%]"] = f"{change:+.1f} [{low:+.1f}, {high:+.1f}]"
     return cells
 
 
@@ -39,4 +44,25 @@ def format_failures(name: str, items: Sequence[Item], limit: int) -> str:
         expected = "" if item.solution is None else f", not {item.solution!r:.200}"
         ending = " (cut off)" if item.truncated else ""
         lines.append(f"  {item.prompt!r:.200} -> {item.completion!r:.200}{ending}{expected}")
+    return "\n".join(lines)
+
+
+def format_examples(name: str, items: Sequence[Item], limit: int) -> str:
+    """The first rows' first samples, right or wrong: a collapse into one phrase shows here."""
+    lines = [f"{name}: samples"]
+    for item in items[:limit]:
+        lines.append(f"  {item.prompt!r:.200} -> {(item.sampled or [item.completion])[0]!r:.400}")
+    return "\n".join(lines)
+
+
+def format_answer(name: str, item: Item) -> str:
+    verdict = "correct" if item.correct else "wrong"
+    lines = [
+        name,
+        f"  prompt:  {item.prompt!r}",
+        f"  answer:  {item.completion!r}",
+        f"  verdict: {verdict} (reward {item.reward:g})",
+    ]
+    if item.solution is not None and not item.correct:
+        lines.append(f"  a right answer: {item.solution!r}")
     return "\n".join(lines)

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain, cycle, islice
 from statistics import fmean
 from typing import Any
 
+from trierl.core.batch import Sample
 from trierl.data.files import Row
 from trierl.data.tasks import Task
-from trierl.evaluation.stats import paired_difference, pass_at_k, wilson_interval
+from trierl.evaluation.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
 from trierl.model.policy import Policy
+from trierl.model.rollout import measure_rollout
 from trierl.model.sampling import sample
 
 
@@ -25,11 +28,13 @@ class Item:
     truncated: bool = False
     sampled: list[str] = field(default_factory=list)
     sampled_correct: list[bool] = field(default_factory=list)
+    variant_accuracy: float | None = None  # greedy, over every way to put the question
+    kl: float | None = None  # from a reference, in nats per sampled completion
 
 
 def score_completions(task: Task, rows: Sequence[Row], completions: Sequence[str]) -> list[Item]:
     rewards = task.score(rows, completions)[:, 0].tolist()
-    solutions = task.solutions(rows) if task.solution else [None] * len(rows)
+    solutions = [next(iter(task.right_answers(row)), None) for row in rows]
     columns = zip(rows, task.prompts(rows), solutions, completions, rewards, strict=True)
     return [
         Item(row, prompt, solution, completion, reward, reward >= task.correct_reward)
@@ -45,25 +50,36 @@ def score_policy(
     max_new_tokens: int,
     num_samples: int = 0,
     seed: int = 0,
+    top_k: int = 0,
+    reference: Policy | None = None,
 ) -> list[Item]:
-    prompts = task.prompts(rows)
-    greedy = sample(policy, prompts, max_new_tokens=max_new_tokens, greedy=True, progress="greedy")
+    """A row's samples take its variants in turn. `reference` is a model to measure KL from."""
+
+    def complete(asked: Sequence[Row], **how: Any) -> list[Sample]:
+        return sample(policy, task.prompts(asked), max_new_tokens=max_new_tokens, **how)
+
+    def are_correct(asked: Sequence[Row], answers: list[Sample]) -> list[bool]:
+        return (task.score(asked, answers)[:, 0] >= task.correct_reward).tolist()
+
+    greedy = complete(rows, greedy=True, progress="greedy")
     items = score_completions(task, rows, [answer.text for answer in greedy])
     for item, answer in zip(items, greedy, strict=True):
         item.truncated = answer.stop_reason == "length"
+    variants = [task.variants_of(row) for row in rows]
+    if task.variants is not None:
+        asked = list(chain.from_iterable(variants))
+        verdicts = iter(are_correct(asked, complete(asked, greedy=True, progress="variants")))
+        for item, ways in zip(items, variants, strict=True):
+            item.variant_accuracy = fmean(islice(verdicts, len(ways)))
     if num_samples:
-        samples = sample(
-            policy,
-            prompts,
-            max_new_tokens=max_new_tokens,
-            samples_per_prompt=num_samples,
-            seed=seed,
-            progress="sampled",
-        )
-        correct = (task.score(rows, samples) >= task.correct_reward).tolist()
+        asked = [row for ways in variants for row in islice(cycle(ways), num_samples)]
+        samples = complete(asked, seed=seed, top_k=top_k, progress="sampled")
+        correct = are_correct(asked, samples)
+        kl = measure_rollout(samples, reference).kl.sum(dim=1) if reference else None
         for index, item in enumerate(items):
-            own = samples[index * num_samples : (index + 1) * num_samples]
-            item.sampled, item.sampled_correct = [answer.text for answer in own], correct[index]
+            own = slice(index * num_samples, (index + 1) * num_samples)
+            item.sampled, item.sampled_correct = [s.text for s in samples[own]], correct[own]
+            item.kl = None if kl is None else kl[own].mean().item()
     return items
 
 
@@ -79,12 +95,26 @@ def summarize_items(
         "reward": fmean(item.reward for item in items),
         "truncated_share": fmean(item.truncated for item in items),
     }
+    if shares := [item.variant_accuracy for item in items if item.variant_accuracy is not None]:
+        summary["variant_accuracy"] = fmean(shares)
+        summary["variant_ci95"] = wilson_interval(fmean(shares), len(items))
+    if kls := [item.kl for item in items if item.kl is not None]:
+        summary["kl"], summary["kl_ci95"] = mean_interval(kls)
     if samples := len(items[0].sampled):
         counts = [sum(item.sampled_correct) for item in items]
         summary["sampled_accuracy"] = fmean(counts) / samples
         summary["sampled_ci95"] = wilson_interval(summary["sampled_accuracy"], len(items))
         ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
         summary["pass_at_k"] = {k: fmean(pass_at_k(samples, c, k) for c in counts) for k in ks}
+        summary["pass_ci95"] = wilson_interval(summary["pass_at_k"][samples], len(items))
+        if baseline is not None and baseline[0].sampled:
+            pairs = zip(baseline, items, strict=True)
+            changes = [
+                fmean(new.sampled_correct) - fmean(old.sampled_correct) for old, new in pairs
+            ]
+            summary["sampled_difference"], summary["sampled_difference_ci95"] = mean_interval(
+                changes
+            )
     if baseline is not None:
         summary["difference"], summary["difference_ci95"] = paired_difference(
             [item.correct for item in baseline], [item.correct for item in items]

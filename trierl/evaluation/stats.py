@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean, stdev
 
 Z95 = 1.959964
 
@@ -34,3 +35,12 @@ def paired_difference(
     centre = (gained - lost) / rows
     margin = Z95 * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / rows) / rows
     return (gained - lost) / len(before), (max(-1.0, centre - margin), min(1.0, centre + margin))
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, tuple[float, float] | None]:
+    """The mean of one value per row, and its normal interval, which needs a few dozen rows."""
+    mean = fmean(values)
+    if len(values) < 2:
+        return mean, None
+    margin = Z95 * stdev(values) / math.sqrt(len(values))
+    return mean, (mean - margin, mean + margin)

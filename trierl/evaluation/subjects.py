@@ -1,8 +1,10 @@
 """Which task and rows to evaluate on: what the flags say, else what the checkpoints recorded."""
 
+import json
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,32 @@ def choose_task(requested: str | None, origins: Mapping[str, Origin], fallback: 
     return load_task(name or fallback)
 
 
+def apply_options(task: Task, given: Sequence[str], origins: Mapping[str, Origin]) -> Task:
+    """The task with the options of each NAME=VALUE in `given`, else those that were recorded."""
+    options = {}
+    for name, is_pair, text in (pair.partition("=") for pair in given):
+        if not is_pair or name not in task.options:
+            known = ", ".join(task.options) or "none"
+            raise UserError(f"--task_option {name}: expected NAME=VALUE; the task's names: {known}")
+        try:
+            options[name] = text if isinstance(task.options[name], str) else json.loads(text)
+        except ValueError:
+            options[name] = None
+    recorded = [o.task_options for o in origins.values() if o.task == task.name and o.task_options]
+    for name, default in task.options.items():
+        values = [options[name]] if name in options else [r[name] for r in recorded if name in r]
+        options[name] = value = values[0] if values else default
+        if any(other != value for other in values):
+            raise UserError(
+                f"the checkpoints were trained with {name} {' and '.join(map(repr, values))}: "
+                f"choose one with --task_option {name}=VALUE"
+            )
+        kind = int | float if isinstance(default, float) else type(default)
+        if default is not None and not isinstance(value, kind):
+            raise UserError(f"--task_option {name}: expected a value like {default!r}")
+    return task.with_options(**options) if task.with_options else task
+
+
 def _download_root(source: str) -> Path:
     """The run folder around a model, or else the model's own folder."""
     location = Path(locate_model(source)).resolve()
@@ -71,7 +99,19 @@ def _warn_if_trained_on(name: str, origin: Origin, task: Task, rows: list[Row]) 
 
 
 def read_completions(path: str, task: Task) -> tuple[list[Row], list[str]]:
-    rows = read_rows(data_path(path), task.fields, verbatim=("completion",))
+    rows = read_rows(data_path(path), replace(task.columns, verbatim=("completion",)))
     if isinstance(rows, dict):
         raise UserError(f"{path}: --completions takes a list of rows, not splits")
     return rows, [row["completion"] for row in rows]
+
+
+def read_question(text: str, task: Task) -> Row:
+    """The row that --ask means: a JSON object, or the value of the task's only field."""
+    item: Any = text
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(text), dict):
+            item = parsed
+    if isinstance(item, str) and len(task.fields) > 1:
+        example = json.dumps(dict.fromkeys(task.fields, "..."))
+        raise UserError(f"--ask: the task has several fields, so give JSON such as '{example}'")
+    return task.columns.row("--ask", item)

@@ -1,6 +1,7 @@
 """AdamW with gradient clipping and a cosine schedule."""
 
 import math
+from argparse import Namespace
 
 import torch
 
@@ -49,6 +50,12 @@ class Optimizer:
                 self._lr_scales.append(1.0)
                 self._clipped_together.append(list(critic.parameters()))
         self.adamw = torch.optim.AdamW([{"params": group} for group in groups], fused=True)
+
+    @classmethod
+    def from_flags(cls, args: Namespace, policy: Policy, critic: Critic) -> "Optimizer":
+        """From the flags of `flags.add_optimizer` and `flags.add_ppo`."""
+        names = ("grad_clip", "weight_decay", "value_head_lr_scale")
+        return cls(policy, critic=critic, **{name: getattr(args, name) for name in names})
 
     def step(self, learning_rate: float) -> float:
         """Apply and clear the accumulated gradient. Returns the policy's norm before clipping."""

@@ -20,6 +20,11 @@ class Rollout:
     kl: Tensor  # log-prob as sampled, minus the reference's; a row's sum estimates its KL
     values: Tensor  # the critic's, before any update
 
+    @property
+    def mean_kl(self) -> float:
+        """In nats per completion."""
+        return self.kl.sum(dim=1).mean().item()
+
 
 @torch.no_grad()
 def measure_rollout(

@@ -143,15 +143,16 @@ def add_ppo(
 
 
 def add_optimizer(
-    parser: ArgumentParser, *, batch_size: int, learning_rate: float, num_epochs: int,
-    lr_schedule: str = "cosine", seed: int = 0,
+    parser: ArgumentParser, *, batch_size: int, learning_rate: float, num_epochs: int | None = None,
+    max_steps: int | None = None, lr_schedule: str = "cosine", seed: int = 0,
 ) -> None:
     add = parser.add_argument_group("optimization").add_argument
     add("--batch_size", type=at_least(1), default=batch_size, help="prompts per step")
     add("--learning_rate", type=positive, default=learning_rate, help="peak of the schedule")
     add("--lr_schedule", choices=["cosine", "constant"], default=lr_schedule, help="after warm-up")
     add("--num_epochs", type=at_least(1), default=num_epochs, help="passes over the training rows")
-    add("--max_steps", type=at_least(1), help="number of steps (default: from --num_epochs)")
+    add("--max_steps", type=at_least(1), default=max_steps,
+        help="number of steps" + ("" if max_steps else " (default: from --num_epochs)"))
     add("--warmup_steps", type=at_least(0), default=0, help="steps of linear warm-up")
     add("--grad_clip", type=non_negative, default=1.0, help="largest gradient norm; 0 is no limit")
     add("--weight_decay", type=non_negative, default=0.01, help="of AdamW")
@@ -198,6 +199,8 @@ def parse_training(
     output_dir = Path(args.output_dir or _numbered_output_dir(parser, args.resume)).expanduser()
     # argparse leaves a value that is already there, unless the command line gives the flag.
     given = vars(parser.parse_args(argv, Namespace(**dict.fromkeys(vars(args)))))
+    if given.get("num_epochs") and not given["max_steps"]:
+        args.max_steps = None  # what is given outranks a script's default
     if args.resume:
         saved = _saved_flags(output_dir, set(vars(args)))
         args = parser.parse_args(argv, Namespace(**{**saved, "overwrite": False}))

@@ -24,6 +24,12 @@ def rows_for_step(rows: Sequence[Row], batch_size: int, seed: int, step: int) ->
     return [rows[index] for index in order[batch * batch_size : (batch + 1) * batch_size]]
 
 
+def full_rows_for_step(rows: Sequence[Row], batch_size: int, seed: int, step: int) -> list[Row]:
+    """The same orders end to end, so that every step has `batch_size` rows."""
+    places = (divmod(n, len(rows)) for n in range((step - 1) * batch_size, step * batch_size))
+    return [rows[_epoch_order(seed, epoch, len(rows))[place]] for epoch, place in places]
+
+
 def minibatches(samples: int, size: int, passes: int, seed: int, step: int) -> Iterator[Tensor]:
     """[samples] masks for `Policy.pack`. Each pass shuffles, and cuts near-equal parts.
 

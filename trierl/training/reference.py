@@ -15,7 +15,7 @@ class Reference:
     """The run's starting model. A checkpoint holds its fingerprint, and not its weights."""
 
     def __init__(self, args: Namespace, task: Task, policy: Policy) -> None:
-        """`policy` is from `prepare`, and not yet trained. On a resume it is no longer the start."""
+        """`policy` is as `prepare` returned it, which on a resume is no longer the start."""
         self._source = starting_model(args)
         if args.resume:
             try:

@@ -4,10 +4,10 @@ import json
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from filelock import FileLock, Timeout
 from torch import Tensor
@@ -26,26 +26,24 @@ from trierl.model.sampling import sample
 from trierl.training import checkpoints
 from trierl.training.lifecycle import LOG_FILES, describe_best, open_run
 from trierl.training.metrics import StallWatch, StepMetrics, rollout_metrics
-from trierl.training.order import rows_for_step
+from trierl.training.order import full_rows_for_step, rows_for_step
 from trierl.training.signals import deferred_stop
 from trierl.training.trackers import Tracker, check_tracker
-
-
-class Saved(Protocol):
-    """Whatever a checkpoint must hold besides the policy and its optimizer."""
-
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
 class Run:
     """Enter it with `with`, then loop over `steps()`. It logs, evaluates and saves between them."""
 
     def __init__(
-        self, args: Namespace, task: Task, splits: Splits, optimizer: Optimizer, **saved: Saved
+        self,
+        args: Namespace,
+        task: Task,
+        splits: Splits,
+        optimizer: Optimizer,
+        saved: Mapping[str, Any] | None = None,
     ) -> None:
-        self._saved = saved
+        """Checkpoints also hold the `state_dict()` of each value in `saved`, such as a critic."""
+        self._saved = saved or {}
         self.args, self.task, self.splits = args, task, splits
         self.optimizer, self.policy = optimizer, optimizer.policy
         self.dir = Path(args.output_dir)
@@ -98,8 +96,11 @@ class Run:
         finally:
             self._cleanup.__exit__(*error)
 
-    def steps(self) -> Iterator[tuple[int, list[Row]]]:
-        """Yield (step, its training rows), counting from 1."""
+    def steps(self, *, full_batches: bool = False) -> Iterator[tuple[int, list[Row]]]:
+        """Yield (step, its training rows), counting from 1.
+
+        An epoch's last batch may be short, unless `full_batches` fills it from the next epoch.
+        """
         args = self.args
         if self.step == 0 and self._dev_rows:
             self._metrics.add_mean("dev/start_accuracy", self._dev_accuracy())
@@ -115,7 +116,7 @@ class Run:
                 step = self.step + 1
                 self.learning_rate = args.learning_rate * self._schedule(step)
                 with self.timer("step"):
-                    yield step, self._rows(step)
+                    yield step, self._rows(step, full_batches)
                 self._finish_step(step)
                 # Saved before anything is drawn: Ctrl-C may have closed the pipe behind stderr.
                 if is_stopping := bool(self._signals) and not self._is_finished():
@@ -172,8 +173,9 @@ class Run:
         is_flat = getattr(self.args, "lr_schedule", None) == "constant" and step > warmup
         return 1.0 if is_flat else cosine_schedule(step, self.total_steps, warmup)
 
-    def _rows(self, step: int) -> list[Row]:
-        rows = rows_for_step(self.splits.train, self.args.batch_size, self.args.seed, step)
+    def _rows(self, step: int, full_batches: bool) -> list[Row]:
+        take = full_rows_for_step if full_batches else rows_for_step
+        rows = take(self.splits.train, self.args.batch_size, self.args.seed, step)
         rng = generator(self.args.seed, "variants", step)
         return [ways[rng.integers(len(ways))] for ways in map(self.task.variants_of, rows)]
 
@@ -244,7 +246,6 @@ class Run:
             dev_accuracy=dev_accuracy,
             model_name=self.args.model_name,
             task_options=dict(self.task.options) or None,
-            top_k=getattr(self.args, "top_k", None),
         )
 
     def _save_checkpoint(self) -> None:

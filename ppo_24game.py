@@ -95,11 +95,13 @@ def parse_flags() -> Namespace:
     )
     flags.add_ppo(parser, minibatch_size=128, ppo_epochs=3, value_coef=0.5, kl_coef=0.02)
     flags.add_sampling(parser, top_k=0)
-    flags.add_optimizer(parser, batch_size=256, learning_rate=1e-5, num_epochs=20, seed=3407)
+    flags.add_optimizer(
+        parser, batch_size=256, learning_rate=1e-5, num_epochs=20, lr_schedule="cosine", seed=3407
+    )
     flags.add_model(parser, model_name="gpt-mini", token_budget=4096)
     flags.add_data(parser)
     flags.add_run(parser, wandb_project="24game-ppo", interval=25, report_to="tensorboard")
-    return flags.parse_training(parser)
+    return flags.parse_training(parser, fixed=["critic"])
 
 
 def estimate_advantages(
@@ -130,8 +132,8 @@ def main() -> None:
     kl_control = ppo.KLController(args.kl_coef, args.kl_target, args.kl_horizon, adaptive=adaptive)
     saved = {"reference": reference, "critic": critic, "kl_control": kl_control}
 
-    with trierl.Run(args, task, splits, optimizer, saved) as run:
-        for step, rows in run.steps(full_batches=True):
+    with trierl.Run(args, task, splits, optimizer, saved, full_batches=True) as run:
+        for step, rows in run.steps():
             with run.timer("sample"):
                 old_policy.copy_from(policy)
                 samples = trierl.sample(
@@ -153,13 +155,11 @@ def main() -> None:
                 rollout = trierl.measure_rollout(samples, reference.policy, critic)
                 kl_coef = kl_control.coefficient
                 advantages, returns = estimate_advantages(args, run, scores, rollout, kl_coef)
-                kl_control.update(rollout.mean_kl, len(samples))
                 run.log(reference_kl=rollout.mean_kl)
 
             with run.timer("update"):
-                for chosen in trierl.minibatches(
-                    len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
-                ):
+                shape = len(samples), args.minibatch_size, args.ppo_epochs
+                for done, chosen in enumerate(trierl.minibatches(*shape, args.seed, step)):
                     tokens, drift = int(rollout.mask[chosen].sum()), torch.zeros(())
                     for batch in policy.pack(samples, keep=chosen):  # their gradients add up
                         output = policy.outputs(batch, entropy=args.entropy_coef > 0)
@@ -179,11 +179,12 @@ def main() -> None:
                         kl = ppo.kl_estimate(log_ratio.detach())  # from the old policy
                         drift = drift + kl.sum() / tokens
                         run.log(loss=loss, kl=kl)
-                    if args.stop_kl and drift > args.stop_kl:
+                    if done and args.stop_kl and drift > args.stop_kl:
                         optimizer.discard()
                         break
                     run.log(grad_norm=optimizer.step(run.learning_rate))
                     run.log_sum(updates=1)
+                kl_control.update(rollout.mean_kl, len(samples))
 
 
 if __name__ == "__main__":

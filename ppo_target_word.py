@@ -12,16 +12,24 @@ between words, so that they are the same for every tokenizer.
 
 import re
 from argparse import Namespace
+from collections.abc import Callable
 from itertools import islice
 
 import torch
 from torch import Tensor
 
 import trierl
-from trierl import Row, flags, ppo
+from trierl import Batch, Critic, Outputs, Rollout, Row, Run, Sample, flags, ppo
 
+Objective = Callable[[Batch, Outputs], Tensor]  # the loss of each of a batch's [T] tokens
 FULL_REWARD = 10.0
 WORD_OR_MARK = re.compile(r"\s*(?:'?\w{1,24}|\S)")  # bounded, for scripts written without spaces
+
+
+def require_text(row: Row) -> Row:
+    if not isinstance(row["text"], str):
+        raise ValueError(f"expected text, found {row['text']!r:.60}")
+    return row
 
 
 def make_task(
@@ -38,7 +46,7 @@ def make_task(
         raise trierl.UserError(f"{flag} matches empty text, so writing nothing would be rewarded")
 
     def prompt(row: Row) -> str:
-        return "".join(x[0] for x in islice(WORD_OR_MARK.finditer(str(row["text"])), prompt_length))
+        return "".join(x[0] for x in islice(WORD_OR_MARK.finditer(row["text"]), prompt_length))
 
     def reward(row: Row, completion: str) -> float:
         return FULL_REWARD if target.search(completion) else 0.0
@@ -47,7 +55,8 @@ def make_task(
         source=__file__,
         fields=("text",),
         aliases={"text": ("review", "prompt", "query", "sentence", "content")},
-        keep=lambda row: len(str(row["text"])) > min_chars,
+        parse=require_text,
+        keep=lambda row: len(row["text"]) > min_chars,
         prompt=prompt,
         reward=reward,
         correct_reward=FULL_REWARD,
@@ -87,28 +96,56 @@ def parse_flags() -> Namespace:
     flags.add_model(parser, model_name="openai-community/gpt2")
     flags.add_data(parser)
     flags.add_run(parser, wandb_project="target-word", interval=25)
-    args = flags.parse_training(parser, needs_sft=False)
+    args = flags.parse_training(
+        parser, needs_sft=False, fixed=["algorithm", "critic"], task_options=list(TASK.options)
+    )
     if args.min_chars is None:
         args.min_chars = 200 if str(args.data).startswith("hf:") else 0
     return args
 
 
-def estimate_advantages(
-    args: Namespace, run: trierl.Run, scores: Tensor, rollout: trierl.Rollout, kl_coef: float
-) -> tuple[Tensor, Tensor]:
-    """[samples, tokens] advantages, and returns for the critic."""
-    mask, values = rollout.mask, rollout.values
+def ppo_objective(
+    args: Namespace, run: Run, critic: Critic, scores: Tensor, rollout: Rollout, kl_coef: float
+) -> Objective:
+    mask, old_values = rollout.mask, rollout.values  # [samples, tokens]
     rewards = ppo.token_rewards(scores, kl_coef * rollout.kl, mask)
-    lam = 1.0 if args.critic == "off" else args.gae_lambda  # below 1, GAE leans on the values
-    advantages, returns = ppo.gae(rewards, values, mask, args.gamma, lam)
-    explained = ppo.explained_variance(rewards, values, mask, args.gamma)
+    lam = 1.0 if critic.mode == "off" else args.gae_lambda  # below 1, GAE leans on the values
+    advantages, returns = ppo.gae(rewards, old_values, mask, args.gamma, lam)
+    advantages = ppo.whiten(advantages, mask) if args.whiten else advantages
+    explained = ppo.explained_variance(rewards, old_values, mask, args.gamma)
     run.log(kl_coef=kl_coef, explained_variance=explained)
-    return ppo.whiten(advantages, mask) if args.whiten else advantages, returns
+
+    def token_loss(batch: Batch, output: Outputs) -> Tensor:
+        log_ratio, advantage = output.logprobs - batch.old_logprobs, batch.select(advantages)
+        loss, is_clipped = ppo.policy_loss(log_ratio, advantage, args.clip_low, args.clip_high)
+        run.log(policy_loss=loss, clip_fraction=is_clipped)
+        if critic.mode == "off":
+            return loss
+        values, old = critic(batch, output.hidden), batch.select(old_values)
+        error = ppo.value_loss(values, old, batch.select(returns), args.value_clip)
+        run.log(value_loss=error)
+        return loss + args.value_coef * error
+
+    return token_loss
 
 
-def baseline_weights(scores: Tensor, correct_scale: float, incorrect_scale: float) -> Tensor:
-    """A rewarded sample's weight follows its score, so that a graded reward works too."""
-    return torch.where(scores > 0, correct_scale * scores / FULL_REWARD, incorrect_scale)
+def baseline_objective(args: Namespace, scores: Tensor) -> Objective:
+    """-w * log p. A rewarded sample's w follows its score, so that a graded reward works too."""
+    weights = torch.where(
+        scores > 0, args.correct_scale * scores / FULL_REWARD, args.incorrect_scale
+    )
+    return lambda batch, output: -batch.per_token(weights) * output.logprobs
+
+
+def log_game(run: Run, prompts: list[str], samples: list[Sample], scores: Tensor) -> None:
+    """The published script's logs, and one example on the console."""
+    queries = [prompt for prompt in prompts for _ in range(scores.shape[1])]
+    responses, rewards = [sample.text for sample in samples], scores.flatten().tolist()
+    run.log_table("game_log", query=queries, response=responses, reward=rewards)
+    run.log_histogram("env/reward_dist", scores)
+    run.log_as("env/reward_mean", scores)
+    run.log_as("env/reward_std", scores.std(correction=0))
+    trierl.note(f"{queries[0]!r} -> {responses[0]!r} (reward {rewards[0]:g})")
 
 
 def main() -> None:
@@ -117,19 +154,19 @@ def main() -> None:
     is_ppo = args.algorithm == "ppo"
     splits, policy = trierl.prepare(args, task)
     old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)
-    critic = trierl.Critic(policy, args.critic if is_ppo else "off")
+    critic = Critic(policy, args.critic if is_ppo else "off")
     optimizer = trierl.Optimizer.from_flags(args, policy, critic)
     adaptive = args.kl_control == "adaptive"
     kl_control = ppo.KLController(args.kl_coef, args.kl_target, args.kl_horizon, adaptive=adaptive)
     saved = {"reference": reference, "critic": critic, "kl_control": kl_control}
 
-    with trierl.Run(args, task, splits, optimizer, saved) as run:
-        for step, rows in run.steps(full_batches=True):
+    with Run(args, task, splits, optimizer, saved, full_batches=True) as run:
+        for step, rows in run.steps():
             with run.timer("get_response"):
                 old_policy.copy_from(policy)
                 samples = trierl.sample(
                     old_policy,
-                    prompts := task.prompts(rows),
+                    task.prompts(rows),
                     samples_per_prompt=args.num_samples_per_prompt,
                     max_new_tokens=args.max_new_tokens,
                     top_k=args.top_k,
@@ -139,62 +176,33 @@ def main() -> None:
 
             with run.timer("get_rewards"):
                 scores = task.score(rows, samples)  # [prompts, samples of each]
-                log_game(run, prompts, samples, scores)
+                log_game(run, task.prompts(rows), samples, scores)
                 run.log_rollouts(rows, samples, scores)
 
             with run.timer("optimization"):
                 rollout = trierl.measure_rollout(samples, reference.policy, critic)
                 run.log(reference_kl=rollout.mean_kl)  # the baseline only watches it
-                if is_ppo:
-                    kl_coef = kl_control.coefficient
-                    advantages, returns = estimate_advantages(args, run, scores, rollout, kl_coef)
-                    kl_control.update(rollout.mean_kl, len(samples))
-                else:
-                    weights = baseline_weights(scores, args.correct_scale, args.incorrect_scale)
-
-                for chosen in trierl.minibatches(
-                    len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
-                ):
+                objective = (
+                    ppo_objective(args, run, critic, scores, rollout, kl_control.coefficient)
+                    if is_ppo
+                    else baseline_objective(args, scores)
+                )
+                shape = len(samples), args.minibatch_size, args.ppo_epochs
+                for done, chosen in enumerate(trierl.minibatches(*shape, args.seed, step)):
                     tokens, drift = int(rollout.mask[chosen].sum()), torch.zeros(())
                     for batch in policy.pack(samples, keep=chosen):  # their gradients add up
                         output = policy.outputs(batch, entropy=args.entropy_coef > 0)
-                        log_ratio = output.logprobs - batch.old_logprobs  # [T] tokens
-                        if is_ppo:
-                            loss, is_clipped = ppo.policy_loss(
-                                log_ratio, batch.select(advantages), args.clip_low, args.clip_high
-                            )
-                            run.log(policy_loss=loss, clip_fraction=is_clipped)
-                        else:
-                            loss = -batch.per_token(weights) * output.logprobs
-                        if critic.mode != "off":
-                            values, old = critic(batch, output.hidden), batch.select(rollout.values)
-                            goals = batch.select(returns)
-                            error = ppo.value_loss(values, old, goals, args.value_clip)
-                            loss = loss + args.value_coef * error
-                            run.log(value_loss=error)
-                        loss = loss - args.entropy_coef * output.entropy
+                        loss = objective(batch, output) - args.entropy_coef * output.entropy
                         (loss.sum() / tokens).backward()
-                        kl = ppo.kl_estimate(log_ratio.detach())  # from the old policy
+                        kl = ppo.kl_estimate(output.logprobs.detach() - batch.old_logprobs)
                         drift = drift + kl.sum() / tokens
                         run.log(loss=loss, kl=kl)
-                    if args.stop_kl and drift > args.stop_kl:
+                    if done and args.stop_kl and drift > args.stop_kl:
                         optimizer.discard()
                         break
                     run.log(grad_norm=optimizer.step(run.learning_rate))
                     run.log_sum(updates=1)
-
-
-def log_game(
-    run: trierl.Run, prompts: list[str], samples: list[trierl.Sample], scores: Tensor
-) -> None:
-    """The published script's logs, and one example on the console."""
-    queries = [prompt for prompt in prompts for _ in range(scores.shape[1])]
-    responses, rewards = [sample.text for sample in samples], scores.flatten().tolist()
-    run.log_table("game_log", query=queries, response=responses, reward=rewards)
-    run.log_histogram("env/reward_dist", scores)
-    run.log_as("env/reward_mean", scores)
-    run.log_as("env/reward_std", scores.std(correction=0))
-    trierl.note(f"{queries[0]!r} -> {responses[0]!r} (reward {rewards[0]:g})")
+                kl_control.update(rollout.mean_kl, len(samples))
 
 
 if __name__ == "__main__":

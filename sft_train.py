@@ -4,32 +4,35 @@
     python eval.py checkpoints/sft
 
 The loss is the mean over the batch's answer tokens, end-of-text included. Prompts are not trained.
-A task may have its own defaults for these flags: see `sft_defaults` in its script.
+A task may have its own defaults for these flags: `--task NAME --help` shows them.
 """
 
+import sys
 from argparse import Namespace
-from typing import Any
+from functools import cache
 
 import trierl
 from trierl import flags
 
+load_task = cache(trierl.load_task)  # a task's file runs once
 
-def parse_flags(**task_defaults: Any) -> Namespace:
+
+def parse_flags() -> Namespace:
     parser = flags.Parser(__doc__)
     parser.add_argument("--task", default="name_reversal", help="a bundled task, or FILE.py")
     flags.add_optimizer(parser, batch_size=16, learning_rate=5e-5, num_epochs=1)
     flags.add_model(parser, model_name="HuggingFaceTB/SmolLM2-135M")
     flags.add_data(parser)
     flags.add_run(parser, wandb_project="sft", interval=500)
-    if unknown := task_defaults.keys() - vars(parser.parse_args([])).keys():
-        raise trierl.UserError(f"the task's sft_defaults has {min(unknown)!r}, which is not a flag")
-    parser.set_defaults(**task_defaults)
+    named = parser.parse_args([word for word in sys.argv[1:] if word not in ("-h", "--help")])
+    if not named.resume:  # a resume has its saved flags
+        flags.use_task_defaults(parser, load_task(named.task).sft_defaults)
     return flags.parse_training(parser)
 
 
 def main() -> None:
-    task = trierl.load_task(parse_flags().task)
-    args = parse_flags(**task.sft_defaults)
+    args = parse_flags()
+    task = load_task(args.task)
     if task.solution is None:
         raise trierl.UserError(f"--task {args.task} has no `solution` for SFT to train on")
     splits, policy = trierl.prepare(args, task)

@@ -182,6 +182,12 @@ def test_sft_uses_the_tasks_defaults_and_its_vocabulary_is_saved(game_sft):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+def test_help_shows_the_tasks_defaults(capsys):
+    with pytest.raises(SystemExit):
+        run_script("sft_train.py", "--task 24game --help")
+    assert "(default: gpt-micro)" in " ".join(capsys.readouterr().out.split())
+
+
 def test_eval_samples_each_order_once(game_sft, capsys):
     (result,) = eval_json(capsys, game_sft, "--split train --items items.jsonl")
     items = read_jsonl("items.jsonl")

@@ -102,6 +102,8 @@ def test_the_kl_controller(kl, expected):
     adaptive.update(kl, 128)
     fixed.update(kl, 128)
     assert (adaptive.coefficient, fixed.coefficient) == pytest.approx((expected, 0.4))
+    fixed.load_state_dict(adaptive.state_dict())
+    assert fixed.coefficient == 0.4
 
 
 def test_a_short_horizon_cannot_turn_the_penalty_into_a_bonus():

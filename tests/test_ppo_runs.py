@@ -214,12 +214,30 @@ def test_the_target_is_learned_on_held_out_prompts(algorithm, capsys):
 
 def test_early_stop_on_kl_applies_nothing_past_the_limit():
     flags = [TINY_WORD, QUIET, "--max_steps 2 --learning_rate 1e-2 --eval_interval 0"]
-    run_script(WORD, *flags, "--ppo_epochs 5 --stop_kl 1e-4 --output_dir stopped")
+    run_script(WORD, *flags, "--ppo_epochs 5 --stop_kl 1e-30 --output_dir stopped")
     run_script(WORD, *flags, "--ppo_epochs 1 --output_dir one_pass")
     assert [line["train/updates"] for line in read_jsonl("stopped/metrics.jsonl")] == [1, 1]
     torch.testing.assert_close(
         weights_of("stopped/final"), weights_of("one_pass/final"), rtol=0, atol=0
     )
+
+
+def test_an_error_in_a_steps_first_update_leaves_the_kl_coefficient_as_it_was(capsys, monkeypatch):
+    flags = [TINY_WORD, QUIET, "--max_steps 3 --ppo_epochs 1 --batch_size 8 --kl_horizon 10"]
+    step = trierl.Optimizer.step
+
+    def fails_the_second_time(optimizer, learning_rate):
+        if optimizer.policy.version == 1:
+            raise torch.OutOfMemoryError
+        return step(optimizer, learning_rate)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trierl.Optimizer, "step", fails_the_second_time)
+        assert "out of memory" in error_of(capsys, WORD, *flags, "--output_dir run")
+    assert Path("run/checkpoint-1").is_dir()
+    run_script(WORD, "--resume --output_dir run")
+    run_script(WORD, *flags, "--output_dir straight")
+    assert_same_run(Path("run"), Path("straight"))
 
 
 def test_the_plain_reward_is_accuracy_and_tensorboard_is_the_default(game_sft):

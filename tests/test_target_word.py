@@ -3,11 +3,22 @@ import os
 import runpy
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import QUIET, ROOT, WORD, command, error_of, eval_json, read_jsonl, run_script
+from helpers import (
+    QUIET,
+    ROOT,
+    WORD,
+    command,
+    error_of,
+    eval_json,
+    read_jsonl,
+    run_script,
+    tiny_policy,
+)
 
 import trierl
 
@@ -54,9 +65,18 @@ def test_reviews_that_open_alike_stay_on_one_side_and_short_ones_are_counted(cap
     assert "1 rows that the task filters left out" in capsys.readouterr().err
 
 
+def test_a_value_that_is_not_text_never_becomes_a_prompt():
+    Path("chat.jsonl").write_text('{"prompt": [{"role": "user", "content": "Hi"}]}')
+    with pytest.raises(trierl.UserError, match="line 1: expected text"):
+        trierl.load_splits(make_task(), "chat.jsonl")
+
+
 def test_baseline_weights_follow_the_score():
-    weights = script["baseline_weights"](torch.tensor([10.0, 0, 5]), 2.2, -0.01)
-    assert weights.tolist() == pytest.approx([2.2, -0.01, 1.1])
+    (batch,) = tiny_policy().pack([trierl.Sample((1,), (2,))] * 3)
+    scales = Namespace(correct_scale=2.2, incorrect_scale=-0.01)
+    objective = script["baseline_objective"](scales, torch.tensor([10.0, 0, 5]))
+    loss = objective(batch, trierl.Outputs(torch.full((3,), -2.0), None, None))
+    assert loss.tolist() == pytest.approx([4.4, -0.02, 2.2])
 
 
 @pytest.mark.parametrize(
@@ -66,7 +86,8 @@ def test_baseline_weights_follow_the_score():
         ("--target_regex x*", "--target_regex matches empty text"),
         ("--target_word=", "--target_word matches empty text"),
         ("--min_chars 500", "keeps none of its 164 rows"),
-        ("--top_k -1", "--top_k"),
+        ("--top_k 1", "one candidate gives no gradient"),
+        ("--batch_size 1", "--no-whiten"),
         ("--kl_target 0", "--kl_target"),
         ("--correct_scale nan", "--correct_scale"),
     ],
@@ -76,7 +97,7 @@ def test_bad_flags(capsys, flags, message):
     assert not Path("run").exists()
 
 
-def test_eval_uses_the_word_that_was_trained(capsys):
+def test_eval_and_later_runs_use_the_word_that_was_trained(capsys):
     run_script(WORD, TINY, QUIET, "--target_regex . --prompt_length 2")
     assert "raise --max_new_tokens" not in capsys.readouterr().err
     (answer,) = eval_json(capsys, "run --ask One,two,three")
@@ -84,6 +105,10 @@ def test_eval_uses_the_word_that_was_trained(capsys):
     options = "--task_option target_regex=10 --task_option prompt_length=3"
     (answer,) = eval_json(capsys, "run --ask One,two,three", options)
     assert (answer["prompt"], answer["reward"]) == ("One,two", 0)
+
+    run_script(WORD, TINY, QUIET, "--sft_model_path run --prompt_length 3 --output_dir later")
+    (answer,) = eval_json(capsys, "later --ask One,two,three")
+    assert (answer["prompt"], answer["reward"]) == ("One,two", 10)
 
     run_script(WORD, TINY, QUIET, "--output_dir other")
     assert "--task_option target_regex=VALUE" in error_of(capsys, "eval.py", "run other")
@@ -96,6 +121,9 @@ def test_epochs_that_are_given_outrank_the_default_steps():
         WORD, "--model_name gpt-nano --num_epochs 1 --max_new_tokens 1 --prompt_length 1", QUIET
     )
     assert len(read_jsonl("checkpoints/ppo_target_word/metrics.jsonl")) == 2
+    run_script(WORD, TINY, QUIET)
+    run_script(WORD, "--resume --output_dir run --num_epochs 1 --batch_size 40")
+    assert len(read_jsonl("run/metrics.jsonl")) == 4
 
 
 def test_a_datasets_data_set(capsys, monkeypatch):
@@ -103,12 +131,13 @@ def test_a_datasets_data_set(capsys, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("cache").resolve())
     Path("reviews").mkdir()
     texts = [f"Film {n} " + "and so on " * n for n in range(40)]
-    for split, rows in [("train", texts), ("test", texts[-10:])]:
+    for split, rows in [("train", texts), ("test", ["", *texts[-10:]])]:
         lines = (json.dumps({"review": text, "label": 1}) for text in rows)
         Path(f"reviews/{split}.jsonl").write_text("\n".join(lines))
     run_script(WORD, TINY, QUIET, "--data hf:reviews")
     assert "(16 train, 2 dev, 2 test; 20 rows" in capsys.readouterr().err
     assert len(trierl.load_splits(make_task(), "hf:reviews@test").all) == 10
+    assert "1 of 11 rows have an empty field" in capsys.readouterr().err
     assert "could not be loaded" in error_of(capsys, "eval.py", "run --data hf:reviews@nope")
 
     monkeypatch.chdir("run")

@@ -12,7 +12,7 @@ from trierl.data.tasks import Task, load_task
 from trierl.model.critic import Critic
 from trierl.model.loading import load_policy
 from trierl.model.optimizer import Optimizer
-from trierl.model.policy import Policy
+from trierl.model.policy import Outputs, Policy
 from trierl.model.rollout import Rollout, measure_rollout
 from trierl.model.sampling import sample
 from trierl.training import flags
@@ -25,6 +25,7 @@ __all__ = [
     "Batch",
     "Critic",
     "Optimizer",
+    "Outputs",
     "Policy",
     "Reference",
     "Rollout",

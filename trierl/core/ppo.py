@@ -73,7 +73,7 @@ class KLController:
 
     @property
     def coefficient(self) -> float:
-        return self.initial * self.scale
+        return self.initial * (self.scale if self.adaptive else 1.0)
 
     def update(self, kl: float, samples: int) -> None:
         if self.adaptive:

@@ -4,7 +4,7 @@ import json
 from importlib.util import find_spec
 from pathlib import Path
 
-from trierl.core.errors import UserError, summarize
+from trierl.core.errors import UserError, summarize, warn
 from trierl.data.files import Columns, Row
 
 HUB_PREFIX = "hf:"
@@ -24,7 +24,14 @@ def read_dataset(data: str, columns: Columns) -> tuple[list[Row], str]:
         items = json.loads(json.dumps(dataset.to_list(), default=str))
     except Exception as error:  # the hub client and each file format raise their own types
         raise UserError(f"--data {data}: could not be loaded ({summarize(error)})") from error
-    rows = [columns.row(f"{data}, row {number}", item) for number, item in enumerate(items, 1)]
+    rows = []
+    for number, item in enumerate(items, 1):
+        values = (item[key] for key in columns.find(item).values())
+        # In a file this is an error, but users cannot mend a published data set.
+        if all(value is not None and str(value).strip() for value in values):
+            rows.append(columns.row(f"{data}, row {number}", item))
+    if empty := len(items) - len(rows):
+        warn(f"{data}: {empty:,} of {len(items):,} rows have an empty field, and are left out")
     if name and Path(name).exists():
         data = HUB_PREFIX + str(Path(name).resolve()) + data.removeprefix(HUB_PREFIX + name)
     return rows, data

@@ -2,19 +2,16 @@
 
 import argparse
 import math
-import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
-from importlib.util import find_spec
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from trierl.core.errors import UserError, note
-from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
 from trierl.model.critic import CRITIC_MODES
 from trierl.model.presets import PRESETS
-
-FIXED_FOR_A_RUN = ("algorithm", "critic")  # they decide what a checkpoint holds
+from trierl.training.parsing import default_output_dir
+from trierl.training.parsing import parse_training as parse_training
 
 
 def _ranged(kind: type, expected: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
@@ -53,9 +50,22 @@ class Parser(ArgumentParser):
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=_Help, allow_abbrev=False)
+        self.checks: list[Callable[[Namespace], None]] = []  # across flags, for `parse_training`
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")
+
+
+def _top_k(text: str) -> int:
+    expected = "0, or a whole number of at least 2 (one candidate gives no gradient)"
+    return _ranged(int, expected, lambda value: value == 0 or value >= 2)(text)
+
+
+def _check_whitening(args: Namespace) -> None:
+    if args.whiten and args.batch_size * args.num_samples_per_prompt == 1:
+        raise UserError(
+            "whitening a single sample removes its reward: raise --batch_size, or pass --no-whiten"
+        )
 
 
 # fmt: off
@@ -104,15 +114,16 @@ def add_sampling(
     add("--temperature", type=positive, default=temperature,
         help="of sampling, and of the log-probs that are trained")
     if top_k is not None:
-        add("--top_k", type=at_least(0), default=top_k,
+        add("--top_k", type=_top_k, default=top_k,
             help="draw and score each token among the k likeliest; 0 is among all")
 
 
 def add_ppo(
-    parser: ArgumentParser, *, minibatch_size: int, ppo_epochs: int, value_coef: float,
+    parser: Parser, *, minibatch_size: int, ppo_epochs: int, value_coef: float,
     kl_coef: float, kl_control: str = "fixed", entropy_coef: float = 0.0,
     value_head_lr_scale: float = 10.0,
 ) -> None:
+    parser.checks.append(_check_whitening)
     add = parser.add_argument_group("PPO").add_argument
     add("--num_samples_per_prompt", type=at_least(1), default=1, help="samples of each prompt")
     add("--ppo_epochs", type=at_least(1), default=ppo_epochs, help="passes over a step's samples")
@@ -144,12 +155,14 @@ def add_ppo(
 
 def add_optimizer(
     parser: ArgumentParser, *, batch_size: int, learning_rate: float, num_epochs: int | None = None,
-    max_steps: int | None = None, lr_schedule: str = "cosine", seed: int = 0,
+    max_steps: int | None = None, lr_schedule: str | None = None, seed: int = 0,
 ) -> None:
     add = parser.add_argument_group("optimization").add_argument
     add("--batch_size", type=at_least(1), default=batch_size, help="prompts per step")
     add("--learning_rate", type=positive, default=learning_rate, help="peak of the schedule")
-    add("--lr_schedule", choices=["cosine", "constant"], default=lr_schedule, help="after warm-up")
+    if lr_schedule is not None:
+        add("--lr_schedule", choices=["cosine", "constant"], default=lr_schedule,
+            help="after the warm-up")
     add("--num_epochs", type=at_least(1), default=num_epochs, help="passes over the training rows")
     add("--max_steps", type=at_least(1), default=max_steps,
         help="number of steps" + ("" if max_steps else " (default: from --num_epochs)"))
@@ -165,7 +178,7 @@ def add_run(
     """`interval` is the default number of steps between saves, and between evaluations."""
     add = parser.add_argument_group("run").add_argument
     add("--output_dir",
-        help=f"run folder (default: {_default_output_dir(parser)}, numbered if taken)")
+        help=f"run folder (default: {default_output_dir(parser)}, numbered if taken)")
     add("--resume", action="store_true",
         help="continue the run in --output_dir from its last checkpoint, with its saved flags")
     add("--overwrite", action="store_true", help="replace a run in --output_dir, and --save_path")
@@ -185,74 +198,10 @@ def add_run(
 # fmt: on
 
 
-def parse_training(
-    parser: ArgumentParser, argv: Sequence[str] | None = None, *, needs_sft: bool = True
-) -> Namespace:
-    """Parse a training script's flags, and settle which run folder they mean.
-
-    With `needs_sft`, RL starts from --model_name only when that flag is given.
-    """
-    argv = sys.argv[1:] if argv is None else argv
-    args = parser.parse_args(argv)
-    if args.resume and args.overwrite:
-        parser.error("--resume and --overwrite contradict each other")
-    output_dir = Path(args.output_dir or _numbered_output_dir(parser, args.resume)).expanduser()
-    # argparse leaves a value that is already there, unless the command line gives the flag.
-    given = vars(parser.parse_args(argv, Namespace(**dict.fromkeys(vars(args)))))
-    if given.get("num_epochs") and not given["max_steps"]:
-        args.max_steps = None  # what is given outranks a script's default
-    if args.resume:
-        saved = _saved_flags(output_dir, set(vars(args)))
-        args = parser.parse_args(argv, Namespace(**{**saved, "overwrite": False}))
-        for flag in FIXED_FOR_A_RUN:
-            if flag in saved and saved[flag] != getattr(args, flag):
-                raise UserError(
-                    f"--resume: {output_dir} has --{flag} {saved[flag]}, which cannot change"
-                )
-    elif getattr(args, "sft_model_path", None):
-        args.model_name = _base_model(args.sft_model_path, given["model_name"], args.model_name)
-    elif needs_sft and "sft_model_path" in args and not given["model_name"]:
-        parser.error(
-            "nothing to start from: pass --sft_model_path (sft_train.py makes one), or "
-            "--model_name to train a model that has had no SFT"
-        )
-    is_default_tensorboard = vars(args).get("report_to") == "tensorboard" and not given["report_to"]
-    if is_default_tensorboard and not find_spec("tensorboard"):
-        note("metrics go to metrics.jsonl only; for TensorBoard, pip install tensorboard")
-        args.report_to = "none"
-    args.output_dir = str(output_dir)
-    return args
-
-
-def _base_model(start: str, given: str | None, default: str) -> str:
-    """The model that `start` is a fine-tuning of, which a raw .pt of this run will need."""
-    recorded = read_origin(start).model_name
-    if Path(locate_model(start)).is_file():
-        return given or recorded or default
-    if given and recorded and recorded not in (given, str(Path(given).resolve())):
-        raise UserError(f"{start} was made from {recorded}, not {given}: drop --model_name")
-    return recorded or given or start
-
-
-def _default_output_dir(parser: ArgumentParser) -> str:
-    return f"checkpoints/{Path(parser.prog).stem}"
-
-
-def _numbered_output_dir(parser: ArgumentParser, resume: bool) -> str:
-    """The first free name, or for a resume the last one in use."""
-    base = _default_output_dir(parser)
-    endings = (path.name.rpartition("-")[2] for path in Path().glob(f"{base}-*"))
-    last = max([int(Path(base).exists()), *(int(end) for end in endings if end.isdecimal())])
-    ending = last if resume else last + 1
-    return base if ending <= 1 else f"{base}-{ending}"
-
-
-def _saved_flags(output_dir: Path, known: set[str]) -> dict[str, Any]:
-    if not (output_dir / RUN_FILE).is_file():
-        raise UserError(f"--resume: {output_dir} holds no run (no {RUN_FILE}); check --output_dir")
-    saved = read_record(output_dir / RUN_FILE).get("flags")
-    if not isinstance(saved, dict):
-        raise UserError(f"{output_dir / RUN_FILE}: damaged (it has no flags)")
-    if unknown := sorted(saved.keys() - known):
-        raise UserError(f"--resume: {output_dir} is a run of another script, with --{unknown[0]}")
-    return saved
+def use_task_defaults(parser: ArgumentParser, defaults: Mapping[str, Any]) -> None:
+    if unknown := defaults.keys() - vars(parser.parse_args([])).keys():
+        raise UserError(f"the task has a default for --{min(unknown)}, which is not a flag")
+    if defaults:
+        parser.set_defaults(**defaults)
+        listed = " ".join(f"--{flag} {value}" for flag, value in defaults.items())
+        note(f"the task's defaults, where you give no other: {listed}")

@@ -5,15 +5,13 @@ import math
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from torch import Tensor
 from tqdm import tqdm
 
-from trierl.core.batch import Sample
 from trierl.core.errors import UserError, note, warn
 from trierl.core.run_folder import Origin, list_checkpoints, read_origin
 from trierl.core.seeds import generator
@@ -25,13 +23,14 @@ from trierl.model.optimizer import Optimizer, cosine_schedule
 from trierl.model.sampling import sample
 from trierl.training import checkpoints
 from trierl.training.lifecycle import LOG_FILES, describe_best, open_run
-from trierl.training.metrics import StallWatch, StepMetrics, rollout_metrics
+from trierl.training.metrics import StepMetrics
 from trierl.training.order import full_rows_for_step, rows_for_step
 from trierl.training.signals import deferred_stop
+from trierl.training.step_log import StepLog
 from trierl.training.trackers import Tracker, check_tracker
 
 
-class Run:
+class Run(StepLog):
     """Enter it with `with`, then loop over `steps()`. It logs, evaluates and saves between them."""
 
     def __init__(
@@ -41,22 +40,30 @@ class Run:
         splits: Splits,
         optimizer: Optimizer,
         saved: Mapping[str, Any] | None = None,
+        *,
+        full_batches: bool = False,
     ) -> None:
-        """Checkpoints also hold the `state_dict()` of each value in `saved`, such as a critic."""
+        """Checkpoints also hold the `state_dict()` of each value in `saved`, such as a critic.
+
+        An epoch's last batch may be short, unless `full_batches` fills it from the next epoch.
+        """
+        self._take_rows = full_rows_for_step if full_batches else rows_for_step
         self._saved = saved or {}
-        self.args, self.task, self.splits = args, task, splits
+        self.args, self.splits = args, splits
         self.optimizer, self.policy = optimizer, optimizer.policy
         self.dir = Path(args.output_dir)
         self.steps_per_epoch = math.ceil(len(splits.train) / args.batch_size)
-        self.total_steps: int = args.max_steps or args.num_epochs * self.steps_per_epoch
+        self.total_steps: int = args.max_steps or (
+            math.ceil(args.num_epochs * len(splits.train) / args.batch_size)
+            if full_batches
+            else args.num_epochs * self.steps_per_epoch
+        )
+        super().__init__(task, self.policy.device, self.total_steps)
         self.step = 0  # the last one finished
         self.learning_rate = 0.0  # for the step under way
         dev_rows = splits.dev[: args.eval_limit] if args.eval_interval else []
         self._dev_rows = [variant for row in dev_rows for variant in task.variants_of(row)]
-        self._metrics = StepMetrics(self.policy.device)
-        self._stalls = StallWatch(min(10, self.total_steps), task.correct_reward, task.open_ended)
         self._shown: dict[str, float] = {}
-        self._examples: list[dict[str, Any]] = []
         self._unlogged: tuple[dict[str, float], list[dict[str, Any]]] | None = None
         self._avg_reward: float | None = None
         self._best = Origin()
@@ -96,11 +103,8 @@ class Run:
         finally:
             self._cleanup.__exit__(*error)
 
-    def steps(self, *, full_batches: bool = False) -> Iterator[tuple[int, list[Row]]]:
-        """Yield (step, its training rows), counting from 1.
-
-        An epoch's last batch may be short, unless `full_batches` fills it from the next epoch.
-        """
+    def steps(self) -> Iterator[tuple[int, list[Row]]]:
+        """Yield (step, its training rows), counting from 1."""
         args = self.args
         if self.step == 0 and self._dev_rows:
             self._metrics.add_mean("dev/start_accuracy", self._dev_accuracy())
@@ -116,7 +120,7 @@ class Run:
                 step = self.step + 1
                 self.learning_rate = args.learning_rate * self._schedule(step)
                 with self.timer("step"):
-                    yield step, self._rows(step, full_batches)
+                    yield step, self._rows(step)
                 self._finish_step(step)
                 # Saved before anything is drawn: Ctrl-C may have closed the pipe behind stderr.
                 if is_stopping := bool(self._signals) and not self._is_finished():
@@ -132,50 +136,13 @@ class Run:
         checkpoints.save_model(self.dir / "final", self.policy, self._origin())
         note(f"finished {self.dir}{describe_best(self.dir, self._best)}")
 
-    def timer(self, phase: str) -> AbstractContextManager[None]:
-        return self._metrics.timer(phase)
-
-    def log(self, **values: Tensor | float) -> None:
-        """Log as train/NAME the mean of all the elements given under NAME in this step."""
-        for name, value in values.items():
-            self._metrics.add_mean(f"train/{name}", value)
-
-    def log_sum(self, **values: Tensor | float) -> None:
-        """Log as train/NAME the sum of what is given in this step, such as shares of a loss."""
-        for name, value in values.items():
-            self._metrics.add_sum(f"train/{name}", value)
-
-    def log_as(self, name: str, values: Tensor | float) -> None:
-        """Like `log`, under a full name such as env/reward_mean."""
-        self._metrics.add_mean(name, values)
-
-    def log_table(self, name: str, **columns: Sequence[Any]) -> None:
-        """Send this step's table to wandb."""
-        self._tracker.tables[name] = columns
-
-    def log_histogram(self, name: str, values: Tensor) -> None:
-        """Send this step's histogram to wandb or TensorBoard."""
-        self._tracker.histograms[name] = values.detach().flatten().cpu().double().numpy()
-
-    def log_rollouts(self, rows: Sequence[Row], samples: Sequence[Sample], rewards: Tensor) -> None:
-        """Log reward, entropy and so on, and keep the first prompt's samples for samples.jsonl."""
-        metrics = rollout_metrics(samples, rewards)
-        self.log(**metrics)
-        self._stalls.observe(metrics)
-        prompt = self.task.prompt(rows[0])
-        self._examples += [
-            {"prompt": prompt, "completion": s.text, "reward": reward, "stop_reason": s.stop_reason}
-            for s, reward in zip(samples, rewards[0].tolist(), strict=False)
-        ]
-
     def _schedule(self, step: int) -> float:
         warmup = self.args.warmup_steps
         is_flat = getattr(self.args, "lr_schedule", None) == "constant" and step > warmup
         return 1.0 if is_flat else cosine_schedule(step, self.total_steps, warmup)
 
-    def _rows(self, step: int, full_batches: bool) -> list[Row]:
-        take = full_rows_for_step if full_batches else rows_for_step
-        rows = take(self.splits.train, self.args.batch_size, self.args.seed, step)
+    def _rows(self, step: int) -> list[Row]:
+        rows = self._take_rows(self.splits.train, self.args.batch_size, self.args.seed, step)
         rng = generator(self.args.seed, "variants", step)
         return [ways[rng.integers(len(ways))] for ways in map(self.task.variants_of, rows)]
 
@@ -190,7 +157,7 @@ class Run:
 
     def _finish_step(self, step: int) -> None:
         self.log(lr=self.learning_rate)
-        metrics = self._metrics.values()
+        metrics, _ = self._unlogged = self._take_step()
         if (reward := metrics.get("train/reward")) is not None:
             previous = reward if self._avg_reward is None else self._avg_reward
             self._avg_reward = self._shown["reward"] = 0.9 * previous + 0.1 * reward
@@ -198,8 +165,6 @@ class Run:
         elif "train/loss" in metrics:
             self._shown["loss"] = metrics["train/loss"]
         self.step, self._version_at_step_end = step, self.policy.version
-        self._unlogged = (metrics, self._examples)
-        self._metrics, self._examples = StepMetrics(self.policy.device), []
         self._record_step()
 
     def _record_step(self) -> None:

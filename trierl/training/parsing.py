@@ -1,0 +1,102 @@
+"""From a training script's command line to its flags, with what earlier runs have recorded."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from trierl.core.errors import UserError, note
+from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
+
+
+def parse_training(
+    parser: ArgumentParser,
+    argv: Sequence[str] | None = None,
+    *,
+    needs_sft: bool = True,
+    fixed: Sequence[str] = (),
+    task_options: Sequence[str] = (),
+) -> Namespace:
+    """Parse a training script's flags, and settle which run folder they mean.
+
+    With `needs_sft`, RL starts from --model_name only when that flag is given. A resume may not
+    change the flags in `fixed`, which decide what a checkpoint holds. Those in `task_options`
+    default to what --sft_model_path was trained with.
+    """
+    argv = sys.argv[1:] if argv is None else argv
+    args = parser.parse_args(argv)
+    if args.resume and args.overwrite:
+        parser.error("--resume and --overwrite contradict each other")
+    output_dir = Path(args.output_dir or _numbered_output_dir(parser, args.resume)).expanduser()
+    # argparse leaves a value that is already there, unless the command line gives the flag.
+    given = vars(parser.parse_args(argv, Namespace(**dict.fromkeys(vars(args)))))
+    if args.resume:
+        saved = _saved_flags(output_dir, set(vars(args)))
+        args = parser.parse_args(argv, Namespace(**{**saved, "overwrite": False}))
+        for flag in fixed:
+            if flag in saved and saved[flag] != getattr(args, flag):
+                raise UserError(
+                    f"--resume: {output_dir} has --{flag} {saved[flag]}, which cannot change"
+                )
+    elif getattr(args, "sft_model_path", None):
+        args.model_name = _base_model(args.sft_model_path, given["model_name"], args.model_name)
+        _inherit(args, [flag for flag in task_options if given[flag] is None])
+    elif needs_sft and "sft_model_path" in args and not given["model_name"]:
+        parser.error(
+            "nothing to start from: pass --sft_model_path (sft_train.py makes one), or "
+            "--model_name to train a model that has had no SFT"
+        )
+    if given.get("num_epochs") and not given.get("max_steps") and parser.get_default("max_steps"):
+        args.max_steps = None  # what is given outranks a script's default
+    is_default_tensorboard = vars(args).get("report_to") == "tensorboard" and not given["report_to"]
+    if is_default_tensorboard and not find_spec("tensorboard"):
+        note("metrics go to metrics.jsonl only; for TensorBoard, pip install tensorboard")
+        args.report_to = "none"
+    args.output_dir = str(output_dir)
+    for check in getattr(parser, "checks", ()):
+        check(args)
+    return args
+
+
+def _inherit(args: Namespace, flags: Sequence[str]) -> None:
+    recorded = read_origin(args.sft_model_path).task_options or {}
+    for flag in flags:
+        if flag in recorded and getattr(args, flag) != recorded[flag]:
+            setattr(args, flag, recorded[flag])
+            note(f"--{flag} is {recorded[flag]!r}, as it was for {args.sft_model_path}")
+
+
+def _base_model(start: str, given: str | None, default: str) -> str:
+    """The model that `start` is a fine-tuning of, which a raw .pt of this run will need."""
+    recorded = read_origin(start).model_name
+    if Path(locate_model(start)).is_file():
+        return given or recorded or default
+    if given and recorded and recorded not in (given, str(Path(given).resolve())):
+        raise UserError(f"{start} was made from {recorded}, not {given}: drop --model_name")
+    return recorded or given or start
+
+
+def default_output_dir(parser: ArgumentParser) -> str:
+    return f"checkpoints/{Path(parser.prog).stem}"
+
+
+def _numbered_output_dir(parser: ArgumentParser, resume: bool) -> str:
+    """The first free name, or for a resume the last one in use."""
+    base = default_output_dir(parser)
+    endings = (path.name.rpartition("-")[2] for path in Path().glob(f"{base}-*"))
+    last = max([int(Path(base).exists()), *(int(end) for end in endings if end.isdecimal())])
+    ending = last if resume else last + 1
+    return base if ending <= 1 else f"{base}-{ending}"
+
+
+def _saved_flags(output_dir: Path, known: set[str]) -> dict[str, Any]:
+    if not (output_dir / RUN_FILE).is_file():
+        raise UserError(f"--resume: {output_dir} holds no run (no {RUN_FILE}); check --output_dir")
+    saved = read_record(output_dir / RUN_FILE).get("flags")
+    if not isinstance(saved, dict):
+        raise UserError(f"{output_dir / RUN_FILE}: damaged (it has no flags)")
+    if unknown := sorted(saved.keys() - known):
+        raise UserError(f"--resume: {output_dir} is a run of another script, with --{unknown[0]}")
+    return saved

@@ -1,0 +1,68 @@
+"""What a script can log during a step."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trierl.core.batch import Sample
+from trierl.data.files import Row
+from trierl.data.tasks import Task
+from trierl.training.metrics import StallWatch, StepMetrics, rollout_metrics
+from trierl.training.trackers import Tracker
+
+
+class StepLog:
+    """The part of `Run` that collects a step's figures, which `Run` writes when the step ends."""
+
+    _tracker: Tracker  # from when the run is entered
+
+    def __init__(self, task: Task, device: torch.device, total_steps: int) -> None:
+        self.task = task
+        self._metrics = StepMetrics(device)
+        self._examples: list[dict[str, Any]] = []
+        self._stalls = StallWatch(min(10, total_steps), task.correct_reward, task.open_ended)
+
+    def timer(self, phase: str) -> AbstractContextManager[None]:
+        return self._metrics.timer(phase)
+
+    def log(self, **values: Tensor | float) -> None:
+        """Log as train/NAME the mean of all the elements given under NAME in this step."""
+        for name, value in values.items():
+            self._metrics.add_mean(f"train/{name}", value)
+
+    def log_sum(self, **values: Tensor | float) -> None:
+        """Log as train/NAME the sum of what is given in this step, such as shares of a loss."""
+        for name, value in values.items():
+            self._metrics.add_sum(f"train/{name}", value)
+
+    def log_as(self, name: str, values: Tensor | float) -> None:
+        """Like `log`, under a full name such as env/reward_mean."""
+        self._metrics.add_mean(name, values)
+
+    def log_table(self, name: str, **columns: Sequence[Any]) -> None:
+        """Send this step's table to wandb."""
+        self._tracker.tables[name] = columns
+
+    def log_histogram(self, name: str, values: Tensor) -> None:
+        """Send this step's histogram to wandb or TensorBoard."""
+        self._tracker.histograms[name] = values.detach().flatten().cpu().double().numpy()
+
+    def log_rollouts(self, rows: Sequence[Row], samples: Sequence[Sample], rewards: Tensor) -> None:
+        """Log reward, entropy and so on, and keep the first prompt's samples for samples.jsonl."""
+        metrics = rollout_metrics(samples, rewards)
+        self.log(**metrics)
+        self._stalls.observe(metrics)
+        prompt = self.task.prompt(rows[0])
+        self._examples += [
+            {"prompt": prompt, "completion": s.text, "reward": reward, "stop_reason": s.stop_reason}
+            for s, reward in zip(samples, rewards[0].tolist(), strict=False)
+        ]
+
+    def _take_step(self) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """The step's metrics and examples. What is logged next belongs to the next step."""
+        taken = self._metrics.values(), self._examples
+        self._metrics, self._examples = StepMetrics(self._metrics.device), []
+        return taken

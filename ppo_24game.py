@@ -1,7 +1,9 @@
 """PPO on the 24 game: "[4, 8, 9, 3]: " becomes "8 + 4 = 12, 9 + 3 = 12, 12 + 12 = 24".
 
     python sft_train.py --task 24game --output_dir checkpoints/24_sft
-    python ppo_24game.py --sft_model_path checkpoints/24_sft --output_dir checkpoints/24_ppo
+    python ppo_24game.py --sft_model_path checkpoints/24_sft --output_dir checkpoints/24_ppo \\
+        --max_steps 600 --ppo_epochs 1 --learning_rate 2e-4 --warmup_steps 10 \\
+        --value_head_lr_scale 2
     python eval.py checkpoints/24_sft checkpoints/24_ppo
     python eval.py checkpoints/24_ppo --ask "4 8 9 3"
 
@@ -90,10 +92,7 @@ def parse_flags() -> Namespace:
     parser = flags.Parser(__doc__)
     add = parser.add_argument_group("24 game").add_argument
     add("--reward", choices=["shaped", "plain"], default="shaped", help="plain is 1 or 0")
-    add(
-        "--max_number", type=flags.at_least(1), help="train only on hands up to this (default: all)"
-    )
-    flags.add_ppo(parser, minibatch_size=128, ppo_epochs=3, value_coef=0.5, kl_coef=0.02)
+    flags.add_ppo(parser, minibatch_size=128, ppo_epochs=3, value_coef=1.0, kl_coef=0.03)
     flags.add_sampling(parser, top_k=0)
     flags.add_optimizer(
         parser, batch_size=256, learning_rate=1e-5, num_epochs=20, lr_schedule="cosine", seed=3407
@@ -121,10 +120,6 @@ def main() -> None:
     args = parse_flags()
     task = replace(TASK, reward=plain_reward) if args.reward == "plain" else TASK
     splits, policy = trierl.prepare(args, task)
-    if args.max_number:
-        splits = replace(
-            splits, train=[r for r in splits.train if max(r["numbers"]) <= args.max_number]
-        )
     old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)
     critic = trierl.Critic(policy, args.critic)
     optimizer = trierl.Optimizer.from_flags(args, policy, critic)

@@ -251,6 +251,19 @@ def test_the_plain_reward_is_accuracy_and_tensorboard_is_the_default(game_sft):
     assert [event.value for event in logged] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("decoding", "key"), [("sampled", "sampled_accuracy"), ("greedy", "variant_accuracy")]
+)
+def test_dev_accuracy_is_what_eval_measures(game_sft, capsys, decoding, key):
+    hands = trierl.load_splits(trierl.load_task("24game"), game_sft.parent / "hands.txt").train
+    Path("seen.json").write_text(json.dumps({"train": hands, "dev": hands}))
+    flags = "--max_steps 1 --batch_size 8 --seed 5 --data seen.json --output_dir run"
+    run_script(GAME, "--sft_model_path", game_sft, flags, QUIET, "--dev_decoding", decoding)
+    (result,) = eval_json(capsys, "run --split dev --seed 5")
+    assert result[key] > 0
+    assert read_jsonl("run/metrics.jsonl")[0]["dev/accuracy"] == pytest.approx(result[key])
+
+
 def test_the_default_tracker_may_be_missing(game_sft, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     flags = ["--sft_model_path", game_sft, "--max_steps 1 --device cpu"]

@@ -151,6 +151,8 @@ def add_ppo(
     add("--kl_target", type=positive, default=6.0, help="adaptive: nats per completion to aim at")
     add("--kl_horizon", type=at_least(1), default=10_000,
         help="adaptive: samples over which --kl_coef changes by up to a fifth")
+    add("--dev_decoding", choices=["sampled", "greedy"], default="sampled",
+        help="of the dev accuracy that chooses best/")
 
 
 def add_optimizer(

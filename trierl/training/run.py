@@ -185,8 +185,15 @@ class Run(StepLog):
             file.writelines(json.dumps({"step": self.step, **record}) + "\n" for record in records)
 
     def _dev_accuracy(self) -> float:
-        prompts, limit = self.task.prompts(self._dev_rows), self.args.max_new_tokens
-        samples = sample(self.policy, prompts, max_new_tokens=limit, greedy=True)
+        flags = vars(self.args)
+        samples = sample(
+            self.policy,
+            self.task.prompts(self._dev_rows),
+            max_new_tokens=self.args.max_new_tokens,
+            greedy=flags.get("dev_decoding") != "sampled",
+            top_k=flags.get("top_k") or 0,
+            seed=self.args.seed,  # the same draws each time, so that checkpoints compare closely
+        )
         correct = self.task.score(self._dev_rows, samples) >= self.task.correct_reward
         self._shown["dev"] = correct.double().mean().item()
         return self._shown["dev"]

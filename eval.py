@@ -18,10 +18,10 @@ from typing import Any
 import trierl
 from trierl import flags
 from trierl.core.run_folder import locate_model, read_origin
+from trierl.data.options import apply_options
 from trierl.evaluation.report import format_answer, format_examples, format_failures, format_table
 from trierl.evaluation.scoring import Item, score_completions, score_policy, summarize_items
 from trierl.evaluation.subjects import (
-    apply_options,
     choose_rows,
     choose_task,
     read_completions,
@@ -57,6 +57,7 @@ def parse_flags() -> Namespace:
     add("--overwrite", action="store_true", help="replace the --items file")
     add("--json", action="store_true", help="print one JSON line per checkpoint, and no table")
     flags.add_data(parser)
+    flags.add_custom_task(parser)
     flags.add_model(parser, model_name=None)
     args = parser.parse_intermixed_args()
     if bool(args.checkpoints) == bool(args.completions):
@@ -74,7 +75,7 @@ def parse_flags() -> Namespace:
 
 def evaluate_checkpoints(args: Namespace) -> Iterator[Result]:
     origins = {name: read_origin(name) for name in args.checkpoints}
-    task = apply_options(choose_task(args.task, origins, DEFAULT_TASK), args.task_option, origins)
+    task = apply_options(choose_task(args.task, origins, DEFAULT_TASK), args, origins)
     if args.ask is not None:
         rows, num_samples = [read_question(args.ask, task)], 0
         task = replace(task, variants=None)  # only as it was asked
@@ -117,7 +118,7 @@ def evaluate_checkpoints(args: Namespace) -> Iterator[Result]:
 
 
 def evaluate_completions(args: Namespace) -> Iterator[Result]:
-    task = apply_options(choose_task(args.task, {}, DEFAULT_TASK), args.task_option, {})
+    task = apply_options(choose_task(args.task, {}, DEFAULT_TASK), args, {})
     rows, completions = read_completions(args.completions, task)
     items = score_completions(task, rows[: args.limit], completions[: args.limit])
     summary = {**summarize_items(items), "correct": [item.correct for item in items]}

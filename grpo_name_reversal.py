@@ -58,6 +58,8 @@ def parse_flags() -> Namespace:
     flags.add_sampling(parser, sft_model_path="model_sft.pt")
     flags.add_optimizer(parser, batch_size=16, learning_rate=1e-5, num_epochs=3)
     flags.add_model(parser, model_name="HuggingFaceTB/SmolLM2-135M")
+    flags.add_memory(parser, lora_learning_rate=1e-4)
+    flags.add_task(parser)
     flags.add_data(parser)
     flags.add_run(parser, wandb_project="name-reversal-rl")
     return flags.parse_training(parser)
@@ -77,11 +79,12 @@ def clipped_loss(ratio: Tensor, advantage: Tensor, clip_low: float, clip_high: f
 
 def main() -> None:
     args = parse_flags()
-    splits, policy = trierl.prepare(args, TASK)
+    task = trierl.load_task(args.task) if args.task else TASK
+    splits, policy = trierl.prepare(args, task)
     old_policy = policy.frozen_copy()
     optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
 
-    with trierl.Run(args, TASK, splits, optimizer) as run:
+    with trierl.Run(args, task, splits, optimizer) as run:
         for step, rows in run.steps():
             with run.timer("sample"):
                 # The frozen old policy (bf16 on a GPU) samples at --temperature, and records
@@ -89,7 +92,7 @@ def main() -> None:
                 old_policy.copy_from(policy)
                 samples = trierl.sample(
                     old_policy,
-                    TASK.prompts(rows),
+                    task.prompts(rows),
                     samples_per_prompt=args.num_samples_per_prompt,
                     max_new_tokens=args.max_new_tokens,
                     seed=args.seed,
@@ -97,7 +100,7 @@ def main() -> None:
                 )
 
             with run.timer("reward"):
-                rewards = TASK.score(rows, samples)  # [prompts, group]
+                rewards = task.score(rows, samples)  # [prompts, group]
                 advantages = group_advantages(rewards)
                 run.log_rollouts(rows, samples, rewards)
 

@@ -98,6 +98,8 @@ def parse_flags() -> Namespace:
         parser, batch_size=256, learning_rate=1e-5, num_epochs=20, lr_schedule="cosine", seed=3407
     )
     flags.add_model(parser, model_name="gpt-mini", token_budget=4096)
+    flags.add_memory(parser, lora_learning_rate=1e-4)
+    flags.add_task(parser)
     flags.add_data(parser)
     flags.add_run(parser, wandb_project="24game-ppo", interval=25, report_to="tensorboard")
     return flags.parse_training(parser, fixed=["critic"])
@@ -119,6 +121,7 @@ def estimate_advantages(
 def main() -> None:
     args = parse_flags()
     task = replace(TASK, reward=plain_reward) if args.reward == "plain" else TASK
+    task = trierl.load_task(args.task) if args.task else task
     splits, policy = trierl.prepare(args, task)
     old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)
     critic = trierl.Critic(policy, args.critic)
@@ -144,7 +147,6 @@ def main() -> None:
             with run.timer("reward"):
                 scores = task.score(rows, samples)  # [prompts, samples of each]
                 run.log_rollouts(rows, samples, scores)
-                run.log(accuracy=scores >= task.correct_reward)
 
             with run.timer("advantage"):
                 rollout = trierl.measure_rollout(samples, reference.policy, critic)

@@ -94,6 +94,8 @@ def parse_flags() -> Namespace:
         parser, batch_size=128, learning_rate=5e-6, max_steps=100, lr_schedule="constant"
     )
     flags.add_model(parser, model_name="openai-community/gpt2")
+    flags.add_memory(parser, lora_learning_rate=1e-4)
+    flags.add_task(parser)
     flags.add_data(parser)
     flags.add_run(parser, wandb_project="target-word", interval=25)
     args = flags.parse_training(
@@ -129,11 +131,9 @@ def ppo_objective(
     return token_loss
 
 
-def baseline_objective(args: Namespace, scores: Tensor) -> Objective:
+def baseline_objective(args: Namespace, scores: Tensor, full: float = FULL_REWARD) -> Objective:
     """-w * log p. A rewarded sample's w follows its score, so that a graded reward works too."""
-    weights = torch.where(
-        scores > 0, args.correct_scale * scores / FULL_REWARD, args.incorrect_scale
-    )
+    weights = torch.where(scores > 0, args.correct_scale * scores / full, args.incorrect_scale)
     return lambda batch, output: -batch.per_token(weights) * output.logprobs
 
 
@@ -151,6 +151,7 @@ def log_game(run: Run, prompts: list[str], samples: list[Sample], scores: Tensor
 def main() -> None:
     args = parse_flags()
     task = make_task(args.target_word, args.target_regex, args.prompt_length, args.min_chars)
+    task = trierl.load_task(args.task) if args.task else task
     is_ppo = args.algorithm == "ppo"
     splits, policy = trierl.prepare(args, task)
     old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)
@@ -185,7 +186,7 @@ def main() -> None:
                 objective = (
                     ppo_objective(args, run, critic, scores, rollout, kl_control.coefficient)
                     if is_ppo
-                    else baseline_objective(args, scores)
+                    else baseline_objective(args, scores, task.correct_reward or 1)
                 )
                 shape = len(samples), args.minibatch_size, args.ppo_epochs
                 for done, chosen in enumerate(trierl.minibatches(*shape, args.seed, step)):

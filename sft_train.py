@@ -22,7 +22,9 @@ def parse_flags() -> Namespace:
     parser.add_argument("--task", default="name_reversal", help="a bundled task, or FILE.py")
     flags.add_optimizer(parser, batch_size=16, learning_rate=5e-5, num_epochs=1)
     flags.add_model(parser, model_name="HuggingFaceTB/SmolLM2-135M")
+    flags.add_memory(parser, lora_learning_rate=3e-4)
     flags.add_data(parser)
+    flags.add_custom_task(parser)
     flags.add_run(parser, wandb_project="sft", interval=500)
     named = parser.parse_args([word for word in sys.argv[1:] if word not in ("-h", "--help")])
     if not named.resume:  # a resume has its saved flags
@@ -32,7 +34,7 @@ def parse_flags() -> Namespace:
 
 def main() -> None:
     args = parse_flags()
-    task = load_task(args.task)
+    task = trierl.configure_task(args, load_task(args.task))
     if task.solution is None:
         raise trierl.UserError(f"--task {args.task} has no `solution` for SFT to train on")
     splits, policy = trierl.prepare(args, task)

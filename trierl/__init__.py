@@ -1,14 +1,18 @@
 """What the scripts share: the parts that change speed or storage, and a few pure formulas."""
 
-from trierl.core import arithmetic, ppo
+from trierl.core import algorithms, arithmetic, ppo
 from trierl.core.batch import Batch, Sample
 from trierl.core.errors import UserError, note, run_script
 from trierl.core.paths import bundled
 from trierl.core.seeds import generator
 from trierl.core.version import __version__
+from trierl.data.custom import custom_task
 from trierl.data.files import Row
+from trierl.data.matching import final_number
 from trierl.data.splits import Splits, load_splits, shuffle_key
 from trierl.data.tasks import Task, load_task
+from trierl.evaluation.before_after import report_before_after
+from trierl.evaluation.preflight import preflight
 from trierl.model.critic import Critic
 from trierl.model.loading import load_policy
 from trierl.model.optimizer import Optimizer
@@ -19,7 +23,7 @@ from trierl.training import flags
 from trierl.training.order import minibatches
 from trierl.training.reference import Reference
 from trierl.training.run import Run
-from trierl.training.setup import prepare
+from trierl.training.setup import configure_task, prepare
 
 __all__ = [
     "Batch",
@@ -36,8 +40,12 @@ __all__ = [
     "Task",
     "UserError",
     "__version__",
+    "algorithms",
     "arithmetic",
     "bundled",
+    "configure_task",
+    "custom_task",
+    "final_number",
     "flags",
     "generator",
     "load_policy",
@@ -47,7 +55,9 @@ __all__ = [
     "minibatches",
     "note",
     "ppo",
+    "preflight",
     "prepare",
+    "report_before_after",
     "run_script",
     "sample",
     "shuffle_key",

@@ -52,6 +52,12 @@ class Batch:
         """Spread one value per sample given to `Policy.pack` over this batch's tokens."""
         return per_sample.flatten().float().to(self.targets.device)[self.sample_index]
 
+    def sample_sum(self, per_token: Tensor) -> Tensor:
+        """[T] to [T]: for each token, the sum over its whole sample."""
+        _, owner = self.sample_index.unique_consecutive(return_inverse=True)
+        sums = per_token.new_zeros(len(self.samples)).index_add(0, owner, per_token)
+        return sums.index_select(0, owner)
+
     def select(self, table: Tensor) -> Tensor:
         """This batch's [T] entries of a [samples, tokens] table."""
         assert self.token_index is not None

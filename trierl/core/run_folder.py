@@ -12,6 +12,7 @@ FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 ORIGIN_FILE = "trierl.json"
 STATE_DICT_INFO_FILE = "latest_checkpoint_info.json"
+MODEL_CONFIGS = ("config.json", "adapter_config.json")
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
@@ -56,7 +57,7 @@ def locate_model(source: str) -> str:
             if folder.is_dir():
                 return str(folder)
         raise UserError(f"{source}: this run has not saved a model yet")
-    if path.is_dir() and not (path / "config.json").is_file():
+    if path.is_dir() and not any((path / name).is_file() for name in MODEL_CONFIGS):
         raise UserError(f"{source}: not a model or run folder (no config.json or {RUN_FILE})")
     if path.exists():
         return str(path)
@@ -64,6 +65,13 @@ def locate_model(source: str) -> str:
     if is_in_local_folder or path.suffix in (".pt", ".pth", ".bin") or not HUB_ID.fullmatch(source):
         raise UserError(f"{source}: no such file or folder")
     return source
+
+
+def may_have_come_with(code: Path, source: str) -> bool:
+    """Might this file, which the model `source` names, have been downloaded along with it?"""
+    location = Path(locate_model(source)).resolve()
+    is_inside = location.is_file() or (location.parent / RUN_FILE).is_file()
+    return code != code.resolve() or code.is_relative_to(location.parent if is_inside else location)
 
 
 def state_dict_origins(folder: Path) -> dict[str, dict[str, Any]]:

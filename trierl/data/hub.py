@@ -1,27 +1,24 @@
 """Rows from the `datasets` library, named as hf:NAME[:CONFIG][@SPLIT]."""
 
-import json
-from importlib.util import find_spec
 from pathlib import Path
 
 from trierl.core.errors import UserError, summarize, warn
-from trierl.data.files import Columns, Row
+from trierl.core.extras import require
+from trierl.data.files import Columns, Row, plain_rows
 
 HUB_PREFIX = "hf:"
 
 
 def read_dataset(data: str, columns: Columns) -> tuple[list[Row], str]:
     """The rows of one split (train unless named), and `data` as it opens from any folder."""
-    if not find_spec("datasets"):
-        raise UserError(f"--data {data} needs a package: pip install datasets")
+    require("datasets", f"--data {data}")
     from datasets import load_dataset
 
     location, _, split = data.removeprefix(HUB_PREFIX).partition("@")
     name, _, config = location.partition(":")
     try:
         dataset = load_dataset(name, config or None, split=split or "train")
-        # Through JSON, as rows are hashed and logged: dates and the like become text.
-        items = json.loads(json.dumps(dataset.to_list(), default=str))
+        items = plain_rows(dataset.to_list())
     except Exception as error:  # the hub client and each file format raise their own types
         raise UserError(f"--data {data}: could not be loaded ({summarize(error)})") from error
     rows = []

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trierl.core.errors import UserError, note, warn
@@ -22,6 +22,9 @@ class Splits:
     test: list[Row]
     source: str  # the file, as --data takes it from any folder
     hash: str  # of the rows in each split, however the file was saved
+    as_read: list[Row] = field(
+        default_factory=list, compare=False
+    )  # every row, in the file's order
 
     @property
     def all(self) -> list[Row]:
@@ -48,7 +51,8 @@ def load_splits(
     task: Task, data: str | Path | None = None, split_seed: int = 0, *, quiet: bool = False
 ) -> Splits:
     """Read `data`, or the task's own rows. Those that are not already split go 80/10/10."""
-    data = data or next((path for path in task.default_data if Path(path).is_file()), GENERATED)
+    defaults = (x for x in task.default_data if str(x).startswith(HUB_PREFIX) or Path(x).is_file())
+    data = data or next(defaults, GENERATED)
     content, source = _read(task, str(data), split_seed)
     parts = content if isinstance(content, dict) else {"": content}
     kept = {name: list(filter(task.keeps, rows)) for name, rows in parts.items()}
@@ -65,7 +69,14 @@ def load_splits(
         sizes += f"; {passed - used:,} repeated rows left out" if passed > used else ""
         note(f"data: {data_path(data) if source.startswith(BUNDLED_PREFIX) else data} ({sizes})")
     digest = hashlib.sha256(json.dumps(splits, sort_keys=True).encode()).hexdigest()
-    return Splits(splits["train"], splits["dev"], splits["test"], source, digest)
+    return Splits(
+        splits["train"],
+        splits["dev"],
+        splits["test"],
+        source,
+        digest,
+        [row for rows in parts.values() for row in rows],
+    )
 
 
 def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str, list[Row]], str]:

@@ -1,10 +1,8 @@
 """A task: how a row becomes a prompt, and how a completion is rewarded."""
 
-import math
-import numbers
 import runpy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,13 @@ import torch
 from torch import Tensor
 
 from trierl.core.batch import Sample
+from trierl.core.chat import Chat, Message, read_messages
 from trierl.core.errors import UserError, summarize
 from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.files import Columns, Row
+from trierl.data.rewards import RewardSet
+from trierl.data.scores import Scores, call, fault, finite_reward
+from trierl.data.shapes import Shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +26,7 @@ class Task:
 
     source: str  # the script's __file__
     fields: tuple[str, ...]  # the columns that every row must have
-    prompt: Callable[[Row], str]
+    prompt: Callable[[Row], str | list[Message]]  # exact text, or messages for the chat template
     reward: Callable[[Row, str], float]
     # The answer that SFT trains on, or a list of all the right answers, of which it draws one.
     solution: Callable[[Row], str | list[str]] | None = None
@@ -35,13 +37,15 @@ class Task:
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # other names of a field
     parse: Callable[[Row], Row] | None = None  # tidies a row as read, or raises ValueError
     keep: Callable[[Row], bool] | None = None  # data rows that fail this are counted and left out
-    generate: Callable[[int], dict[str, list[Row]]] | None = None  # default splits, from a seed
+    # The default rows, or their train, dev and test lists, from the split's seed.
+    generate: Callable[[int], list[Row] | dict[str, list[Row]]] | None = None
     variants: Callable[[Row], list[Row]] | None = None  # every way to put the row's question
     vocabulary: Sequence[str] = ()  # strings that a preset reads as one token
     open_ended: bool = False  # completions are meant to run to the length limit
     sft_defaults: Mapping[str, Any] = field(default_factory=dict)  # for sft_train.py's flags
     options: Mapping[str, Any] = field(default_factory=dict)  # saved with the model, as JSON
     with_options: "Callable[..., Task] | None" = None  # builds this task from `options`
+    shape: Shape | None = None  # finds the prompt and answer, in place of fixed `fields`
 
     @property
     def name(self) -> str:
@@ -51,16 +55,29 @@ class Task:
 
     @property
     def columns(self) -> Columns:
+        if self.shape:
+            return Columns((), parse=self.shape.check, is_header=self.shape.is_header)
         return Columns(self.fields, aliases=self.aliases, parse=self.parse)
 
     def prompts(self, rows: Sequence[Row]) -> list[str]:
-        return [_checked_text(self.prompt, row, _call(self.prompt, row)) for row in rows]
+        return [self._prompt_of(row) for row in rows]
+
+    def _prompt_of(self, row: Row) -> str:
+        prompt = call(self.prompt, row)
+        try:
+            return (
+                Chat(read_messages(prompt))
+                if isinstance(prompt, list)
+                else _checked_text(self.prompt, row, prompt)
+            )
+        except ValueError as error:
+            raise fault(self.prompt, row, f"returned no usable prompt: {error}") from error
 
     def right_answers(self, row: Row) -> list[str]:
         """Empty when the row, or the whole task, has no solution."""
         if self.solution is None:
             return []
-        found = _call(self.solution, row)
+        found = call(self.solution, row)
         answers = found if isinstance(found, list) else [found]
         return [_checked_text(self.solution, row, answer) for answer in answers]
 
@@ -71,51 +88,52 @@ class Task:
         chosen = []
         for row in rows:
             if not (answers := self.right_answers(row)):
-                raise _fault(self.solution, row, "found no answer to train on; remove the row")
+                raise fault(
+                    self.solution, row, "found no answer to train on; mend or remove the row"
+                )
             chosen.append(answers[rng.integers(len(answers)) if rng else 0])
         return chosen
 
     def variants_of(self, row: Row) -> list[Row]:
         if self.variants is None:
             return [row]
-        if not isinstance(variants := _call(self.variants, row), list) or not variants:
-            raise _fault(self.variants, row, f"returned {variants!r:.60}, not a list of rows")
+        if not isinstance(variants := call(self.variants, row), list) or not variants:
+            raise fault(self.variants, row, f"returned {variants!r:.60}, not a list of rows")
         return variants
 
+    def draw_variants(self, rows: Sequence[Row], rng: np.random.Generator) -> list[Row]:
+        return [ways[rng.integers(len(ways))] for ways in map(self.variants_of, rows)]
+
     def keeps(self, row: Row) -> bool:
-        return self.keep is None or bool(_call(self.keep, row))
+        return self.keep is None or bool(call(self.keep, row))
 
     def score(self, rows: Sequence[Row], completions: Sequence[Sample | str]) -> Tensor:
         """[rows, completions per row] float64 rewards. A row's completions are adjacent."""
-        per_row = len(completions) // len(rows)
-        rewards = []
-        for index, completion in enumerate(completions):
-            row = rows[index // per_row]
-            text = completion if isinstance(completion, str) else completion.text
-            reward = _call(self.reward, row, text)
-            if hasattr(reward, "item") and getattr(reward, "ndim", None) == 0:
-                reward = reward.item()  # a numpy or torch scalar
-            if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
-                raise _fault(self.reward, row, f"returned {reward!r:.60}, not a finite number")
-            rewards.append(float(reward))
-        return torch.tensor(rewards, dtype=torch.float64).view(len(rows), per_row)
+        rewards = self.assess(rows, completions).rewards
+        for index in rewards.isnan().any(dim=1).nonzero()[:1, 0].tolist():
+            raise UserError(
+                f"on the row {rows[index]!r:.200}, every reward is None; only grpo_custom.py can skip those"
+            )
+        return rewards
 
-
-def _fault(function: Callable[..., Any], row: Row, problem: str) -> UserError:
-    name = getattr(function, "__name__", repr(function))
-    return UserError(f"on the row {row!r:.200}, the task's function `{name}` {problem}")
-
-
-def _call(function: Callable[..., Any], row: Row, *arguments: str) -> Any:
-    try:
-        return function(row, *arguments)
-    except Exception as error:
-        raise _fault(function, row, f"raised {summarize(error)}") from error
+    def assess(self, rows: Sequence[Row], completions: Sequence[Sample | str]) -> Scores:
+        """`score`, with verdicts and what the rewards logged, and NaN where they all gave None."""
+        own_rows = [row for row in rows for _ in range(len(completions) // len(rows))]
+        if isinstance(self.reward, RewardSet):
+            flat = self.reward.assess(own_rows, completions, self.correct_reward)
+        else:
+            texts = (c if isinstance(c, str) else c.text for c in completions)
+            pairs = zip(own_rows, texts, strict=True)
+            paid = [finite_reward(self.reward, row, call(self.reward, row, x)) for row, x in pairs]
+            rewards = torch.tensor(paid, dtype=torch.float64)
+            flat = Scores(rewards, rewards >= self.correct_reward)
+        shape = len(rows), -1
+        return replace(flat, rewards=flat.rewards.view(shape), correct=flat.correct.view(shape))
 
 
 def _checked_text(function: Callable[..., Any], row: Row, text: Any) -> str:
     if not isinstance(text, str) or not text:
-        raise _fault(function, row, f"returned {text!r:.60}, where it must return some text")
+        raise fault(function, row, f"returned {text!r:.60}, where it must return some text")
     return text
 
 

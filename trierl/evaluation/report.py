@@ -6,7 +6,7 @@ from typing import Any
 from trierl.evaluation.scoring import Item
 
 
-def _cells(summary: dict[str, Any]) -> dict[str, str]:
+def table_cells(summary: dict[str, Any]) -> dict[str, str]:
     low, high = summary["ci95"]
     cells = {
         "checkpoint": summary.get("checkpoint") or summary["completions"],
@@ -29,7 +29,7 @@ def _cells(summary: dict[str, Any]) -> dict[str, str]:
 
 
 def format_table(summaries: Sequence[dict[str, Any]]) -> str:
-    rows = [_cells(summary) for summary in summaries]
+    rows = [table_cells(summary) for summary in summaries]
     header = list(rows[-1])
     lines = [header, *([row.get(column, "") for column in header] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -56,12 +56,14 @@ def format_examples(name: str, items: Sequence[Item], limit: int) -> str:
 
 
 def format_answer(name: str, item: Item) -> str:
-    verdict = "correct" if item.correct else "wrong"
+    verdict = "none, with no answer to check against"
+    if item.reward is not None:
+        verdict = f"{'correct' if item.correct else 'wrong'} (reward {item.reward:g})"
     lines = [
         name,
         f"  prompt:  {item.prompt!r}",
         f"  answer:  {item.completion!r}",
-        f"  verdict: {verdict} (reward {item.reward:g})",
+        f"  verdict: {verdict}",
     ]
     if item.solution is not None and not item.correct:
         lines.append(f"  a right answer: {item.solution!r}")

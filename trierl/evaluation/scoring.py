@@ -1,5 +1,6 @@
 """Scoring a policy, or text made elsewhere, on a task's rows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, cycle, islice
@@ -23,7 +24,7 @@ class Item:
     prompt: str
     solution: str | None
     completion: str
-    reward: float
+    reward: float | None  # None where the reward did not apply
     correct: bool
     truncated: bool = False
     sampled: list[str] = field(default_factory=list)
@@ -32,14 +33,16 @@ class Item:
     kl: float | None = None  # from a reference, in nats per sampled completion
 
 
-def score_completions(task: Task, rows: Sequence[Row], completions: Sequence[str]) -> list[Item]:
-    rewards = task.score(rows, completions)[:, 0].tolist()
+def score_completions(
+    task: Task, rows: Sequence[Row], completions: Sequence[Sample | str]
+) -> list[Item]:
+    scores = task.assess(rows, completions)
+    texts = [c if isinstance(c, str) else c.text for c in completions]
+    rewards = [None if math.isnan(x) else x for x in scores.rewards[:, 0].tolist()]
+    verdicts = scores.correct[:, 0].tolist()
     solutions = [next(iter(task.right_answers(row)), None) for row in rows]
-    columns = zip(rows, task.prompts(rows), solutions, completions, rewards, strict=True)
-    return [
-        Item(row, prompt, solution, completion, reward, reward >= task.correct_reward)
-        for row, prompt, solution, completion, reward in columns
-    ]
+    prompts = map(str, task.prompts(rows))
+    return list(map(Item, rows, prompts, solutions, texts, rewards, verdicts))
 
 
 def score_policy(
@@ -59,10 +62,10 @@ def score_policy(
         return sample(policy, task.prompts(asked), max_new_tokens=max_new_tokens, **how)
 
     def are_correct(asked: Sequence[Row], answers: list[Sample]) -> list[bool]:
-        return (task.score(asked, answers)[:, 0] >= task.correct_reward).tolist()
+        return task.assess(asked, answers).correct[:, 0].tolist()
 
     greedy = complete(rows, greedy=True, progress="greedy")
-    items = score_completions(task, rows, [answer.text for answer in greedy])
+    items = score_completions(task, rows, greedy)
     for item, answer in zip(items, greedy, strict=True):
         item.truncated = answer.stop_reason == "length"
     variants = [task.variants_of(row) for row in rows]
@@ -88,11 +91,12 @@ def summarize_items(
 ) -> dict[str, Any]:
     """The figures of one table line. `baseline` is another model's items on the same rows."""
     accuracy = fmean(item.correct for item in items)
+    rewards = [item.reward for item in items if item.reward is not None]
     summary: dict[str, Any] = {
         "n": len(items),
         "accuracy": accuracy,
         "ci95": wilson_interval(accuracy, len(items)),
-        "reward": fmean(item.reward for item in items),
+        "reward": fmean(rewards) if rewards else None,
         "truncated_share": fmean(item.truncated for item in items),
     }
     if shares := [item.variant_accuracy for item in items if item.variant_accuracy is not None]:

@@ -2,14 +2,14 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trierl.core.errors import UserError, note, warn
-from trierl.core.run_folder import RUN_FILE, Origin, locate_model
+from trierl.core.run_folder import Origin, may_have_come_with
 from trierl.data.files import Row, read_rows
 from trierl.data.splits import data_path, leak_keys, load_splits
 from trierl.data.tasks import Task, bundled_tasks, load_task
@@ -30,47 +30,12 @@ def choose_task(requested: str | None, origins: Mapping[str, Origin], fallback: 
     if name is None:
         note(f"task: {fallback} (no --task was given or recorded)")
     elif name not in bundled_tasks():
-        path = Path(name)
-        came_with_model = any(path.is_relative_to(_download_root(source)) for source in origins)
-        if path != path.resolve() or came_with_model:
+        if any(may_have_come_with(Path(name), source) for source in origins):
             raise UserError(
                 f"the checkpoint names the task file {name!r}, which may have come with it: read "
                 "that file, and pass it as --task to run it"
             )
     return load_task(name or fallback)
-
-
-def apply_options(task: Task, given: Sequence[str], origins: Mapping[str, Origin]) -> Task:
-    """The task with the options of each NAME=VALUE in `given`, else those that were recorded."""
-    options = {}
-    for name, is_pair, text in (pair.partition("=") for pair in given):
-        if not is_pair or name not in task.options:
-            known = ", ".join(task.options) or "none"
-            raise UserError(f"--task_option {name}: expected NAME=VALUE; the task's names: {known}")
-        try:
-            options[name] = text if isinstance(task.options[name], str) else json.loads(text)
-        except ValueError:
-            options[name] = None
-    recorded = [o.task_options for o in origins.values() if o.task == task.name and o.task_options]
-    for name, default in task.options.items():
-        values = [options[name]] if name in options else [r[name] for r in recorded if name in r]
-        options[name] = value = values[0] if values else default
-        if any(other != value for other in values):
-            raise UserError(
-                f"the checkpoints were trained with {name} {' and '.join(map(repr, values))}: "
-                f"choose one with --task_option {name}=VALUE"
-            )
-        kind = int | float if isinstance(default, float) else type(default)
-        if default is not None and not isinstance(value, kind):
-            raise UserError(f"--task_option {name}: expected a value like {default!r}")
-    return task.with_options(**options) if task.with_options else task
-
-
-def _download_root(source: str) -> Path:
-    """The run folder around a model, or else the model's own folder."""
-    location = Path(locate_model(source)).resolve()
-    is_inside = location.is_file() or (location.parent / RUN_FILE).is_file()
-    return location.parent if is_inside else location
 
 
 def choose_rows(args: Namespace, task: Task, origins: Mapping[str, Origin]) -> list[Row]:
@@ -99,10 +64,20 @@ def _warn_if_trained_on(name: str, origin: Origin, task: Task, rows: list[Row]) 
 
 
 def read_completions(path: str, task: Task) -> tuple[list[Row], list[str]]:
-    rows = read_rows(data_path(path), replace(task.columns, verbatim=("completion",)))
+    columns = task.columns
+
+    def parse(row: Row) -> Row:  # so that `completion` is neither tidied nor taken for the answer
+        fields = {key: value for key, value in row.items() if key != "completion"}
+        return {
+            **(columns.parse(fields) if columns.parse else fields),
+            "completion": row["completion"],
+        }
+
+    rows = read_rows(data_path(path), replace(columns, verbatim=("completion",), parse=parse))
     if isinstance(rows, dict):
         raise UserError(f"{path}: --completions takes a list of rows, not splits")
-    return rows, [row["completion"] for row in rows]
+    completions = [row.pop("completion") if task.shape else row["completion"] for row in rows]
+    return rows, completions
 
 
 def read_question(text: str, task: Task) -> Row:
@@ -114,4 +89,6 @@ def read_question(text: str, task: Task) -> Row:
     if isinstance(item, str) and len(task.fields) > 1:
         example = json.dumps(dict.fromkeys(task.fields, "..."))
         raise UserError(f"--ask: the task has several fields, so give JSON such as '{example}'")
-    return task.columns.row("--ask", item)
+    # A question needs no answer: it then gets no verdict.
+    columns = replace(task.columns, parse=task.shape.parse) if task.shape else task.columns
+    return columns.row("--ask", item)

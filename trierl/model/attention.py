@@ -5,6 +5,8 @@ tree, and it learns that from the `Layout` passed through the model's keyword ar
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -162,22 +164,27 @@ def trie_attention(
 AttentionInterface.register("trie", trie_attention)
 
 
+@contextmanager
+def attention_named(model: PreTrainedModel, name: str) -> Iterator[None]:
+    before, model.config._attn_implementation = model.config._attn_implementation, name
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = before
+
+
 def run_nodes(
     model: PreTrainedModel, tokens: Indices, positions: Indices, layout: Layout
 ) -> Tensor:
     """The last hidden state of each node, [nodes, hidden]. Outside this call the model is stock."""
     device = layout.visible.device
-    stock_attention = model.config._attn_implementation
-    model.config._attn_implementation = "trie"
-    try:
+    with attention_named(model, "trie"):
         output = model.base_model(
             input_ids=torch.as_tensor(tokens, device=device)[None],
             position_ids=torch.as_tensor(positions, device=device)[None],
             use_cache=False,
             trie_layout=layout,
         )
-    finally:
-        model.config._attn_implementation = stock_attention
     if layout.cache is not None:
         layout.cache.length += len(tokens)
     return output.last_hidden_state[0]

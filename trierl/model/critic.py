@@ -1,6 +1,6 @@
 """The critic: the value of the text that comes before each completion token."""
 
-import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,14 +24,24 @@ class Critic(nn.Module):
         self.mode = mode
         self._backbone = policy
         if mode == "separate":
-            self._backbone = copy.copy(policy)
-            self._backbone.model = copy.deepcopy(policy.model)
+            self._backbone = policy.trainable_copy()
             self.body = self._backbone.model.base_model
         if mode != "off":
             # From zero: random values would be noise in the first advantages.
             width = policy.model.get_output_embeddings().weight.shape[1]
             self.weight = nn.Parameter(torch.zeros(width, device=policy.device))
             self.bias = nn.Parameter(torch.zeros((), device=policy.device))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Without the base weights that a LoRA critic shares with the policy."""
+        frozen = {name for name, weight in self.named_parameters() if not weight.requires_grad}
+        return {k: v for k, v in super().state_dict(*args, **kwargs).items() if k not in frozen}
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        frozen = {
+            name: weight for name, weight in self.named_parameters() if not weight.requires_grad
+        }
+        return super().load_state_dict({**frozen, **state_dict}, *args, **kwargs)
 
     def forward(self, batch: Batch, policy_hidden: Tensor | None = None) -> Tensor:
         """[T] fp32 values. `policy_hidden`, from `Policy.outputs`, saves a shared critic's pass."""

@@ -17,6 +17,7 @@ from transformers import (
 
 from trierl.core.errors import UserError, summarize
 from trierl.core.run_folder import locate_model
+from trierl.model import lora
 from trierl.model.policy import Policy
 from trierl.model.presets import PRESETS, build_preset
 
@@ -94,6 +95,13 @@ def _load_pretrained(
     if name in PRESETS and not Path(name).is_dir():
         return build_preset(name, vocabulary)
     location = locate_model(name)
+    if base := lora.adapter_base(Path(location)):
+        model, tokenizer = _load_pretrained(base, vocabulary)
+        if (Path(location) / "tokenizer_config.json").is_file():  # it may have added tokens
+            tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        if len(tokenizer) > model.config.get_text_config().vocab_size:
+            model.resize_token_embeddings(len(tokenizer))
+        return lora.merge_adapter(model, Path(location)), tokenizer
     try:
         config = AutoConfig.from_pretrained(location, trust_remote_code=False)
         # Fused attention has no softcap: some versions raise, and others silently drop it.

@@ -46,9 +46,9 @@ class Optimizer:
             if critic.mode == "shared":
                 self._clipped_together = [self.weights + head]
             else:
-                groups.append(list(critic.body.parameters()))
+                groups.append([w for w in critic.body.parameters() if w.requires_grad])
                 self._lr_scales.append(1.0)
-                self._clipped_together.append(list(critic.parameters()))
+                self._clipped_together.append(head + groups[-1])
         self.adamw = torch.optim.AdamW([{"params": group} for group in groups], fused=True)
 
     @classmethod

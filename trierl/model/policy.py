@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,11 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from trierl.core.batch import Batch, Sample, build_batch
 from trierl.core.errors import UserError, warn
 from trierl.core.trie import Tokens, Trie, cut_by_budget
+from trierl.model import lora
 from trierl.model.attention import node_logits, run_nodes, trie_layout
 from trierl.model.exactness import why_trie_is_inexact
+from trierl.model.recompute import recomputing
+from trierl.model.templates import end_of_turn, is_templated, render
 
 LOGITS_PER_CHUNK = 2**25  # 128 MB in fp32
 # Not cuDNN's, which spends tens of milliseconds planning each new shape, and ours seldom repeat.
@@ -41,6 +45,7 @@ class Policy:
         token_budget: int | None = None,
         temperature: float = 1.0,
         bf16: bool = False,
+        gradient_checkpointing: bool = False,
     ) -> None:
         self.model = model.eval()  # with dropout on, the first ratio would not be 1
         self.tokenizer = tokenizer
@@ -48,6 +53,7 @@ class Policy:
         self.token_budget = token_budget or (4096 if self.device.type == "cuda" else 1024)
         self.temperature = temperature
         self.bf16 = bf16
+        self.gradient_checkpointing = gradient_checkpointing
         self.version = 0  # optimizer updates so far
         self.stop_ids = _stop_ids(model, tokenizer)
         # A checkpoint's own top-k, penalties and so on must not decide how we sample.
@@ -72,40 +78,66 @@ class Policy:
         return getattr(config, "max_position_embeddings", None)
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        """Token ids with no special tokens added: a prompt spells out the ones it wants."""
-        encoded = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)
+        """Token ids with no special tokens added: a prompt or its chat template spells them out."""
+        rendered = [render(self.tokenizer, text) for text in texts]
+        encoded = self.tokenizer(rendered, add_special_tokens=False, verbose=False)
         return [tuple(ids) for ids in encoded["input_ids"]]
 
     def written_samples(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Sample]:
-        """Samples for supervised training: each answer, and then the end-of-text token."""
-        encoded = zip(self.encode(prompts), self.encode(answers), answers, strict=True)
-        return [Sample(prompt, (*ids, self.stop_ids[0]), text) for prompt, ids, text in encoded]
+        """Samples for supervised training: each answer, and then the token that ends it."""
+        ends = [
+            self._end_of_turn if is_templated(self.tokenizer, p) else self.stop_ids[0]
+            for p in prompts
+        ]
+        encoded = zip(self.encode(prompts), self.encode(answers), ends, answers, strict=True)
+        return [Sample(prompt, (*ids, end), text) for prompt, ids, end, text in encoded]
+
+    @cached_property
+    def _end_of_turn(self) -> int:
+        return end_of_turn(self.tokenizer, self.stop_ids)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """The precision and the attention kernels of every forward pass."""
-        with self.autocast(), sdpa_kernel(ATTENTION_KERNELS):
+        """The precision, attention kernels and gradient checkpointing of every forward pass."""
+        kernels = partial(sdpa_kernel, ATTENTION_KERNELS)
+        recomputes = self.gradient_checkpointing and torch.is_grad_enabled()
+        with (
+            self.autocast(),
+            kernels(),
+            recomputing(self.model, kernels) if recomputes else nullcontext(),
+        ):
             yield
 
     def frozen_copy(self) -> "Policy":
         """A copy that is never trained. Under bf16 it stores bf16 weights."""
-        frozen = copy.copy(self)
         # Only parameters are narrowed: rotary frequencies in bf16 would shift positions.
-        dtype = torch.bfloat16 if self.bf16 else None
-        weights: dict[int, Any] = {
-            id(weight): torch.nn.Parameter(weight.detach().to(dtype=dtype, copy=True), False)
-            for weight in self.model.parameters()
-        }
-        frozen.model = copy.deepcopy(self.model, weights)
+        frozen = self._copy(torch.bfloat16 if self.bf16 else None, trainable=False)
+        frozen.gradient_checkpointing = False
         return frozen
+
+    def trainable_copy(self) -> "Policy":
+        return self._copy(None, trainable=True)
+
+    def _copy(self, dtype: torch.dtype | None, trainable: bool) -> "Policy":
+        """With LoRA only the adapters are copied: the base weights never change, so are shared."""
+        weights: dict[int, Any] = {
+            id(weight): weight
+            if lora.has_lora(self.model) and not lora.is_adapter_weight(name)
+            else torch.nn.Parameter(weight.detach().to(dtype=dtype, copy=True), trainable)
+            for name, weight in self.model.named_parameters()
+        }
+        other = copy.copy(self)
+        other.model = copy.deepcopy(self.model, weights)
+        return other
 
     @torch.no_grad()
     def copy_from(self, source: "Policy") -> None:
         for mine, theirs in zip(self.model.parameters(), source.model.parameters(), strict=True):
-            mine.copy_(theirs)
+            if mine is not theirs:
+                mine.copy_(theirs)
         self.version = source.version
 
     def pack(self, samples: Sequence[Sample], keep: Tensor | None = None) -> list[Batch]:

@@ -60,12 +60,14 @@ def sample(
     step: int = 0,
     progress: str | None = None,
     top_k: int = 0,
+    first_index: int = 0,
 ) -> list[Sample]:
     """Complete each prompt `samples_per_prompt` times; a prompt's samples are adjacent.
 
     Tokens come from the softmax at the policy's temperature: over the `top_k` likeliest, or with
     0 over all. A sample's random numbers depend on (seed, step, its index) alone, so packing and
-    the token budget do not change it. `progress` labels a progress bar.
+    the token budget do not change it. Indices count from `first_index`, for a step that samples
+    more than once. `progress` labels a progress bar.
     """
     if top_k >= policy.model.config.get_text_config().vocab_size:
         top_k = 0
@@ -76,7 +78,7 @@ def sample(
     decode = decode_on_trie if policy.uses_trie else decode_padded
     samples: dict[int, Sample] = {}
     for wave in tqdm(waves, desc=progress, leave=False, disable=None) if progress else waves:
-        streams = (generator(seed, "sample", step, index) for index in wave)
+        streams = (generator(seed, "sample", step, first_index + index) for index in wave)
         uniforms = None if greedy else np.stack([s.random(max_new_tokens, "f4") for s in streams])
         draws = Draws(policy, (len(wave), max_new_tokens), uniforms, top_k)
         with policy.computing():

@@ -20,6 +20,7 @@ from trierl.core.run_folder import (
     Origin,
     state_dict_origins,
 )
+from trierl.model import lora
 from trierl.model.policy import Policy
 
 
@@ -47,7 +48,7 @@ def atomic(path: Path) -> Iterator[Path]:
     partial, previous = _aside(path, "partial"), _aside(path, "previous")
     try:
         yield partial
-        for file in partial.iterdir() if partial.is_dir() else [partial]:
+        for file in partial.rglob("*") if partial.is_dir() else [partial]:
             if file.is_file():
                 with file.open("rb+") as written:
                     os.fsync(written.fileno())
@@ -85,7 +86,9 @@ def save_model(
 ) -> None:
     """A folder that stock transformers loads. `state` is the rest of what a resume needs."""
     with atomic(folder) as partial:
-        policy.model.save_pretrained(partial)
+        policy.model.save_pretrained(partial, state_dict=lora.merged_weights(policy.model))
+        if lora.has_lora(policy.model):
+            lora.save_adapter(policy.model, partial / "adapter")
         policy.tokenizer.save_pretrained(partial)
         write_record(partial / ORIGIN_FILE, asdict(origin))
         if state is not None:
@@ -94,7 +97,7 @@ def save_model(
 
 def save_state_dict(path: Path, policy: Policy, origin: Origin, info: dict[str, Any]) -> None:
     """The raw .pt format. Beside it go `info`, and the origin of each such file in the folder."""
-    weights = policy.model.state_dict()
+    weights = lora.merged_weights(policy.model)
     # Moved once per storage, so that tied weights stay one tensor in the file.
     on_cpu = {weight.data_ptr(): weight.cpu() for weight in weights.values()}
     with atomic(path) as partial, partial.open("wb") as file:

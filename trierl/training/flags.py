@@ -51,6 +51,8 @@ class Parser(ArgumentParser):
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=_Help, allow_abbrev=False)
         self.checks: list[Callable[[Namespace], None]] = []  # across flags, for `parse_training`
+        self.fixed: list[str] = []  # flags that a resume may not change
+        self.lora_learning_rate: float | None = None
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")
@@ -95,6 +97,46 @@ def add_data(parser: ArgumentParser) -> None:
         help="seed of the train, dev and test split (default: the checkpoint's, else 0)")
     add("--max_new_tokens", type=at_least(1),
         help="completion limit (default: the task's, raised to fit its longest solution)")
+
+
+def add_task(parser: ArgumentParser) -> None:
+    parser.add_argument("--task", help="a bundled task or FILE.py (default: this script's own)")
+
+
+def add_custom_task(parser: ArgumentParser) -> None:
+    about = "What is not given is as it was for the checkpoint, if there is one."
+    add = parser.add_argument_group("your own data and reward (the task `custom`)", about).add_argument
+    add("--prompt_column", help="column of the prompt (default: recognised by name)")
+    add("--answer_column", help="column of the answer, or a.b inside one (default: recognised)")
+    add("--prompt_template",
+        help="the prompt, with columns in braces, as in 'Translate {text}' (default: none)")
+    add("--system_prompt", help="system message for every row (default: the row's own, if any)")
+    add("--chat_template", choices=["auto", "none"],
+        help="auto uses the model's, if it has one (default: auto)")
+    add("--reward", nargs="+", action="extend",
+        help="exact, number, contains, regex, regex:PATTERN or FILE.py:FUNCTION; several are "
+             "summed, and the first says what is correct (default: exact)")
+    add("--reward_weights", nargs="+", type=number, help="one for each reward (default: all 1)")
+    add("--reward_input", choices=["auto", "text", "chat"],
+        help="whether a TRL-style function gets strings or messages; auto is messages when the "
+             "data or --system_prompt has them (default: auto)")
+    add("--correct_reward", type=number,
+        help="what the first reward pays for a correct answer (default: 1)")
+
+
+def add_memory(parser: Parser, *, lora_learning_rate: float | None = None) -> None:
+    """`lora_learning_rate` is the default of --learning_rate under LoRA."""
+    add = parser.add_argument_group("LoRA and memory").add_argument
+    rate = f"; --learning_rate then defaults to {lora_learning_rate}" if lora_learning_rate else ""
+    add("--lora_rank", type=at_least(0), default=0,
+        help=f"train adapters of this rank; 0 trains every weight{rate}")
+    add("--lora_alpha", type=positive, help="LoRA's scale, times the rank (default: twice the rank)")
+    add("--lora_targets", nargs="+", default=[],
+        help="names of the layers to adapt (default: every linear layer but the output)")
+    add("--gradient_checkpointing", action=argparse.BooleanOptionalAction, default=False,
+        help="keep no activations, and run each layer again in the backward pass")
+    parser.fixed += ["lora_rank", "lora_alpha", "lora_targets"]
+    parser.lora_learning_rate = lora_learning_rate
 
 
 def add_sampling(

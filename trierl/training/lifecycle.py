@@ -19,7 +19,10 @@ LOG_FILES = ("metrics.jsonl", "samples.jsonl")
 
 def _run_contents(run_dir: Path) -> list[Path]:
     """What a run has put in this folder. Anything else there is the user's, and is left alone."""
-    named = [run_dir / name for name in ("best", "final", "tensorboard", *LOG_FILES, RUN_FILE)]
+    named = [
+        run_dir / name
+        for name in ("best", "final", "tensorboard", "result.json", *LOG_FILES, RUN_FILE)
+    ]
     return list_checkpoints(run_dir) + [path for path in named if path.exists()]
 
 

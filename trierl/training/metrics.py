@@ -1,13 +1,16 @@
 """What one step measured, and the warnings that a few steps together give."""
 
+import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
+from trierl.core.algorithms import has_signal
 from trierl.core.batch import Sample
 from trierl.core.errors import warn
 
@@ -45,16 +48,50 @@ class StepMetrics:
         }
 
 
-def rollout_metrics(samples: Sequence[Sample], rewards: Tensor) -> dict[str, float]:
-    tokens = sum(len(sample.completion_ids) for sample in samples)
-    groups = rewards if rewards.shape[1] > 1 else rewards.T  # lone samples compete with the batch
-    return {
-        "reward": rewards.mean().item(),
+def rollout_metrics(
+    samples: Sequence[Sample], rewards: Tensor, correct: Tensor | None = None
+) -> dict[str, float]:
+    tokens, size = sum(len(sample.completion_ids) for sample in samples), rewards.shape[1]
+    size = size if size > 1 else len(samples)  # lone samples compete with the whole batch
+    texts = [
+        {s.completion_ids for s in samples[i : i + size]} for i in range(0, len(samples), size)
+    ]
+    metrics = {
+        "reward": rewards.nanmean().item(),
+        "accuracy": math.nan if correct is None else correct.double().mean().item(),
         "entropy": sum(sample.entropy for sample in samples) / tokens,
         "completion_length": tokens / len(samples),
         "truncated_share": sum(sample.stop_reason == "length" for sample in samples) / len(samples),
-        "no_signal_share": (groups == groups[:, :1]).all(dim=1).double().mean().item(),
+        "no_signal_share": (~has_signal(rewards.reshape(-1, size))).double().mean().item(),
+        "identical_share": fmean(len(distinct) == 1 for distinct in texts),
     }
+    return {name: value for name, value in metrics.items() if not math.isnan(value)}
+
+
+def stall_reasons(rollout: Mapping[str, float], open_ended: bool) -> list[str]:
+    """Why steps with these mean metrics have little to learn from, a sentence for each reason."""
+    reasons = []
+    if rollout["truncated_share"] >= 0.9 and not open_ended:
+        reasons.append(
+            "nearly all samples hit the length limit: raise --max_new_tokens, or do more SFT"
+        )
+    if rollout["no_signal_share"] >= 0.97:
+        if rollout["accuracy"] >= 0.95:
+            cause = "samples are all right already, so give harder --data, or stop"
+        elif rollout["identical_share"] >= 0.9:
+            cause = (
+                "the model has collapsed to one answer a prompt, so raise --temperature, or start "
+                "again with a lower --learning_rate"
+            )
+        elif rollout["accuracy"] <= 0.05:
+            cause = (
+                "samples are all wrong, so do more SFT (sft_train.py), loosen the reward, or raise "
+                "--num_samples_per_prompt"
+            )
+        else:
+            cause = "each prompt is always right or always wrong, so raise --temperature"
+        reasons.append(f"rewards are equal within every group, and nothing is learned: {cause}")
+    return reasons
 
 
 class StallWatch:
@@ -67,23 +104,11 @@ class StallWatch:
         self._said: set[str] = set()
 
     def observe(self, rollout: dict[str, float]) -> None:
-        self._recent.append(rollout)
-        if len(self._recent) != self._recent.maxlen:
-            return
-        mean = {name: sum(r[name] for r in self._recent) / len(self._recent) for name in rollout}
-        if mean["truncated_share"] >= 0.9 and not self._open_ended:
-            self._say(
-                "nearly all samples hit the length limit: raise --max_new_tokens, or do more SFT"
-            )
-        if mean["no_signal_share"] == 1:
-            advice = (
-                "every sample is already right, so use harder data"
-                if mean["reward"] >= self._correct_reward
-                else "do more SFT on this data, check the reward, or raise --temperature"
-            )
-            self._say(f"rewards are equal within every group, so nothing is learned: {advice}")
-
-    def _say(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            warn(message)
+        is_right = rollout.get("reward", -math.inf) >= self._correct_reward
+        self._recent.append({"accuracy": is_right, "identical_share": 0, **rollout, "reward": 0})
+        if len(self._recent) == self._recent.maxlen:
+            mean = {name: fmean(r[name] for r in self._recent) for name in self._recent[-1]}
+            for reason in stall_reasons(mean, self._open_ended):
+                if reason not in self._said:
+                    self._said.add(reason)
+                    warn(reason)

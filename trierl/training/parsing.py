@@ -35,11 +35,9 @@ def parse_training(
     if args.resume:
         saved = _saved_flags(output_dir, set(vars(args)))
         args = parser.parse_args(argv, Namespace(**{**saved, "overwrite": False}))
-        for flag in fixed:
-            if flag in saved and saved[flag] != getattr(args, flag):
-                raise UserError(
-                    f"--resume: {output_dir} has --{flag} {saved[flag]}, which cannot change"
-                )
+        for flag in [*fixed, *getattr(parser, "fixed", ())]:
+            if (old := saved.get(flag, parser.get_default(flag))) != getattr(args, flag):
+                raise UserError(f"--resume: {output_dir} has --{flag} {old}, which cannot change")
     elif getattr(args, "sft_model_path", None):
         args.model_name = _base_model(args.sft_model_path, given["model_name"], args.model_name)
         _inherit(args, [flag for flag in task_options if given[flag] is None])
@@ -48,6 +46,9 @@ def parse_training(
             "nothing to start from: pass --sft_model_path (sft_train.py makes one), or "
             "--model_name to train a model that has had no SFT"
         )
+    lora_rate = getattr(parser, "lora_learning_rate", None)
+    if lora_rate and args.lora_rank and not (args.resume or given["learning_rate"]):
+        args.learning_rate = lora_rate  # adapters start at zero, and need a larger step
     if given.get("num_epochs") and not given.get("max_steps") and parser.get_default("max_steps"):
         args.max_steps = None  # what is given outranks a script's default
     is_default_tensorboard = vars(args).get("report_to") == "tensorboard" and not given["report_to"]

@@ -1,40 +1,63 @@
-"""The frozen model that KL is measured from."""
+"""The model that a run started from: the reference for KL, and the base of a LoRA adapter.
+
+A checkpoint holds its fingerprint, and not its weights.
+"""
 
 from argparse import Namespace
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from trierl.core.errors import UserError
 from trierl.data.tasks import Task
+from trierl.model import lora
 from trierl.model.policy import Policy
-from trierl.training.setup import policy_from_flags, starting_model
+from trierl.training.setup import load_start, starting_model
 
 
-class Reference:
-    """The run's starting model. A checkpoint holds its fingerprint, and not its weights."""
-
-    def __init__(self, args: Namespace, task: Task, policy: Policy) -> None:
-        """`policy` is as `prepare` returned it, which on a resume is no longer the start."""
+class _Fingerprinted:
+    def __init__(self, args: Namespace, policy: Policy) -> None:
         self._source = starting_model(args)
-        if args.resume:
-            try:
-                policy = policy_from_flags(args, task, self._source)
-            except UserError as error:
-                raise UserError(
-                    f"--resume needs the model that the run started from: {error}"
-                ) from error
-        self.policy = policy.frozen_copy()
-        weights = (weight.detach().cpu() for weight in policy.model.parameters())
+        named = policy.model.named_parameters()
+        weights = (
+            weight.detach().cpu() for name, weight in named if not lora.is_adapter_weight(name)
+        )
         self._norms = torch.stack([weight.norm(dtype=torch.float64) for weight in weights])
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Any]:
         return {"norms": self._norms}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = state["norms"]
         if saved.shape != self._norms.shape or not saved.allclose(self._norms, rtol=1e-7):
             raise UserError(
-                f"--resume: {self._source} is no longer the model that the run started from, which "
-                "KL is measured against: pass that model as --sft_model_path"
+                f"--resume: {self._source} is no longer the model that the run started from: pass "
+                "that model as --sft_model_path (in SFT, as --model_name)"
             )
+
+
+class Reference(_Fingerprinted):
+    """Its `policy` is the frozen model that KL is measured from."""
+
+    def __init__(self, args: Namespace, task: Task, policy: Policy) -> None:
+        """`policy` is as `prepare` returned it. On a resume only LoRA's is still the start."""
+        if args.resume and not lora.has_lora(policy.model):
+            policy = load_start(args, task)
+        super().__init__(args, policy)
+        self.policy = policy.frozen_copy()
+
+
+class AdapterState(_Fingerprinted):
+    """What resumes a LoRA run exactly: merged weights cannot be taken apart again."""
+
+    def __init__(self, args: Namespace, policy: Policy) -> None:
+        super().__init__(args, policy)
+        self._weights = lora.adapter_weights(policy.model)  # views of the live weights
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "weights": self._weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for name, weight in self._weights.items():
+            weight.copy_(state["weights"][name])

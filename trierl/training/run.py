@@ -16,15 +16,18 @@ from trierl.core.errors import UserError, note, warn
 from trierl.core.run_folder import Origin, list_checkpoints, read_origin
 from trierl.core.seeds import generator
 from trierl.data.files import Row
+from trierl.data.rewards import RewardSet
 from trierl.data.splits import Splits
 from trierl.data.tasks import Task
 from trierl.model.loading import read_tensors
+from trierl.model.lora import has_lora
 from trierl.model.optimizer import Optimizer, cosine_schedule
 from trierl.model.sampling import sample
 from trierl.training import checkpoints
 from trierl.training.lifecycle import LOG_FILES, describe_best, open_run
 from trierl.training.metrics import StepMetrics
 from trierl.training.order import full_rows_for_step, rows_for_step
+from trierl.training.reference import AdapterState
 from trierl.training.signals import deferred_stop
 from trierl.training.step_log import StepLog
 from trierl.training.trackers import Tracker, check_tracker
@@ -48,7 +51,9 @@ class Run(StepLog):
         An epoch's last batch may be short, unless `full_batches` fills it from the next epoch.
         """
         self._take_rows = full_rows_for_step if full_batches else rows_for_step
-        self._saved = saved or {}
+        self._saved = dict(saved or {})
+        if has_lora(optimizer.policy.model):
+            self._saved["adapter"] = AdapterState(args, optimizer.policy)
         self.args, self.splits = args, splits
         self.optimizer, self.policy = optimizer, optimizer.policy
         self.dir = Path(args.output_dir)
@@ -119,6 +124,7 @@ class Run(StepLog):
             while not self._is_finished():
                 step = self.step + 1
                 self.learning_rate = args.learning_rate * self._schedule(step)
+                self._tell_reward_the_step()
                 with self.timer("step"):
                     yield step, self._rows(step)
                 self._finish_step(step)
@@ -136,6 +142,16 @@ class Run(StepLog):
         checkpoints.save_model(self.dir / "final", self.policy, self._origin())
         note(f"finished {self.dir}{describe_best(self.dir, self._best)}")
 
+    def extra_rows(self, attempt: int) -> list[Row]:
+        """Another batch for the step under way, drawn apart from the epoch's order."""
+        rng = generator(self.args.seed, "extra rows", self.step + 1, attempt)
+        places = rng.integers(len(self.splits.train), size=self.args.batch_size)
+        return self.task.draw_variants([self.splits.train[place] for place in places], rng)
+
+    def _tell_reward_the_step(self) -> None:
+        if isinstance(reward := self.task.reward, RewardSet):
+            reward.state.global_step, reward.state.max_steps = self.step, self.total_steps
+
     def _schedule(self, step: int) -> float:
         warmup = self.args.warmup_steps
         is_flat = getattr(self.args, "lr_schedule", None) == "constant" and step > warmup
@@ -143,8 +159,7 @@ class Run(StepLog):
 
     def _rows(self, step: int) -> list[Row]:
         rows = self._take_rows(self.splits.train, self.args.batch_size, self.args.seed, step)
-        rng = generator(self.args.seed, "variants", step)
-        return [ways[rng.integers(len(ways))] for ways in map(self.task.variants_of, rows)]
+        return self.task.draw_variants(rows, generator(self.args.seed, "variants", step))
 
     def _is_finished(self) -> bool:
         target, best = self.args.stop_at_accuracy, self._best
@@ -194,7 +209,8 @@ class Run(StepLog):
             top_k=flags.get("top_k") or 0,
             seed=self.args.seed,  # the same draws each time, so that checkpoints compare closely
         )
-        correct = self.task.score(self._dev_rows, samples) >= self.task.correct_reward
+        self._tell_reward_the_step()
+        correct = self.task.assess(self._dev_rows, samples).correct
         self._shown["dev"] = correct.double().mean().item()
         return self._shown["dev"]
 
@@ -258,7 +274,8 @@ class Run(StepLog):
                 self._avg_reward, self._unlogged = state["avg_reward"], state["unlogged"]
                 log_sizes = state["log_sizes"]
                 for name, part in self._saved.items():
-                    part.load_state_dict(state["saved"][name])
+                    if name in state.get("saved", {}):  # a part may be new, as when KL is added
+                        part.load_state_dict(state["saved"][name])
             except (KeyError, TypeError, ValueError, RuntimeError) as error:
                 raise UserError(f"{saved[-1]}: state.pt does not belong to this model") from error
         if self.step > self.total_steps:

@@ -6,16 +6,28 @@ from pathlib import Path
 from trierl.core.errors import UserError, note, warn
 from trierl.core.run_folder import RUN_FILE, list_checkpoints, read_origin, read_record
 from trierl.data.files import Row
+from trierl.data.options import apply_options
 from trierl.data.splits import Splits, load_splits
 from trierl.data.tasks import Task
+from trierl.model import lora
 from trierl.model.loading import load_policy
 from trierl.model.policy import Policy
+from trierl.model.recompute import recomputable_layers
 from trierl.model.sampling import check_prompts
 from trierl.training.lifecycle import check_destination
 
 
 def starting_model(args: Namespace) -> str:
     return getattr(args, "sft_model_path", None) or args.model_name
+
+
+def configure_task(args: Namespace, task: Task) -> Task:
+    """The task with the options that the flags give, or else that the starting model has."""
+    start = starting_model(args)
+    task = apply_options(task, args, {} if args.resume else {start: read_origin(start)})
+    if task.shape:
+        vars(args).update(task.options)  # recorded, so that a resume needs no other folder
+    return task
 
 
 def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
@@ -47,7 +59,15 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
             f"it had --data {origin.data} --split_seed {origin.split_seed}"
         )
 
-    policy = policy_from_flags(args, task, source)
+    if rank := getattr(args, "lora_rank", 0):
+        policy = load_start(args, task)  # on a resume, the run then restores the adapter
+        lora.add_lora(policy.model, rank, args.lora_alpha or 2 * rank, args.lora_targets, args.seed)
+    else:
+        policy = policy_from_flags(args, task, source)
+    if getattr(args, "gradient_checkpointing", False):
+        if not recomputable_layers(policy.model):
+            raise UserError(f"--gradient_checkpointing: {source} does not support it")
+        policy.gradient_checkpointing = True
     args.max_new_tokens = fit_max_new_tokens(policy, task, splits.all, args.max_new_tokens)
     path = "trie" if policy.uses_trie else "padded"
     note(f"model: {source} ({policy.device}, {'bf16' if policy.bf16 else 'fp32'}, {path})")
@@ -59,6 +79,15 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
         if value and (flag == "save_path" or Path(value).exists()):
             setattr(args, flag, str(Path(value).expanduser().resolve()))
     return splits, policy
+
+
+def load_start(args: Namespace, task: Task) -> Policy:
+    try:
+        return policy_from_flags(args, task, starting_model(args))
+    except UserError as error:
+        if not args.resume:
+            raise
+        raise UserError(f"--resume needs the model that the run started from: {error}") from error
 
 
 def policy_from_flags(args: Namespace, task: Task, source: str) -> Policy:

@@ -1,5 +1,6 @@
 """What a script can log during a step."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from trierl.core.batch import Sample
-from trierl.data.files import Row
+from trierl.data.files import Row, plain_rows
+from trierl.data.scores import Scores
 from trierl.data.tasks import Task
 from trierl.training.metrics import StallWatch, StepMetrics, rollout_metrics
 from trierl.training.trackers import Tracker
@@ -50,16 +52,31 @@ class StepLog:
         """Send this step's histogram to wandb or TensorBoard."""
         self._tracker.histograms[name] = values.detach().flatten().cpu().double().numpy()
 
-    def log_rollouts(self, rows: Sequence[Row], samples: Sequence[Sample], rewards: Tensor) -> None:
+    def log_rollouts(
+        self, rows: Sequence[Row], samples: Sequence[Sample], rewards: Tensor | Scores
+    ) -> None:
         """Log reward, entropy and so on, and keep the first prompt's samples for samples.jsonl."""
-        metrics = rollout_metrics(samples, rewards)
+        scores = (
+            Scores(rewards, rewards >= self.task.correct_reward)
+            if isinstance(rewards, Tensor)
+            else rewards
+        )
+        metrics = rollout_metrics(samples, scores.rewards, scores.correct)
         self.log(**metrics)
+        for name, value in scores.metrics.items():
+            self.log_as(name, value)
         self._stalls.observe(metrics)
-        prompt = self.task.prompt(rows[0])
-        self._examples += [
-            {"prompt": prompt, "completion": s.text, "reward": reward, "stop_reason": s.stop_reason}
-            for s, reward in zip(samples, rewards[0].tolist(), strict=False)
-        ]
+        prompt = str(self.task.prompts(rows[:1])[0])
+        extras = plain_rows([scores.extras])[0]
+        for index, reward in enumerate(scores.rewards[0].tolist()):
+            example = {
+                "prompt": prompt,
+                "completion": samples[index].text,
+                "reward": None if math.isnan(reward) else reward,
+                "stop_reason": samples[index].stop_reason,
+            }
+            logged = {name: values[index] for name, values in extras.items() if index < len(values)}
+            self._examples.append({**example, "extra": logged} if logged else example)
 
     def _take_step(self) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """The step's metrics and examples. What is logged next belongs to the next step."""

@@ -3,18 +3,18 @@
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trierl.core.errors import UserError, note, summarize, warn
+from trierl.core.errors import note, summarize, warn
+from trierl.core.extras import require
 
 
 def check_tracker(report_to: str) -> None:
-    if report_to == "tensorboard" and not find_spec("tensorboard"):
-        raise UserError("--report_to tensorboard needs a package: pip install tensorboard")
+    if report_to == "tensorboard":
+        require("tensorboard", "--report_to tensorboard")
 
 
 class Tracker:

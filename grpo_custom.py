@@ -1,0 +1,157 @@
+"""RL on your own data and reward, ending in a before/after score on held-out rows.
+
+    python grpo_custom.py --data my.csv --reward exact --check
+    python grpo_custom.py --data my.csv --reward number my_rewards.py:polite --lora_rank 16
+    python grpo_custom.py --task examples/gsm8k.py --algorithm dapo
+    python eval.py checkpoints/grpo_custom --report report.html
+
+Each --algorithm is an advantage, a token loss and a mean, a few lines each in
+trierl/core/algorithms.py. docs/custom.md is the guide, and docs/algorithms.md has the formulas.
+"""
+
+from argparse import BooleanOptionalAction, Namespace
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+import trierl
+from trierl import Policy, Row, Run, Sample, algorithms, flags, ppo
+
+TASK = trierl.custom_task(__file__)
+SETTINGS = ("clip_low", "clip_high", "resample_rounds", "overlong_share", "mask_truncated")
+
+
+def parse_flags() -> Namespace:
+    parser = flags.Parser(__doc__)
+    flags.add_task(parser)
+    flags.add_data(parser)
+    flags.add_custom_task(parser)
+    add = parser.add_argument_group("algorithm").add_argument
+    add("--algorithm", choices=algorithms.ALGORITHMS, default="grpo", help="see docs/algorithms.md")
+    group_size = flags.at_least(2, "a sample is judged against the rest of its group")
+    add("--num_samples_per_prompt", type=group_size, default=8, help="group size")
+    add("--ppo_epochs", type=flags.at_least(1), default=1, help="updates per batch of samples")
+    add("--kl_coef", type=flags.non_negative, default=0.0, help="of the KL from the starting model")
+    add = parser.add_argument_group("parts of the algorithm (None is its own setting)").add_argument
+    add("--clip_low", type=flags.fraction, help="the ratio is clipped at 1 - this")
+    add("--clip_high", type=flags.non_negative, help="and at 1 + this")
+    add("--resample_rounds", type=flags.at_least(0), help="tries to replace groups with no signal")
+    add("--overlong_share", type=flags.fraction, help="penalise this last part of the length limit")
+    add("--mask_truncated", action=BooleanOptionalAction, help="do not train on cut-off samples")
+    add = parser.add_argument_group("before and after").add_argument
+    add("--check", action="store_true", help="run the preflight, and stop")
+    add("--test_limit", type=flags.at_least(0), default=500, help="test rows in the final score")
+    flags.add_sampling(parser)
+    flags.add_optimizer(
+        parser, batch_size=8, learning_rate=1e-5, max_steps=100, lr_schedule="cosine"
+    )
+    flags.add_model(parser, model_name="HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags.add_memory(parser, lora_learning_rate=3e-4)
+    flags.add_run(parser, wandb_project="grpo-custom", interval=25)
+    return flags.parse_training(parser, needs_sft=False)
+
+
+def collect(
+    args: Namespace, run: Run, old_policy: Policy, rows: list[Row], resample_rounds: int
+) -> tuple[list[Sample], Tensor]:
+    """A step's samples, and their [prompts, group] rewards.
+
+    With dynamic sampling, groups whose rewards are all equal make way for those of other prompts.
+    """
+    size, groups = args.num_samples_per_prompt, []
+    for attempt in range(resample_rounds + 1):
+        asked = run.extra_rows(attempt) if attempt else rows
+        with run.timer("sample"):
+            samples = trierl.sample(
+                old_policy,
+                run.task.prompts(asked),
+                samples_per_prompt=size,
+                max_new_tokens=args.max_new_tokens,
+                seed=args.seed,
+                step=run.step + 1,
+                first_index=attempt * len(rows) * size,
+            )
+        with run.timer("reward"):
+            scores = run.task.assess(asked, samples)
+        if attempt == 0:  # the logs show the model as it is, before any filtering
+            run.log_rollouts(rows, samples, scores)
+            if not resample_rounds:
+                return samples, scores.rewards
+        for i in algorithms.has_signal(scores.rewards).nonzero()[:, 0].tolist():
+            groups.append((samples[i * size : (i + 1) * size], scores.rewards[i]))
+        if len(groups) >= len(rows):
+            break
+    if not groups:  # they may still differ in length, or in KL
+        return samples, scores.rewards
+    kept, rewards = zip(*groups[: len(rows)], strict=True)
+    return [sample for group in kept for sample in group], torch.stack(rewards)
+
+
+def train(args: Namespace, task: trierl.Task, splits: trierl.Splits, policy: Policy) -> None:
+    given = {name: getattr(args, name) for name in SETTINGS if getattr(args, name) is not None}
+    algorithm, limit = replace(algorithms.ALGORITHMS[args.algorithm], **given), args.max_new_tokens
+    old_policy = policy.frozen_copy()
+    saved = {"reference": trierl.Reference(args, task, policy)} if args.kl_coef else {}
+    optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
+
+    with Run(args, task, splits, optimizer, saved, full_batches=True) as run:
+        for _, rows in run.steps():
+            old_policy.copy_from(policy)
+            samples, rewards = collect(args, run, old_policy, rows, algorithm.resample_rounds)
+
+            with run.timer("update"):
+                lengths = torch.tensor([len(s.completion_ids) for s in samples]).view_as(rewards)
+                rewards = rewards - algorithms.overlong_penalty(
+                    lengths, limit, algorithm.overlong_share
+                )
+                if algorithm.mask_truncated:
+                    lengths *= torch.tensor([s.stop_reason == "stop" for s in samples]).view_as(
+                        rewards
+                    )
+                advantages, weights = (
+                    algorithm.advantage(rewards, lengths),
+                    algorithm.mean(lengths, limit),
+                )
+                # With no KL term, a sample with no advantage has no gradient, and is not run.
+                batches = policy.pack(
+                    samples, keep=(weights > 0) & ((advantages != 0) | (args.kl_coef > 0))
+                )
+                anchors = [
+                    saved["reference"].policy.logprobs(b) if saved else None for b in batches
+                ]
+                run.log_sum(loss=0.0)
+                for _ in range(args.ppo_epochs):
+                    for batch, anchor in zip(batches, anchors, strict=True):  # gradients add up
+                        logprobs, advantage = policy.logprobs(batch), batch.per_token(advantages)
+                        token_loss, is_clipped = algorithm.token_loss(
+                            batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
+                        )
+                        if anchor is not None:
+                            penalty = algorithms.kl_penalty(batch, logprobs, anchor)
+                            token_loss = token_loss + args.kl_coef * penalty
+                            run.log(reference_token_kl=penalty)
+                        loss = (token_loss * batch.per_token(weights)).sum()
+                        loss.backward()
+                        run.log_sum(loss=loss / args.ppo_epochs)
+                        run.log(
+                            kl=ppo.kl_estimate(logprobs - batch.old_logprobs),
+                            clip_fraction=is_clipped,
+                        )
+                    run.log(grad_norm=optimizer.step(run.learning_rate))
+
+
+def main() -> None:
+    args = parse_flags()
+    task = trierl.configure_task(args, trierl.load_task(args.task) if args.task else TASK)
+    splits, policy = trierl.prepare(args, task)
+    if args.check or not args.resume:
+        trierl.preflight(args, task, splits, policy)
+    if not args.check:
+        train(args, task, splits, policy)
+        del policy  # makes room for the two models that are scored
+        trierl.report_before_after(args, task, splits)
+
+
+if __name__ == "__main__":
+    trierl.run_script(main)

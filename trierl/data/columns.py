@@ -1,0 +1,64 @@
+"""What a task asks of each row of its data."""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trierl.core.errors import UserError, summarize
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a row must hold, wherever it is read from."""
+
+    fields: Sequence[str]  # trimmed and not empty
+    verbatim: Sequence[str] = ()  # text, untouched
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # other names of a field
+    parse: Callable[[Row], Row] | None = None  # its ValueError says what is wrong with the row
+    is_header: Callable[[list[str]], bool] | None = None  # for rows whose fields are not fixed
+
+    def find(self, keys: Iterable[str]) -> dict[str, str]:
+        """The key that stands for each column that is there, in any case or under an alias."""
+        keys = list(keys)
+        folded = {key.strip().lower(): key for key in keys}
+        found = {}
+        for name in (*self.fields, *self.verbatim):
+            spellings = [spelling.lower() for spelling in (name, *self.aliases.get(name, ()))]
+            if matches := [folded[spelling] for spelling in spellings if spelling in folded]:
+                found[name] = name if name in keys else matches[0]
+        return found
+
+    def are_among(self, keys: list[str]) -> bool:
+        if self.is_header and not self.is_header(keys):
+            return False
+        return len(self.find(keys)) == len(self.fields) + len(self.verbatim)
+
+    def row(self, where: str, item: Any) -> Row:
+        """`item` as a row. `where` names it in an error."""
+        is_bare_value = isinstance(item, str) or (self.parse and isinstance(item, list))
+        if is_bare_value and len(self.fields) == 1:
+            item = {self.fields[0]: item}
+        elif isinstance(item, str) and self.is_header:
+            item = {"prompt": item}
+        if not isinstance(item, dict):
+            expected = ", ".join(self.fields) or "a prompt"
+            raise UserError(f"{where}: expected a row with {expected}, found {item!r:.60}")
+        names = {key: name for name, key in self.find(item).items()}
+        row: Row = {names.get(key, key): value for key, value in item.items()}
+        for name in self.verbatim:
+            if not isinstance(row.get(name), str):
+                raise UserError(f"{where}: {name!r} is missing or is not text")
+        for name in self.fields:
+            value = row.get(name)
+            if isinstance(value, str):
+                row[name] = value = unicodedata.normalize("NFC", value.strip().strip("\ufeff"))
+            if value is None or value == "":
+                raise UserError(f"{where}: {name!r} is missing or empty")
+        try:
+            return self.parse(row) if self.parse else row
+        except Exception as error:
+            cause = error if isinstance(error, ValueError) else summarize(error)
+            raise UserError(f"{where}: {cause}") from error

@@ -1,0 +1,199 @@
+"""The rewards that --reward names: built in, or functions from the user's files, TRL's way too."""
+
+import asyncio
+import copy
+import inspect
+import math
+import runpy
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import TrainerState
+
+from trierl.core.batch import Sample
+from trierl.core.errors import UserError, summarize
+from trierl.data.files import Row
+from trierl.data.matching import built_in
+from trierl.data.scores import Scores, call, fault, finite_reward
+from trierl.data.shapes import Shape
+
+
+def reward_file(spec: str) -> Path | None:
+    """The file of a FILE.py:FUNCTION reward."""
+    path, found, _ = spec.rpartition(".py:")
+    return Path(path + ".py") if found and not spec.startswith("regex:") else None
+
+
+def absolute_reward(spec: str) -> str:
+    path = reward_file(spec)
+    return f"{path.expanduser().resolve()}:{spec.rpartition(':')[2]}" if path else spec
+
+
+def needs_answer(specs: Sequence[str]) -> bool:
+    return any(matcher[1] for matcher in map(built_in, specs) if matcher)
+
+
+class RewardSet:
+    """A weighted sum of rewards. The first one that is not None says whether an answer is right."""
+
+    def __init__(
+        self, specs: Sequence[str], weights: Sequence[float], shape: Shape, *, as_chat: str = "auto"
+    ) -> None:
+        if weights and len(weights) != len(specs):
+            raise UserError(f"--reward_weights has {len(weights)} numbers for {len(specs)} rewards")
+        self.shape, self._as_chat = shape, as_chat
+        self.state = TrainerState()  # a run keeps its step here, for functions that follow it
+        self._weights = torch.tensor(list(weights) or [1.0] * len(specs), dtype=torch.float64)
+        self._files: dict[Path, dict[str, Any]] = {}
+        self._functions: dict[str, Callable[..., Any]] = {}
+        for number, spec in enumerate(specs, 1):
+            name = spec.rpartition(":")[2] if reward_file(spec) else spec.partition(":")[0]
+            self._functions[f"{name}_{number}" if name in self._functions else name] = self._load(
+                spec
+            )
+
+    def __call__(self, row: Row, completion: str) -> float:
+        return self.assess([row], [completion], 1.0).rewards.item()
+
+    def assess(
+        self, rows: Sequence[Row], completions: Sequence[Sample | str], correct_reward: float
+    ) -> Scores:
+        """Flat scores, where `rows` has each completion's own row."""
+        logged: dict[str, list[float]] = defaultdict(list)
+        extras: dict[str, list[Any]] = defaultdict(list)
+        hooks = {
+            "trainer_state": self.state,
+            "log_metric": lambda name, value: logged[name].append(float(value)),
+            "log_extra": lambda column, values: extras[column].extend(values),
+        }
+        parts = torch.tensor(
+            [
+                self._run(function, rows, completions, hooks)
+                for function in self._functions.values()
+            ],
+            dtype=torch.float64,
+        )  # [functions, completions]
+        is_given = parts.isfinite()
+        total = torch.where(is_given.any(0), (parts * self._weights[:, None]).nansum(0), math.nan)
+        first = parts.gather(0, is_given.byte().argmax(0, keepdim=True))[0]
+        metrics = {f"logged/{name}": fmean(values) for name, values in logged.items()}
+        for name, part in zip(self._functions, parts, strict=True):
+            if part.isfinite().any():
+                metrics[f"reward/{name}"] = part.nanmean().item()
+        return Scores(total, first >= correct_reward, metrics, dict(extras))
+
+    def _load(self, spec: str) -> Callable[..., Any]:
+        if found := built_in(spec):
+
+            def reward(row: Row, completion: str) -> float:
+                return float(found[0](completion, self.shape.answer(row) or ""))
+
+            reward.__name__ = spec.partition(":")[0]
+            return reward
+        if (path := reward_file(spec)) is None:
+            raise UserError(
+                f"--reward {spec}: expected exact, number, contains, regex, regex:PATTERN or "
+                "FILE.py:FUNCTION"
+            )
+        if path not in self._files:
+            if not path.is_file():
+                raise UserError(f"--reward {spec}: no such file")
+            sys.path.append(str(path.parent))  # so that it can import its neighbours
+            try:
+                self._files[path] = runpy.run_path(str(path))
+            except Exception as error:
+                raise UserError(
+                    f"--reward {spec}: the file failed to load ({summarize(error)})"
+                ) from error
+        if not callable(function := self._files[path].get(spec.rpartition(":")[2])):
+            raise UserError(f"--reward {spec}: the file has no such function")
+        return function
+
+    def _run(
+        self,
+        function: Callable[..., Any],
+        rows: Sequence[Row],
+        completions: Sequence[Sample | str],
+        hooks: dict[str, Any],
+    ) -> list[float]:
+        texts = [c if isinstance(c, str) else c.text for c in completions]
+        parameters = inspect.signature(function).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        if not takes_any and parameters.keys().isdisjoint({"completions", "completion_ids"}):
+            pairs = zip(rows, texts, strict=True)
+            return [finite_reward(function, row, call(function, row, text)) for row, text in pairs]
+
+        def ask(part: slice) -> Any:
+            offered = {**self._keywords(rows[part], completions[part], texts[part]), **hooks}
+            result = function(**{k: v for k, v in offered.items() if takes_any or k in parameters})
+            return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+
+        try:
+            result = ask(slice(None))
+        except Exception as error:
+            # A function sees the whole batch, so the row is found by asking one at a time.
+            row = next((r for i, r in enumerate(rows) if _raises(ask, i, error)), rows[0])
+            wants_chat = isinstance(error, TypeError) and "string indices" in str(error)
+            hint = "; if it expects messages, pass --reward_input chat" if wants_chat else ""
+            raise fault(function, row, f"raised {summarize(error)}{hint}") from error
+        rewards = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(rewards, list | tuple) or len(rewards) != len(rows):
+            got = (
+                f"{len(rewards)} rewards"
+                if isinstance(rewards, list | tuple)
+                else f"{rewards!r:.60}"
+            )
+            raise fault(function, rows[0], f"returned {got} for a list of {len(rows)} completions")
+        return [
+            math.nan if reward is None else finite_reward(function, row, reward)
+            for row, reward in zip(rows, rewards, strict=True)
+        ]
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.new_event_loop()  # one for the run, as clients and locks bind to theirs
+
+    def _keywords(
+        self, rows: Sequence[Row], completions: Sequence[Sample | str], texts: list[str]
+    ) -> dict[str, Any]:
+        """What TRL passes. As there, a prompt of messages gets its completion as a message."""
+        rows = copy.deepcopy(rows)  # the function may change what it is given
+        columns = {
+            key: [row.get(key) for row in rows] for key in dict.fromkeys(k for r in rows for k in r)
+        }
+        prompts: list[Any] = [self.shape.prompt_as_read(row) for row in rows]
+        has_messages = self.shape.system_prompt or any(isinstance(p, list) for p in prompts)
+        replies: list[Any] = texts[:]
+        if self._as_chat == "chat" or (self._as_chat == "auto" and has_messages):
+            prompts = [self.shape.prompt(row).messages for row in rows]
+            replies = [[{"role": "assistant", "content": text}] for text in texts]
+        else:
+            prompts = [
+                p if isinstance(p, str) else str(self.shape.prompt(r))
+                for p, r in zip(prompts, rows, strict=True)
+            ]
+        answers = [self.shape.answer(row) for row in rows]
+        return {
+            **({"answer": answers} if any(answers) else {}),
+            **{key.lower(): values for key, values in columns.items()},
+            **columns,
+            "prompts": prompts,
+            "completions": replies,
+            "completion_ids": [
+                [] if isinstance(c, str) else list(c.completion_ids) for c in completions
+            ],
+        }
+
+
+def _raises(ask: Callable[[slice], Any], index: int, like: Exception) -> bool:
+    try:
+        ask(slice(index, index + 1))
+    except Exception as error:
+        return type(error) is type(like)
+    return False

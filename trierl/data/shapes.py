@@ -1,0 +1,205 @@
+"""Finding the prompt and the answer in a row of the user's own data."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trierl.core.chat import Chat, Message, read_messages
+from trierl.data.files import Row
+
+PROMPT_COLUMNS = (
+    "prompt",
+    "question",
+    "instruction",
+    "problem",
+    "query",
+    "messages",
+    "conversations",
+)
+SPARE_PROMPT_COLUMNS = ("input", "text")  # the prompt only when none of the above is there
+ANSWER_COLUMNS = (
+    *("answer", "output", "completion", "response", "target", "solution", "label", "ground_truth"),
+    "reward_model.ground_truth",  # verl
+)
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")  # other braces, as in JSON, are text
+MISSING = object()
+
+
+def _fold(name: str) -> str:
+    return name.strip().lower()
+
+
+def _lookup(row: Mapping[str, Any], column: str) -> Any:
+    """The value of a column in any case, where "a.b" may also mean the field b inside a."""
+    if column in row:
+        return row[column]
+    for key, value in row.items():
+        if _fold(key) == _fold(column):
+            return value
+        if isinstance(value, Mapping) and _fold(column).startswith(_fold(key) + "."):
+            return _lookup(value, column.partition(".")[2])
+    return MISSING
+
+
+def _has(row: Row, column: str) -> bool:
+    return _lookup(row, column) not in (MISSING, None)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value.strip())
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
+    return json.dumps(int(value) if is_whole else value, ensure_ascii=False)
+
+
+def _only(row: Row, candidates: Iterable[str], what: str) -> str | None:
+    found = [column for column in candidates if _has(row, column)]
+    if len(found) > 1:
+        raise ValueError(
+            f"{' and '.join(found)} could each be the {what}: choose with --{what}_column"
+        )
+    return next(iter(found), None)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Which columns make the prompt and the answer. What is left empty is recognised by name."""
+
+    prompt_column: str = ""
+    answer_column: str = ""
+    prompt_template: str = ""
+    system_prompt: str = ""
+    chat_template: str = "auto"
+    needs_answer: bool = False
+
+    def is_header(self, cells: Iterable[str]) -> bool:
+        names = {_fold(cell) for cell in cells}
+        if named := self._template_columns() or list(filter(None, [self.prompt_column])):
+            return any(_fold(column) in names for column in named)
+        return not names.isdisjoint(PROMPT_COLUMNS + SPARE_PROMPT_COLUMNS)
+
+    def parse(self, row: Row) -> Row:
+        """The row with tidy names for the usual columns, once its prompt and answer are found."""
+        known = {*PROMPT_COLUMNS, *SPARE_PROMPT_COLUMNS, *ANSWER_COLUMNS, "system"}
+        tidy: Row = {}
+        for key, value in row.items():
+            if (name := _fold(key) if _fold(key) in known else key.strip()) in tidy:
+                raise ValueError(f"two columns are named {name!r}")
+            tidy[name] = _as_text(value) if isinstance(value, str) else value
+        self.prompt(tidy)
+        return tidy
+
+    def check(self, row: Row) -> Row:
+        """`parse`, and for a row that is to be scored or trained on, its answer too."""
+        row = self.parse(row)
+        if self.answer(row) is None and (self.needs_answer or self.answer_column):
+            raise ValueError(
+                f"no answer is among the columns {list(row)}: name it with --answer_column"
+            )
+        return row
+
+    def describe(self, row: Row) -> dict[str, str | None]:
+        """Where this row's prompt and answer come from."""
+        prompt = self._template_columns() or [self._prompt_column(row), *self._extra_input(row)]
+        answer = self._answer_column(row)
+        if answer is None and self._conversation(row)[1] is not None:
+            answer = "the last assistant message"
+        return {"prompt": " + ".join(prompt), "answer": answer}
+
+    def prompt_as_read(self, row: Row) -> str | list[Message]:
+        if self.prompt_template:
+            return PLACEHOLDER.sub(
+                lambda found: _as_text(self._value(row, found[1])) if found[1] else found[0][0],
+                self.prompt_template,
+            )
+        if messages := self._conversation(row)[0]:
+            return messages
+        columns = [self._prompt_column(row), *self._extra_input(row)]
+        if not _as_text(self._value(row, columns[0])):
+            raise ValueError(f"the prompt ({columns[0]}) is empty")
+        return "\n\n".join(_as_text(self._value(row, column)) for column in columns)
+
+    def prompt(self, row: Row) -> Chat:
+        read = self.prompt_as_read(row)
+        messages = [{"role": "user", "content": read}] if isinstance(read, str) else read
+        if system := self.system_prompt or (row.get("system") and _as_text(row["system"])):
+            others = [message for message in messages if message["role"] != "system"]
+            messages = [{"role": "system", "content": system}, *others]
+        return Chat(messages, uses_template=self.chat_template == "auto")
+
+    def answer(self, row: Row) -> str | None:
+        """As text, whatever it looks like: 007 and NA stay as they are."""
+        if (column := self._answer_column(row)) is None:
+            last = self._conversation(row)[1]
+            return last and (_as_text(last) or None)
+        value = _lookup(row, column)
+        if _is_conversation(value):
+            value = read_messages(value)[-1]["content"]
+        if value is MISSING or value is None:
+            return None
+        if not _as_text(value) and self.needs_answer:
+            raise ValueError(f"the answer ({column}) is empty")
+        return _as_text(value) or None
+
+    def _template_columns(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, PLACEHOLDER.findall(self.prompt_template))))
+
+    def _value(self, row: Row, column: str) -> Any:
+        if not _has(row, column):
+            raise ValueError(
+                f"{column!r} is not among the columns {[k for k in row if _has(row, k)]}"
+            )
+        return _lookup(row, column)
+
+    def _prompt_column(self, row: Row) -> str:
+        for candidates in (PROMPT_COLUMNS, SPARE_PROMPT_COLUMNS):
+            others = [column for column in candidates if column != _fold(self.answer_column)]
+            if column := self.prompt_column or _only(row, others, "prompt"):
+                return column
+        raise ValueError(
+            f"no prompt is among the columns {list(row)}: name it with --prompt_column or "
+            "--prompt_template"
+        )
+
+    def _extra_input(self, row: Row) -> list[str]:
+        """Alpaca's `input` goes with its `instruction`."""
+        is_alpaca = not self.prompt_column and self._prompt_column(row) == "instruction"
+        return ["input"] if is_alpaca and row.get("input") not in (None, "") else []
+
+    def _answer_column(self, row: Row) -> str | None:
+        taken = {_fold(column) for column in (self.prompt_column, *self._template_columns())}
+        return self.answer_column or _only(
+            row, (c for c in ANSWER_COLUMNS if c not in taken), "answer"
+        )
+
+    def _conversation(self, row: Row) -> tuple[list[Message], str | None]:
+        """For a row of chat messages, those to be answered, and the answer if they end with it."""
+        if self.prompt_template:
+            return [], None
+        column = self._prompt_column(row)
+        value = self._value(row, column)
+        is_chat_column = column in ("messages", "conversations")
+        if is_chat_column and isinstance(value, str):  # JSON in a cell of a table
+            try:
+                value = json.loads(value)
+            except ValueError as error:
+                raise ValueError(f"{column} is not a JSON list of messages ({error})") from error
+        if not (is_chat_column or _is_conversation(value)):
+            return [], None
+        messages = read_messages(value)
+        answer = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
+        if not any(m["role"] == "user" and m["content"].strip() for m in messages):
+            raise ValueError(f"{column} has no message from the user")
+        return messages, answer
+
+
+def _is_conversation(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and isinstance(value[0], Mapping)
+        and not {"role", "from"}.isdisjoint(value[0])
+    )

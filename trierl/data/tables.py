@@ -1,0 +1,72 @@
+"""CSV and TSV, as spreadsheets save them."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from trierl.core.errors import UserError
+from trierl.data.columns import Columns, Row
+
+MAX_CELL_CHARACTERS = 2**24  # the csv module's own limit is below a long prompt
+
+
+def table_items(path: Path, text: str, columns: Columns) -> Iterator[tuple[str, Row]]:
+    """Rows below the first line that names the columns, which also settles the delimiter."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    candidates = []
+    for delimiter in "\t" if path.suffix.lower() == ".tsv" else ",;\t|":
+        for line, cells in _records(path, text, delimiter, strict=False):
+            if columns.are_among(cells):
+                candidates.append((line, delimiter, cells))
+                break
+    if not candidates:
+        raise UserError(_no_header(path, text, columns))
+    # A cell further down may happen to hold a column's name, so the earliest line wins.
+    header_line, delimiter, header = min(candidates, key=lambda found: found[0])
+    header = [cell.strip() for cell in header]
+    # With no fixed fields, any column may be the user's, so none may be lost or left to chance.
+    is_strict = columns.is_header is not None
+    if is_strict and (twice := [n for n, count in Counter(header).items() if n and count > 1]):
+        raise UserError(f"{path}, line {header_line}: two columns are named {twice[0]!r}")
+    named = max(place for place, name in enumerate(header, 1) if name)
+    for line, cells in _records(path, text, delimiter, strict=True):
+        if line <= header_line or not any(cell.strip() for cell in cells):
+            continue
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise UserError(
+                f"{path}, line {line}: more cells than the header's {len(header)}; a cell with "
+                f"{delimiter!r} in it needs quotes"
+            )
+        if is_strict and len(cells) < named:
+            raise UserError(f"{path}, line {line}: {len(cells)} cells, and the header has {named}")
+        pairs = zip(header, cells, strict=False)
+        yield f"line {line}", {name: cell for name, cell in pairs if name or not is_strict}
+
+
+def _records(
+    path: Path, text: str, delimiter: str, strict: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Each record, with the line that it starts on."""
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: not valid CSV ({error})") from error
+
+
+def _no_header(path: Path, text: str, columns: Columns) -> str:
+    if columns.is_header is None:
+        wanted = ", ".join([*columns.fields, *columns.verbatim])
+        return f"{path}: no header line names the columns {wanted}; add one"
+    first = text.strip().partition("\n")[0]
+    return (
+        f"{path}: no header line names the prompt's column (the file starts {first!r:.100}): "
+        "check --prompt_column or --prompt_template, or add a header"
+    )

@@ -1,0 +1,159 @@
+"""A look at the data, the reward and the starting model, before any time goes into training."""
+
+import math
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from trierl.core.batch import Sample
+from trierl.core.errors import note, warn
+from trierl.core.seeds import generator
+from trierl.data.files import Row
+from trierl.data.splits import Splits
+from trierl.data.tasks import Task
+from trierl.model.policy import Policy
+from trierl.model.sampling import sample
+from trierl.training.checkpoints import write_record
+from trierl.training.metrics import rollout_metrics, stall_reasons
+from trierl.training.order import full_rows_for_step
+
+REWARD_ROWS = 200
+
+
+def preflight(args: Namespace, task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
+    """Print the findings, and save them as preflight.json. The policy is left as it was."""
+    shape, first = task.shape, splits.as_read[0]
+    examples = [
+        {
+            "prompt": shape.prompt_as_read(row) if shape else task.prompts([row])[0],
+            "answer": next(iter(task.right_answers(row)), None),
+        }
+        for row in splits.as_read[:3]
+    ]
+    findings = {
+        "data": splits.source,
+        "rows": len(splits.as_read),
+        "splits": {name: len(getattr(splits, name)) for name in ("train", "dev", "test")},
+        "columns": shape.describe(first) if shape else {"fields": ", ".join(task.fields)},
+        "examples": examples,
+        "rendered_prompt": policy.tokenizer.decode(list(policy.encode(task.prompts([first]))[0])),
+        "max_new_tokens": args.max_new_tokens,
+        "reward": _probe_reward(task, splits.train[:REWARD_ROWS], policy, args.seed),
+        **_probe_model(args, task, splits, policy),
+    }
+    findings["warnings"] = _reward_warnings(findings["reward"]) + findings.pop("stalls")
+    Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+    write_record(Path(args.output_dir) / "preflight.json", findings)
+    note(_format(findings))
+    for warning in findings["warnings"]:
+        warn(warning)
+    return findings
+
+
+def _probe_reward(task: Task, rows: Sequence[Row], policy: Policy, seed: int) -> dict[str, Any]:
+    """What the reward pays for each row's own answer, for nothing, and for another row's answer."""
+    answered = [row for row in rows if task.right_answers(row)]
+    answered = [answered[i] for i in generator(seed, "preflight").permutation(len(answered))]
+    gold = task.solutions(answered) if answered else []
+    probes = {
+        "gold": (answered, gold),
+        "empty": (rows, [""] * len(rows)),
+        "shuffled": (answered, gold[1:] + gold[:1] if len(gold) > 1 else []),
+    }
+    results: dict[str, Any] = dict.fromkeys(probes)
+    for name, (asked, texts) in probes.items():
+        if texts:
+            scores = task.assess(asked, policy.written_samples(task.prompts(asked), texts))
+            mean = scores.rewards.nanmean().item()
+            correct = scores.correct.double().mean().item()
+            results[name] = {"mean": None if math.isnan(mean) else mean, "correct": correct}
+    return results
+
+
+def _reward_warnings(reward: dict[str, Any]) -> list[str]:
+    gold, empty, shuffled = (
+        reward[n] and reward[n]["correct"] for n in ("gold", "empty", "shuffled")
+    )
+    warnings = []
+    if gold is not None and gold < 0.95:
+        warnings.append(
+            f"only {gold:.0%} of the data's own answers count as correct: unless the reward wants "
+            "another format, check --reward, --answer_column and --correct_reward"
+        )
+    if empty > 0.05:
+        warnings.append(f"an empty answer is correct for {empty:.0%} of rows: check --reward")
+    if shuffled is not None and shuffled > 0.6:
+        warnings.append(
+            f"another row's answer is correct for {shuffled:.0%} of rows: check --reward"
+        )
+    return warnings
+
+
+def _probe_model(args: Namespace, task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
+    """One step's work on training rows, timed, with no update."""
+    rows = full_rows_for_step(splits.train, args.batch_size, args.seed, step=1)
+    prompts, limit, group = task.prompts(rows), args.max_new_tokens, args.num_samples_per_prompt
+    start = time.perf_counter()
+    samples = sample(
+        policy, prompts, max_new_tokens=limit, samples_per_prompt=group, seed=args.seed
+    )
+    scores = task.assess(rows, samples)
+    seconds = time.perf_counter() - start + args.ppo_epochs * _pass_seconds(policy, samples)
+    metrics = rollout_metrics(samples, scores.rewards, scores.correct)
+
+    seen = splits.train[: max(32, args.batch_size)]
+    greedy = sample(policy, task.prompts(seen), max_new_tokens=limit, greedy=True)
+    steps = args.max_steps or math.ceil(args.num_epochs * len(splits.train) / args.batch_size)
+    return {
+        "start_accuracy": fmean(task.assess(seen, greedy).correct.flatten().tolist()),
+        "start_accuracy_rows": len(seen),
+        "first_answer": {"prompt": task.prompts(seen[:1])[0], "completion": greedy[0].text},
+        "sampled_accuracy": metrics["accuracy"],
+        "truncated_share": metrics["truncated_share"],
+        "signal_share": 1 - metrics["no_signal_share"],
+        "seconds_per_step": seconds,
+        "steps": steps,
+        "estimated_minutes": seconds * steps / 60,
+        "stalls": stall_reasons(metrics, task.open_ended),
+    }
+
+
+def _pass_seconds(policy: Policy, samples: list[Sample]) -> float:
+    """A training pass over all the samples, scaled up from its first micro-batch."""
+    batches = policy.pack(samples)
+    start = time.perf_counter()
+    loss = policy.logprobs(batches[0]).sum()
+    loss.backward()
+    loss.item()  # waits for a GPU
+    seconds = time.perf_counter() - start
+    policy.model.zero_grad()
+    return seconds * sum(len(batch.targets) for batch in batches) / len(batches[0].targets)
+
+
+def _format(found: dict[str, Any]) -> str:
+    """repr() keeps line breaks and terminal escapes in data and model output inert."""
+    paid = [
+        f"{name} {'None' if x['mean'] is None else format(x['mean'], '.2f')} ({x['correct']:.0%} correct)"
+        for name, x in found["reward"].items()
+        if x
+    ]
+    answer = found["first_answer"]
+    lines = {
+        "rows": f"{found['rows']:,} read",
+        "columns": ", ".join(
+            f"{role} from {name!r}" for role, name in found["columns"].items() if name
+        ),
+        "model reads": f"{found['rendered_prompt']!r:.1000}",
+        "its answer": f"{found['examples'][0]['answer']!r:.300}",
+        "mean reward": ", ".join(paid),
+        "start": f"{found['start_accuracy']:.0%} right on {found['start_accuracy_rows']} training "
+        f"rows, such as {answer['prompt']!r:.150} -> {answer['completion']!r:.150}",
+        "samples": f"{found['sampled_accuracy']:.0%} right, {found['truncated_share']:.0%} cut off at "
+        f"{found['max_new_tokens']} tokens, {found['signal_share']:.0%} of groups have a signal",
+        "time": f"about {found['estimated_minutes']:.1f} min for {found['steps']:,} steps of "
+        f"{found['seconds_per_step']:.1f} s, besides evaluation",
+    }
+    return "\n".join(["preflight", *(f"  {name:12}{text}" for name, text in lines.items())])

@@ -3,6 +3,7 @@
     python eval.py checkpoints/sft checkpoints/grpo
     python eval.py model.pt --model_name HuggingFaceTB/SmolLM2-135M --data names_split.json
     python eval.py checkpoints/grpo --ask emma
+    python eval.py checkpoints/grpo --report report.html
     python eval.py --task name_reversal --completions answers.jsonl --json
 
 Accuracy is greedy. Each later checkpoint is compared with the first, row by row.
@@ -11,7 +12,7 @@ Accuracy is greedy. Each later checkpoint is compared with the first, row by row
 import json
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,15 @@ import trierl
 from trierl import flags
 from trierl.core.run_folder import locate_model, read_origin
 from trierl.data.options import apply_options
+from trierl.evaluation.page import Result, write_page
 from trierl.evaluation.report import format_answer, format_examples, format_failures, format_table
-from trierl.evaluation.scoring import Item, score_completions, score_policy, summarize_items
+from trierl.evaluation.scoring import ask_policy, score_completions, score_policy, summarize_items
 from trierl.evaluation.subjects import (
     choose_rows,
     choose_task,
     read_completions,
     read_question,
+    with_its_start,
 )
 from trierl.training.setup import fit_max_new_tokens, policy_from_flags
 
@@ -33,7 +36,6 @@ DEFAULT_TASK = "name_reversal"
 OPTION_HELP = "a setting of the task, such as target_word=plot (default: the checkpoint's)"
 SAMPLES_HELP = "per row, for pass@k; 0 is none (default: one of each variant of a row, else 4)"
 ANSWER_KEYS = ("prompt", "completion", "correct", "reward", "solution")
-Result = tuple[str, dict[str, Any], list[Item]]  # a name, its summary, and its rows' outcomes
 
 
 def parse_flags() -> Namespace:
@@ -54,7 +56,8 @@ def parse_flags() -> Namespace:
     add("--failures", type=flags.at_least(0), default=3, help="wrong answers to show for each")
     add("--examples", type=flags.at_least(0), default=0, help="samples to show for each")
     add("--items", help="write every row's outcome to this JSONL file")
-    add("--overwrite", action="store_true", help="replace the --items file")
+    add("--report", help="write scores, learning curves and samples to this HTML file")
+    add("--overwrite", action="store_true", help="replace the --items and --report files")
     add("--json", action="store_true", help="print one JSON line per checkpoint, and no table")
     flags.add_data(parser)
     flags.add_custom_task(parser)
@@ -66,21 +69,41 @@ def parse_flags() -> Namespace:
         parser.error("--ask needs a checkpoint, not --completions")
     if args.reference and (args.completions or args.ask is not None or args.num_samples == 0):
         parser.error("--reference needs samples: drop --completions, --ask or --num_samples 0")
-    if args.items and (Path(args.items).is_dir() or not Path(args.items).parent.is_dir()):
-        parser.error(f"--items {args.items}: expected a file in a folder that exists")
-    if args.items and Path(args.items).exists() and not args.overwrite:
-        parser.error(f"--items {args.items} exists: pass --overwrite, or another name")
+    if args.report and args.ask is not None:
+        parser.error("--report needs a split to score, not --ask")
+    for flag, path in [("--items", args.items), ("--report", args.report)]:
+        if path and (Path(path).is_dir() or not Path(path).parent.is_dir()):
+            parser.error(f"{flag} {path}: expected a file in a folder that exists")
+        if path and Path(path).exists() and not args.overwrite:
+            parser.error(f"{flag} {path} exists: pass --overwrite, or another name")
+    if args.report and not args.json:
+        args.checkpoints = with_its_start(args.checkpoints)
     return args
+
+
+def describe(checkpoint: str, task: trierl.Task) -> dict[str, Any]:
+    model, step = locate_model(checkpoint), read_origin(checkpoint).step
+    return {"checkpoint": checkpoint, "model": model, "step": step, "task": task.name}
+
+
+def answer_question(args: Namespace) -> Iterator[Result]:
+    origins = {name: read_origin(name) for name in args.checkpoints}
+    task = apply_options(choose_task(args.task, origins, DEFAULT_TASK), args, origins)
+    row = read_question(args.ask, task)
+    for name, origin in origins.items():
+        policy = policy_from_flags(args, task, name)
+        floor = origin.max_new_tokens or 0
+        limit = fit_max_new_tokens(policy, task, [row], args.max_new_tokens, floor)
+        item = ask_policy(task, row, policy, limit)
+        del policy  # one model in memory at a time
+        answer = {key: getattr(item, key) for key in ANSWER_KEYS}
+        yield name, {**describe(name, task), **answer}, [item]
 
 
 def evaluate_checkpoints(args: Namespace) -> Iterator[Result]:
     origins = {name: read_origin(name) for name in args.checkpoints}
     task = apply_options(choose_task(args.task, origins, DEFAULT_TASK), args, origins)
-    if args.ask is not None:
-        rows, num_samples = [read_question(args.ask, task)], 0
-        task = replace(task, variants=None)  # only as it was asked
-    else:
-        rows, num_samples = choose_rows(args, task, origins), args.num_samples
+    rows, num_samples = choose_rows(args, task, origins), args.num_samples
     if num_samples is None:
         num_samples = max(len(task.variants_of(row)) for row in rows) if task.variants else 4
     reference = policy_from_flags(args, task, args.reference) if args.reference else None
@@ -108,12 +131,8 @@ def evaluate_checkpoints(args: Namespace) -> Iterator[Result]:
             reference=reference,
         )
         del policy  # one model in memory at a time
-        about = {"checkpoint": name, "model": locate_model(name), "step": origins[name].step}
-        if args.ask is None:
-            summary = {"split": args.split, **summarize_items(items, baseline=first)}
-        else:
-            summary = {key: getattr(items[0], key) for key in ANSWER_KEYS}
-        yield name, {**about, "task": task.name, **summary}, items
+        summary = summarize_items(items, baseline=first)
+        yield name, {**describe(name, task), "split": args.split, **summary}, items
         first = first or items
 
 
@@ -141,6 +160,7 @@ def main() -> None:
     args = parse_flags()
     results: list[Result] = []
     evaluate = evaluate_completions if args.completions else evaluate_checkpoints
+    evaluate = evaluate if args.ask is None else answer_question
     for name, summary, items in evaluate(args):
         if args.items:
             with Path(args.items).open("a" if results else "w") as file:
@@ -150,6 +170,8 @@ def main() -> None:
         results.append((name, summary, items))
     if not args.json:
         print_results(args, results)
+    if args.report:
+        write_page(Path(args.report), results)
 
 
 if __name__ == "__main__":

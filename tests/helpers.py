@@ -17,6 +17,7 @@ from trierl.model.presets import character_tokenizer
 ROOT = Path(__file__).resolve().parents[1]
 GRPO = "grpo_name_reversal.py"
 GAME, WORD = "ppo_24game.py", "ppo_target_word.py"
+CUSTOM = "grpo_custom.py"
 QUIET = "--report_to none --device cpu"
 
 SHAPE = {

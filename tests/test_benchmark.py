@@ -4,7 +4,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
-from helpers import command
+from helpers import command, run_script
 
 
 @pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")
@@ -18,3 +18,10 @@ def test_both_sides_do_the_same_work(sft_run):
     assert sum(ours["rewards"]) / 4 == pytest.approx(sum(theirs["rewards"]) / 4, abs=0.1)
     assert result["speedup"] == theirs["seconds_per_step"] / ours["seconds_per_step"]
     assert result["memory_ratio"] == ours["peak_memory_gb"] / theirs["peak_memory_gb"]
+
+
+def test_gradients_equal_trls(capsys):
+    pytest.importorskip("trl")
+    run_script("benchmarks/gradients_against_trl.py")  # it fails on a difference over 1e-5
+    lines = capsys.readouterr().out.splitlines()[-8:]
+    assert all(float(line.split()[-2]) < 1e-5 and line.split()[-1] != "0%" for line in lines)

@@ -21,7 +21,7 @@ def values_and_gradient(policy, logprobs):
     weights = torch.randn(len(logprobs), generator=torch.Generator().manual_seed(1))
     gradients = torch.autograd.grad(
         (logprobs * weights.to(logprobs.device)).mean(),
-        list(policy.model.parameters()),
+        [weight for weight in policy.model.parameters() if weight.requires_grad],
         materialize_grads=True,
     )
     return logprobs.detach(), torch.cat([gradient.flatten() for gradient in gradients])

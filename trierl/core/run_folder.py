@@ -67,6 +67,12 @@ def locate_model(source: str) -> str:
     return source
 
 
+def run_folder_of(source: str) -> Path | None:
+    """The run that saved a model, if the model is still in that run's folder."""
+    location = Path(locate_model(source))
+    return location.parent if location.is_dir() and (location.parent / RUN_FILE).is_file() else None
+
+
 def may_have_come_with(code: Path, source: str) -> bool:
     """Might this file, which the model `source` names, have been downloaded along with it?"""
     location = Path(locate_model(source)).resolve()

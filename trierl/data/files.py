@@ -29,7 +29,7 @@ def read_rows(
     kind = "parquet" if is_parquet else _file_kind(path, text)
     if kind == "parquet":
         items = _list_items(path, _read_parquet(path), "row")
-    elif kind == "table":
+    elif kind == "table" or (kind == "lines" and _has_tabbed_header(text, columns)):
         items = table_items(path, text, columns)
     elif kind == "jsonl":
         items = ((at, _parse_json(f"{path}, {at}", line)) for at, line in _lines(text))
@@ -116,6 +116,12 @@ def _file_kind(path: Path, text: str) -> str:
     first, _, rest = text.strip().partition("\n")
     is_line_per_row = start[0] + first.rstrip()[-1] + rest.lstrip()[:1] in ("{}{", "[][")
     return "jsonl" if is_line_per_row else "json"
+
+
+def _has_tabbed_header(text: str, columns: Columns) -> bool:
+    """Excel saves tab-separated tables as .txt."""
+    cells = text.lstrip().partition("\n")[0].split("\t")
+    return len(cells) > 1 and columns.is_header is not None and columns.are_among(cells)
 
 
 def _parse_json(where: str, text: str) -> Any:

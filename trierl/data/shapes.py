@@ -75,9 +75,13 @@ class Shape:
     chat_template: str = "auto"
     needs_answer: bool = False
 
+    def named_columns(self) -> list[str]:
+        """The prompt's columns, where flags name them."""
+        return self._template_columns() or list(filter(None, [self.prompt_column]))
+
     def is_header(self, cells: Iterable[str]) -> bool:
         names = {_fold(cell) for cell in cells}
-        if named := self._template_columns() or list(filter(None, [self.prompt_column])):
+        if named := self.named_columns():
             return any(_fold(column) in names for column in named)
         return not names.isdisjoint(PROMPT_COLUMNS + SPARE_PROMPT_COLUMNS)
 
@@ -170,7 +174,7 @@ class Shape:
         return ["input"] if is_alpaca and row.get("input") not in (None, "") else []
 
     def _answer_column(self, row: Row) -> str | None:
-        taken = {_fold(column) for column in (self.prompt_column, *self._template_columns())}
+        taken = {_fold(column) for column in self.named_columns()}
         return self.answer_column or _only(
             row, (c for c in ANSWER_COLUMNS if c not in taken), "answer"
         )

@@ -17,9 +17,16 @@ def table_items(path: Path, text: str, columns: Columns) -> Iterator[tuple[str, 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     candidates = []
     for delimiter in "\t" if path.suffix.lower() == ".tsv" else ",;\t|":
-        for line, cells in _records(path, text, delimiter, strict=False):
+        records = (r for r in _records(path, text, delimiter, strict=False) if any(r[1]))
+        for line, cells in records:
             if columns.are_among(cells):
-                candidates.append((line, delimiter, cells))
+                below = next(records, (0, []))
+                is_title = sum(map(bool, cells)) == 1 < sum(
+                    map(bool, below[1])
+                ) and columns.are_among(below[1])
+                candidates.append(
+                    (below[0], delimiter, below[1]) if is_title else (line, delimiter, cells)
+                )
                 break
     if not candidates:
         raise UserError(_no_header(path, text, columns))

@@ -112,7 +112,8 @@ class Task:
         rewards = self.assess(rows, completions).rewards
         for index in rewards.isnan().any(dim=1).nonzero()[:1, 0].tolist():
             raise UserError(
-                f"on the row {rows[index]!r:.200}, every reward is None; only grpo_custom.py can skip those"
+                f"on the row {rows[index]!r:.200}, every reward is None, which only "
+                "grpo_custom.py can skip"
             )
         return rewards
 

@@ -136,7 +136,7 @@ def _pass_seconds(policy: Policy, samples: list[Sample]) -> float:
 def _format(found: dict[str, Any]) -> str:
     """repr() keeps line breaks and terminal escapes in data and model output inert."""
     paid = [
-        f"{name} {'None' if x['mean'] is None else format(x['mean'], '.2f')} ({x['correct']:.0%} correct)"
+        f"{name} {x['mean'] and round(x['mean'], 2)} ({x['correct']:.0%} correct)"
         for name, x in found["reward"].items()
         if x
     ]
@@ -151,8 +151,9 @@ def _format(found: dict[str, Any]) -> str:
         "mean reward": ", ".join(paid),
         "start": f"{found['start_accuracy']:.0%} right on {found['start_accuracy_rows']} training "
         f"rows, such as {answer['prompt']!r:.150} -> {answer['completion']!r:.150}",
-        "samples": f"{found['sampled_accuracy']:.0%} right, {found['truncated_share']:.0%} cut off at "
-        f"{found['max_new_tokens']} tokens, {found['signal_share']:.0%} of groups have a signal",
+        "samples": f"{found['sampled_accuracy']:.0%} right, {found['truncated_share']:.0%} "
+        f"cut off at {found['max_new_tokens']} tokens, "
+        f"{found['signal_share']:.0%} of groups have a signal",
         "time": f"about {found['estimated_minutes']:.1f} min for {found['steps']:,} steps of "
         f"{found['seconds_per_step']:.1f} s, besides evaluation",
     }

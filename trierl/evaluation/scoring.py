@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from trierl.core.batch import Sample
+from trierl.core.errors import UserError
 from trierl.data.files import Row
 from trierl.data.tasks import Task
 from trierl.evaluation.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
@@ -43,6 +44,21 @@ def score_completions(
     solutions = [next(iter(task.right_answers(row)), None) for row in rows]
     prompts = map(str, task.prompts(rows))
     return list(map(Item, rows, prompts, solutions, texts, rewards, verdicts))
+
+
+def ask_policy(task: Task, row: Row, policy: Policy, max_new_tokens: int) -> Item:
+    """The greedy answer. A question of the user's own data with no answer may get no verdict."""
+    (answer,) = sample(policy, task.prompts([row]), max_new_tokens=max_new_tokens, greedy=True)
+    has_no_key = task.shape is not None and not task.right_answers(row)
+    unjudged = Item(row, str(task.prompts([row])[0]), None, answer.text, None, False)
+    if task.shape and task.shape.needs_answer and has_no_key:
+        return unjudged
+    try:
+        return score_completions(task, [row], [answer])[0]
+    except UserError:
+        if has_no_key:  # the reward wants a column that the question lacks
+            return unjudged
+        raise
 
 
 def score_policy(

@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from trierl.core.errors import UserError, note, warn
-from trierl.core.run_folder import Origin, may_have_come_with
+from trierl.core.run_folder import (
+    RUN_FILE,
+    Origin,
+    locate_model,
+    may_have_come_with,
+    read_record,
+    run_folder_of,
+)
 from trierl.data.files import Row, read_rows
 from trierl.data.splits import data_path, leak_keys, load_splits
 from trierl.data.tasks import Task, bundled_tasks, load_task
@@ -29,13 +36,24 @@ def choose_task(requested: str | None, origins: Mapping[str, Origin], fallback: 
     name = _recorded(origins, "task")
     if name is None:
         note(f"task: {fallback} (no --task was given or recorded)")
-    elif name not in bundled_tasks():
-        if any(may_have_come_with(Path(name), source) for source in origins):
-            raise UserError(
-                f"the checkpoint names the task file {name!r}, which may have come with it: read "
-                "that file, and pass it as --task to run it"
-            )
+    elif name not in bundled_tasks() and any(may_have_come_with(Path(name), s) for s in origins):
+        raise UserError(
+            f"the checkpoint names the task file {name!r}, which may have come with it: read "
+            "that file, and pass it as --task to run it"
+        )
     return load_task(name or fallback)
+
+
+def with_its_start(checkpoints: list[str]) -> list[str]:
+    """A lone RL run, after the model that it started from, so that there is a before."""
+    run = run_folder_of(checkpoints[0]) if len(checkpoints) == 1 else None
+    flags = read_record(run / RUN_FILE).get("flags", {}) if run else {}
+    start = flags.get("sft_model_path") or flags.get("model_name")
+    if "sft_model_path" in flags and isinstance(start, str):
+        with suppress(UserError):  # it is gone
+            locate_model(start)
+            return [start, *checkpoints]
+    return checkpoints
 
 
 def choose_rows(args: Namespace, task: Task, origins: Mapping[str, Origin]) -> list[Row]:
@@ -86,6 +104,8 @@ def read_question(text: str, task: Task) -> Row:
     with suppress(ValueError, RecursionError):
         if isinstance(parsed := json.loads(text), dict):
             item = parsed
+    if isinstance(item, str) and task.shape:
+        item = {(task.shape.named_columns() or ["prompt"])[0]: item}
     if isinstance(item, str) and len(task.fields) > 1:
         example = json.dumps(dict.fromkeys(task.fields, "..."))
         raise UserError(f"--ask: the task has several fields, so give JSON such as '{example}'")

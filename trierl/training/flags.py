@@ -105,7 +105,7 @@ def add_task(parser: ArgumentParser) -> None:
 
 def add_custom_task(parser: ArgumentParser) -> None:
     about = "What is not given is as it was for the checkpoint, if there is one."
-    add = parser.add_argument_group("your own data and reward (the task `custom`)", about).add_argument
+    add = parser.add_argument_group("data and reward of the task `custom`", about).add_argument
     add("--prompt_column", help="column of the prompt (default: recognised by name)")
     add("--answer_column", help="column of the answer, or a.b inside one (default: recognised)")
     add("--prompt_template",
@@ -130,7 +130,8 @@ def add_memory(parser: Parser, *, lora_learning_rate: float | None = None) -> No
     rate = f"; --learning_rate then defaults to {lora_learning_rate}" if lora_learning_rate else ""
     add("--lora_rank", type=at_least(0), default=0,
         help=f"train adapters of this rank; 0 trains every weight{rate}")
-    add("--lora_alpha", type=positive, help="LoRA's scale, times the rank (default: twice the rank)")
+    add("--lora_alpha", type=positive,
+        help="adapters are scaled by this over the rank (default: 2 x rank)")
     add("--lora_targets", nargs="+", default=[],
         help="names of the layers to adapt (default: every linear layer but the output)")
     add("--gradient_checkpointing", action=argparse.BooleanOptionalAction, default=False,

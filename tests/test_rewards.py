@@ -1,0 +1,134 @@
+import math
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import trierl
+from trierl import Sample
+
+
+def task_with(*reward, **options):
+    return trierl.custom_task(__file__, reward=reward, **options)
+
+
+@pytest.mark.parametrize(
+    ("spec", "answer", "completion", "expected"),
+    [
+        ("exact", "007", " 007\n", 1),
+        ("exact", "007", "7", 0),
+        ("exact", "Paris", "paris", 0),
+        ("exact", "é", "e\u0301", 1),
+        ("number", "1000", "It costs $1,000.", 1),
+        ("number", "2+2=<<2+2=4>>4\n#### 1,000", "1000.0", 1),
+        ("number", "#### 72!!!", "48 and 24\n#### 72\nThat took 2 steps", 1),
+        ("number", "72", "72 or 73", 0),
+        ("number", "-3", "so \u22123", 1),
+        ("number", "-3", "-$3", 1),
+        ("number", "3", "-3", 0),
+        ("number", "3", "10-3", 1),
+        ("number", "0.5", "1/2", 1),
+        ("number", "0.5", "about .5", 1),
+        ("number", "3", "1,2,3", 1),
+        ("number", "18", r"\boxed{18}", 1),
+        ("number", "0", "none", 0),
+        pytest.param("number", "9", "9" * 10_000, 0, id="digits"),
+        ("contains", "Paris", "It is PARIS.", 1),
+        ("contains", "no", "I know", 0),
+        ("contains", "12", "112 or 12.5 or 1,12", 0),
+        ("contains", "C++", "I like c++17", 1),
+        ("contains", "東京", "首都は東京です", 1),
+        ("regex", "^colou?r$", "color", 1),
+        ("regex", "^colou?r$", "colors", 0),
+        ("regex:<a>(.*?)</a>", "x", "<a>y</a> <a>\nx</a>", 1),
+        ("regex:<a>(.*?)</a>", "y", "<a>y</a> <a>x</a>", 0),
+        ("regex:^<think>.*</think>", "y", "<think>\n</think>", 1),
+    ],
+)
+def test_built_in_rewards(spec, answer, completion, expected):
+    assert task_with(spec).reward({"prompt": "Q", "answer": answer}, completion) == expected
+
+
+def write(source):
+    Path("mine.py").write_text(textwrap.dedent(source))
+
+
+ROWS = [{"prompt": "Q1", "answer": "a", "Level": 1}, {"prompt": "Q2", "answer": "b", "Level": 2}]
+SAMPLES = [Sample((1,), (5,) * n, text) for n, text in enumerate("axbx", 1)]
+
+
+def test_functions_written_for_trl_run_unchanged():
+    write("""
+        import asyncio
+
+        def everything(prompts, completions, completion_ids, answer, level, trainer_state,
+                       log_metric, log_extra, **kwargs):
+            assert prompts == ["Q1", "Q1", "Q2", "Q2"] and completions == list("axbx")
+            assert (answer, level, kwargs["Level"]) == (list("aabb"), [1, 1, 2, 2], level)
+            log_metric("step", trainer_state.global_step + 7)
+            log_extra("shout", [text.upper() for text in completions])
+            return [None, *(len(ids) / 4 for ids in completion_ids[1:])]
+
+        async def later(completions, **kwargs):
+            await asyncio.sleep(0)
+            return [None if text == "x" else 1.0 for text in completions]
+
+        def per_row(row, completion):
+            return row["Level"]
+    """)
+    specs = "mine.py:everything", "mine.py:later", "mine.py:per_row", "exact"
+    scores = task_with(*specs, reward_weights=[4, 10, 100, 0]).assess(ROWS, SAMPLES)
+    assert scores.rewards.tolist() == [[110, 102], [213, 204]]
+    assert scores.correct.tolist() == [[True, False], [False, True]]
+    assert scores.extras == {"shout": list("AXBX")}
+    means = {"everything": 0.75, "later": 1, "per_row": 1.5, "exact": 0.5}
+    assert scores.metrics == {"logged/step": 7, **{f"reward/{k}": v for k, v in means.items()}}
+
+    alone = task_with("mine.py:later")
+    assert math.isnan(alone.assess(ROWS, SAMPLES).rewards[0, 1])
+    with pytest.raises(trierl.UserError, match=r"'Q1'.*every reward is None"):
+        alone.score(ROWS, SAMPLES)
+
+
+def test_a_conversational_function_gets_messages():
+    write("""
+        def chat(prompts, completions):
+            return [len(p) + (c[0]["content"] == "a") for p, c in zip(prompts, completions)]
+    """)
+    rows = [{"prompt": [{"role": "user", "content": "Q"}]}]
+    assert task_with("mine.py:chat").score(rows, ["a"]).item() == 2
+    assert task_with("mine.py:chat", system_prompt="S").score(ROWS[:1], ["a"]).item() == 3
+    assert task_with("mine.py:chat", reward_input="chat").score(ROWS[:1], ["b"]).item() == 1
+    with pytest.raises(trierl.UserError, match="--reward_input chat"):
+        task_with("mine.py:chat").score(ROWS[:1], ["a"])
+
+
+@pytest.mark.parametrize(
+    ("returns", "message"),
+    [
+        ("[1 / (x - 2) for x in level]", "'Q2'.*`broken` raised ZeroDivisionError"),
+        ("[1, 1, float('nan'), 1]", "'Q2'.*`broken` returned nan"),
+        ("[1, 1, 1, 'yes']", "'Q2'.*`broken` returned 'yes'"),
+        ("[1]", "`broken` returned 1 rewards for a list of 4"),
+        ("None", "`broken` returned None for a list of 4"),
+    ],
+)
+def test_a_broken_function_is_named_with_its_row(returns, message):
+    write(f"def broken(level, **kwargs):\n    return {returns}")
+    with pytest.raises(trierl.UserError, match=message):
+        task_with("mine.py:broken").assess(ROWS, SAMPLES)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("exactly", "expected exact, number"),
+        ("gone.py:f", "no such file"),
+        ("mine.py:g", "no such function"),
+        ("regex:(", "missing \\)"),
+    ],
+)
+def test_a_bad_reward_flag(spec, message):
+    write("f = 1")
+    with pytest.raises(trierl.UserError, match=f"--reward .*{message}"):
+        task_with(spec)

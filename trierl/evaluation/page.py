@@ -1,0 +1,165 @@
+"""Evaluation results as one HTML page, with no scripts and nothing to fetch."""
+
+import json
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from trierl.core.run_folder import RUN_FILE, read_record, run_folder_of
+from trierl.evaluation.curves import COLOURS, chart, read_curves
+from trierl.evaluation.report import table_cells
+from trierl.evaluation.scoring import Item
+from trierl.training.checkpoints import atomic
+
+Result = tuple[str, dict[str, Any], list[Item]]  # a name, its summary, and its rows' outcomes
+
+CHARTS = {
+    "dev/accuracy": "Accuracy on dev",
+    "train/reward": "Mean reward of training samples",
+    "train/loss": "SFT loss",
+    "train/reference_kl": "KL from the starting model",
+    "train/completion_length": "Tokens per completion",
+    "train/entropy": "Entropy per token",
+}
+# Runs that differ only in these are one experiment, on several seeds.
+INCIDENTAL_FLAGS = {
+    *(
+        "seed",
+        "output_dir",
+        "resume",
+        "overwrite",
+        "save_path",
+        "save_interval",
+        "keep_checkpoints",
+    ),
+    *("report_to", "wandb_project", "wandb_run_name", "device", "token_budget"),
+}
+SAMPLES_OF_EACH_KIND = 3
+LONGEST_TEXT = 2000
+STYLE = """
+:root { color-scheme: light dark }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
+h2 { margin-top: 1.6em }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; width: 100% }
+th, td { text-align: left; vertical-align: top; padding: .4em .6em; border-bottom: 1px solid #8884 }
+td { white-space: nowrap }
+.samples table { table-layout: fixed; min-width: 560px }
+.samples td { white-space: pre-wrap; overflow-wrap: anywhere; font: 13px/1.4 monospace }
+.charts { display: grid; gap: 1em;
+  grid-template-columns: repeat(auto-fill, minmax(min(380px, 100%), 1fr)) }
+figure { margin: 0 }
+figcaption { font-weight: 600 }
+svg text { font-size: 12px; fill: currentColor }
+.x { text-anchor: middle }
+.y { text-anchor: end; dominant-baseline: middle }
+.grid { stroke: #8884 }
+polyline { fill: none; stroke-width: 2; stroke-linejoin: round; stroke-linecap: round }
+"""
+
+
+def write_page(path: Path, results: Sequence[Result]) -> None:
+    first = results[0][1]
+    title = f"{Path(first['task']).stem}: {first['n']} {first.get('split', 'given')} rows"
+    cells = [table_cells(summary) for _, summary, _ in results]
+    body = [
+        f"<h1>{escape(title)}</h1>",
+        "<p>Accuracy is greedy. The 95% intervals cover the choice of rows, not of seed.</p>",
+        _table(list(cells[-1]), [[row.get(column, "") for column in cells[-1]] for row in cells]),
+        _seeds(results),
+        _curves(results),
+        *(_samples(results[0], later) for later in results[1:] or results),
+    ]
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<title>{escape(title)}</title><style>{STYLE}</style>"
+    )
+    page = f'<!doctype html><html lang="en"><head>{head}</head><body>{"".join(body)}</body></html>'
+    with atomic(path) as partial:
+        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "") -> str:
+    """Every cell is escaped here, so that whatever a model wrote stays text."""
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    lines = line("th", header) + "".join(line("td", row) for row in rows)
+    return f'<div class="scroll {kind}"><table>{lines}</table></div>'
+
+
+def _run_of(summary: dict[str, Any]) -> Path | None:
+    return run_folder_of(summary["model"]) if "model" in summary else None
+
+
+def _seeds(results: Sequence[Result]) -> str:
+    experiments: dict[str, dict[Any, Result]] = {}
+    for result in results:
+        if run := _run_of(result[1]):
+            flags = read_record(run / RUN_FILE).get("flags", {})
+            settings = {flag: x for flag, x in flags.items() if flag not in INCIDENTAL_FLAGS}
+            key = json.dumps([Path(result[1]["model"]).name, settings], sort_keys=True)
+            experiments.setdefault(key, {})[flags.get("seed")] = result
+    rows = []
+    for by_seed in experiments.values():
+        scores = [100 * summary["accuracy"] for _, summary, _ in by_seed.values()]
+        if len(scores) > 1:
+            names = ", ".join(name for name, _, _ in by_seed.values())
+            spread = [f"{stdev(scores):.1f}", f"{min(scores):.1f} to {max(scores):.1f}"]
+            rows.append([str(len(scores)), f"{fmean(scores):.1f}%", *spread, names])
+    header = ["seeds", "mean accuracy", "standard deviation", "range", "runs"]
+    return f"<h2>Across seeds</h2>{_table(header, rows)}" if rows else ""
+
+
+def _curves(results: Sequence[Result]) -> str:
+    runs = list(dict.fromkeys(filter(None, (_run_of(summary) for _, summary, _ in results))))
+    names, curves = [str(run) for run in runs], [read_curves(run) for run in runs]
+    for own in curves:
+        if "train/reward" in own:  # an RL loss says nothing of progress
+            own.pop("train/loss", None)
+    charts = [
+        chart(title, lines, names)
+        for metric, title in CHARTS.items()
+        if (lines := {place: own[metric] for place, own in enumerate(curves) if metric in own})
+    ]
+    legend = " ".join(
+        f'<span style="color: {COLOURS[place % len(COLOURS)]}">&#9632;</span>&nbsp;{escape(name)}'
+        for place, name in enumerate(names)
+    )
+    section = f'<h2>Learning curves</h2><p>{legend}</p><div class="charts">{"".join(charts)}</div>'
+    return section if charts else ""
+
+
+def _samples(before: Result, after: Result) -> str:
+    """A few rows of every kind, so that the page shows losses beside gains."""
+    is_pair = before is not after
+    labels = (
+        ("now right", "now wrong", "still wrong", "still right")
+        if is_pair
+        else ("", "", "wrong", "right")
+    )
+    pairs = list(zip(before[2], after[2], strict=True))
+    rows, counts = [], []
+    for label, verdicts in zip(
+        labels, [(False, True), (True, False), (False, False), (True, True)], strict=True
+    ):
+        found = [(old, new) for old, new in pairs if (old.correct, new.correct) == verdicts]
+        counts += [f"{len(found)} {label}"] if label else []
+        for old, new in found[:SAMPLES_OF_EACH_KIND]:
+            texts = [new.prompt, new.solution or "", *[old.completion] * is_pair, new.completion]
+            rows.append(
+                [label, *(text[:LONGEST_TEXT] + "…" * (len(text) > LONGEST_TEXT) for text in texts)]
+            )
+    title = f"Before and after: {before[0]} and {after[0]}" if is_pair else f"Samples: {after[0]}"
+    header = [
+        "verdict",
+        "prompt",
+        "a right answer",
+        *(["before", "after"] if is_pair else ["answer"]),
+    ]
+    return f"<h2>{escape(title)}</h2><p>{', '.join(counts)}.</p>{_table(header, rows, 'samples')}"

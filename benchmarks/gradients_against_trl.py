@@ -52,7 +52,7 @@ def reward(completion_ids: list[list[int]], **unused: Any) -> list[float | None]
 
 
 def write_start(folder: Path) -> None:
-    """A model that stops about one time in six, so that lengths differ and some are cut off."""
+    """A model that often stops, so that lengths differ and some are cut off."""
     torch.manual_seed(0)
     tokenizer = character_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
@@ -68,7 +68,7 @@ def write_start(folder: Path) -> None:
     )
     with torch.no_grad():
         model.model.embed_tokens.weight[:, 0] = 2
-        model.lm_head.weight[256, 0] = 0.8
+        model.lm_head.weight[256, 0] = 1.0
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     (folder / "rows.txt").write_text("\n".join("ab" * n for n in range(1, 11)))
@@ -92,7 +92,7 @@ def run_ours(folder: Path, options: str) -> tuple[list[Sample], list[tuple[Any, 
     script = str(trierl.bundled("grpo_custom.py"))
     settings = (
         f"--max_steps 1 --ppo_epochs 2 --batch_size {PROMPTS} --num_samples_per_prompt {GROUP} "
-        f"--max_new_tokens {LIMIT} --learning_rate 5e-3 --token_budget 40 --eval_interval 0 "
+        f"--max_new_tokens {LIMIT} --learning_rate 3e-3 --token_budget 40 --eval_interval 0 "
         f"--test_limit 0 --device cpu --report_to none --overwrite {options}"
     )
     paths = {"model_name": "model", "data": "rows.txt", "output_dir": "run"}

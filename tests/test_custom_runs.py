@@ -103,6 +103,13 @@ def test_check_reports_and_trains_nothing(capsys):
     assert "an empty answer is correct for 100%" in stderr
 
 
+def test_a_check_does_not_use_up_the_default_folder():
+    flags = "--model_name gpt-nano --data quiz.csv --max_new_tokens 2 --max_steps 1"
+    for extra in ("--check", ""):
+        run_script(CUSTOM, flags, extra, QUIET)
+    assert [path.name for path in Path("checkpoints").iterdir()] == ["grpo_custom"]
+
+
 @pytest.mark.parametrize(
     ("metrics", "reason", "flag"),
     [

@@ -15,23 +15,12 @@ MAX_CELL_CHARACTERS = 2**24  # the csv module's own limit is below a long prompt
 def table_items(path: Path, text: str, columns: Columns) -> Iterator[tuple[str, Row]]:
     """Rows below the first line that names the columns, which also settles the delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    candidates = []
-    for delimiter in "\t" if path.suffix.lower() == ".tsv" else ",;\t|":
-        records = (r for r in _records(path, text, delimiter, strict=False) if any(r[1]))
-        for line, cells in records:
-            if columns.are_among(cells):
-                below = next(records, (0, []))
-                is_title = sum(map(bool, cells)) == 1 < sum(
-                    map(bool, below[1])
-                ) and columns.are_among(below[1])
-                candidates.append(
-                    (below[0], delimiter, below[1]) if is_title else (line, delimiter, cells)
-                )
-                break
-    if not candidates:
+    delimiters = "\t" if path.suffix.lower() == ".tsv" else ",;\t|"
+    found = [x for x in (_find_header(path, text, mark, columns) for mark in delimiters) if x]
+    if not found:
         raise UserError(_no_header(path, text, columns))
-    # A cell further down may happen to hold a column's name, so the earliest line wins.
-    header_line, delimiter, header = min(candidates, key=lambda found: found[0])
+    # A cell further down may happen to hold a column's name, so the earliest match wins.
+    _, header_line, delimiter, header = min(found, key=lambda x: (x[0], -len(x[3])))
     header = [cell.strip() for cell in header]
     # With no fixed fields, any column may be the user's, so none may be lost or left to chance.
     is_strict = columns.is_header is not None
@@ -50,6 +39,21 @@ def table_items(path: Path, text: str, columns: Columns) -> Iterator[tuple[str, 
             raise UserError(f"{path}, line {line}: {len(cells)} cells, and the header has {named}")
         pairs = zip(header, cells, strict=False)
         yield f"line {line}", {name: cell for name, cell in pairs if name or not is_strict}
+
+
+def _find_header(
+    path: Path, text: str, delimiter: str, columns: Columns
+) -> tuple[int, int, str, list[str]] | None:
+    """The first line that names the columns, and then the header's line, delimiter and cells."""
+    records = (record for record in _records(path, text, delimiter, strict=False) if any(record[1]))
+    for line, cells in records:
+        if columns.are_among(cells):
+            next_line, below = next(records, (0, []))
+            is_title = sum(map(bool, cells)) == 1 < sum(map(bool, below))  # such as "Question"
+            if is_title and columns.are_among(below):
+                return line, next_line, delimiter, below
+            return line, line, delimiter, cells
+    return None
 
 
 def _records(

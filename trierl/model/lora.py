@@ -1,6 +1,7 @@
 """LoRA through peft, inside the stock model, so that everything else runs on it unchanged."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,12 @@ def add_lora(
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
     )
-    with torch.random.fork_rng(devices=[]):
+    base = model.name_or_path  # empty for a preset
+    config.base_model_name_or_path = (
+        str(Path(base).resolve()) if base and Path(base).is_dir() else base
+    )
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # peft warns of settings that it then puts right
         torch.default_generator.manual_seed(seed)
         try:
             inject_adapter_in_model(config, model)

@@ -88,7 +88,9 @@ def _numbered_output_dir(parser: ArgumentParser, resume: bool) -> str:
     base = default_output_dir(parser)
     endings = (path.name.rpartition("-")[2] for path in Path().glob(f"{base}-*"))
     last = max([int(Path(base).exists()), *(int(end) for end in endings if end.isdecimal())])
-    ending = last if resume else last + 1
+    # A folder that holds nothing but the result of --check is still free.
+    held = [path.name for path in Path(base if last <= 1 else f"{base}-{last}").glob("*")]
+    ending = last if resume or held == ["preflight.json"] else last + 1
     return base if ending <= 1 else f"{base}-{ending}"
 
 

@@ -30,7 +30,8 @@ NUMBER_TOKENS = [f"{before}{n}" for before in ("", ", ", " = ") for n in range(1
 
 
 def generate(split_seed: int) -> dict[str, list[Row]]:
-    held_out, train = [], []
+    held_out: list[Row] = []
+    train: list[Row] = []
     hands = map(list, combinations_with_replacement(range(LARGEST_NUMBER + 1), 4))
     for hand in sorted(hands, key=lambda hand: trierl.shuffle_key(split_seed, hand)):
         is_classic = min(hand) >= 1 and max(hand) <= 9
@@ -60,7 +61,8 @@ def shaped_reward(row: Row, completion: str) -> float:
     steps = [readings[0] for readings in map(arithmetic.read_step, equations) if readings]
     used = Counter(number for step in steps for number in (step.left, step.right))
     used -= Counter(step.result for step in steps[:-1])  # results that were carried on
-    used_once = sum(used[n] for n, given in Counter(row["numbers"]).items() if used[n] <= given)
+    given: Counter[int] = Counter(row["numbers"])
+    used_once = sum(used[n] for n in given if used[n] <= given[n])
     return -1 - (len(equations) != 3) - 0.2 * (len(equations) - len(steps)) + 0.4 * used_once
 
 

@@ -47,7 +47,7 @@ class Columns:
             expected = ", ".join(self.fields) or "a prompt"
             raise UserError(f"{where}: expected a row with {expected}, found {item!r:.60}")
         names = {key: name for name, key in self.find(item).items()}
-        row: Row = {names.get(key, key): value for key, value in item.items()}
+        row: Row = {names.get(key) or key: value for key, value in item.items()}
         for name in self.verbatim:
             if not isinstance(row.get(name), str):
                 raise UserError(f"{where}: {name!r} is missing or is not text")

@@ -44,7 +44,7 @@ def parse_flags() -> Namespace:
     add("checkpoints", nargs="*", help="run folders, transformers folders, hub ids or raw .pt")
     add("--task", help=f"bundled task or FILE.py (default: the checkpoint's, else {DEFAULT_TASK})")
     add("--task_option", action="append", default=[], metavar="NAME=VALUE", help=OPTION_HELP)
-    add("--ask", help="answer this one question: the task's field, or a JSON object of its fields")
+    add("--ask", help="one question, in quotes: the task's field, or a JSON object of its fields")
     add("--split", default="test", choices=["train", "dev", "test", "all"], help="rows to score")
     add("--limit", type=flags.at_least(1), help="score only the first N rows (default: all)")
     add("--num_samples", type=flags.at_least(0), help=SAMPLES_HELP)
@@ -76,8 +76,6 @@ def parse_flags() -> Namespace:
             parser.error(f"{flag} {path}: expected a file in a folder that exists")
         if path and Path(path).exists() and not args.overwrite:
             parser.error(f"{flag} {path} exists: pass --overwrite, or another name")
-    if args.report and not args.json:
-        args.checkpoints = with_its_start(args.checkpoints)
     return args
 
 
@@ -115,10 +113,11 @@ def evaluate_checkpoints(args: Namespace) -> Iterator[Result]:
             raise trierl.UserError(f"--reference {args.reference} has other tokens than {name}")
         return policy, fit_max_new_tokens(policy, task, rows, args.max_new_tokens, trained_limit)
 
-    for name in args.checkpoints[1:]:  # so that a damaged one is found before the long work
+    names = with_its_start(args.checkpoints) if args.report and not args.json else args.checkpoints
+    for name in names[1:]:  # so that a damaged one is found before the long work
         load(name)
     first = None
-    for name in args.checkpoints:
+    for name in names:
         policy, limit = load(name)
         items = score_policy(
             task,
@@ -172,6 +171,7 @@ def main() -> None:
         print_results(args, results)
     if args.report:
         write_page(Path(args.report), results)
+        trierl.note(f"wrote {args.report}")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from torch import Tensor
 
 import trierl
 from trierl import Policy, Row, Run, Sample, algorithms, flags, ppo
+from trierl.core.algorithms import Algorithm
 
 TASK = trierl.custom_task(__file__)
 SETTINGS = ("clip_low", "clip_high", "resample_rounds", "overlong_share", "mask_truncated")
@@ -88,12 +89,24 @@ def collect(
     return [sample for group in kept for sample in group], torch.stack(rewards)
 
 
+def weigh(
+    algorithm: Algorithm, samples: list[Sample], rewards: Tensor, limit: int
+) -> tuple[Tensor, Tensor]:
+    """[prompts, group] advantages, and the weight in the loss of each of a sample's tokens."""
+    lengths = torch.tensor([len(s.completion_ids) for s in samples]).view_as(rewards)
+    is_cut_off = torch.tensor([s.stop_reason == "length" for s in samples]).view_as(rewards)
+    rewards = rewards - algorithms.overlong_penalty(lengths, limit, algorithm.overlong_share)
+    trained_lengths = lengths * ~is_cut_off if algorithm.mask_truncated else lengths
+    return algorithm.advantage(rewards, trained_lengths), algorithm.mean(trained_lengths, limit)
+
+
 def train(args: Namespace, task: trierl.Task, splits: trierl.Splits, policy: Policy) -> None:
     given = {name: getattr(args, name) for name in SETTINGS if getattr(args, name) is not None}
-    algorithm, limit = replace(algorithms.ALGORITHMS[args.algorithm], **given), args.max_new_tokens
+    algorithm = replace(algorithms.ALGORITHMS[args.algorithm], **given)
     old_policy = policy.frozen_copy()
-    saved = {"reference": trierl.Reference(args, task, policy)} if args.kl_coef else {}
+    reference = trierl.Reference(args, task, policy) if args.kl_coef else None
     optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
+    saved = {"reference": reference} if reference else {}
 
     with Run(args, task, splits, optimizer, saved, full_batches=True) as run:
         for _, rows in run.steps():
@@ -101,43 +114,28 @@ def train(args: Namespace, task: trierl.Task, splits: trierl.Splits, policy: Pol
             samples, rewards = collect(args, run, old_policy, rows, algorithm.resample_rounds)
 
             with run.timer("update"):
-                lengths = torch.tensor([len(s.completion_ids) for s in samples]).view_as(rewards)
-                rewards = rewards - algorithms.overlong_penalty(
-                    lengths, limit, algorithm.overlong_share
-                )
-                if algorithm.mask_truncated:
-                    lengths *= torch.tensor([s.stop_reason == "stop" for s in samples]).view_as(
-                        rewards
-                    )
-                advantages, weights = (
-                    algorithm.advantage(rewards, lengths),
-                    algorithm.mean(lengths, limit),
-                )
+                advantages, weights = weigh(algorithm, samples, rewards, args.max_new_tokens)
                 # With no KL term, a sample with no advantage has no gradient, and is not run.
-                batches = policy.pack(
-                    samples, keep=(weights > 0) & ((advantages != 0) | (args.kl_coef > 0))
-                )
-                anchors = [
-                    saved["reference"].policy.logprobs(b) if saved else None for b in batches
-                ]
-                run.log_sum(loss=0.0)
+                has_gradient = (weights if reference else weights * advantages) != 0
+                batches = policy.pack(samples, keep=has_gradient)
+                ref_logprobs = [reference.policy.logprobs(b) for b in batches] if reference else []
+                run.log_sum(loss=0.0)  # logged even when no sample is run
                 for _ in range(args.ppo_epochs):
-                    for batch, anchor in zip(batches, anchors, strict=True):  # gradients add up
+                    for number, batch in enumerate(batches):  # their gradients add up
                         logprobs, advantage = policy.logprobs(batch), batch.per_token(advantages)
                         token_loss, is_clipped = algorithm.token_loss(
                             batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
                         )
-                        if anchor is not None:
-                            penalty = algorithms.kl_penalty(batch, logprobs, anchor)
+                        if reference:
+                            penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
                             token_loss = token_loss + args.kl_coef * penalty
                             run.log(reference_token_kl=penalty)
                         loss = (token_loss * batch.per_token(weights)).sum()
                         loss.backward()
+
                         run.log_sum(loss=loss / args.ppo_epochs)
-                        run.log(
-                            kl=ppo.kl_estimate(logprobs - batch.old_logprobs),
-                            clip_fraction=is_clipped,
-                        )
+                        run.log(kl=ppo.kl_estimate(logprobs - batch.old_logprobs))
+                        run.log(clip_fraction=is_clipped)
                     run.log(grad_norm=optimizer.step(run.learning_rate))
 
 

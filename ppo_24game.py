@@ -63,7 +63,8 @@ def shaped_reward(row: Row, completion: str) -> float:
     used -= Counter(step.result for step in steps[:-1])  # results that were carried on
     given: Counter[int] = Counter(row["numbers"])
     used_once = sum(used[n] for n in given if used[n] <= given[n])
-    return -1 - (len(equations) != 3) - 0.2 * (len(equations) - len(steps)) + 0.4 * used_once
+    is_wrong_length, malformed = len(equations) != 3, len(equations) - len(steps)
+    return -1 - is_wrong_length - 0.2 * malformed + 0.4 * used_once
 
 
 TASK = trierl.Task(
@@ -117,7 +118,8 @@ def estimate_advantages(
     advantages, returns = ppo.gae(rewards, values, mask, args.gamma, lam)
     explained = ppo.explained_variance(rewards, values, mask, args.gamma)
     run.log(kl_coef=kl_coef, explained_variance=explained)
-    return ppo.whiten(advantages, mask) if args.whiten else advantages, returns
+    advantages = ppo.whiten(advantages, mask) if args.whiten else advantages
+    return advantages, returns
 
 
 def main() -> None:
@@ -157,8 +159,10 @@ def main() -> None:
                 run.log(reference_kl=rollout.mean_kl)
 
             with run.timer("update"):
-                shape = len(samples), args.minibatch_size, args.ppo_epochs
-                for done, chosen in enumerate(trierl.minibatches(*shape, args.seed, step)):
+                minibatches = trierl.minibatches(
+                    len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
+                )
+                for updates, chosen in enumerate(minibatches):
                     tokens, drift = int(rollout.mask[chosen].sum()), torch.zeros(())
                     for batch in policy.pack(samples, keep=chosen):  # their gradients add up
                         output = policy.outputs(batch, entropy=args.entropy_coef > 0)
@@ -178,7 +182,7 @@ def main() -> None:
                         kl = ppo.kl_estimate(log_ratio.detach())  # from the old policy
                         drift = drift + kl.sum() / tokens
                         run.log(loss=loss, kl=kl)
-                    if done and args.stop_kl and drift > args.stop_kl:
+                    if updates > 0 and args.stop_kl and drift > args.stop_kl:
                         optimizer.discard()
                         break
                     run.log(grad_norm=optimizer.step(run.learning_rate))

@@ -35,6 +35,11 @@ def require_text(row: Row) -> Row:
 def make_task(
     target_word: str = "it", target_regex: str = "", prompt_length: int = 16, min_chars: int = 0
 ) -> trierl.Task:
+    if target_regex and target_word not in ("it", ""):
+        raise trierl.UserError(
+            f"--target_word {target_word} would be ignored, as --target_regex is {target_regex!r}: "
+            "give one, or set the other to '' if it is the checkpoint's"
+        )
     # Not \b, which never matches after a word such as "C++".
     whole_word = rf"(?i)(?<!\w){re.escape(target_word.strip())}(?!\w)"
     try:
@@ -83,7 +88,7 @@ def parse_flags() -> Namespace:
     add("--target_regex", default="", help="reward this pattern instead (default: none)")
     add("--prompt_length", type=flags.at_least(1), default=16, help="in words and marks")
     add("--min_chars", type=flags.at_least(0), help="use longer texts (default: 200 for hf:, or 0)")
-    add("--algorithm", choices=["ppo", "baseline"], default="ppo", help="baseline is -w * log p")
+    add("--algorithm", choices=["ppo", "baseline"], default="ppo", help="baseline: no critic or KL")
     add("--correct_scale", type=flags.number, default=2.2, help="baseline: w at the full reward")
     add("--incorrect_scale", type=flags.number, default=-0.01, help="baseline: w with no reward")
     flags.add_ppo(
@@ -188,8 +193,10 @@ def main() -> None:
                     if is_ppo
                     else baseline_objective(args, scores, task.correct_reward or 1)
                 )
-                shape = len(samples), args.minibatch_size, args.ppo_epochs
-                for done, chosen in enumerate(trierl.minibatches(*shape, args.seed, step)):
+                minibatches = trierl.minibatches(
+                    len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
+                )
+                for updates, chosen in enumerate(minibatches):
                     tokens, drift = int(rollout.mask[chosen].sum()), torch.zeros(())
                     for batch in policy.pack(samples, keep=chosen):  # their gradients add up
                         output = policy.outputs(batch, entropy=args.entropy_coef > 0)
@@ -198,7 +205,7 @@ def main() -> None:
                         kl = ppo.kl_estimate(output.logprobs.detach() - batch.old_logprobs)
                         drift = drift + kl.sum() / tokens
                         run.log(loss=loss, kl=kl)
-                    if done and args.stop_kl and drift > args.stop_kl:
+                    if updates > 0 and args.stop_kl and drift > args.stop_kl:
                         optimizer.discard()
                         break
                     run.log(grad_norm=optimizer.step(run.learning_rate))

@@ -34,7 +34,7 @@ def parse_flags() -> Namespace:
 
 def main() -> None:
     args = parse_flags()
-    task = trierl.configure_task(args, load_task(args.task))
+    task = trierl.configure_task(args, load_task(args.task), for_sft=True)
     if task.solution is None:
         raise trierl.UserError(f"--task {args.task} has no `solution` for SFT to train on")
     splits, policy = trierl.prepare(args, task)

@@ -79,8 +79,12 @@ def test_sft_then_rl_then_eval_inherit_the_columns_and_the_system_prompt(chat_mo
     assert found["rendered_prompt"] == "<s><|system|>Brief<|end|><|user|>Say:w0<|end|><|assistant|>"
     (answer,) = eval_json(capsys, "run --ask cat")
     assert (answer["prompt"], answer["reward"]) == ("Brief\n\nSay:cat", None)
-    assert "choose one with --reward" in error_of(capsys, "eval.py", "sft run")
-    assert len(eval_json(capsys, "sft run --reward exact")) == 2
+    assert len(eval_json(capsys, "sft run")) == 2  # SFT chose no reward
+
+    run_script(CUSTOM, "--sft_model_path run --max_steps 1 --reward exact --output_dir next", QUIET)
+    assert "choose one with --reward" in error_of(capsys, "eval.py", "run next")
+    run_script("eval.py", "next --report out.html --device cpu")
+    assert "Before and after" in Path("out.html").read_text(encoding="utf-8")
 
 
 def test_check_reports_and_trains_nothing(capsys):
@@ -101,6 +105,15 @@ def test_check_reports_and_trains_nothing(capsys):
     stderr = capsys.readouterr().err
     assert "only 0% of the data's own answers" in stderr
     assert "an empty answer is correct for 100%" in stderr
+
+
+def test_a_column_that_the_prompt_needs_is_pointed_out(capsys):
+    rows = "".join(f"x is {x},What is x + {n}?,{x + n}\n" for x in range(3) for n in range(10))
+    Path("quiz.csv").write_text(f"context,question,answer\n{rows}")
+    run_script(CUSTOM, TINY, "--check")
+    assert "10 of 10 prompts come with several answers" in capsys.readouterr().err
+    run_script(CUSTOM, TINY, "--check --prompt_template {context}:{question}")
+    assert "several answers" not in capsys.readouterr().err
 
 
 def test_a_check_does_not_use_up_the_default_folder():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import GRPO, QUIET, ROOT, error_of, eval_json, read_jsonl, run_script
 
-from trierl.evaluation.stats import paired_difference, pass_at_k, wilson_interval
+from trierl.evaluation.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
 
 
 def test_wilson_interval():
@@ -107,3 +107,9 @@ def test_code_inside_a_checkpoint_is_not_run_unasked(sft_run, capsys, absolute):
     for checkpoint in ("download", "download/best"):
         assert "pass it as --task" in error_of(capsys, "eval.py", checkpoint)
     assert not Path("code-ran").exists()
+
+
+def test_an_interval_for_a_mean_is_given_only_where_it_means_something():
+    mean, interval = mean_interval([0.0, 1.0] * 50)
+    assert (mean, *interval) == pytest.approx((0.5, 0.401508, 0.598492), abs=1e-6)
+    assert mean_interval([0.0, 1.0])[1] is mean_interval([0.0] * 100)[1] is None

@@ -90,6 +90,14 @@ def test_functions_written_for_trl_run_unchanged():
         alone.score(ROWS, SAMPLES)
 
 
+def test_a_function_gets_the_answer_column_that_was_named():
+    write("def same(completions, answer):\n    return [completions == answer]")
+    row = {"question": "Q", "answer": "long", "final": "A"}
+    assert task_with("mine.py:same", answer_column="final").score([row], ["A"]).item() == 1
+    with pytest.raises(trierl.UserError, match="--answer_column"):
+        task_with("mine.py:same").score([{"question": "Q", "gold": "A"}], ["A"])
+
+
 def test_a_conversational_function_gets_messages():
     write("""
         def chat(prompts, completions):
@@ -125,10 +133,11 @@ def test_a_broken_function_is_named_with_its_row(returns, message):
         ("exactly", "expected exact, number"),
         ("gone.py:f", "no such file"),
         ("mine.py:g", "no such function"),
+        ("mine.py:one", "write it as f\\(row, completion\\)"),
         ("regex:(", "missing \\)"),
     ],
 )
 def test_a_bad_reward_flag(spec, message):
-    write("f = 1")
+    write("def one(completion, answer): ...")
     with pytest.raises(trierl.UserError, match=f"--reward .*{message}"):
         task_with(spec)

@@ -84,6 +84,7 @@ def test_baseline_weights_follow_the_score():
     [
         ("--target_regex (", "--target_regex '(': missing )"),
         ("--target_regex x*", "--target_regex matches empty text"),
+        ("--target_word film --target_regex zz", "--target_word film would be ignored"),
         ("--target_word=", "--target_word matches empty text"),
         ("--min_chars 500", "keeps none of its 164 rows"),
         ("--top_k 1", "one candidate gives no gradient"),

@@ -12,9 +12,10 @@ from trierl.data.rewards import reward_file
 from trierl.data.tasks import Task
 
 # Declared by `flags.add_custom_task`, each with the default None.
+REWARD_FLAGS = ("reward", "reward_weights", "reward_input", "correct_reward")
 OPTION_FLAGS = (
     *("prompt_column", "answer_column", "prompt_template", "system_prompt", "chat_template"),
-    *("reward", "reward_weights", "reward_input", "correct_reward"),
+    *REWARD_FLAGS,
 )
 # Giving the first of these drops what was recorded for the second.
 OUTDATES = {

@@ -113,6 +113,15 @@ class RewardSet:
                 ) from error
         if not callable(function := self._files[path].get(spec.rpartition(":")[2])):
             raise UserError(f"--reward {spec}: the file has no such function")
+        if next(iter(inspect.signature(function).parameters), "") in (
+            "completion",
+            "response",
+            "text",
+        ):
+            raise UserError(
+                f"--reward {spec}: write it as f(row, completion), or with lists as "
+                "f(completions, answer, **kwargs)"
+            )
         return function
 
     def _run(
@@ -139,9 +148,7 @@ class RewardSet:
         except Exception as error:
             # A function sees the whole batch, so the row is found by asking one at a time.
             row = next((r for i, r in enumerate(rows) if _raises(ask, i, error)), rows[0])
-            wants_chat = isinstance(error, TypeError) and "string indices" in str(error)
-            hint = "; if it expects messages, pass --reward_input chat" if wants_chat else ""
-            raise fault(function, row, f"raised {summarize(error)}{hint}") from error
+            raise fault(function, row, f"raised {summarize(error)}{_hint(error)}") from error
         rewards = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(rewards, list | tuple) or len(rewards) != len(rows):
             got = (
@@ -183,12 +190,21 @@ class RewardSet:
             **({"answer": answers} if any(answers) else {}),
             **{key.lower(): values for key, values in columns.items()},
             **columns,
+            **({"answer": answers} if self.shape.answer_column else {}),
             "prompts": prompts,
             "completions": replies,
             "completion_ids": [
                 [] if isinstance(c, str) else list(c.completion_ids) for c in completions
             ],
         }
+
+
+def _hint(error: Exception) -> str:
+    if isinstance(error, TypeError) and "string indices" in str(error):
+        return "; if it expects messages, pass --reward_input chat"
+    if isinstance(error, TypeError | KeyError) and "'answer'" in str(error):
+        return "; name the answer's column with --answer_column"
+    return ""
 
 
 def _raises(ask: Callable[[slice], Any], index: int, like: Exception) -> bool:

@@ -67,7 +67,8 @@ def load_splits(
         sizes = ", ".join(f"{len(splits[name]):,} {name}" for name in SPLITS)
         sizes += f"; {read - passed:,} rows that the task filters left out" if read > passed else ""
         sizes += f"; {passed - used:,} repeated rows left out" if passed > used else ""
-        note(f"data: {data_path(data) if source.startswith(BUNDLED_PREFIX) else data} ({sizes})")
+        shown = data_path(data) if source.startswith(BUNDLED_PREFIX) else data
+        note(f"data: {'made by the task' if source == GENERATED else shown} ({sizes})")
     digest = hashlib.sha256(json.dumps(splits, sort_keys=True).encode()).hexdigest()
     return Splits(
         splits["train"],

@@ -3,6 +3,7 @@
 import math
 import time
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -38,19 +39,36 @@ def preflight(args: Namespace, task: Task, splits: Splits, policy: Policy) -> di
         "rows": len(splits.as_read),
         "splits": {name: len(getattr(splits, name)) for name in ("train", "dev", "test")},
         "columns": shape.describe(first) if shape else {"fields": ", ".join(task.fields)},
+        "all_columns": list(first),
         "examples": examples,
         "rendered_prompt": policy.tokenizer.decode(list(policy.encode(task.prompts([first]))[0])),
         "max_new_tokens": args.max_new_tokens,
         "reward": _probe_reward(task, splits.train[:REWARD_ROWS], policy, args.seed),
         **_probe_model(args, task, splits, policy),
     }
-    findings["warnings"] = _reward_warnings(findings["reward"]) + findings.pop("stalls")
+    findings["warnings"] = [
+        *_data_warnings(task, splits),
+        *_reward_warnings(findings["reward"]),
+        *findings.pop("stalls"),
+    ]
     Path(args.output_dir).mkdir(parents=True, exist_ok=True)
     write_record(Path(args.output_dir) / "preflight.json", findings)
     note(_format(findings))
     for warning in findings["warnings"]:
         warn(warning)
     return findings
+
+
+def _data_warnings(task: Task, splits: Splits) -> list[str]:
+    rows, answers = splits.as_read, defaultdict(set)
+    for prompt, row in zip(task.prompts(rows), rows, strict=True):
+        answers[prompt].add(tuple(task.right_answers(row)))
+    if (unsettled := sum(len(found) > 1 for found in answers.values())) <= len(answers) / 20:
+        return []
+    return [
+        f"{unsettled:,} of {len(answers):,} prompts come with several answers: if the model needs "
+        f"another of the columns {list(rows[0])}, put it in --prompt_template"
+    ]
 
 
 def _probe_reward(task: Task, rows: Sequence[Row], policy: Policy, seed: int) -> dict[str, Any]:
@@ -142,7 +160,7 @@ def _format(found: dict[str, Any]) -> str:
     ]
     answer = found["first_answer"]
     lines = {
-        "rows": f"{found['rows']:,} read",
+        "rows": f"{found['rows']:,} read, with the columns {found['all_columns']!r:.300}",
         "columns": ", ".join(
             f"{role} from {name!r}" for role, name in found["columns"].items() if name
         ),

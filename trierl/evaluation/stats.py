@@ -38,9 +38,12 @@ def paired_difference(
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, tuple[float, float] | None]:
-    """The mean of one value per row, and its normal interval, which needs a few dozen rows."""
+    """The mean of one value per row, and its normal interval, which needs a few dozen rows.
+
+    There is none for a handful of rows, or for equal values, where it would claim too much.
+    """
     mean = fmean(values)
-    if len(values) < 2:
+    if len(values) < 10 or min(values) == max(values):
         return mean, None
     margin = Z95 * stdev(values) / math.sqrt(len(values))
     return mean, (mean - margin, mean + margin)

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -246,7 +247,7 @@ def add_run(
 def use_task_defaults(parser: ArgumentParser, defaults: Mapping[str, Any]) -> None:
     if unknown := defaults.keys() - vars(parser.parse_args([])).keys():
         raise UserError(f"the task has a default for --{min(unknown)}, which is not a flag")
-    if defaults:
-        parser.set_defaults(**defaults)
-        listed = " ".join(f"--{flag} {value}" for flag, value in defaults.items())
-        note(f"the task's defaults, where you give no other: {listed}")
+    parser.set_defaults(**defaults)
+    given = {word.partition("=")[0] for word in sys.argv}
+    if used := [f"--{flag} {x}" for flag, x in defaults.items() if f"--{flag}" not in given]:
+        note(f"the task's defaults: {' '.join(used)}")

@@ -66,7 +66,8 @@ def _inherit(args: Namespace, flags: Sequence[str]) -> None:
     for flag in flags:
         if flag in recorded and getattr(args, flag) != recorded[flag]:
             setattr(args, flag, recorded[flag])
-            note(f"--{flag} is {recorded[flag]!r}, as it was for {args.sft_model_path}")
+            if recorded[flag]:
+                note(f"--{flag} is {recorded[flag]!r}, as it was for {args.sft_model_path}")
 
 
 def _base_model(start: str, given: str | None, default: str) -> str:

@@ -1,12 +1,13 @@
 """From flags to data and a model, with every check that can be made before training."""
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from trierl.core.errors import UserError, note, warn
 from trierl.core.run_folder import RUN_FILE, list_checkpoints, read_origin, read_record
 from trierl.data.files import Row
-from trierl.data.options import apply_options
+from trierl.data.options import REWARD_FLAGS, apply_options
 from trierl.data.splits import Splits, load_splits
 from trierl.data.tasks import Task
 from trierl.model import lora
@@ -21,12 +22,18 @@ def starting_model(args: Namespace) -> str:
     return getattr(args, "sft_model_path", None) or args.model_name
 
 
-def configure_task(args: Namespace, task: Task) -> Task:
+def configure_task(args: Namespace, task: Task, *, for_sft: bool = False) -> Task:
     """The task with the options that the flags give, or else that the starting model has."""
     start = starting_model(args)
+    defaults = task.options
     task = apply_options(task, args, {} if args.resume else {start: read_origin(start)})
     if task.shape:
         vars(args).update(task.options)  # recorded, so that a resume needs no other folder
+    if task.shape and for_sft and all(task.options[x] == defaults[x] for x in REWARD_FLAGS):
+        # Unrecorded, as nobody chose it: the model can then be scored beside any later run.
+        task = replace(
+            task, options={k: v for k, v in task.options.items() if k not in REWARD_FLAGS}
+        )
     return task
 
 
@@ -59,12 +66,13 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
             f"it had --data {origin.data} --split_seed {origin.split_seed}"
         )
 
-    if rank := getattr(args, "lora_rank", 0):
+    has_memory_flags = "lora_targets" in args  # from `flags.add_memory`, and not a script's own
+    if has_memory_flags and (rank := args.lora_rank):
         policy = load_start(args, task)  # on a resume, the run then restores the adapter
         lora.add_lora(policy.model, rank, args.lora_alpha or 2 * rank, args.lora_targets, args.seed)
     else:
         policy = policy_from_flags(args, task, source)
-    if getattr(args, "gradient_checkpointing", False):
+    if has_memory_flags and args.gradient_checkpointing:
         if not recomputable_layers(policy.model):
             raise UserError(f"--gradient_checkpointing: {source} does not support it")
         policy.gradient_checkpointing = True

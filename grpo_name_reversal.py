@@ -79,7 +79,7 @@ def clipped_loss(ratio: Tensor, advantage: Tensor, clip_low: float, clip_high: f
 
 def main() -> None:
     args = parse_flags()
-    task = trierl.load_task(args.task) if args.task else TASK
+    task = trierl.chosen_task(args, TASK)
     splits, policy = trierl.prepare(args, task)
     old_policy = policy.frozen_copy()
     optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)

@@ -125,7 +125,7 @@ def estimate_advantages(
 def main() -> None:
     args = parse_flags()
     task = replace(TASK, reward=plain_reward) if args.reward == "plain" else TASK
-    task = trierl.load_task(args.task) if args.task else task
+    task = trierl.chosen_task(args, task)
     splits, policy = trierl.prepare(args, task)
     old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)
     critic = trierl.Critic(policy, args.critic)

@@ -156,7 +156,7 @@ def log_game(run: Run, prompts: list[str], samples: list[Sample], scores: Tensor
 def main() -> None:
     args = parse_flags()
     task = make_task(args.target_word, args.target_regex, args.prompt_length, args.min_chars)
-    task = trierl.load_task(args.task) if args.task else task
+    task = trierl.chosen_task(args, task)
     is_ppo = args.algorithm == "ppo"
     splits, policy = trierl.prepare(args, task)
     old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)

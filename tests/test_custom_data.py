@@ -168,3 +168,10 @@ def test_an_ambiguous_or_ragged_file_is_refused_with_its_line_and_cause(name, te
 def test_a_long_cell_is_read():
     Path("a.csv").write_text(f"question,answer\n{'a' * 200_000},b")
     assert read("a.csv") == [("a" * 200_000, "b")]
+
+
+def test_rewording_the_prompt_keeps_the_split():
+    Path("a.csv").write_text(table(HEADER + [(f"Q{n}", n) for n in range(50)]))
+    wordings = [{}, {"system_prompt": "Be brief"}, {"prompt_template": "Tell me: {question}"}]
+    tasks = [trierl.custom_task(__file__, **options) for options in wordings]
+    assert len({trierl.load_splits(task, "a.csv").hash for task in tasks}) == 1

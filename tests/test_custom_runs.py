@@ -116,6 +116,23 @@ def test_a_column_that_the_prompt_needs_is_pointed_out(capsys):
     assert "several answers" not in capsys.readouterr().err
 
 
+def test_a_reward_given_on_a_resume_replaces_the_saved_one():
+    run_script(CUSTOM, TINY, "--max_steps 1 --test_limit 0")
+    run_script(CUSTOM, "--resume --output_dir run --max_steps 2", LETTER)
+    logged = [[key for key in line if "reward/" in key] for line in read_jsonl("run/metrics.jsonl")]
+    assert logged == [["reward/exact"], ["reward/regex"]]
+
+
+@pytest.mark.parametrize("script", ["grpo_name_reversal.py", "ppo_24game.py", "ppo_target_word.py"])
+def test_another_script_keeps_a_custom_tasks_options_also_on_a_resume(script):
+    run_script(CUSTOM, TINY, LETTER, "--system_prompt Brief --max_steps 1 --test_limit 0")
+    flags = "--task custom --sft_model_path run --batch_size 8 --ppo_epochs 1 --eval_interval 0"
+    run_script(script, flags, "--max_steps 1 --output_dir next", QUIET)
+    run_script(script, "--resume --max_steps 2 --output_dir next")
+    assert all(line["prompt"].startswith("Brief") for line in read_jsonl("next/samples.jsonl"))
+    assert all(line["train/reward"] > 0 for line in read_jsonl("next/metrics.jsonl"))
+
+
 def test_a_check_does_not_use_up_the_default_folder():
     flags = "--model_name gpt-nano --data quiz.csv --max_new_tokens 2 --max_steps 1"
     for extra in ("--check", ""):

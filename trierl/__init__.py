@@ -23,7 +23,7 @@ from trierl.training import flags
 from trierl.training.order import minibatches
 from trierl.training.reference import Reference
 from trierl.training.run import Run
-from trierl.training.setup import configure_task, prepare
+from trierl.training.setup import chosen_task, configure_task, prepare
 
 __all__ = [
     "Batch",
@@ -43,6 +43,7 @@ __all__ = [
     "algorithms",
     "arithmetic",
     "bundled",
+    "chosen_task",
     "configure_task",
     "custom_task",
     "final_number",

@@ -25,8 +25,14 @@ OUTDATES = {
 }
 
 
+def has_option_flags(args: Namespace) -> bool:
+    """A script without them may mean something else by --reward."""
+    return "prompt_template" in args
+
+
 def _given_options(task: Task, args: Namespace) -> dict[str, Any]:
-    given = {flag: x for flag in OPTION_FLAGS if (x := getattr(args, flag, None)) is not None}
+    declared = OPTION_FLAGS if has_option_flags(args) else ()
+    given = {flag: x for flag in declared if (x := getattr(args, flag)) is not None}
     if unused := given.keys() - task.options.keys():
         raise UserError(f"--{min(unused)} is for --task custom; the task {task.name} sets its own")
     for name, is_pair, text in (pair.partition("=") for pair in getattr(args, "task_option", ())):

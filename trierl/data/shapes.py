@@ -126,6 +126,14 @@ class Shape:
             raise ValueError(f"the prompt ({columns[0]}) is empty")
         return "\n\n".join(_as_text(self._value(row, column)) for column in columns)
 
+    def question(self, row: Row) -> str:
+        """What the row asks, without the template or system prompt that one run puts around it."""
+        if columns := self._template_columns():
+            return "\n\n".join(_as_text(self._value(row, column)) for column in columns)
+        if isinstance(read := self.prompt_as_read(row), str):
+            return read
+        return "\n\n".join(_as_text(m["content"]) for m in read if m["role"] != "system")
+
     def prompt(self, row: Row) -> Chat:
         read = self.prompt_as_read(row)
         messages = [{"role": "user", "content": read}] if isinstance(read, str) else read

@@ -39,6 +39,8 @@ def data_path(data: str | Path) -> Path:
 
 def leak_keys(task: Task, rows: list[Row]) -> list[str]:
     """Rows with the same key are the same question, and must stay on one side of a split."""
+    if task.shape:
+        return [task.shape.question(row).casefold() for row in rows]
     return [min(task.prompts(task.variants_of(row))).casefold() for row in rows]
 
 

@@ -98,8 +98,8 @@ def adapter_base(folder: Path) -> str | None:
         raise UserError(f"{folder / ADAPTER_CONFIG}: damaged ({summarize(error)})") from error
     if not isinstance(base, str) or not base or Path(base).resolve() == folder.resolve():
         raise UserError(
-            f"{folder}: the adapter names no base model, as that of a preset cannot; use the merged "
-            "model in the folder above"
+            f"{folder}: the adapter names no base model, as that of a preset cannot; use the "
+            "merged model in the folder above"
         )
     return base
 

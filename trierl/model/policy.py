@@ -23,7 +23,7 @@ from trierl.model.recompute import recomputing
 from trierl.model.templates import end_of_turn, is_templated, render
 
 LOGITS_PER_CHUNK = 2**25  # 128 MB in fp32
-# Not cuDNN's, which spends tens of milliseconds planning each new shape, and ours seldom repeat.
+# Not cuDNN's, which builds a slow plan for each new shape, and our shapes seldom repeat.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 

@@ -34,7 +34,9 @@ def parse_training(
     given = vars(parser.parse_args(argv, Namespace(**dict.fromkeys(vars(args)))))
     if args.resume:
         saved = _saved_flags(output_dir, set(vars(args)))
-        args = parser.parse_args(argv, Namespace(**{**saved, "overwrite": False}))
+        # Not those that are given again: a flag that collects values would add to the saved ones.
+        kept = {flag: value for flag, value in saved.items() if given[flag] is None}
+        args = parser.parse_args(argv, Namespace(**{**kept, "overwrite": False}))
         for flag in [*fixed, *getattr(parser, "fixed", ())]:
             if (old := saved.get(flag, parser.get_default(flag))) != getattr(args, flag):
                 raise UserError(f"--resume: {output_dir} has --{flag} {old}, which cannot change")

@@ -7,9 +7,9 @@ from pathlib import Path
 from trierl.core.errors import UserError, note, warn
 from trierl.core.run_folder import RUN_FILE, list_checkpoints, read_origin, read_record
 from trierl.data.files import Row
-from trierl.data.options import REWARD_FLAGS, apply_options
+from trierl.data.options import REWARD_FLAGS, apply_options, has_option_flags
 from trierl.data.splits import Splits, load_splits
-from trierl.data.tasks import Task
+from trierl.data.tasks import Task, load_task
 from trierl.model import lora
 from trierl.model.loading import load_policy
 from trierl.model.policy import Policy
@@ -22,13 +22,17 @@ def starting_model(args: Namespace) -> str:
     return getattr(args, "sft_model_path", None) or args.model_name
 
 
+def _latest_model(args: Namespace) -> str:
+    checkpoints = list_checkpoints(Path(args.output_dir)) if args.resume else []
+    return str(checkpoints[-1]) if checkpoints else starting_model(args)
+
+
 def configure_task(args: Namespace, task: Task, *, for_sft: bool = False) -> Task:
-    """The task with the options that the flags give, or else that the starting model has."""
-    start = starting_model(args)
-    defaults = task.options
-    task = apply_options(task, args, {} if args.resume else {start: read_origin(start)})
-    if task.shape:
-        vars(args).update(task.options)  # recorded, so that a resume needs no other folder
+    """The task with the options that the flags give, or else that its model has."""
+    source, defaults = _latest_model(args), task.options
+    task = apply_options(task, args, {source: read_origin(source)})
+    if task.shape and has_option_flags(args):
+        vars(args).update(task.options)  # so that run.json says what was used
     if task.shape and for_sft and all(task.options[x] == defaults[x] for x in REWARD_FLAGS):
         # Unrecorded, as nobody chose it: the model can then be scored beside any later run.
         task = replace(
@@ -37,14 +41,16 @@ def configure_task(args: Namespace, task: Task, *, for_sft: bool = False) -> Tas
     return task
 
 
+def chosen_task(args: Namespace, own: Task) -> Task:
+    """The task of --task, or else the script's own."""
+    return configure_task(args, load_task(args.task)) if args.task else own
+
+
 def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
     """Load the data and the policy to train, and fill in the flags whose defaults need them."""
     output_dir = Path(args.output_dir)
-    source = starting_model(args)
-    check_destination(args, source)
-    if args.resume and (checkpoints := list_checkpoints(output_dir)):
-        source = str(checkpoints[-1])
-
+    check_destination(args, starting_model(args))
+    source = _latest_model(args)
     origin = read_origin(source)
     if args.split_seed is None:
         args.split_seed = origin.split_seed or 0

@@ -105,7 +105,7 @@ def parse_flags() -> Namespace:
     flags.add_task(parser)
     flags.add_data(parser)
     flags.add_run(parser, wandb_project="24game-ppo", interval=25, report_to="tensorboard")
-    return flags.parse_training(parser, fixed=["critic"])
+    return flags.parse_training(parser)
 
 
 def estimate_advantages(

@@ -103,9 +103,8 @@ def parse_flags() -> Namespace:
     flags.add_task(parser)
     flags.add_data(parser)
     flags.add_run(parser, wandb_project="target-word", interval=25)
-    args = flags.parse_training(
-        parser, needs_sft=False, fixed=["algorithm", "critic"], task_options=list(TASK.options)
-    )
+    parser.fixed.append("algorithm")
+    args = flags.parse_training(parser, needs_sft=False, task_options=list(TASK.options))
     if args.min_chars is None:
         args.min_chars = 200 if str(args.data).startswith("hf:") else 0
     return args

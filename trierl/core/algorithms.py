@@ -46,10 +46,8 @@ def leave_one_out(rewards: Tensor, lengths: Tensor) -> Tensor:
 def batch_whitened(rewards: Tensor, lengths: Tensor) -> Tensor:
     """Mean 0 and variance 1 over all the step's tokens, whatever their prompt."""
     weights = lengths.double() * rewards.isfinite()
-    weights, centred = (
-        weights / weights.sum().clamp(min=1),
-        _centred(rewards.view(1, -1)).view_as(rewards),
-    )
+    weights = weights / weights.sum().clamp(min=1)
+    centred = _centred(rewards.view(1, -1)).view_as(rewards)
     centred = (centred - (weights * centred).sum()) * rewards.isfinite()
     return centred / ((weights * centred.square()).sum() + 1e-8).sqrt()
 

@@ -20,7 +20,7 @@ from trierl.core.batch import Sample
 from trierl.core.errors import UserError, summarize
 from trierl.data.files import Row
 from trierl.data.matching import built_in
-from trierl.data.scores import Scores, call, fault, finite_reward
+from trierl.data.scores import Scores, fault, finite_reward, reward_each, texts_of
 from trierl.data.shapes import Shape
 
 
@@ -131,12 +131,11 @@ class RewardSet:
         completions: Sequence[Sample | str],
         hooks: dict[str, Any],
     ) -> list[float]:
-        texts = [c if isinstance(c, str) else c.text for c in completions]
+        texts = texts_of(completions)
         parameters = inspect.signature(function).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         if not takes_any and parameters.keys().isdisjoint({"completions", "completion_ids"}):
-            pairs = zip(rows, texts, strict=True)
-            return [finite_reward(function, row, call(function, row, text)) for row, text in pairs]
+            return reward_each(function, rows, texts)
 
         def ask(part: slice) -> Any:
             offered = {**self._keywords(rows[part], completions[part], texts[part]), **hooks}

@@ -2,12 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from trierl.core.batch import Sample
 from trierl.core.errors import UserError, summarize
 from trierl.data.files import Row
 
@@ -40,3 +41,15 @@ def finite_reward(function: Callable[..., Any], row: Row, reward: Any) -> float:
     if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
         raise fault(function, row, f"returned {reward!r:.60}, not a finite number")
     return float(reward)
+
+
+def texts_of(completions: Sequence[Sample | str]) -> list[str]:
+    return [c if isinstance(c, str) else c.text for c in completions]
+
+
+def reward_each(
+    function: Callable[[Row, str], Any], rows: Sequence[Row], texts: Sequence[str]
+) -> list[float]:
+    """Call a reward that takes one row and one completion, on each pair."""
+    pairs = zip(rows, texts, strict=True)
+    return [finite_reward(function, row, call(function, row, text)) for row, text in pairs]

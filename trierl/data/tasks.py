@@ -16,7 +16,7 @@ from trierl.core.errors import UserError, summarize
 from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.files import Columns, Row
 from trierl.data.rewards import RewardSet
-from trierl.data.scores import Scores, call, fault, finite_reward
+from trierl.data.scores import Scores, call, fault, reward_each, texts_of
 from trierl.data.shapes import Shape
 
 
@@ -110,9 +110,9 @@ class Task:
     def score(self, rows: Sequence[Row], completions: Sequence[Sample | str]) -> Tensor:
         """[rows, completions per row] float64 rewards. A row's completions are adjacent."""
         rewards = self.assess(rows, completions).rewards
-        for index in rewards.isnan().any(dim=1).nonzero()[:1, 0].tolist():
+        if unscored := rewards.isnan().any(dim=1).nonzero()[:, 0].tolist():
             raise UserError(
-                f"on the row {rows[index]!r:.200}, every reward is None, which only "
+                f"on the row {rows[unscored[0]]!r:.200}, every reward is None, which only "
                 "grpo_custom.py can skip"
             )
         return rewards
@@ -123,9 +123,7 @@ class Task:
         if isinstance(self.reward, RewardSet):
             flat = self.reward.assess(own_rows, completions, self.correct_reward)
         else:
-            texts = (c if isinstance(c, str) else c.text for c in completions)
-            pairs = zip(own_rows, texts, strict=True)
-            paid = [finite_reward(self.reward, row, call(self.reward, row, x)) for row, x in pairs]
+            paid = reward_each(self.reward, own_rows, texts_of(completions))
             rewards = torch.tensor(paid, dtype=torch.float64)
             flat = Scores(rewards, rewards >= self.correct_reward)
         shape = len(rows), -1

@@ -19,7 +19,7 @@ from trierl.model.policy import Policy
 from trierl.model.sampling import sample
 from trierl.training.checkpoints import write_record
 from trierl.training.metrics import rollout_metrics, stall_reasons
-from trierl.training.order import full_rows_for_step
+from trierl.training.order import count_steps, full_rows_for_step
 
 REWARD_ROWS = 200
 
@@ -124,7 +124,7 @@ def _probe_model(args: Namespace, task: Task, splits: Splits, policy: Policy) ->
 
     seen = splits.train[: max(32, args.batch_size)]
     greedy = sample(policy, task.prompts(seen), max_new_tokens=limit, greedy=True)
-    steps = args.max_steps or math.ceil(args.num_epochs * len(splits.train) / args.batch_size)
+    steps = count_steps(args, len(splits.train), full_batches=True)
     return {
         "start_accuracy": fmean(task.assess(seen, greedy).correct.flatten().tolist()),
         "start_accuracy_rows": len(seen),

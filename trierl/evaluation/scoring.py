@@ -10,6 +10,7 @@ from typing import Any
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError
 from trierl.data.files import Row
+from trierl.data.scores import texts_of
 from trierl.data.tasks import Task
 from trierl.evaluation.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
 from trierl.model.policy import Policy
@@ -38,7 +39,7 @@ def score_completions(
     task: Task, rows: Sequence[Row], completions: Sequence[Sample | str]
 ) -> list[Item]:
     scores = task.assess(rows, completions)
-    texts = [c if isinstance(c, str) else c.text for c in completions]
+    texts = texts_of(completions)
     rewards = [None if math.isnan(x) else x for x in scores.rewards[:, 0].tolist()]
     verdicts = scores.correct[:, 0].tolist()
     solutions = [next(iter(task.right_answers(row)), None) for row in rows]

@@ -168,6 +168,7 @@ def add_ppo(
     value_head_lr_scale: float = 10.0,
 ) -> None:
     parser.checks.append(_check_whitening)
+    parser.fixed.append("critic")
     add = parser.add_argument_group("PPO").add_argument
     add("--num_samples_per_prompt", type=at_least(1), default=1, help="samples of each prompt")
     add("--ppo_epochs", type=at_least(1), default=ppo_epochs, help="passes over a step's samples")

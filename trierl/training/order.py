@@ -1,6 +1,7 @@
 """The order of work: which rows a step gets, and which samples an update gets."""
 
 import math
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
@@ -15,6 +16,14 @@ from trierl.data.files import Row
 @lru_cache(maxsize=1)
 def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
     return generator(seed, "data order", epoch).permutation(rows)
+
+
+def count_steps(args: Namespace, rows: int, *, full_batches: bool) -> int:
+    if args.max_steps:
+        return args.max_steps
+    if full_batches:
+        return math.ceil(args.num_epochs * rows / args.batch_size)
+    return args.num_epochs * math.ceil(rows / args.batch_size)
 
 
 def rows_for_step(rows: Sequence[Row], batch_size: int, seed: int, step: int) -> list[Row]:

@@ -16,14 +16,13 @@ def parse_training(
     argv: Sequence[str] | None = None,
     *,
     needs_sft: bool = True,
-    fixed: Sequence[str] = (),
     task_options: Sequence[str] = (),
 ) -> Namespace:
     """Parse a training script's flags, and settle which run folder they mean.
 
     With `needs_sft`, RL starts from --model_name only when that flag is given. A resume may not
-    change the flags in `fixed`, which decide what a checkpoint holds. Those in `task_options`
-    default to what --sft_model_path was trained with.
+    change the flags in `parser.fixed`, which decide what a checkpoint holds. Those in
+    `task_options` default to what --sft_model_path was trained with.
     """
     argv = sys.argv[1:] if argv is None else argv
     args = parser.parse_args(argv)
@@ -37,7 +36,7 @@ def parse_training(
         # Not those that are given again: a flag that collects values would add to the saved ones.
         kept = {flag: value for flag, value in saved.items() if given[flag] is None}
         args = parser.parse_args(argv, Namespace(**{**kept, "overwrite": False}))
-        for flag in [*fixed, *getattr(parser, "fixed", ())]:
+        for flag in getattr(parser, "fixed", ()):
             if (old := saved.get(flag, parser.get_default(flag))) != getattr(args, flag):
                 raise UserError(f"--resume: {output_dir} has --{flag} {old}, which cannot change")
     elif getattr(args, "sft_model_path", None):

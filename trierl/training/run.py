@@ -26,7 +26,7 @@ from trierl.model.sampling import sample
 from trierl.training import checkpoints
 from trierl.training.lifecycle import LOG_FILES, describe_best, open_run
 from trierl.training.metrics import StepMetrics
-from trierl.training.order import full_rows_for_step, rows_for_step
+from trierl.training.order import count_steps, full_rows_for_step, rows_for_step
 from trierl.training.reference import AdapterState
 from trierl.training.signals import deferred_stop
 from trierl.training.step_log import StepLog
@@ -58,11 +58,7 @@ class Run(StepLog):
         self.optimizer, self.policy = optimizer, optimizer.policy
         self.dir = Path(args.output_dir)
         self.steps_per_epoch = math.ceil(len(splits.train) / args.batch_size)
-        self.total_steps: int = args.max_steps or (
-            math.ceil(args.num_epochs * len(splits.train) / args.batch_size)
-            if full_batches
-            else args.num_epochs * self.steps_per_epoch
-        )
+        self.total_steps = count_steps(args, len(splits.train), full_batches=full_batches)
         super().__init__(task, self.policy.device, self.total_steps)
         self.step = 0  # the last one finished
         self.learning_rate = 0.0  # for the step under way

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import trierl
-from trierl import flags
+from trierl import flags, ranks
 from trierl.core.run_folder import locate_model, read_origin
 from trierl.data.options import apply_options
 from trierl.evaluation.page import Result, write_page
@@ -61,6 +61,7 @@ def parse_flags() -> Namespace:
     add("--json", action="store_true", help="print one JSON line per checkpoint, and no table")
     flags.add_data(parser)
     flags.add_custom_task(parser)
+    flags.add_reward_calls(parser)
     flags.add_model(parser, model_name=None)
     args = parser.parse_intermixed_args()
     if bool(args.checkpoints) == bool(args.completions):
@@ -161,7 +162,7 @@ def main() -> None:
     evaluate = evaluate_completions if args.completions else evaluate_checkpoints
     evaluate = evaluate if args.ask is None else answer_question
     for name, summary, items in evaluate(args):
-        if args.items:
+        if args.items and ranks.is_main():
             with Path(args.items).open("a" if results else "w") as file:
                 file.writelines(json.dumps({"checkpoint": name, **asdict(i)}) + "\n" for i in items)
         if args.json:
@@ -169,7 +170,7 @@ def main() -> None:
         results.append((name, summary, items))
     if not args.json:
         print_results(args, results)
-    if args.report:
+    if args.report and ranks.is_main():
         write_page(Path(args.report), results)
         trierl.note(f"wrote {args.report}")
 

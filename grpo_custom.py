@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 import trierl
-from trierl import Policy, Row, Run, Sample, algorithms, flags, ppo
+from trierl import Policy, Row, Run, Sample, Scores, algorithms, flags, ppo
 from trierl.core.algorithms import Algorithm
 
 TASK = trierl.custom_task(__file__)
@@ -44,6 +44,8 @@ def parse_flags() -> Namespace:
     add("--check", action="store_true", help="run the preflight, and stop")
     add("--test_limit", type=flags.at_least(0), default=500, help="test rows in the final score")
     flags.add_sampling(parser)
+    flags.add_rollouts(parser, max_staleness=0)
+    flags.add_reward_calls(parser)
     flags.add_optimizer(
         parser, batch_size=8, learning_rate=1e-5, max_steps=100, lr_schedule="cosine"
     )
@@ -54,14 +56,21 @@ def parse_flags() -> Namespace:
 
 
 def collect(
-    args: Namespace, run: Run, old_policy: Policy, rows: list[Row], resample_rounds: int
+    args: Namespace,
+    run: Run,
+    old_policy: Policy,
+    rows: list[Row],
+    resample_rounds: int,
+    first: tuple[list[Sample], Scores] | None = None,
 ) -> tuple[list[Sample], Tensor]:
     """A step's samples, and their [prompts, group] rewards.
 
     With dynamic sampling, groups whose rewards are all equal make way for those of other prompts.
+    `first` is the samples and scores of `rows`, if they have been made already.
     """
     size, groups = args.num_samples_per_prompt, []
-    for attempt in range(resample_rounds + 1):
+
+    def roll_out(attempt: int) -> tuple[list[Sample], Scores]:
         asked = run.extra_rows(attempt) if attempt else rows
         with run.timer("sample"):
             samples = trierl.sample(
@@ -74,7 +83,10 @@ def collect(
                 first_index=attempt * len(rows) * size,
             )
         with run.timer("reward"):
-            scores = run.task.assess(asked, samples)
+            return samples, run.task.assess(asked, samples)
+
+    for attempt in range(resample_rounds + 1):
+        samples, scores = first if first and attempt == 0 else roll_out(attempt)
         if attempt == 0:  # the logs show the model as it is, before any filtering
             run.log_rollouts(rows, samples, scores)
             if not resample_rounds:
@@ -103,15 +115,15 @@ def weigh(
 def train(args: Namespace, task: trierl.Task, splits: trierl.Splits, policy: Policy) -> None:
     given = {name: getattr(args, name) for name in SETTINGS if getattr(args, name) is not None}
     algorithm = replace(algorithms.ALGORITHMS[args.algorithm], **given)
-    old_policy = policy.frozen_copy()
+    rollouts = trierl.Rollouts(args, task, policy)  # from a frozen old policy
     reference = trierl.Reference(args, task, policy) if args.kl_coef else None
     optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
-    saved = {"reference": reference} if reference else {}
+    saved = {"rollouts": rollouts, **({"reference": reference} if reference else {})}
 
-    with Run(args, task, splits, optimizer, saved, full_batches=True) as run:
+    with rollouts, Run(args, task, splits, optimizer, saved, full_batches=True) as run:
         for _, rows in run.steps():
-            old_policy.copy_from(policy)
-            samples, rewards = collect(args, run, old_policy, rows, algorithm.resample_rounds)
+            first, rounds = rollouts.take(run), algorithm.resample_rounds
+            samples, rewards = collect(args, run, rollouts.sampler, rows, rounds, first)
 
             with run.timer("update"):
                 advantages, weights = weigh(algorithm, samples, rewards, args.max_new_tokens)
@@ -120,9 +132,15 @@ def train(args: Namespace, task: trierl.Task, splits: trierl.Splits, policy: Pol
                 batches = policy.pack(samples, keep=has_gradient)
                 ref_logprobs = [reference.policy.logprobs(b) for b in batches] if reference else []
                 run.log_sum(loss=0.0)  # logged even when no sample is run
-                for _ in range(args.ppo_epochs):
+                decoupled, cap = [], args.max_behaviour_weight
+                for epoch in range(args.ppo_epochs):
                     for number, batch in enumerate(batches):  # their gradients add up
                         logprobs, advantage = policy.logprobs(batch), batch.per_token(advantages)
+                        if epoch == 0:  # a stale token's ratio is to the policy as the step began
+                            decoupled.append(
+                                algorithms.decouple(batch, logprobs, policy.version, cap)
+                            )
+                        batch, behaviour_weight = decoupled[number]  # 1 for a fresh token
                         token_loss, is_clipped = algorithm.token_loss(
                             batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
                         )
@@ -130,7 +148,7 @@ def train(args: Namespace, task: trierl.Task, splits: trierl.Splits, policy: Pol
                             penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
                             token_loss = token_loss + args.kl_coef * penalty
                             run.log(reference_token_kl=penalty)
-                        loss = (token_loss * batch.per_token(weights)).sum()
+                        loss = (behaviour_weight * token_loss * batch.per_token(weights)).sum()
                         loss.backward()
 
                         run.log_sum(loss=loss / args.ppo_epochs)

@@ -109,7 +109,7 @@ def main() -> None:
                 # the mean, and AdamW steps even if none is left. Drop `keep` if you add a KL or
                 # entropy term to the loss.
                 batches = policy.pack(samples, keep=advantages != 0)
-                if not batches:
+                if not advantages.any():
                     run.log(loss=0.0, kl=0.0, clip_fraction=0.0)
                 for _ in range(args.ppo_epochs):
                     for batch in batches:  # micro-batches, whose gradients add up

@@ -12,7 +12,6 @@ arithmetic and chooses best/ on dev hands. It trains on hands up to 20, with a t
 as a small model learns a few hundred hands by heart.
 """
 
-import re
 from argparse import Namespace
 from collections import Counter
 from dataclasses import replace
@@ -22,7 +21,7 @@ import torch
 from torch import Tensor
 
 import trierl
-from trierl import Row, arithmetic, flags, ppo
+from trierl import Row, arithmetic, flags, ppo, ranks
 
 LARGEST_NUMBER = 20
 TEST_HANDS, DEV_HANDS = 80, 60  # of the 404 solvable hands of 1 to 9
@@ -43,10 +42,7 @@ def generate(split_seed: int) -> dict[str, list[Row]]:
 
 def parse(row: Row) -> Row:
     """A hand is a list, or text such as "4 8 9 3" or "[4, 8, 9, 3]"."""
-    words = re.findall(r"""[^][\s,;()'"]+""", str(row["numbers"]))
-    if len(words) != 4 or not all(re.fullmatch(r"[0-9]{1,9}(\.0+)?", word) for word in words):
-        raise ValueError(f"expected four whole numbers, found {row['numbers']!r:.60}")
-    return {**row, "numbers": [int(float(word)) for word in words]}
+    return {**row, "numbers": arithmetic.whole_numbers(row["numbers"], "four whole numbers", [4])}
 
 
 def plain_reward(row: Row, completion: str) -> float:
@@ -182,11 +178,11 @@ def main() -> None:
                         kl = ppo.kl_estimate(log_ratio.detach())  # from the old policy
                         drift = drift + kl.sum() / tokens
                         run.log(loss=loss, kl=kl)
-                    if updates > 0 and args.stop_kl and drift > args.stop_kl:
+                    if updates > 0 and args.stop_kl and ranks.total(drift) > args.stop_kl:
                         optimizer.discard()
                         break
                     run.log(grad_norm=optimizer.step(run.learning_rate))
-                    run.log_sum(updates=1)
+                    run.count("updates")
                 kl_control.update(rollout.mean_kl, len(samples))
 
 

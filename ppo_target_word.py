@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 import trierl
-from trierl import Batch, Critic, Outputs, Rollout, Row, Run, Sample, flags, ppo
+from trierl import Batch, Critic, Outputs, Rollout, Row, Run, Sample, flags, ppo, ranks
 
 Objective = Callable[[Batch, Outputs], Tensor]  # the loss of each of a batch's [T] tokens
 FULL_REWARD = 10.0
@@ -204,11 +204,11 @@ def main() -> None:
                         kl = ppo.kl_estimate(output.logprobs.detach() - batch.old_logprobs)
                         drift = drift + kl.sum() / tokens
                         run.log(loss=loss, kl=kl)
-                    if updates > 0 and args.stop_kl and drift > args.stop_kl:
+                    if updates > 0 and args.stop_kl and ranks.total(drift) > args.stop_kl:
                         optimizer.discard()
                         break
                     run.log(grad_norm=optimizer.step(run.learning_rate))
-                    run.log_sum(updates=1)
+                    run.count("updates")
                 kl_control.update(rollout.mean_kl, len(samples))
 
 

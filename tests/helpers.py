@@ -17,7 +17,7 @@ from trierl.model.presets import character_tokenizer
 ROOT = Path(__file__).resolve().parents[1]
 GRPO = "grpo_name_reversal.py"
 GAME, WORD = "ppo_24game.py", "ppo_target_word.py"
-CUSTOM = "grpo_custom.py"
+CUSTOM, COUNTDOWN = "grpo_custom.py", "grpo_countdown.py"
 QUIET = "--report_to none --device cpu"
 
 SHAPE = {
@@ -192,3 +192,28 @@ def assert_same_run(first, second):
     ]
     assert untimed[0] == untimed[1]
     assert read_jsonl(first / "samples.jsonl") == read_jsonl(second / "samples.jsonl")
+
+
+NOISY_TASK = """
+import os, re, signal, subprocess, sys, time
+from pathlib import Path
+import trierl
+
+def reward(row, text):
+    FAULT
+    return float(sum(text.encode()) % 3)
+
+TASK = trierl.Task(
+    source=__file__,
+    fields=("name",),
+    generate=lambda seed: [{"name": "n" * (n % 5) + str(n)} for n in range(40)],
+    prompt=lambda row: f"Say {row['name']}: ",
+    solution=lambda row: row["name"],
+    reward=reward,
+)
+"""
+
+
+def write_noisy_task(fault="pass"):
+    """task.py, whose rewards differ even for a new model. Its reward first runs `fault`."""
+    Path("task.py").write_text(NOISY_TASK.replace("FAULT", fault))

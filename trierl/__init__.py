@@ -1,6 +1,6 @@
 """What the scripts share: the parts that change speed or storage, and a few pure formulas."""
 
-from trierl.core import algorithms, arithmetic, ppo
+from trierl.core import algorithms, arithmetic, ppo, ranks
 from trierl.core.batch import Batch, Sample
 from trierl.core.errors import UserError, note, run_script
 from trierl.core.paths import bundled
@@ -9,6 +9,7 @@ from trierl.core.version import __version__
 from trierl.data.custom import custom_task
 from trierl.data.files import Row
 from trierl.data.matching import final_number
+from trierl.data.scores import Scores
 from trierl.data.splits import Splits, load_splits, shuffle_key
 from trierl.data.tasks import Task, load_task
 from trierl.evaluation.before_after import report_before_after
@@ -19,6 +20,7 @@ from trierl.model.optimizer import Optimizer
 from trierl.model.policy import Outputs, Policy
 from trierl.model.rollout import Rollout, measure_rollout
 from trierl.model.sampling import sample
+from trierl.rollouts.schedule import Rollouts
 from trierl.training import flags
 from trierl.training.order import minibatches
 from trierl.training.reference import Reference
@@ -33,9 +35,11 @@ __all__ = [
     "Policy",
     "Reference",
     "Rollout",
+    "Rollouts",
     "Row",
     "Run",
     "Sample",
+    "Scores",
     "Splits",
     "Task",
     "UserError",
@@ -58,6 +62,7 @@ __all__ = [
     "ppo",
     "preflight",
     "prepare",
+    "ranks",
     "report_before_after",
     "run_script",
     "sample",

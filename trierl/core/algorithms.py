@@ -5,7 +5,7 @@ advantage, and no part in the others' baseline.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -108,6 +108,16 @@ def kl_penalty(batch: Batch, logprobs: Tensor, reference_logprobs: Tensor) -> Te
     """k3 times the ratio, without which its gradient is not that of KL(policy || reference)."""
     ratio = (logprobs - batch.old_logprobs).clamp(max=20).exp()
     return ratio * ppo.kl_estimate(reference_logprobs - logprobs)
+
+
+def decouple(batch: Batch, logprobs: Tensor, version: int, cap: float) -> tuple[Batch, Tensor]:
+    """The batch as if the policy at `version` had sampled it, and [T] weights that correct for it.
+
+    `logprobs` are that policy's. A token whose weight is above `cap` gets 0.
+    """
+    proximal = torch.where(batch.versions == version, batch.old_logprobs, logprobs.detach())
+    weight = (proximal - batch.old_logprobs).exp()
+    return replace(batch, old_logprobs=proximal), torch.where(weight > cap, 0, weight)
 
 
 @dataclass(frozen=True)

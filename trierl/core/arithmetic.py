@@ -1,4 +1,4 @@
-"""Number puzzles in exact arithmetic: reading and checking steps, and finding them.
+"""Number puzzles in exact arithmetic: reading and checking answers, and finding them.
 
 A trace is steps such as "8 / 3 = 8/3", with commas between. Nothing here evaluates text as code.
 """
@@ -6,15 +6,21 @@ A trace is steps such as "8 / 3 = 8/3", with commas between. Nothing here evalua
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from itertools import combinations
+from random import Random
+from string import digits
 from typing import NamedTuple
 
 Number = int | Fraction
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fraction}
 MAX_STEP_CHARACTERS = 200  # spacing aside
+MAX_EXPRESSION_CHARACTERS = 1000  # likewise
+MOST_FOR_ALL_TRACES, MOST_FOR_ONE_TRACE = 4, 6  # each further number costs about 60 times more
+_NEGATE = "negate"
+_BINDING = {"(": 0, "+": 1, "-": 1, "*": 2, "/": 2, _NEGATE: 3}
 _NUMBER = re.compile(r"(\()?(?P<top>-?[0-9]+)(?:/(?P<bottom>0*[1-9][0-9]*))?(?(1)\))")
 
 
@@ -32,6 +38,14 @@ class Step(NamedTuple):
     def __str__(self) -> str:
         left, right = (x if x.denominator == 1 else f"({x})" for x in (self.left, self.right))
         return f"{left} {self.sign} {right} = {self.result}"
+
+
+def whole_numbers(cell: object, expected: str, counts: Container[int]) -> list[int]:
+    """Read a list, or text such as "4 8 9" or "[4, 8, 9]", of a length among `counts`."""
+    words = re.findall(r"""[^][\s,;()'"]+""", str(cell))
+    if len(words) not in counts or not all(re.fullmatch(r"[0-9]{1,9}(\.0+)?", x) for x in words):
+        raise ValueError(f"expected {expected}, found {cell!r:.60}")
+    return [int(float(word)) for word in words]
 
 
 def _read_number(text: str) -> Number | None:
@@ -79,6 +93,85 @@ def reaches(numbers: Sequence[Number], target: Number, trace: str) -> bool:
     return Counter([target]) in states
 
 
+def expression_reaches(numbers: Sequence[int], target: int, expression: str) -> bool:
+    """Does text such as "8 / (3 - 8 / 3)" use each number once, and equal the target?"""
+    if len("".join(expression.split())) > MAX_EXPRESSION_CHARACTERS:
+        return False
+    symbols = re.findall(r"[0-9]+|\S", expression)
+    used = Counter(int(symbol) for symbol in symbols if symbol[0] in digits)
+    try:
+        return used == Counter(numbers) and _evaluate(symbols) == target
+    except (ValueError, ZeroDivisionError):
+        return False
+
+
+def _evaluate(symbols: list[str]) -> Number:
+    """Dijkstra's shunting yard, which needs no recursion. Malformed text is a ValueError."""
+    values: list[Number] = []
+    waiting: list[str] = []  # signs and open brackets
+
+    def apply_signs(weakest: int) -> None:
+        while waiting and _BINDING[waiting[-1]] >= weakest:
+            sign, right = waiting.pop(), values.pop()
+            values.append(-right if sign == _NEGATE else OPERATIONS[sign](values.pop(), right))
+
+    wants_number = True
+    for symbol in symbols:
+        if wants_number and symbol in "(-":
+            waiting.append(symbol if symbol == "(" else _NEGATE)
+        elif wants_number and symbol[0] in digits:
+            values.append(int(symbol))
+            wants_number = False
+        elif not wants_number and symbol in OPERATIONS:
+            apply_signs(_BINDING[symbol])
+            waiting.append(symbol)
+            wants_number = True
+        elif not wants_number and symbol == ")" and "(" in waiting:
+            apply_signs(1)
+            waiting.pop()
+        else:
+            raise ValueError(f"unexpected {symbol!r}")
+    if wants_number or "(" in waiting:
+        raise ValueError("the expression is unfinished")
+    apply_signs(1)
+    return values[0]
+
+
+def expression_of(numbers: Sequence[int], trace: str) -> str:
+    """A trace from the solver as one expression, with brackets around each earlier step."""
+    available: list[tuple[Number, str]] = [(number, str(number)) for number in numbers]
+
+    def take(number: Number) -> str:
+        return available.pop([value for value, _ in available].index(number))[1]
+
+    for text in filter(None, trace.split(",")):
+        left, sign, right, _, result = text.split()
+        operands = [take(Fraction(word.strip("()"))) for word in (left, right)]
+        available.append((Fraction(result), f"({operands[0]} {sign} {operands[1]})"))
+    return available[0][1][1:-1] if trace else available[0][1]
+
+
+def random_target(numbers: Sequence[int], rng: Random) -> int:
+    """Where random steps in whole numbers lead, once they have used every number."""
+    left = list(numbers)
+    while len(left) > 1:
+        rng.shuffle(left)
+        small, large = sorted((left.pop(), left.pop()))
+        left.append(rng.choice(list(_moves(large, small, False)))[3])
+    return left[0]
+
+
+def some_traces(numbers: Sequence[int], target: int) -> list[str]:
+    """`solve` for up to four numbers, one trace for five or six, and none for more."""
+    if len(numbers) <= MOST_FOR_ALL_TRACES:
+        return solve(numbers, target)
+    if len(numbers) > MOST_FOR_ONE_TRACE:
+        return []
+    ordered = tuple(sorted(numbers))
+    found = _first_trace(ordered, target, False) or _first_trace(ordered, target, True)
+    return [found] if found else []
+
+
 def solve(numbers: Sequence[int], target: int, *, fractions: bool = True) -> list[str]:
     """Every trace in whole numbers, or if there is none, every trace with fractions.
 
@@ -100,16 +193,32 @@ def _moves(large: Number, small: Number, fractions: bool) -> Iterator[tuple]:
             yield top, "/", bottom, Fraction(top, bottom)
 
 
-@lru_cache(maxsize=2**18)
-def _traces(numbers: tuple[Number, ...], target: int, fractions: bool) -> tuple[str, ...]:
-    """`numbers` is sorted, so that hands share the work on what is left of them."""
-    found = set()
+def _next_states(
+    numbers: tuple[Number, ...], fractions: bool
+) -> Iterator[tuple[tuple, tuple[Number, ...]]]:
+    """Each move, and what it leaves. Numbers are sorted, so that hands share the later work."""
     for i, j in combinations(range(len(numbers)), 2):
         rest = numbers[:i] + numbers[i + 1 : j] + numbers[j + 1 :]
         for move in _moves(numbers[j], numbers[i], fractions):
-            if rest:
-                for ending in _traces(tuple(sorted((*rest, move[3]))), target, fractions):
-                    found.add(f"{Step(*move)}, {ending}")
-            elif move[3] == target:
-                found.add(str(Step(*move)))
+            yield move, tuple(sorted((*rest, move[3])))
+
+
+@lru_cache(maxsize=2**18)
+def _traces(numbers: tuple[Number, ...], target: int, fractions: bool) -> tuple[str, ...]:
+    found: set[str] = set()
+    for move, left in _next_states(numbers, fractions):
+        if len(left) > 1:
+            found.update(f"{Step(*move)}, {end}" for end in _traces(left, target, fractions))
+        elif move[3] == target:
+            found.add(str(Step(*move)))
     return tuple(sorted(found))
+
+
+@lru_cache(maxsize=2**16)
+def _first_trace(numbers: tuple[Number, ...], target: int, fractions: bool) -> str | None:
+    if len(numbers) <= 3:
+        return next(iter(_traces(numbers, target, fractions)), None)
+    for move, left in _next_states(numbers, fractions):
+        if ending := _first_trace(left, target, fractions):
+            return f"{Step(*move)}, {ending}"
+    return None

@@ -1,8 +1,8 @@
 """Samples, and the micro-batches that they are trained in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -30,6 +30,19 @@ class Sample:
         """What the model reads. The last token predicts nothing, so it is never run."""
         return self.prompt_ids + self.completion_ids[:-1]
 
+    def to_record(self) -> dict[str, Any]:
+        """As JSON holds it, for another process."""
+        candidates = None if self.candidates is None else self.candidates.tolist()
+        return {**vars(self), "candidates": candidates}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Sample":
+        tuples = {
+            name: tuple(record[name]) for name in ("prompt_ids", "completion_ids", "logprobs")
+        }
+        candidates = record["candidates"] and np.array(record["candidates"], dtype=np.int64)
+        return cls(**{**record, **tuples, "candidates": candidates})
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -47,6 +60,7 @@ class Batch:
     old_logprobs: Tensor  # [T] as sampled; NaN for written answers
     token_index: Tensor | None = None  # [T] its place in its completion
     candidates: Tensor | None = None  # [T, k] under top-k
+    versions: Tensor = field(default_factory=lambda: torch.zeros(0))  # [T] the sampler's version
 
     def per_token(self, per_sample: Tensor) -> Tensor:
         """Spread one value per sample given to `Policy.pack` over this batch's tokens."""
@@ -88,4 +102,14 @@ def build_batch(
         old_logprobs=torch.tensor(np.concatenate(old_logprobs), dtype=torch.float32, device=device),
         token_index=torch.tensor(np.concatenate([np.arange(n) for n in lengths]), device=device),
         candidates=torch.tensor(np.concatenate(candidates), device=device) if candidates else None,
+        versions=torch.tensor(
+            np.repeat([s.policy_version for s in samples], lengths), device=device
+        ),
     )
+
+
+def idle_batch(share_prefixes: bool, device: torch.device) -> Batch:
+    """It runs the model on one token and scores none, for a rank that must keep step with FSDP."""
+    batch = build_batch([Sample((0,), (0,))], [0], share_prefixes, device)
+    empty: dict[str, Any] = {name: x[:0] for name, x in vars(batch).items() if torch.is_tensor(x)}
+    return replace(batch, **empty)

@@ -2,18 +2,53 @@
 
 import io
 import sys
+import time
 from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from typing import Any, NoReturn
 
 import torch
 from tqdm import tqdm
+
+from trierl.core import ranks
+
+_is_silenced = False
 
 
 class UserError(Exception):
     """A mistake the user can mend. The message names the file, row or flag, and the cause."""
 
 
+class SharedError(UserError):
+    """Every rank raises it at the same point, so they can still save a checkpoint together."""
+
+
+def together(work: Callable[[], Any]) -> list[Any]:
+    """What `work` returns on each rank, as JSON. A user's error on one is raised on all."""
+    try:
+        outcome, cause = {"result": work()}, None
+    except (UserError, OSError) as error:
+        outcome, cause = {"error": str(error)}, error
+    outcomes = ranks.gather(outcome)
+    if errors := [outcome["error"] for outcome in outcomes if "error" in outcome]:
+        raise SharedError(errors[0]) from cause
+    return [outcome["result"] for outcome in outcomes]
+
+
+def on_main(work: Callable[[], Any]) -> Any:
+    """The main rank does the work, such as writing a file. The others wait for its outcome."""
+    return together(work if ranks.is_main() else lambda: None)[0]
+
+
+def silence() -> None:
+    """No more notes or warnings from this process."""
+    global _is_silenced
+    _is_silenced = True
+
+
 def note(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    if ranks.is_main() and not _is_silenced:
+        tqdm.write(message, file=sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -26,16 +61,37 @@ def summarize(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
+def exit_with(problem: str) -> NoReturn:
+    """Ranks that have the same problem say so once."""
+    if ranks.is_first_to_say(problem):
+        sys.exit(f"error: {problem}")
+    time.sleep(1)  # torchrun ends every rank as soon as one exits, perhaps before it has spoken
+    sys.exit(1)
+
+
+class _Nowhere(io.TextIOBase):
+    def write(self, text: str) -> int:
+        return len(text)
+
+
 def run_script(main: Callable[[], None]) -> None:
-    """Call `main`, and turn a user's mistake into a message and a non-zero exit."""
+    """Call `main`, and turn a user's mistake into a message and a non-zero exit.
+
+    Under torchrun it first joins the other ranks, and only the main rank's prints are shown.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may not fit the console's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        main()
+        with ranks.joined(), nullcontext() if ranks.is_main() else redirect_stdout(_Nowhere()):
+            main()
     except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        exit_with(str(error))
     except torch.OutOfMemoryError:
-        sys.exit("error: the device is out of memory: lower --token_budget, or use a smaller model")
+        exit_with("the device is out of memory: lower --token_budget, or use a smaller model")
+    except RuntimeError as error:
+        if not ranks.is_lost_connection(error):
+            raise
+        exit_with("another rank has stopped; --resume continues from the last checkpoint")
     except KeyboardInterrupt:
         note("interrupted")
         sys.exit(130)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,3 +85,12 @@ def cut_by_budget(
         groups[-1].append(index)
         previous = sequence
     return groups
+
+
+def cut_evenly(sequences: Sequence[Tokens], parts: int) -> list[list[int]]:
+    """Share the sequences' indices out so that the parts' tries are of about one size."""
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    ordered = [(), *(sequences[index] for index in order)]
+    costs = np.array([len(new) - shared_length(old, new) for old, new in pairwise(ordered)])
+    owners = (costs.cumsum() - costs / 2) * parts // (costs.sum() + 1)
+    return [[order[i] for i in np.flatnonzero(owners == part)] for part in range(parts)]

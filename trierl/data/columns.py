@@ -36,6 +36,18 @@ class Columns:
             return False
         return len(self.find(keys)) == len(self.fields) + len(self.verbatim)
 
+    def _nested_fields(self, item: Row) -> Row:
+        """Fields that the item has only under an alias such as `metadata.numbers`."""
+        nested = {}
+        for name, aliases in self.aliases.items():
+            for alias in (alias for alias in aliases if "." in alias):
+                value: Any = item
+                for key in alias.split("."):
+                    value = value.get(key) if isinstance(value, dict) else None
+                if value is not None and name not in self.find(item):
+                    nested[name] = value
+        return nested
+
     def row(self, where: str, item: Any) -> Row:
         """`item` as a row. `where` names it in an error."""
         is_bare_value = isinstance(item, str) or (self.parse and isinstance(item, list))
@@ -46,6 +58,7 @@ class Columns:
         if not isinstance(item, dict):
             expected = ", ".join(self.fields) or "a prompt"
             raise UserError(f"{where}: expected a row with {expected}, found {item!r:.60}")
+        item = {**self._nested_fields(item), **item}
         names = {key: name for name, key in self.find(item).items()}
         row: Row = {names.get(key) or key: value for key, value in item.items()}
         for name in self.verbatim:

@@ -25,7 +25,7 @@ def read_rows(
     """The file's rows, or for a JSON object of lists its splits."""
     columns = fields if isinstance(fields, Columns) else Columns(fields, verbatim)
     is_parquet = path.suffix.lower() == ".parquet"
-    text = "" if is_parquet else _read_text(path)
+    text = "" if is_parquet else read_text(path)
     kind = "parquet" if is_parquet else _file_kind(path, text)
     if kind == "parquet":
         items = _list_items(path, _read_parquet(path), "row")
@@ -56,11 +56,11 @@ def read_rows(
     return rows
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, formats: str = "text, CSV, JSON or JSONL") -> str:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise UserError(f"{path}: cannot read the data file ({error.strerror})") from error
+        raise UserError(f"{path}: cannot read the file ({error.strerror})") from error
     try:
         text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32, BOM or not
     except UnicodeDecodeError:
@@ -69,7 +69,7 @@ def _read_text(path: Path) -> str:
         if "\0" not in text:
             warn(f"{path} is not UTF-8, so it was read as Windows-{page.removeprefix('cp')}")
     if "\0" in text:
-        raise UserError(f"{path}: not a text file; save it as UTF-8 text, CSV, JSON or JSONL")
+        raise UserError(f"{path}: not a text file; save it as UTF-8 {formats}")
     if not text.strip():
         raise UserError(f"{path}: the file is empty")
     return text.replace("\r\n", "\n").replace("\r", "\n")

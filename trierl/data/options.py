@@ -3,11 +3,13 @@
 import json
 from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trierl.core.errors import UserError
 from trierl.core.run_folder import Origin, may_have_come_with
+from trierl.data.calls import Calls
 from trierl.data.rewards import reward_file
 from trierl.data.tasks import Task
 
@@ -70,7 +72,14 @@ def apply_options(task: Task, args: Namespace, origins: Mapping[str, Origin]) ->
         kind = int | float if isinstance(default, float) else type(default)
         if default is not None and not isinstance(value, kind):
             raise UserError(f"--task_option {name}: expected a value like {default!r}")
-    return task.with_options(**options) if task.with_options else task
+    return with_reward_flags(task.with_options(**options) if task.with_options else task, args)
+
+
+def with_reward_flags(task: Task, args: Namespace) -> Task:
+    """The task with the flags of `flags.add_reward_calls`, if the script has them."""
+    if "reward_workers" not in args or "reward_timeout" not in args:
+        return task
+    return replace(task, reward_calls=Calls(args.reward_workers, args.reward_timeout))
 
 
 def _refuse_enclosed_rewards(source: str, specs: Any) -> None:

@@ -6,9 +6,11 @@ import inspect
 import math
 import runpy
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,9 +20,10 @@ from transformers import TrainerState
 
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, summarize
+from trierl.data.calls import IN_TURN, Calls, Overdue
 from trierl.data.files import Row
 from trierl.data.matching import built_in
-from trierl.data.scores import Scores, fault, finite_reward, reward_each, texts_of
+from trierl.data.scores import Scores, fault, finite_reward, reward_each, texts_of, thread_hint
 from trierl.data.shapes import Shape
 
 
@@ -50,6 +53,7 @@ class RewardSet:
         self.shape, self._as_chat = shape, as_chat
         self.state = TrainerState()  # a run keeps its step here, for functions that follow it
         self._weights = torch.tensor(list(weights) or [1.0] * len(specs), dtype=torch.float64)
+        self._loop_lock = threading.Lock()
         self._files: dict[Path, dict[str, Any]] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
         for number, spec in enumerate(specs, 1):
@@ -62,19 +66,18 @@ class RewardSet:
         return self.assess([row], [completion], 1.0).rewards.item()
 
     def assess(
-        self, rows: Sequence[Row], completions: Sequence[Sample | str], correct_reward: float
+        self,
+        rows: Sequence[Row],
+        completions: Sequence[Sample | str],
+        correct_reward: float,
+        calls: Calls = IN_TURN,
     ) -> Scores:
         """Flat scores, where `rows` has each completion's own row."""
         logged: dict[str, list[float]] = defaultdict(list)
         extras: dict[str, list[Any]] = defaultdict(list)
-        hooks = {
-            "trainer_state": self.state,
-            "log_metric": lambda name, value: logged[name].append(float(value)),
-            "log_extra": lambda column, values: extras[column].extend(values),
-        }
         parts = torch.tensor(
             [
-                self._run(function, rows, completions, hooks)
+                self._run(function, rows, completions, calls, logged, extras)
                 for function in self._functions.values()
             ],
             dtype=torch.float64,
@@ -129,37 +132,53 @@ class RewardSet:
         function: Callable[..., Any],
         rows: Sequence[Row],
         completions: Sequence[Sample | str],
-        hooks: dict[str, Any],
+        calls: Calls,
+        logged: dict[str, list[float]],
+        extras: dict[str, list[Any]],
     ) -> list[float]:
         texts = texts_of(completions)
         parameters = inspect.signature(function).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         if not takes_any and parameters.keys().isdisjoint({"completions", "completion_ids"}):
-            return reward_each(function, rows, texts)
+            return reward_each(function, rows, texts, calls)
 
-        def ask(part: slice) -> Any:
-            offered = {**self._keywords(rows[part], completions[part], texts[part]), **hooks}
+        def ask(part: slice, extras: dict[str, list[Any]]) -> Any:
+            offered = {
+                **self._keywords(rows[part], completions[part], texts[part]),
+                "trainer_state": self.state,
+                "log_metric": lambda name, value: logged[name].append(float(value)),
+                "log_extra": lambda column, values: extras.setdefault(column, []).extend(values),
+            }
             result = function(**{k: v for k, v in offered.items() if takes_any or k in parameters})
-            return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+            if not inspect.isawaitable(result):
+                return result
+            with self._loop_lock:
+                return self._loop.run_until_complete(result)
 
+        def pay(part: slice) -> tuple[list[float], dict[str, list[Any]]]:
+            own_extras: dict[str, list[Any]] = {}
+            try:
+                result = ask(part, own_extras)
+            except Exception as error:
+                # A function sees many rows, so the row is found by asking one at a time.
+                places = range(len(rows))[part]
+                at = next((i for i in places if _raises(ask, i, error)), places[0])
+                problem = f"raised {summarize(error)}{_hint(error)}"
+                raise fault(function, rows[at], problem) from error
+            return _checked(function, rows[part], result), own_extras
+
+        # Concurrent calls get a row's completions each. An async function overlaps its own waits.
+        is_split = calls.workers > 1 and not inspect.iscoroutinefunction(function)
+        starts = [i for i in range(1, len(rows)) if is_split and rows[i] is not rows[i - 1]]
+        parts = [slice(*ends) for ends in pairwise([0, *starts, len(rows)])]
         try:
-            result = ask(slice(None))
-        except Exception as error:
-            # A function sees the whole batch, so the row is found by asking one at a time.
-            row = next((r for i, r in enumerate(rows) if _raises(ask, i, error)), rows[0])
-            raise fault(function, row, f"raised {summarize(error)}{_hint(error)}") from error
-        rewards = result.tolist() if hasattr(result, "tolist") else result
-        if not isinstance(rewards, list | tuple) or len(rewards) != len(rows):
-            got = (
-                f"{len(rewards)} rewards"
-                if isinstance(rewards, list | tuple)
-                else f"{rewards!r:.60}"
-            )
-            raise fault(function, rows[0], f"returned {got} for a list of {len(rows)} completions")
-        return [
-            math.nan if reward is None else finite_reward(function, row, reward)
-            for row, reward in zip(rows, rewards, strict=True)
-        ]
+            results = calls.run([partial(pay, part) for part in parts])
+        except Overdue as error:
+            raise fault(function, rows[parts[error.index].start], str(error)) from None
+        for _, own_extras in results:
+            for column, values in own_extras.items():
+                extras[column].extend(values)
+        return [reward for rewards, _ in results for reward in rewards]
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -198,17 +217,28 @@ class RewardSet:
         }
 
 
+def _checked(function: Callable[..., Any], rows: Sequence[Row], result: Any) -> list[float]:
+    rewards = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(rewards, list | tuple) or len(rewards) != len(rows):
+        got = f"{len(rewards)} rewards" if isinstance(rewards, list | tuple) else f"{rewards!r:.60}"
+        raise fault(function, rows[0], f"returned {got} for a list of {len(rows)} completions")
+    return [
+        math.nan if reward is None else finite_reward(function, row, reward)
+        for row, reward in zip(rows, rewards, strict=True)
+    ]
+
+
 def _hint(error: Exception) -> str:
     if isinstance(error, TypeError) and "string indices" in str(error):
         return "; if it expects messages, pass --reward_input chat"
     if isinstance(error, TypeError | KeyError) and "'answer'" in str(error):
         return "; name the answer's column with --answer_column"
-    return ""
+    return thread_hint(error)
 
 
-def _raises(ask: Callable[[slice], Any], index: int, like: Exception) -> bool:
+def _raises(ask: Callable[..., Any], index: int, like: Exception) -> bool:
     try:
-        ask(slice(index, index + 1))
+        ask(slice(index, index + 1), {})
     except Exception as error:
         return type(error) is type(like)
     return False

@@ -4,13 +4,17 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, summarize
-from trierl.data.files import Row
+from trierl.data.calls import IN_TURN, Calls, Overdue
+from trierl.data.files import Row, plain_rows
 
 
 @dataclass
@@ -22,6 +26,27 @@ class Scores:
     metrics: dict[str, float] = field(default_factory=dict)  # each reward's mean, and what it logs
     extras: dict[str, list[Any]] = field(default_factory=dict)  # per completion, for samples.jsonl
 
+    def to_record(self) -> dict[str, Any]:
+        """As JSON holds it, for another process."""
+        tables = {"rewards": self.rewards.tolist(), "correct": self.correct.tolist()}
+        return {**tables, "metrics": self.metrics, "extras": plain_rows([self.extras])[0]}
+
+    @classmethod
+    def from_records(cls, records: Sequence[dict[str, Any] | None]) -> "Scores":
+        """The scores of consecutive shares of the rows. An empty share is None."""
+        parts = [record for record in records if record]
+        rewards = torch.tensor([x for part in parts for x in part["rewards"]], dtype=torch.float64)
+        joined = cls(rewards, torch.tensor([x for part in parts for x in part["correct"]]))
+        for name in dict.fromkeys(name for part in parts for name in part["metrics"]):
+            means = [
+                p["metrics"][name] for p in parts if name in p["metrics"] for _ in p["rewards"]
+            ]
+            joined.metrics[name] = means[0] if len(parts) == 1 else fmean(means)
+        for part in parts:
+            for name, values in part["extras"].items():
+                joined.extras.setdefault(name, []).extend(values)
+        return joined
+
 
 def fault(function: Callable[..., Any], row: Row, problem: str) -> UserError:
     name = getattr(function, "__name__", repr(function))
@@ -32,7 +57,12 @@ def call(function: Callable[..., Any], row: Row, *arguments: str) -> Any:
     try:
         return function(row, *arguments)
     except Exception as error:
-        raise fault(function, row, f"raised {summarize(error)}") from error
+        raise fault(function, row, f"raised {summarize(error)}{thread_hint(error)}") from error
+
+
+def thread_hint(error: Exception) -> str:
+    needs_main_thread = "signal" in str(error) and "thread" in str(error)
+    return "; pass --reward_workers 1 --reward_timeout 0" if needs_main_thread else ""
 
 
 def finite_reward(function: Callable[..., Any], row: Row, reward: Any) -> float:
@@ -48,8 +78,17 @@ def texts_of(completions: Sequence[Sample | str]) -> list[str]:
 
 
 def reward_each(
-    function: Callable[[Row, str], Any], rows: Sequence[Row], texts: Sequence[str]
+    function: Callable[[Row, str], Any],
+    rows: Sequence[Row],
+    texts: Sequence[str],
+    calls: Calls = IN_TURN,
 ) -> list[float]:
     """Call a reward that takes one row and one completion, on each pair."""
-    pairs = zip(rows, texts, strict=True)
-    return [finite_reward(function, row, call(function, row, text)) for row, text in pairs]
+
+    def pay(row: Row, text: str) -> float:
+        return finite_reward(function, row, call(function, row, text))
+
+    try:
+        return calls.run([partial(pay, *pair) for pair in zip(rows, texts, strict=True)])
+    except Overdue as error:
+        raise fault(function, rows[error.index], str(error)) from None

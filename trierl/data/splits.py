@@ -9,6 +9,7 @@ from trierl.core.errors import UserError, note, warn
 from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.files import SPLITS, Row, read_rows
 from trierl.data.hub import HUB_PREFIX, read_dataset
+from trierl.data.scores import call
 from trierl.data.tasks import Task
 
 BUNDLED_PREFIX = "bundled:"  # recorded in place of a path, so a run opens in any clone
@@ -39,6 +40,8 @@ def data_path(data: str | Path) -> Path:
 
 def leak_keys(task: Task, rows: list[Row]) -> list[str]:
     """Rows with the same key are the same question, and must stay on one side of a split."""
+    if task.question:
+        return [str(call(task.question, row)) for row in rows]
     if task.shape:
         return [task.shape.question(row).casefold() for row in rows]
     return [min(task.prompts(task.variants_of(row))).casefold() for row in rows]

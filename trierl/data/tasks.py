@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trierl.core import ranks
 from trierl.core.batch import Sample
 from trierl.core.chat import Chat, Message, read_messages
-from trierl.core.errors import UserError, summarize
+from trierl.core.errors import SharedError, UserError, summarize, together
 from trierl.core.paths import BUNDLED_ROOT
+from trierl.data.calls import IN_TURN, Calls
 from trierl.data.files import Columns, Row
 from trierl.data.rewards import RewardSet
 from trierl.data.scores import Scores, call, fault, reward_each, texts_of
@@ -46,6 +48,9 @@ class Task:
     options: Mapping[str, Any] = field(default_factory=dict)  # saved with the model, as JSON
     with_options: "Callable[..., Task] | None" = None  # builds this task from `options`
     shape: Shape | None = None  # finds the prompt and answer, in place of fixed `fields`
+    question: Callable[[Row], object] | None = None  # equal for rows that a split keeps together
+    slow_solution: bool = False  # its length is then judged from a few rows, and not from all
+    reward_calls: Calls = IN_TURN  # set by --reward_workers and --reward_timeout
 
     @property
     def name(self) -> str:
@@ -111,19 +116,34 @@ class Task:
         """[rows, completions per row] float64 rewards. A row's completions are adjacent."""
         rewards = self.assess(rows, completions).rewards
         if unscored := rewards.isnan().any(dim=1).nonzero()[:, 0].tolist():
-            raise UserError(
+            raise SharedError(
                 f"on the row {rows[unscored[0]]!r:.200}, every reward is None, which only "
                 "grpo_custom.py can skip"
             )
         return rewards
 
     def assess(self, rows: Sequence[Row], completions: Sequence[Sample | str]) -> Scores:
-        """`score`, with verdicts and what the rewards logged, and NaN where they all gave None."""
+        """`score`, with verdicts and what the rewards logged, and NaN where they all gave None.
+
+        Under torchrun each rank scores a share of the rows, and all get the whole result.
+        """
+        if ranks.count() == 1:
+            return self._assess(rows, completions)
+        own, size = ranks.share(len(rows)), len(completions) // len(rows)
+        share = rows[own], completions[own.start * size : own.stop * size]
+        parts = together(lambda: self._assess(*share).to_record() if rows[own] else None)
+        return Scores.from_records(parts)
+
+    def tell_reward_the_step(self, finished: int, total: int) -> None:
+        if isinstance(self.reward, RewardSet):
+            self.reward.state.global_step, self.reward.state.max_steps = finished, total
+
+    def _assess(self, rows: Sequence[Row], completions: Sequence[Sample | str]) -> Scores:
         own_rows = [row for row in rows for _ in range(len(completions) // len(rows))]
         if isinstance(self.reward, RewardSet):
-            flat = self.reward.assess(own_rows, completions, self.correct_reward)
+            flat = self.reward.assess(own_rows, completions, self.correct_reward, self.reward_calls)
         else:
-            paid = reward_each(self.reward, own_rows, texts_of(completions))
+            paid = reward_each(self.reward, own_rows, texts_of(completions), self.reward_calls)
             rewards = torch.tensor(paid, dtype=torch.float64)
             flat = Scores(rewards, rewards >= self.correct_reward)
         shape = len(rows), -1

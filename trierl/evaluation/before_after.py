@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from trierl.core.errors import note
+from trierl.core.errors import note, on_main
 from trierl.core.run_folder import locate_model
 from trierl.data.splits import Splits
 from trierl.data.tasks import Task
@@ -25,5 +25,5 @@ def report_before_after(args: Namespace, task: Task, splits: Splits) -> None:
         del policy  # one model in memory at a time
         about = {"checkpoint": name, "model": locate_model(source), "split": "test"}
         results[name], before = {**about, **summarize_items(items, baseline=before)}, items
-    write_record(Path(args.output_dir) / "result.json", results)
+    on_main(lambda: write_record(Path(args.output_dir) / "result.json", results))
     print(format_table(list(results.values())))

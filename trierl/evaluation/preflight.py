@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from trierl.core.batch import Sample
-from trierl.core.errors import note, warn
+from trierl.core.errors import note, on_main, warn
 from trierl.core.seeds import generator
 from trierl.data.files import Row
 from trierl.data.splits import Splits
@@ -51,8 +51,8 @@ def preflight(args: Namespace, task: Task, splits: Splits, policy: Policy) -> di
         *_reward_warnings(findings["reward"]),
         *findings.pop("stalls"),
     ]
-    Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-    write_record(Path(args.output_dir) / "preflight.json", findings)
+    on_main(lambda: Path(args.output_dir).mkdir(parents=True, exist_ok=True))
+    on_main(lambda: write_record(Path(args.output_dir) / "preflight.json", findings))
     note(_format(findings))
     for warning in findings["warnings"]:
         warn(warning)
@@ -141,14 +141,15 @@ def _probe_model(args: Namespace, task: Task, splits: Splits, policy: Policy) ->
 
 def _pass_seconds(policy: Policy, samples: list[Sample]) -> float:
     """A training pass over all the samples, scaled up from its first micro-batch."""
-    batches = policy.pack(samples)
+    if not (batches := policy.pack(samples)):  # the other ranks have them all
+        return 0.0
     start = time.perf_counter()
     loss = policy.logprobs(batches[0]).sum()
     loss.backward()
     loss.item()  # waits for a GPU
     seconds = time.perf_counter() - start
     policy.model.zero_grad()
-    return seconds * sum(len(batch.targets) for batch in batches) / len(batches[0].targets)
+    return seconds * sum(len(batch.targets) for batch in batches) / max(1, len(batches[0].targets))
 
 
 def _format(found: dict[str, Any]) -> str:

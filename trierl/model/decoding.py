@@ -120,5 +120,6 @@ def decode_padded(policy: Policy, prompts: list[Tokens], draws: Draws) -> None:
         attention_mask=torch.tensor(mask, device=policy.device),
         max_new_tokens=draws.max_new_tokens,
         do_sample=False,
+        synced_gpus=False,  # ranks decode apart
         logits_processor=LogitsProcessorList([_ForceDraws(draws)]),
     )

@@ -15,6 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from trierl.core import ranks
 from trierl.core.errors import UserError, summarize
 from trierl.core.run_folder import locate_model
 from trierl.model import lora
@@ -22,15 +23,22 @@ from trierl.model.policy import Policy
 from trierl.model.presets import PRESETS, build_preset
 
 
-def choose_device(name: str = "auto") -> torch.device:
+def choose_device(name: str = "auto", *, flag: str = "--device") -> torch.device:
+    """Under torchrun, the named GPU is that of a machine's first rank, and the others follow."""
     counts = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count(), "cpu": 1}
     if name == "auto":
-        return torch.device(next(kind for kind, count in counts.items() if count))
+        usable = counts if ranks.count() == 1 else ("cuda", "cpu")
+        name = next(kind for kind in usable if counts[kind])
     kind, _, index = name.partition(":")
     if kind not in counts or (index and not index.isdecimal()):
-        raise UserError(f"--device {name}: expected auto, cpu, mps, cuda or cuda:N")
+        raise UserError(f"{flag} {name}: expected auto, cpu, mps, cuda or cuda:N")
+    if ranks.count() > 1 and kind == "mps":
+        raise UserError(f"{flag} mps does not work under torchrun")
+    if ranks.count() > 1 and kind == "cuda":
+        index = str(int(index or 0) + ranks.local_rank())
     if int(index or 0) >= counts[kind]:
-        raise UserError(f"--device {name}: this machine has {counts[kind]} {kind} devices")
+        need = ", and each rank needs its own" if ranks.local_rank() else ""
+        raise UserError(f"{flag} {name}: this machine has {counts[kind]} {kind} devices{need}")
     return torch.device(kind, int(index)) if index else torch.device(kind)
 
 
@@ -46,13 +54,17 @@ def load_policy(
     token_budget: int | None = None,
     temperature: float = 1.0,
     vocabulary: Sequence[str] = (),
+    stay_on_cpu: bool = False,
 ) -> Policy:
     """Load `source` with fp32 weights. `model_name` is the architecture of a raw state dict.
 
     `special_tokens` are added in order when the tokenizer lacks them. `seed` fixes new weights.
-    `vocabulary` is added to a preset's tokenizer, and to no other.
+    `vocabulary` is added to a preset's tokenizer, and to no other. With `stay_on_cpu`, the caller
+    shards or narrows the model before it goes to the device, where it might not fit.
     """
     chosen_device = choose_device(device)
+    if chosen_device.type == "cuda" and ranks.count() > 1:
+        torch.cuda.set_device(chosen_device)
     transformers.logging.disable_progress_bar()
     location = locate_model(source)
     weights = None
@@ -80,8 +92,9 @@ def load_policy(
 
     has_bf16 = chosen_device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     return Policy(
-        model.to(chosen_device),
+        model if stay_on_cpu else model.to(chosen_device),
         tokenizer,
+        device=chosen_device if stay_on_cpu else None,
         packing=packing,
         token_budget=token_budget,
         temperature=temperature,
@@ -150,10 +163,10 @@ def _quiet_transformers() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def read_tensors(path: str | Path) -> Any:
+def read_tensors(path: str | Path, *, mmap: bool = False) -> Any:
     """`torch.load` that runs no code, and names the file when it fails."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # a damaged file can fail anywhere in the unpickler
         raise UserError(
             f"{path}: damaged, or not a torch file of plain tensors ({type(error).__name__})"

@@ -2,10 +2,13 @@
 
 import math
 from argparse import Namespace
+from typing import Any
 
 import torch
 
-from trierl.core.errors import UserError
+from trierl.core import ranks
+from trierl.core.errors import SharedError
+from trierl.model import sharding
 from trierl.model.critic import Critic
 from trierl.model.policy import Policy
 
@@ -58,7 +61,10 @@ class Optimizer:
         return cls(policy, critic=critic, **{name: getattr(args, name) for name in names})
 
     def step(self, learning_rate: float) -> float:
-        """Apply and clear the accumulated gradient. Returns the policy's norm before clipping."""
+        """Apply and clear the accumulated gradient. Returns the policy's norm before clipping.
+
+        Under torchrun the gradient is the sum of those of the ranks.
+        """
         norms = [self._clip(weights) for weights in self._clipped_together]
         for group, scale in zip(self.adamw.param_groups, self._lr_scales, strict=True):
             group.update(lr=learning_rate * scale, weight_decay=self.weight_decay)
@@ -71,16 +77,32 @@ class Optimizer:
         """Clear the accumulated gradient without applying it."""
         self.adamw.zero_grad()
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """AdamW's whole state, of which a rank under FSDP keeps its slices."""
+        weights = dict(enumerate(w for group in self.adamw.param_groups for w in group["params"]))
+        moments = {
+            index: {name: sharding.cut_like(x, weights.get(index)) for name, x in saved.items()}
+            for index, saved in state["state"].items()
+        }
+        self.adamw.load_state_dict({**state, "state": moments})
+
     def _clip(self, weights: list[torch.nn.Parameter]) -> float:
         for weight in weights:
             # Samples left out for their zero advantage would have given zeros, and momentum moves.
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        whole = [gradient for gradient in gradients if not sharding.is_shard(gradient)]
+        ranks.sum_in_place(whole)  # FSDP has summed its own
+        norm = torch.nn.utils.get_total_norm(whole)
+        if slices := [sharding.local(x) for x in gradients if sharding.is_shard(x)]:
+            squares = ranks.total(torch.nn.utils.get_total_norm(slices).square())
+            norm = (squares + norm.cpu().square()).sqrt()
         if not norm.isfinite():
-            raise UserError(
+            raise SharedError(
                 "the gradient is not finite, so it was not applied: lower --learning_rate"
             )
         if 0 < self.grad_clip < norm:
-            torch.nn.utils.clip_grads_with_norm_(weights, self.grad_clip, norm)
+            scale = (self.grad_clip / (norm + 1e-6)).clamp(max=1.0)
+            torch._foreach_mul_([*whole, *slices], scale.item())
         return norm.item()

@@ -1,10 +1,10 @@
 """A language model as a policy: per-token log-probs of completions, by either path."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,15 +13,18 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from trierl.core.batch import Batch, Sample, build_batch
+from trierl.core import ranks
+from trierl.core.batch import Batch, Sample, build_batch, idle_batch
 from trierl.core.errors import UserError, warn
-from trierl.core.trie import Tokens, Trie, cut_by_budget
+from trierl.core.trie import Tokens, Trie, cut_by_budget, cut_evenly
 from trierl.model import lora
 from trierl.model.attention import node_logits, run_nodes, trie_layout
 from trierl.model.exactness import why_trie_is_inexact
 from trierl.model.recompute import recomputing
+from trierl.model.sharding import Shards
 from trierl.model.templates import end_of_turn, is_templated, render
 
+T = TypeVar("T")
 LOGITS_PER_CHUNK = 2**25  # 128 MB in fp32
 # Not cuDNN's, which builds a slow plan for each new shape, and our shapes seldom repeat.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -46,10 +49,12 @@ class Policy:
         temperature: float = 1.0,
         bf16: bool = False,
         gradient_checkpointing: bool = False,
+        device: torch.device | None = None,  # where the model is going, if it is not there yet
     ) -> None:
         self.model = model.eval()  # with dropout on, the first ratio would not be 1
         self.tokenizer = tokenizer
-        self.device = model.device
+        self.device = device or model.device
+        self.shards: Shards | None = None
         self.token_budget = token_budget or (4096 if self.device.type == "cuda" else 1024)
         self.temperature = temperature
         self.bf16 = bf16
@@ -111,6 +116,18 @@ class Policy:
         ):
             yield
 
+    def shard(self) -> None:
+        """Spread the model over the ranks. They must then all run the same number of batches."""
+        self.shards = Shards(self.model, self.device)
+
+    def gathered(self, device: torch.device, dtype: torch.dtype | None = None) -> "Policy":
+        """The policy with its weights whole: itself, or under FSDP a copy that all ranks make."""
+        if self.shards is None:
+            return self
+        whole = copy.copy(self)
+        whole.model, whole.shards = self.shards.gather(device, dtype), None
+        return whole
+
     def frozen_copy(self) -> "Policy":
         """A copy that is never trained. Under bf16 it stores bf16 weights."""
         # Only parameters are narrowed: rotary frequencies in bf16 would shift positions.
@@ -123,6 +140,12 @@ class Policy:
 
     def _copy(self, dtype: torch.dtype | None, trainable: bool) -> "Policy":
         """With LoRA only the adapters are copied: the base weights never change, so are shared."""
+        if self.shards:
+            other = self.gathered(torch.device("cpu"), dtype)
+            if not trainable:
+                other.model.requires_grad_(False)
+            other.shard()
+            return other
         weights: dict[int, Any] = {
             id(weight): weight
             if lora.has_lora(self.model) and not lora.is_adapter_weight(name)
@@ -141,13 +164,21 @@ class Policy:
         self.version = source.version
 
     def pack(self, samples: Sequence[Sample], keep: Tensor | None = None) -> list[Batch]:
-        """Cut the samples, or those where `keep` is true, into batches within the token budget."""
+        """Cut the samples, or those where `keep` is true, into batches within the token budget.
+
+        Under torchrun, each rank gets its own share of them.
+        """
         kept = range(len(samples)) if keep is None else keep.flatten().nonzero()[:, 0].tolist()
+        if ranks.count() > 1:
+            shares = cut_evenly([samples[index].input_ids for index in kept], ranks.count())
+            kept = [kept[i] for i in shares[ranks.rank()]]
         inputs = [samples[index].input_ids for index in kept]
-        return [
+        batches = [
             build_batch(samples, [kept[i] for i in group], self.uses_trie, self.device)
             for group in cut_by_budget(inputs, self.token_budget, share_prefixes=self.uses_trie)
         ]
+        missing = max(ranks.gather(len(batches))) - len(batches) if self.shards else 0
+        return batches + [idle_batch(self.uses_trie, self.device) for _ in range(missing)]
 
     def logprobs(self, batch: Batch) -> Tensor:
         """[T] fp32 log-probs of the batch's completion tokens."""
@@ -158,26 +189,36 @@ class Policy:
 
         A token drawn under top-k is scored among the k that it was drawn from.
         """
-        with self.computing():
+
+        def run() -> tuple[Tensor, Tensor | None]:
             if batch.trie is None:
                 output = self.model(**self._padded_inputs(batch), output_hidden_states=hidden)
                 states = output.hidden_states[-1].flatten(0, 1) if hidden else None
                 logits = output.logits.flatten(0, 1).index_select(0, batch.nodes)
                 rows = torch.arange(len(logits), device=self.device)
-                scores = self._score(logits, rows, batch.targets, batch.candidates, entropy)
-            else:
-                states = self._run_trie(batch.trie)
-                scores = self._chunked_scores(states, batch, entropy)
+                return self._score(logits, rows, batch.targets, batch.candidates, entropy), states
+            states = self._run_trie(batch.trie)
+            return self._chunked_scores(states, batch, entropy), states
+
+        with self.computing():
+            scores, states = run() if batch.trie is None else self._as_forward(run)
         states = states.index_select(0, batch.nodes) if hidden and states is not None else None
         return Outputs(scores[0], scores[1], states)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """[T, hidden] last hidden states that predict the batch's tokens. No logits are made."""
-        with self.computing():
+
+        def run() -> Tensor:
             if batch.trie is None:
                 output = self.model.base_model(**self._padded_inputs(batch))
                 return output.last_hidden_state.flatten(0, 1).index_select(0, batch.nodes)
             return self._run_trie(batch.trie).index_select(0, batch.nodes)
+
+        with self.computing():
+            return self._as_forward(run)
+
+    def _as_forward(self, run: Callable[[], T]) -> T:
+        return self.shards.run(run) if self.shards else run()
 
     def log_distribution(self, logits: Tensor) -> Tensor:
         logits = logits.float()

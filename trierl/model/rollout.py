@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from trierl.core import ranks
 from trierl.core.batch import Batch, Sample
 from trierl.model.critic import Critic
 from trierl.model.policy import Policy
@@ -39,7 +40,7 @@ def measure_rollout(
         for batch in batches:
             assert batch.token_index is not None
             table[batch.sample_index, batch.token_index] = per_token(batch)
-        return table.cpu()
+        return ranks.total(table)
 
     kl = tabulate(lambda batch: batch.old_logprobs - reference.logprobs(batch))
     return Rollout(mask, kl, torch.zeros(mask.shape) if critic is None else tabulate(critic))

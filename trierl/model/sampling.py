@@ -1,13 +1,14 @@
 """From prompts to samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
+from trierl.core import ranks
 from trierl.core.batch import Sample
-from trierl.core.errors import UserError
+from trierl.core.errors import UserError, together
 from trierl.core.seeds import generator
 from trierl.core.trie import Tokens, cut_by_budget
 from trierl.model.decoding import Draws, decode_on_trie, decode_padded
@@ -68,18 +69,45 @@ def sample(
     0 over all. A sample's random numbers depend on (seed, step, its index) alone, so packing and
     the token budget do not change it. Indices count from `first_index`, for a step that samples
     more than once. `progress` labels a progress bar.
+
+    Under torchrun each rank makes a share of the samples, and all get the whole list.
     """
     if top_k >= policy.model.config.get_text_config().vocab_size:
         top_k = 0
     prompt_ids = policy.encode(prompts)
     check_prompts(policy, prompts, prompt_ids, max_new_tokens)
     prompt_ids = [ids for ids in prompt_ids for _ in range(samples_per_prompt)]
+    # Gathered once: FSDP would send every layer round again for each token.
+    policy = policy.gathered(policy.device, torch.bfloat16 if policy.bf16 else None)
+    own = ranks.share(len(prompt_ids))
+
+    def uniforms_of(index: int) -> np.ndarray:
+        stream = generator(seed, "sample", step, first_index + own.start + index)
+        return stream.random(max_new_tokens, "f4")
+
+    def complete() -> list[Sample]:
+        draw, label = None if greedy else uniforms_of, progress if ranks.is_main() else None
+        return _complete(policy, prompt_ids[own], max_new_tokens, draw, top_k, label)
+
+    if ranks.count() == 1:
+        return complete()
+    parts = together(lambda: [sample.to_record() for sample in complete()])
+    return [Sample.from_record(record) for part in parts for record in part]
+
+
+def _complete(
+    policy: Policy,
+    prompt_ids: list[Tokens],
+    max_new_tokens: int,
+    uniforms_of: Callable[[int], np.ndarray] | None,
+    top_k: int,
+    progress: str | None,
+) -> list[Sample]:
     waves = _cut_into_waves(policy, prompt_ids, max_new_tokens)
     decode = decode_on_trie if policy.uses_trie else decode_padded
     samples: dict[int, Sample] = {}
     for wave in tqdm(waves, desc=progress, leave=False, disable=None) if progress else waves:
-        streams = (generator(seed, "sample", step, first_index + index) for index in wave)
-        uniforms = None if greedy else np.stack([s.random(max_new_tokens, "f4") for s in streams])
+        uniforms = np.stack([uniforms_of(index) for index in wave]) if uniforms_of else None
         draws = Draws(policy, (len(wave), max_new_tokens), uniforms, top_k)
         with policy.computing():
             decode(policy, [prompt_ids[index] for index in wave], draws)

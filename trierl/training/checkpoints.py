@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from trierl.core.errors import UserError, summarize
+from trierl.core import ranks
+from trierl.core.errors import UserError, on_main, summarize
 from trierl.core.run_folder import (
     FORMAT_VERSION,
     ORIGIN_FILE,
@@ -20,7 +21,7 @@ from trierl.core.run_folder import (
     Origin,
     state_dict_origins,
 )
-from trierl.model import lora
+from trierl.model import lora, sharding
 from trierl.model.policy import Policy
 
 
@@ -84,7 +85,21 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
 def save_model(
     folder: Path, policy: Policy, origin: Origin, state: dict[str, Any] | None = None
 ) -> None:
-    """A folder that stock transformers loads. `state` is the rest of what a resume needs."""
+    """A folder that stock transformers loads. `state` is the rest of what a resume needs.
+
+    Every rank calls this, and the main one writes.
+    """
+    whole, state = _whole_on_main(policy), sharding.whole_state(state) if policy.shards else state
+    on_main(lambda: _write_model(folder, whole, origin, state))
+
+
+def _whole_on_main(policy: Policy) -> Policy:
+    return policy.gathered(torch.device("cpu" if ranks.is_main() else "meta"))
+
+
+def _write_model(
+    folder: Path, policy: Policy, origin: Origin, state: dict[str, Any] | None
+) -> None:
     with atomic(folder) as partial:
         policy.model.save_pretrained(partial, state_dict=lora.merged_weights(policy.model))
         if lora.has_lora(policy.model):
@@ -97,6 +112,11 @@ def save_model(
 
 def save_state_dict(path: Path, policy: Policy, origin: Origin, info: dict[str, Any]) -> None:
     """The raw .pt format. Beside it go `info`, and the origin of each such file in the folder."""
+    whole = _whole_on_main(policy)
+    on_main(lambda: _write_state_dict(path, whole, origin, info))
+
+
+def _write_state_dict(path: Path, policy: Policy, origin: Origin, info: dict[str, Any]) -> None:
     weights = lora.merged_weights(policy.model)
     # Moved once per storage, so that tied weights stay one tensor in the file.
     on_cpu = {weight.data_ptr(): weight.cpu() for weight in weights.values()}

@@ -6,11 +6,12 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from trierl.core.errors import UserError, note
 from trierl.model.critic import CRITIC_MODES
 from trierl.model.presets import PRESETS
+from trierl.training.parser import Parser as Parser
 from trierl.training.parsing import default_output_dir
 from trierl.training.parsing import parse_training as parse_training
 
@@ -36,27 +37,6 @@ positive = _ranged(float, "a number above 0", lambda value: value > 0)
 number = _ranged(float, "a number", lambda value: True)
 non_negative = _ranged(float, "a number of at least 0", lambda value: value >= 0)
 fraction = _ranged(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
-
-
-class _Help(argparse.RawDescriptionHelpFormatter):
-    def _get_help_string(self, action: argparse.Action) -> str:
-        text = action.help or ""
-        if "default:" in text or action.default is argparse.SUPPRESS or not action.option_strings:
-            return text
-        return f"{text} (default: %(default)s)"
-
-
-class Parser(ArgumentParser):
-    """Shows every default in --help, and reports a bad flag in one line."""
-
-    def __init__(self, description: str | None) -> None:
-        super().__init__(description=description, formatter_class=_Help, allow_abbrev=False)
-        self.checks: list[Callable[[Namespace], None]] = []  # across flags, for `parse_training`
-        self.fixed: list[str] = []  # flags that a resume may not change
-        self.lora_learning_rate: float | None = None
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see --help)\n")
 
 
 def _top_k(text: str) -> int:
@@ -162,6 +142,28 @@ def add_sampling(
             help="draw and score each token among the k likeliest; 0 is among all")
 
 
+def add_reward_calls(parser: ArgumentParser, *, workers: int = 1, timeout: float = 0.0) -> None:
+    add = parser.add_argument_group("slow rewards").add_argument
+    add("--reward_workers", type=at_least(1), default=workers,
+        help="calls of the reward at a time, in threads")
+    add("--reward_timeout", type=non_negative, default=timeout,
+        help="a call that takes more seconds ends the run, with a checkpoint; 0 is no limit")
+
+
+def add_rollouts(parser: ArgumentParser, *, max_staleness: int) -> None:
+    """The flags of `Rollouts`, and of the decoupled loss that stale samples need."""
+    add = parser.add_argument_group("asynchronous rollouts").add_argument
+    add("--max_staleness", type=_ranged(int, "a whole number from 0 to 64", lambda x: 0 <= x <= 64),
+        default=max_staleness,
+        help="steps by which a worker's samples lag training; 0 samples and trains in turn")
+    add("--max_behaviour_weight", default=5.0,
+        type=_ranged(float, "a number above 1", lambda value: value > 1),
+        help="drop a stale token that has become this many times as likely")
+    add("--rollout_device", help="the worker's device (default: --device)")
+    add("--rollout_timeout", type=positive, default=3600.0,
+        help="seconds to wait for the worker before ending the run, with a checkpoint")
+
+
 def add_ppo(
     parser: Parser, *, minibatch_size: int, ppo_epochs: int, value_coef: float,
     kl_coef: float, kl_control: str = "fixed", entropy_coef: float = 0.0,
@@ -249,6 +251,7 @@ def use_task_defaults(parser: ArgumentParser, defaults: Mapping[str, Any]) -> No
     if unknown := defaults.keys() - vars(parser.parse_args([])).keys():
         raise UserError(f"the task has a default for --{min(unknown)}, which is not a flag")
     parser.set_defaults(**defaults)
-    given = {word.partition("=")[0] for word in sys.argv}
+    words = parser.with_config() if isinstance(parser, Parser) else sys.argv
+    given = {word.partition("=")[0] for word in words}
     if used := [f"--{flag} {x}" for flag, x in defaults.items() if f"--{flag}" not in given]:
         note(f"the task's defaults: {' '.join(used)}")

@@ -4,15 +4,18 @@ import json
 import platform
 import uuid
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from filelock import FileLock, Timeout
 
 from trierl.core.errors import UserError, warn
 from trierl.core.run_folder import RUN_FILE, Origin, list_checkpoints, read_record
 from trierl.core.version import __version__
-from trierl.training.checkpoints import remove, write_record
+from trierl.training.checkpoints import recover, remove, write_record
 
 LOG_FILES = ("metrics.jsonl", "samples.jsonl")
 
@@ -54,6 +57,19 @@ def check_destination(args: Namespace, start: str) -> None:
             raise UserError(f"--save_path {save_path} exists: {advice}")
 
 
+def claim_folder(args: Namespace, stack: ExitStack) -> None:
+    """Make the run folder, lock it until `stack` closes, and clear up after any kill."""
+    run_dir = Path(args.output_dir)
+    run_dir.mkdir(parents=True, exist_ok=True)
+    if args.save_path:
+        Path(args.save_path).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        stack.enter_context(FileLock(run_dir / ".lock", timeout=0))
+    except Timeout:
+        raise UserError(f"--output_dir {run_dir} is in use by another run") from None
+    recover(run_dir)
+
+
 def open_run(args: Namespace, task: str, data_hash: str, log_sizes: dict[str, int]) -> str:
     """Write run.json, cut the logs back to `log_sizes`, and return the run's id."""
     run_dir = Path(args.output_dir)
@@ -82,6 +98,22 @@ def open_run(args: Namespace, task: str, data_hash: str, log_sizes: dict[str, in
         with (run_dir / name).open("ab") as file:
             file.truncate(min(file.tell(), log_sizes.get(name, 0)))
     return run_id
+
+
+def measure_logs(run_dir: Path) -> dict[str, int]:
+    return {name: (run_dir / name).stat().st_size for name in LOG_FILES}
+
+
+def append_logs(run_dir: Path, step: int, *records: list[dict[str, Any]]) -> None:
+    """A list of records for each of LOG_FILES."""
+    for name, lines in zip(LOG_FILES, records, strict=True):
+        with (run_dir / name).open("a") as file:
+            file.writelines(json.dumps({"step": step, **line}) + "\n" for line in lines)
+
+
+def keep_latest(run_dir: Path, count: int) -> None:
+    for old in list_checkpoints(run_dir)[:-count]:
+        remove(old)
 
 
 def describe_best(run_dir: Path, best: Origin) -> str:

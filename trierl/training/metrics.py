@@ -10,6 +10,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from trierl.core import ranks
 from trierl.core.algorithms import has_signal
 from trierl.core.batch import Sample
 from trierl.core.errors import warn
@@ -22,6 +23,7 @@ class StepMetrics:
         self.device = device
         self._sums: dict[str, Tensor | float] = defaultdict(float)
         self._counts: dict[str, int] = defaultdict(int)
+        self._unshared: set[str] = set()
 
     def add_mean(self, name: str, values: Tensor | float) -> None:
         if isinstance(values, Tensor):
@@ -34,18 +36,30 @@ class StepMetrics:
     def add_sum(self, name: str, value: Tensor | float) -> None:
         self._sums[name] += value.detach() if isinstance(value, Tensor) else value
 
+    def add_unshared(self, name: str, value: float) -> None:
+        """A sum of which no rank has only a part, such as seconds. The largest stands for all."""
+        self._unshared.add(name)
+        self.add_sum(name, value)
+
     @contextmanager
     def timer(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
-        self.add_sum(f"time/{phase}", time.perf_counter() - start)
+        self.add_unshared(f"time/{phase}", time.perf_counter() - start)
 
     def values(self) -> dict[str, float]:
-        return {
-            name: float(total) / (self._counts[name] or 1) for name, total in self._sums.items()
-        }
+        """Over all the ranks, of which some may lack a metric."""
+        own = {name: (float(total), self._counts[name]) for name, total in self._sums.items()}
+        parts = ranks.gather(own)
+        values = {}
+        for name in dict.fromkeys(name for part in parts for name in part):
+            totals, counts = zip(*(part[name] for part in parts if name in part), strict=True)
+            values[name] = (
+                max(totals) if name in self._unshared else sum(totals) / (sum(counts) or 1)
+            )
+        return values
 
 
 def rollout_metrics(

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trierl.core.errors import UserError, note
+from trierl.core.errors import UserError, note, on_main
 from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
 
 
@@ -28,7 +28,8 @@ def parse_training(
     args = parser.parse_args(argv)
     if args.resume and args.overwrite:
         parser.error("--resume and --overwrite contradict each other")
-    output_dir = Path(args.output_dir or _numbered_output_dir(parser, args.resume)).expanduser()
+    named = args.output_dir or on_main(lambda: _numbered_output_dir(parser, args.resume))
+    output_dir = Path(named).expanduser()
     # argparse leaves a value that is already there, unless the command line gives the flag.
     given = vars(parser.parse_args(argv, Namespace(**dict.fromkeys(vars(args)))))
     if args.resume:

@@ -10,7 +10,7 @@ import torch
 
 from trierl.core.errors import UserError
 from trierl.data.tasks import Task
-from trierl.model import lora
+from trierl.model import lora, sharding
 from trierl.model.policy import Policy
 from trierl.training.setup import load_start, starting_model
 
@@ -20,7 +20,9 @@ class _Fingerprinted:
         self._source = starting_model(args)
         named = policy.model.named_parameters()
         weights = (
-            weight.detach().cpu() for name, weight in named if not lora.is_adapter_weight(name)
+            sharding.whole(weight.detach()).cpu()
+            for name, weight in named
+            if not lora.is_adapter_weight(name)
         )
         self._norms = torch.stack([weight.norm(dtype=torch.float64) for weight in weights])
 
@@ -52,12 +54,12 @@ class AdapterState(_Fingerprinted):
 
     def __init__(self, args: Namespace, policy: Policy) -> None:
         super().__init__(args, policy)
-        self._weights = lora.adapter_weights(policy.model)  # views of the live weights
+        self._model = policy.model
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "weights": self._weights}
+        return {**super().state_dict(), "weights": lora.adapter_weights(self._model)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        for name, weight in self._weights.items():
+        for name, weight in lora.adapter_weights(self._model).items():  # views of the live weights
             weight.copy_(state["weights"][name])

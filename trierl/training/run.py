@@ -1,30 +1,28 @@
 """A run's bookkeeping: which rows come next, what is logged, and when things are saved."""
 
-import json
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from trierl.core.errors import UserError, note, warn
+from trierl.core import ranks
+from trierl.core.errors import SharedError, UserError, note, on_main, together, warn
 from trierl.core.run_folder import Origin, list_checkpoints, read_origin
 from trierl.core.seeds import generator
 from trierl.data.files import Row
-from trierl.data.rewards import RewardSet
 from trierl.data.splits import Splits
 from trierl.data.tasks import Task
 from trierl.model.loading import read_tensors
 from trierl.model.lora import has_lora
 from trierl.model.optimizer import Optimizer, cosine_schedule
 from trierl.model.sampling import sample
-from trierl.training import checkpoints
-from trierl.training.lifecycle import LOG_FILES, describe_best, open_run
+from trierl.model.sharding import cut_like
+from trierl.training import checkpoints, lifecycle
 from trierl.training.metrics import StepMetrics
 from trierl.training.order import count_steps, full_rows_for_step, rows_for_step
 from trierl.training.reference import AdapterState
@@ -72,20 +70,16 @@ class Run(StepLog):
         self._version_at_step_end = 0
 
     def __enter__(self) -> "Run":
-        check_tracker(self.args.report_to)
-        self.dir.mkdir(parents=True, exist_ok=True)
-        if self.args.save_path:
-            Path(self.args.save_path).parent.mkdir(parents=True, exist_ok=True)
+        args, task = self.args, self.task
+        check_tracker(args.report_to)
         with ExitStack() as stack:
-            try:
-                stack.enter_context(FileLock(self.dir / ".lock", timeout=0))
-            except Timeout:
-                raise UserError(f"--output_dir {self.dir} is in use by another run") from None
+            on_main(lambda: lifecycle.claim_folder(args, stack))
             self._signals = stack.enter_context(deferred_stop())
-            checkpoints.recover(self.dir)
-            log_sizes = self._restore() if self.args.resume else {}
-            run_id = open_run(self.args, self.task.name, self.splits.hash, log_sizes)
-            self._tracker = Tracker(self.args, run_id, self.step + 1)
+            log_sizes = together(self._restore)[0] if args.resume else {}
+            run_id = on_main(
+                lambda: lifecycle.open_run(args, task.name, self.splits.hash, log_sizes)
+            )
+            self._tracker = Tracker(args, run_id, self.step + 1)
             stack.push(lambda error_type, *_: self._tracker.close(failed=error_type is not None))
             note(f"run: {self.dir} ({self.total_steps:,} steps)")
             self._cleanup = stack.pop_all()
@@ -95,7 +89,9 @@ class Run(StepLog):
         try:
             # After an error, the weights can be saved only if they hold no part of a step.
             is_whole = self.policy.version == self._version_at_step_end
-            if isinstance(error[1], Exception) and is_whole and self.step > self._saved_step:
+            # Ranks save together, so they must all be here.
+            is_everyones = isinstance(error[1], SharedError if ranks.count() > 1 else Exception)
+            if is_everyones and is_whole and self.step > self._saved_step:
                 self._save_checkpoint()
                 note(f"saved step {self.step} in {self.dir}; --resume continues from there")
         except UserError as save_error:
@@ -115,17 +111,22 @@ class Run(StepLog):
             self._export()
         redraw = 0.2 if sys.stderr.isatty() else 10  # seconds; a log file keeps every redraw
         with tqdm(
-            initial=self.step, total=self.total_steps, unit="step", mininterval=redraw
+            initial=self.step,
+            total=self.total_steps,
+            unit="step",
+            mininterval=redraw,
+            disable=not ranks.is_main(),
         ) as bar:
             while not self._is_finished():
                 step = self.step + 1
                 self.learning_rate = args.learning_rate * self._schedule(step)
-                self._tell_reward_the_step()
+                self.task.tell_reward_the_step(self.step, self.total_steps)
                 with self.timer("step"):
-                    yield step, self._rows(step)
+                    yield step, self.rows(step)
                 self._finish_step(step)
                 # Saved before anything is drawn: Ctrl-C may have closed the pipe behind stderr.
-                if is_stopping := bool(self._signals) and not self._is_finished():
+                signals = [number for own in ranks.gather(self._signals) for number in own]
+                if is_stopping := bool(signals) and not self._is_finished():
                     self._save_checkpoint()
                 bar.set_postfix(
                     {name: f"{x:.3f}" for name, x in self._shown.items()}, refresh=False
@@ -134,9 +135,14 @@ class Run(StepLog):
                 if is_stopping:
                     bar.close()
                     note(f"saved step {step}; continue with --resume --output_dir {self.dir}")
-                    raise SystemExit(128 + self._signals[0])
+                    raise SystemExit(128 + signals[0])
         checkpoints.save_model(self.dir / "final", self.policy, self._origin())
-        note(f"finished {self.dir}{describe_best(self.dir, self._best)}")
+        on_main(lambda: note(f"finished {self.dir}{lifecycle.describe_best(self.dir, self._best)}"))
+
+    def rows(self, step: int) -> list[Row]:
+        """The training rows of any step, earlier or later."""
+        rows = self._take_rows(self.splits.train, self.args.batch_size, self.args.seed, step)
+        return self.task.draw_variants(rows, generator(self.args.seed, "variants", step))
 
     def extra_rows(self, attempt: int) -> list[Row]:
         """Another batch for the step under way, drawn apart from the epoch's order."""
@@ -144,18 +150,10 @@ class Run(StepLog):
         places = rng.integers(len(self.splits.train), size=self.args.batch_size)
         return self.task.draw_variants([self.splits.train[place] for place in places], rng)
 
-    def _tell_reward_the_step(self) -> None:
-        if isinstance(reward := self.task.reward, RewardSet):
-            reward.state.global_step, reward.state.max_steps = self.step, self.total_steps
-
     def _schedule(self, step: int) -> float:
         warmup = self.args.warmup_steps
         is_flat = getattr(self.args, "lr_schedule", None) == "constant" and step > warmup
         return 1.0 if is_flat else cosine_schedule(step, self.total_steps, warmup)
-
-    def _rows(self, step: int) -> list[Row]:
-        rows = self._take_rows(self.splits.train, self.args.batch_size, self.args.seed, step)
-        return self.task.draw_variants(rows, generator(self.args.seed, "variants", step))
 
     def _is_finished(self) -> bool:
         target, best = self.args.stop_at_accuracy, self._best
@@ -184,16 +182,11 @@ class Run(StepLog):
         metrics, examples = self._unlogged
         if self._dev_rows and self._is_due(self.args.eval_interval):
             metrics = {**metrics, **self._evaluate()}
-        self._append("metrics.jsonl", [metrics])
-        self._append("samples.jsonl", examples)
+        on_main(lambda: lifecycle.append_logs(self.dir, self.step, [metrics], examples))
         self._unlogged = None
         self._tracker.log(self.step, metrics)
         if self._is_due(self.args.save_interval):
             self._save_checkpoint()
-
-    def _append(self, name: str, records: Sequence[dict[str, Any]]) -> None:
-        with (self.dir / name).open("a") as file:
-            file.writelines(json.dumps({"step": self.step, **record}) + "\n" for record in records)
 
     def _dev_accuracy(self) -> float:
         flags = vars(self.args)
@@ -205,7 +198,7 @@ class Run(StepLog):
             top_k=flags.get("top_k") or 0,
             seed=self.args.seed,  # the same draws each time, so that checkpoints compare closely
         )
-        self._tell_reward_the_step()
+        self.task.tell_reward_the_step(self.step, self.total_steps)
         correct = self.task.assess(self._dev_rows, samples).correct
         self._shown["dev"] = correct.double().mean().item()
         return self._shown["dev"]
@@ -241,15 +234,14 @@ class Run(StepLog):
             "optimizer": self.optimizer.adamw.state_dict(),
             "avg_reward": self._avg_reward,
             "unlogged": self._unlogged,
-            "log_sizes": {name: (self.dir / name).stat().st_size for name in LOG_FILES},
+            "log_sizes": on_main(lambda: lifecycle.measure_logs(self.dir)),
             "saved": {name: part.state_dict() for name, part in self._saved.items()},
         }
         self._export()  # first, so that a finished checkpoint implies a finished file
         folder = self.dir / f"checkpoint-{self.step}"
         checkpoints.save_model(folder, self.policy, self._origin(), state)
         self._saved_step = self.step
-        for old in list_checkpoints(self.dir)[: -self.args.keep_checkpoints]:
-            checkpoints.remove(old)
+        on_main(lambda: lifecycle.keep_latest(self.dir, self.args.keep_checkpoints))
 
     def _export(self) -> None:
         if self.args.save_path:
@@ -262,16 +254,17 @@ class Run(StepLog):
         """Take up the last checkpoint, whose weights the policy has. Returns its log sizes."""
         log_sizes = {}
         if saved := list_checkpoints(self.dir):
-            state = read_tensors(saved[-1] / "state.pt")
+            state = read_tensors(saved[-1] / "state.pt", mmap=self.policy.shards is not None)
             try:
-                self.optimizer.adamw.load_state_dict(state["optimizer"])
+                self.optimizer.load_state_dict(state["optimizer"])
                 self.step = self._saved_step = state["step"]
                 self.policy.version = self._version_at_step_end = state["policy_version"]
                 self._avg_reward, self._unlogged = state["avg_reward"], state["unlogged"]
                 log_sizes = state["log_sizes"]
                 for name, part in self._saved.items():
                     if name in state.get("saved", {}):  # a part may be new, as when KL is added
-                        part.load_state_dict(state["saved"][name])
+                        live = part.state_dict() if self.policy.shards else None
+                        part.load_state_dict(cut_like(state["saved"][name], live))
             except (KeyError, TypeError, ValueError, RuntimeError) as error:
                 raise UserError(f"{saved[-1]}: state.pt does not belong to this model") from error
         if self.step > self.total_steps:
@@ -279,6 +272,6 @@ class Run(StepLog):
         note(f"resuming after step {self.step}")
         if (self.dir / "best").is_dir():
             self._best = read_origin(str(self.dir / "best"))
-        if not self._is_finished():
+        if not self._is_finished() and ranks.is_main():
             checkpoints.remove(self.dir / "final")
         return log_sizes

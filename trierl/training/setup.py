@@ -4,14 +4,17 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from trierl.core.errors import UserError, note, warn
+import torch
+
+from trierl.core import ranks
+from trierl.core.errors import SharedError, UserError, note, warn
 from trierl.core.run_folder import RUN_FILE, list_checkpoints, read_origin, read_record
 from trierl.data.files import Row
-from trierl.data.options import REWARD_FLAGS, apply_options, has_option_flags
+from trierl.data.options import REWARD_FLAGS, apply_options, has_option_flags, with_reward_flags
 from trierl.data.splits import Splits, load_splits
 from trierl.data.tasks import Task, load_task
 from trierl.model import lora
-from trierl.model.loading import load_policy
+from trierl.model.loading import choose_device, load_policy
 from trierl.model.policy import Policy
 from trierl.model.recompute import recomputable_layers
 from trierl.model.sampling import check_prompts
@@ -43,13 +46,15 @@ def configure_task(args: Namespace, task: Task, *, for_sft: bool = False) -> Tas
 
 def chosen_task(args: Namespace, own: Task) -> Task:
     """The task of --task, or else the script's own."""
-    return configure_task(args, load_task(args.task)) if args.task else own
+    return configure_task(args, load_task(args.task)) if args.task else with_reward_flags(own, args)
 
 
 def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
     """Load the data and the policy to train, and fill in the flags whose defaults need them."""
     output_dir = Path(args.output_dir)
     check_destination(args, starting_model(args))
+    if getattr(args, "rollout_device", None) and "rollout_timeout" in args:
+        choose_device(args.rollout_device, flag="--rollout_device")
     source = _latest_model(args)
     origin = read_origin(source)
     if args.split_seed is None:
@@ -72,19 +77,19 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
             f"it had --data {origin.data} --split_seed {origin.split_seed}"
         )
 
-    has_memory_flags = "lora_targets" in args  # from `flags.add_memory`, and not a script's own
-    if has_memory_flags and (rank := args.lora_rank):
-        policy = load_start(args, task)  # on a resume, the run then restores the adapter
-        lora.add_lora(policy.model, rank, args.lora_alpha or 2 * rank, args.lora_targets, args.seed)
-    else:
-        policy = policy_from_flags(args, task, source)
-    if has_memory_flags and args.gradient_checkpointing:
+    _check_ranks_agree(args, splits, origin.step)
+    policy = _place(args, _trained_policy(args, task, stay_on_cpu=_is_sharded(args)))
+    if _has_memory_flags(args) and args.gradient_checkpointing:
         if not recomputable_layers(policy.model):
             raise UserError(f"--gradient_checkpointing: {source} does not support it")
         policy.gradient_checkpointing = True
     args.max_new_tokens = fit_max_new_tokens(policy, task, splits.all, args.max_new_tokens)
     path = "trie" if policy.uses_trie else "padded"
+    if ranks.count() > 1:
+        path += f", {'sharded over' if policy.shards else 'on each of'} {ranks.count()} ranks"
     note(f"model: {source} ({policy.device}, {'bf16' if policy.bf16 else 'fp32'}, {path})")
+    if getattr(args, "fsdp", False) and not policy.shards:
+        note("--fsdp does nothing in one process: start several with torchrun")
 
     # Recorded so that a resume works from any folder.
     args.data = splits.source
@@ -95,9 +100,42 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
     return splits, policy
 
 
+def sampling_policy(args: Namespace, task: Task) -> Policy:
+    """A frozen policy of the shape that `prepare` gave, for a process that is sent its weights."""
+    policy = _trained_policy(args, task, stay_on_cpu=True).frozen_copy()
+    torch.nn.Module.to(policy.model, policy.device)
+    return policy
+
+
+def _has_memory_flags(args: Namespace) -> bool:
+    return "lora_targets" in args  # from `flags.add_memory`, and not a script's own
+
+
+def _is_sharded(args: Namespace) -> bool:
+    return ranks.count() > 1 and getattr(args, "fsdp", False)
+
+
+def _place(args: Namespace, policy: Policy) -> Policy:
+    if _is_sharded(args):
+        policy.shard()
+    return policy
+
+
+def _trained_policy(args: Namespace, task: Task, *, stay_on_cpu: bool) -> Policy:
+    if not (_has_memory_flags(args) and (rank := args.lora_rank)):
+        return _load(args, task, _latest_model(args), stay_on_cpu)
+    policy = _load_start(args, task, stay_on_cpu)  # on a resume, the run then restores the adapter
+    lora.add_lora(policy.model, rank, args.lora_alpha or 2 * rank, args.lora_targets, args.seed)
+    return policy
+
+
 def load_start(args: Namespace, task: Task) -> Policy:
+    return _place(args, _load_start(args, task, _is_sharded(args)))
+
+
+def _load_start(args: Namespace, task: Task, stay_on_cpu: bool) -> Policy:
     try:
-        return policy_from_flags(args, task, starting_model(args))
+        return _load(args, task, starting_model(args), stay_on_cpu)
     except UserError as error:
         if not args.resume:
             raise
@@ -105,6 +143,10 @@ def load_start(args: Namespace, task: Task) -> Policy:
 
 
 def policy_from_flags(args: Namespace, task: Task, source: str) -> Policy:
+    return _place(args, _load(args, task, source, _is_sharded(args)))
+
+
+def _load(args: Namespace, task: Task, source: str, stay_on_cpu: bool) -> Policy:
     return load_policy(
         source,
         model_name=args.model_name or read_origin(source).model_name,
@@ -116,6 +158,7 @@ def policy_from_flags(args: Namespace, task: Task, source: str) -> Policy:
         token_budget=args.token_budget,
         temperature=getattr(args, "temperature", 1.0),
         vocabulary=task.vocabulary,
+        stay_on_cpu=stay_on_cpu,
     )
 
 
@@ -124,15 +167,29 @@ def fit_max_new_tokens(
 ) -> int:
     """The completion limit, once every prompt is known to leave room for it."""
     limit = requested or max(task.max_new_tokens, default_floor)
-    if longest := [max(answers, key=len) for answers in map(task.right_answers, rows) if answers]:
+    solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
+    if longest := [max(found, key=len) for found in map(task.right_answers, solved) if found]:
         lengths = [len(ids) + 1 for ids in policy.encode(longest)]
         if requested is None:
             limit = max(limit, *lengths)
         elif too_long := sum(length - 1 > limit for length in lengths):
-            warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(rows)} right answers")
+            warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(solved)} right answers")
     prompts = task.prompts(rows)
     check_prompts(policy, prompts, policy.encode(prompts), limit)
     return limit
+
+
+def _check_ranks_agree(args: Namespace, splits: Splits, model_step: int | None) -> None:
+    """Each machine has its own command line and files. Paths and devices may differ among them."""
+    numbers = {f"--{k}": x for k, x in vars(args).items() if isinstance(x, int | float)}
+    own = {"the rows of --data": splits.hash[:8], "the step of their model": model_step, **numbers}
+    first, *others = ranks.gather(own)
+    for rank, other in enumerate(others, 1):
+        for name in (name for name in first if first[name] != other.get(name)):
+            raise SharedError(
+                f"ranks 0 and {rank} differ in {name} ({first[name]} and {other.get(name)}): give "
+                "every machine the same flags and files, and a shared --output_dir"
+            )
 
 
 def _check_same_work(output_dir: Path, task: Task, splits: Splits) -> None:

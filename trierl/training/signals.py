@@ -7,6 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from trierl.core import ranks
+
+NOTICE = b"\nsaving at the end of this step (Ctrl-C again quits without saving)\n"
+
 
 @contextmanager
 def deferred_stop() -> Iterator[list[int]]:
@@ -19,7 +23,7 @@ def deferred_stop() -> Iterator[list[int]]:
         received.append(number)
         # print() is not safe here: the signal may have interrupted a write to the same stream.
         with suppress(OSError):  # the same Ctrl-C may have ended a `tee` that we write to
-            os.write(2, b"\nsaving at the end of this step (Ctrl-C again quits without saving)\n")
+            os.write(2, NOTICE if ranks.is_main() else b"")
 
     is_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()

@@ -30,15 +30,26 @@ class StepLog:
     def timer(self, phase: str) -> AbstractContextManager[None]:
         return self._metrics.timer(phase)
 
+    def log_seconds(self, phase: str, seconds: float) -> None:
+        """Like `timer`, for time that was measured elsewhere."""
+        self._metrics.add_unshared(f"time/{phase}", seconds)
+
     def log(self, **values: Tensor | float) -> None:
         """Log as train/NAME the mean of all the elements given under NAME in this step."""
         for name, value in values.items():
             self._metrics.add_mean(f"train/{name}", value)
 
     def log_sum(self, **values: Tensor | float) -> None:
-        """Log as train/NAME the sum of what is given in this step, such as shares of a loss."""
+        """Log as train/NAME the sum of what is given in this step, such as shares of a loss.
+
+        Under torchrun, the sum is also over the ranks.
+        """
         for name, value in values.items():
             self._metrics.add_sum(f"train/{name}", value)
+
+    def count(self, name: str) -> None:
+        """Log as train/NAME how often this step did something that all ranks do together."""
+        self._metrics.add_unshared(f"train/{name}", 1)
 
     def log_as(self, name: str, values: Tensor | float) -> None:
         """Like `log`, under a full name such as env/reward_mean."""

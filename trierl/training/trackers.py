@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trierl.core import ranks
 from trierl.core.errors import note, summarize, warn
 from trierl.core.extras import require
 
@@ -21,13 +22,13 @@ class Tracker:
     def __init__(self, args: Namespace, run_id: str, first_step: int) -> None:
         self.wandb_run: Any = None
         self.tensorboard: Any = None
-        self._name = args.report_to
+        self._name = args.report_to if ranks.is_main() else "none"
         self.tables: dict[str, Mapping[str, Sequence[Any]]] = {}  # sent with the next metrics
         self.histograms: dict[str, np.ndarray] = {}
         with self._giving_up_on_failure():
-            if args.report_to == "wandb":
+            if self._name == "wandb":
                 self.wandb_run = _start_wandb(args, run_id)
-            elif args.report_to == "tensorboard":
+            elif self._name == "tensorboard":
                 from torch.utils.tensorboard import SummaryWriter
 
                 folder = Path(args.output_dir) / "tensorboard"

@@ -1,0 +1,67 @@
+"""The argument parser of every script."""
+
+import argparse
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from trierl.core import ranks
+from trierl.core.errors import exit_with
+from trierl.training.config import expand_config
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        text = action.help or ""
+        if "default:" in text or action.default is argparse.SUPPRESS or not action.option_strings:
+            return text
+        return f"{text} (default: %(default)s)"
+
+
+class _Unrecorded(argparse.Action):
+    """A run records the file's flags, and not its name: a resume must not need the file."""
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        pass
+
+
+class Parser(ArgumentParser):
+    """Shows every default in --help, reports a bad flag in one line, and reads --config."""
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=_Help, allow_abbrev=False)
+        self.checks: list[Callable[[Namespace], None]] = []  # across flags, for `parse_training`
+        self.fixed: list[str] = []  # flags that a resume may not change
+        self.lora_learning_rate: float | None = None
+        self._reads_config: bool | None = None  # settled by the first parse
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_args(self.with_config(args), namespace)
+
+    def parse_intermixed_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_intermixed_args(self.with_config(args), namespace)
+
+    def with_config(self, argv: Sequence[str] | None = None) -> list[str]:
+        """The command line, with the flags of the --config file added."""
+        words = list(sys.argv[1:] if argv is None else argv)
+        if self._reads_config is None:
+            self._add_common_flags()
+        return expand_config(self, words) if self._reads_config else words
+
+    def _add_common_flags(self) -> None:
+        """Added last, as a script that has its own flag of such a name keeps it."""
+        declared = self._option_string_actions
+        self._reads_config = "--config" not in declared
+        if self._reads_config:
+            about = "a YAML file of flags, as in `batch_size: 16`; the command line overrides it"
+            self.add_argument("--config", action=_Unrecorded, default=argparse.SUPPRESS, help=about)
+        if "--token_budget" in declared and "--fsdp" not in declared:
+            about = "under torchrun, shard the weights and optimizer state over the ranks"
+            switch = argparse.BooleanOptionalAction
+            self.add_argument("--fsdp", action=switch, default=False, help=about)
+
+    def error(self, message: str) -> NoReturn:
+        if ranks.count() > 1:
+            exit_with(f"{message} (see --help)")
+        self.exit(2, f"error: {message} (see --help)\n")

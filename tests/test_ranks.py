@@ -46,7 +46,8 @@ CASES = {
     "sft": ("sft_train.py", f"{LLAMA} --batch_size 7 --grad_clip 0.1"),
     "sft_idle_rank": ("sft_train.py", f"{NANO} --batch_size 1"),
     "grpo": (GRPO, f"{LLAMA} --batch_size 3 --num_samples_per_prompt 3 --ppo_epochs 2"),
-    "ppo_idle_rank": (GAME, f"{NANO} --batch_size 2 --minibatch_size 1 --ppo_epochs 1"),
+    # No KL: with a reward of 0 the critic's gradient would be its rounding, which Adam scales up.
+    "ppo_idle_rank": (GAME, f"{NANO} --batch_size 2 --minibatch_size 1 --kl_coef 0"),
     "ppo_stop_kl": (GAME, f"{LLAMA} --batch_size 6 --minibatch_size 3 --stop_kl 2e-5"),
     "ppo_padded": (GAME, f"{LLAMA} --batch_size 5 --critic separate --packing none"),
     "ppo_lora": (WORD, f"{LLAMA} --batch_size 5 --ppo_epochs 1 --lora_rank 2 --critic separate"),

@@ -35,6 +35,7 @@ from trierl.training.setup import fit_max_new_tokens, policy_from_flags
 DEFAULT_TASK = "name_reversal"
 OPTION_HELP = "a setting of the task, such as target_word=plot (default: the checkpoint's)"
 SAMPLES_HELP = "per row, for pass@k; 0 is none (default: one of each variant of a row, else 4)"
+EXAMPLES_HELP = "samples to show, or episodes to replay, for each (default: 0, or 1 episode)"
 ANSWER_KEYS = ("prompt", "completion", "correct", "reward", "solution")
 
 
@@ -54,7 +55,11 @@ def parse_flags() -> Namespace:
     add("--reference", help="report those samples' KL from this model")
     add("--completions", help="score this JSONL of the task's fields and `completion`, no model")
     add("--failures", type=flags.at_least(0), default=3, help="wrong answers to show for each")
-    add("--examples", type=flags.at_least(0), default=0, help="samples to show for each")
+    add("--examples", type=flags.at_least(0), help=EXAMPLES_HELP)
+    add(
+        "--reflect_model_path",
+        help="in an environment (default: each checkpoint's own; '' is none)",
+    )
     add("--items", help="write every row's outcome to this JSONL file")
     add("--report", help="write scores, learning curves and samples to this HTML file")
     add("--overwrite", action="store_true", help="replace the --items and --report files")
@@ -148,11 +153,12 @@ def print_results(args: Namespace, results: list[Result]) -> None:
     if args.ask is not None:
         print("\n".join(format_answer(name, items[0]) for name, _, items in results))
         return
-    for name, _, items in results:
+    for name, summary, items in results:
+        examples = int("return" in summary) if args.examples is None else args.examples
         if args.failures:
             print(format_failures(name, items, args.failures), end="\n\n")
-        if args.examples:
-            print(format_examples(name, items, args.examples), end="\n\n")
+        if examples:
+            print(format_examples(name, items, examples), end="\n\n")
     print(format_table([summary for _, summary, _ in results]))
 
 

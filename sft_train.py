@@ -20,6 +20,9 @@ load_task = cache(trierl.load_task)  # a task's file runs once
 def parse_flags() -> Namespace:
     parser = flags.Parser(__doc__)
     parser.add_argument("--task", default="name_reversal", help="a bundled task, or FILE.py")
+    about = "in an environment: learn the expert's actions, or its reflections"
+    parser.add_argument("--role", choices=["policy", "reflection"], default="policy", help=about)
+    parser.fixed.append("role")
     flags.add_optimizer(parser, batch_size=16, learning_rate=5e-5, num_epochs=1)
     flags.add_model(parser, model_name="HuggingFaceTB/SmolLM2-135M")
     flags.add_memory(parser, lora_learning_rate=3e-4)
@@ -35,16 +38,21 @@ def parse_flags() -> Namespace:
 def main() -> None:
     args = parse_flags()
     task = trierl.configure_task(args, load_task(args.task), for_sft=True)
-    if task.solution is None:
+    task = trierl.in_role(task, args.role)
+    if task.solution is None and task.env is None:
         raise trierl.UserError(f"--task {args.task} has no `solution` for SFT to train on")
-    splits, policy = trierl.prepare(args, task)
-    task.solutions(splits.train)  # a row that has none is reported now, and not mid-run
+    splits, policy = trierl.prepare(args, task, multi_turn=True)
+    if task.env is None:
+        task.solutions(splits.train)  # a row that has none is reported now, and not mid-run
     optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
 
     with trierl.Run(args, task, splits, optimizer) as run:
         for step, rows in run.steps():
-            solutions = task.solutions(rows, trierl.generator(args.seed, "solutions", step))
-            samples = policy.written_samples(task.prompts(rows), solutions)
+            rng = trierl.generator(args.seed, "solutions", step)
+            if task.env:  # a sample for each of the expert's turns
+                samples = trierl.demonstrate(policy, task, rows, rng)
+            else:
+                samples = policy.written_samples(task.prompts(rows), task.solutions(rows, rng))
             answer_tokens = sum(len(sample.completion_ids) for sample in samples)
             for batch in policy.pack(samples):  # micro-batches, whose gradients add up
                 loss = -policy.logprobs(batch).sum() / answer_tokens

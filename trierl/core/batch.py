@@ -22,7 +22,7 @@ class Sample:
     entropy: float = 0.0  # of the sampling distribution, summed over the completion's tokens
     stop_reason: Literal["stop", "length"] = "stop"
     policy_version: int = 0  # optimizer updates behind the weights that sampled it
-    # Under top-k, the [completion tokens, k] that each token was drawn from.
+    # Under top-k or a menu, the [completion tokens, k] that each was drawn from; -1 is padding.
     candidates: Indices | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -59,7 +59,7 @@ class Batch:
     sample_length: Tensor  # [T] its sample's number of completion tokens
     old_logprobs: Tensor  # [T] as sampled; NaN for written answers
     token_index: Tensor | None = None  # [T] its place in its completion
-    candidates: Tensor | None = None  # [T, k] under top-k
+    candidates: Tensor | None = None  # [T, k] under top-k or a menu
     versions: Tensor = field(default_factory=lambda: torch.zeros(0))  # [T] the sampler's version
 
     def per_token(self, per_sample: Tensor) -> Tensor:
@@ -92,6 +92,11 @@ def build_batch(
     candidates = [s.candidates for s in samples if s.candidates is not None]
     if 0 < len(candidates) < len(samples):
         raise ValueError("samples drawn with and without top-k cannot share a batch")
+    if len(widths := {table.shape[1] for table in candidates}) > 1:
+        spare = [((0, 0), (0, max(widths) - table.shape[1])) for table in candidates]
+        candidates = [
+            np.pad(*pair, constant_values=-1) for pair in zip(candidates, spare, strict=True)
+        ]
     return Batch(
         samples,
         trie,

@@ -29,6 +29,7 @@ class Origin:
     dev_accuracy: float | None = None
     model_name: str | None = None
     task_options: dict | None = None
+    reflect_model_path: str | None = None
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from trierl.core.chat import Chat, Message, read_messages
 from trierl.core.errors import SharedError, UserError, summarize, together
 from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.calls import IN_TURN, Calls
+from trierl.data.environments import Environment
 from trierl.data.files import Columns, Row
 from trierl.data.rewards import RewardSet
 from trierl.data.scores import Scores, call, fault, reward_each, texts_of
@@ -51,6 +52,17 @@ class Task:
     question: Callable[[Row], object] | None = None  # equal for rows that a split keeps together
     slow_solution: bool = False  # its length is then judged from a few rows, and not from all
     reward_calls: Calls = IN_TURN  # set by --reward_workers and --reward_timeout
+    env: Environment | None = None  # of a multi-turn task; see `environment_task`
+
+    @property
+    def environment(self) -> Environment:
+        if self.env is None and self.options.get("role") == "reflection":
+            raise UserError(
+                "the starting model is a reflection model: pass it as --reflect_model_path"
+            )
+        if self.env is None:
+            raise UserError(f"the task {self.name} has one turn, and is not an environment")
+        return self.env
 
     @property
     def name(self) -> str:
@@ -173,5 +185,8 @@ def load_task(name: str) -> Task:
     except Exception as error:
         raise UserError(f"--task {name}: the file failed to load ({summarize(error)})") from error
     if not isinstance(task, Task):
-        raise UserError(f"--task {name}: the file must define TASK = trierl.Task(...)")
+        raise UserError(
+            f"--task {name}: the file must define TASK = trierl.Task(...), or "
+            "for an environment TASK = trierl.environment_task(__file__, YourClass)"
+        )
     return task

@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+from trierl.evaluation.episodes import EpisodeItem
 from trierl.evaluation.scoring import Item
 
 
 def table_cells(summary: dict[str, Any]) -> dict[str, str]:
     low, high = summary["ci95"]
+    measure = "success" if "return" in summary else "accuracy"
     cells = {
         "checkpoint": summary.get("checkpoint") or summary["completions"],
         "n": str(summary["n"]),
-        "accuracy [95%]": f"{summary['accuracy']:.1%} [{100 * low:.1f}, {100 * high:.1f}]",
+        f"{measure} [95%]": f"{summary['accuracy']:.1%} [{100 * low:.1f}, {100 * high:.1f}]",
     }
+    if "return" in summary:
+        cells["return"], cells["turns"] = f"{summary['return']:.2f}", f"{summary['length']:.1f}"
     if "variant_accuracy" in summary:
         cells["all variants"] = f"{summary['variant_accuracy']:.1%}"
     if "sampled_accuracy" in summary:
@@ -43,19 +47,40 @@ def format_failures(name: str, items: Sequence[Item], limit: int) -> str:
     for item in failures[:limit]:
         expected = "" if item.solution is None else f", not {item.solution!r:.200}"
         ending = " (cut off)" if item.truncated else ""
-        lines.append(f"  {item.prompt!r:.200} -> {item.completion!r:.200}{ending}{expected}")
+        start = item.row if isinstance(item, EpisodeItem) else item.prompt
+        lines.append(f"  {start!r:.200} -> {item.completion!r:.200}{ending}{expected}")
     return "\n".join(lines)
 
 
 def format_examples(name: str, items: Sequence[Item], limit: int) -> str:
     """The first rows' first samples, right or wrong: a collapse into one phrase shows here."""
+    if isinstance(items[0], EpisodeItem):
+        return "\n\n".join(format_answer(name, item) for item in items[:limit])
     lines = [f"{name}: samples"]
     for item in items[:limit]:
         lines.append(f"  {item.prompt!r:.200} -> {(item.sampled or [item.completion])[0]!r:.400}")
     return "\n".join(lines)
 
 
+def format_replay(name: str, item: EpisodeItem) -> str:
+    """Lines that every turn has, such as rules and the menu, are shown in the first alone."""
+    prompts = [turn["prompt"].splitlines() for turn in item.turns]
+    constant = set.intersection(*map(set, prompts))
+    lines = [f"{name}: replay from {item.row!r:.200}"]
+    for number, (turn, prompt) in enumerate(zip(item.turns, prompts, strict=True), 1):
+        lines += [f"      {repr(x)[1:-1]}" for x in prompt if number == 1 or x not in constant]
+        outcome = f"probability {turn['probability']:.2f}, reward {turn['reward']:g}"
+        lines.append(f"  {number:2} -> {turn['action']!r:.200} ({outcome})")
+    lines += [
+        f"      {repr(x)[1:-1]}" for x in item.last_observation.splitlines() if x not in constant
+    ]
+    ending = "success" if item.correct else "out of time" if item.truncated else "failure"
+    return "\n".join([*lines, f"  {ending}, with a return of {item.reward:g}"])
+
+
 def format_answer(name: str, item: Item) -> str:
+    if isinstance(item, EpisodeItem):
+        return format_replay(name, item)
     verdict = "none, with no answer to check against"
     if item.reward is not None:
         verdict = f"{'correct' if item.correct else 'wrong'} (reward {item.reward:g})"

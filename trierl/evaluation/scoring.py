@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import chain, cycle, islice
 from statistics import fmean
 from typing import Any
@@ -12,32 +11,19 @@ from trierl.core.errors import UserError
 from trierl.data.files import Row
 from trierl.data.scores import texts_of
 from trierl.data.tasks import Task
+from trierl.evaluation.episodes import EpisodeItem, score_episodes
+from trierl.evaluation.items import Item as Item
 from trierl.evaluation.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
 from trierl.model.policy import Policy
 from trierl.model.rollout import measure_rollout
 from trierl.model.sampling import sample
 
 
-@dataclass
-class Item:
-    """One row's outcome. The completion is the greedy one."""
-
-    row: Row
-    prompt: str
-    solution: str | None
-    completion: str
-    reward: float | None  # None where the reward did not apply
-    correct: bool
-    truncated: bool = False
-    sampled: list[str] = field(default_factory=list)
-    sampled_correct: list[bool] = field(default_factory=list)
-    variant_accuracy: float | None = None  # greedy, over every way to put the question
-    kl: float | None = None  # from a reference, in nats per sampled completion
-
-
 def score_completions(
     task: Task, rows: Sequence[Row], completions: Sequence[Sample | str]
 ) -> list[Item]:
+    if task.env:
+        raise UserError(f"--completions cannot score {task.name}, which takes several turns")
     scores = task.assess(rows, completions)
     texts = texts_of(completions)
     rewards = [None if math.isnan(x) else x for x in scores.rewards[:, 0].tolist()]
@@ -49,6 +35,8 @@ def score_completions(
 
 def ask_policy(task: Task, row: Row, policy: Policy, max_new_tokens: int) -> Item:
     """The greedy answer. A question of the user's own data with no answer may get no verdict."""
+    if task.env:
+        return score_episodes(task, [row], policy, max_new_tokens)[0]
     (answer,) = sample(policy, task.prompts([row]), max_new_tokens=max_new_tokens, greedy=True)
     has_no_key = task.shape is not None and not task.right_answers(row)
     unjudged = Item(row, str(task.prompts([row])[0]), None, answer.text, None, False)
@@ -74,6 +62,10 @@ def score_policy(
     reference: Policy | None = None,
 ) -> list[Item]:
     """A row's samples take its variants in turn. `reference` is a model to measure KL from."""
+    if task.env and (top_k or reference):
+        raise UserError(f"--top_k and --reference are for tasks of one turn, and not {task.name}")
+    if task.env:
+        return score_episodes(task, rows, policy, max_new_tokens, num_samples, seed)
 
     def complete(asked: Sequence[Row], **how: Any) -> list[Sample]:
         return sample(policy, task.prompts(asked), max_new_tokens=max_new_tokens, **how)
@@ -116,6 +108,9 @@ def summarize_items(
         "reward": fmean(rewards) if rewards else None,
         "truncated_share": fmean(item.truncated for item in items),
     }
+    if lengths := [len(item.turns) for item in items if isinstance(item, EpisodeItem)]:
+        summary["return"], summary["return_ci95"] = mean_interval(rewards)
+        summary["length"] = fmean(lengths)
     if shares := [item.variant_accuracy for item in items if item.variant_accuracy is not None]:
         summary["variant_accuracy"] = fmean(shares)
         summary["variant_ci95"] = wilson_interval(fmean(shares), len(items))

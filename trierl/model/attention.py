@@ -39,6 +39,18 @@ class KVCache:
         keys[:, :, self.length : end], values[:, :, self.length : end] = key, value
         return keys[:, :, :end], values[:, :, :end]
 
+    def reserve(self, more: int) -> None:
+        """Make room for `more` nodes. It at least doubles, so a node is seldom copied."""
+        if self.length + more > self.capacity:
+            self.capacity = max(self.length + more, 2 * self.capacity)
+            for layer, (keys, values) in enumerate(self.layers):
+                self.layers[layer] = self._grown(keys), self._grown(values)
+
+    def _grown(self, states: Tensor) -> Tensor:
+        grown = self._allocate(states, states.dtype)
+        grown[:, :, : self.length] = states[:, :, : self.length]
+        return grown
+
     def _allocate(self, like: Tensor, dtype: torch.dtype) -> Tensor:
         # A node's heads are adjacent in memory, which makes gathering nodes a plain copy.
         shape = (1, self.capacity, like.shape[1], like.shape[3])

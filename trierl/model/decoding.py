@@ -7,6 +7,7 @@ from transformers import LogitsProcessor, LogitsProcessorList
 
 from trierl.core.trie import Indices, Tokens, build_trie
 from trierl.model.attention import KVCache, node_logits, path_layout, run_nodes, trie_layout
+from trierl.model.memory import Memory
 from trierl.model.policy import Policy
 
 
@@ -14,7 +15,12 @@ class Draws:
     """Chooses and records the tokens of a wave. Both decoders draw through it."""
 
     def __init__(
-        self, policy: Policy, shape: tuple[int, int], uniforms: np.ndarray | None, top_k: int = 0
+        self,
+        policy: Policy,
+        shape: tuple[int, int],
+        uniforms: np.ndarray | None,
+        top_k: int = 0,
+        choices: Indices | None = None,
     ) -> None:
         self.policy = policy
         self.max_new_tokens = shape[1]
@@ -22,6 +28,9 @@ class Draws:
         self.tokens = np.zeros(shape, dtype=np.int64)
         self.logprobs = np.zeros(shape, dtype=np.float32)
         self.candidates = np.zeros((*shape, top_k), dtype=np.int64) if top_k else None
+        self.choices = choices  # [samples, k] for a draw of one token; -1 is padding
+        if choices is not None:
+            self.candidates = choices[:, None]
         self.entropy = np.zeros(shape[0])
         self.lengths = np.zeros(shape[0], dtype=np.int64)
         self.running = np.arange(shape[0])  # the samples that have not finished
@@ -29,7 +38,11 @@ class Draws:
 
     def draw(self, logits: Tensor, rows: Indices) -> Indices:
         """The next token of each running sample, where `rows` says which logits are its own."""
-        if self.candidates is not None:
+        if self.choices is not None:
+            valid = torch.as_tensor(self.choices, device=logits.device)
+            logits = logits[torch.as_tensor(rows, device=logits.device)[:, None], valid]
+            logits, rows = logits.masked_fill(valid < 0, -torch.inf), np.arange(len(rows))
+        elif self.candidates is not None:
             # In token order, so that rounding between two near-equal logits changes no draw.
             kept = logits.topk(self.candidates.shape[2]).indices.sort().values
             self.candidates[self.running, self.position] = kept.cpu().numpy()[rows]
@@ -70,18 +83,24 @@ def _inverse_cdf(probabilities: Tensor, rows: Indices, uniforms: np.ndarray) -> 
     return found[rows, columns].clamp(max=cdf.shape[1] - 1)  # NaN logits search past the end
 
 
-def decode_on_trie(policy: Policy, prompts: list[Tokens], draws: Draws) -> None:
+def decode_on_trie(
+    policy: Policy, prompts: list[Tokens], draws: Draws, memory: Memory | None = None
+) -> None:
     """Samples share a node for as long as they agree, and finished ones leave the batch."""
     model, device = policy.model, policy.device
-    trie = build_trie(prompts)
-    cache = KVCache(len(trie) + len(prompts) * (draws.max_new_tokens - 1))
-    hidden = run_nodes(model, trie.tokens, trie.positions, trie_layout(trie, device, cache))
+    room = len(prompts) * (draws.max_new_tokens - 1)
+    if memory:
+        (hidden, slots), cache = memory.read(model, prompts, room), memory.cache
+    else:
+        trie = build_trie(prompts)
+        slots, cache = trie.paths, KVCache(len(trie) + room)
+        hidden = run_nodes(model, trie.tokens, trie.positions, trie_layout(trie, device, cache))
 
     # A tip is a node that running samples have reached; `tip_of` maps each of them to its own.
-    tips, tip_of = np.unique([path[-1] for path in trie.paths], return_inverse=True)
-    hidden = hidden[tips]
+    tips, tip_of = np.unique([path[-1] for path in slots], return_inverse=True)
+    hidden = hidden[tips - (cache.length - len(hidden))]
     paths = np.full((len(tips), max(map(len, prompts))), -1)  # [tips, depth], padded on the left
-    for tip, path in zip(tip_of, trie.paths, strict=True):
+    for tip, path in zip(tip_of, slots, strict=True):
         paths[tip, -len(path) :] = path
     while True:
         were_running = draws.running

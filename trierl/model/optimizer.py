@@ -43,7 +43,7 @@ class Optimizer:
         self._clipped_together = [self.weights]
         groups, self._lr_scales = [self.weights], [1.0]
         if critic is not None and critic.mode != "off":
-            head = [critic.weight, critic.bias]
+            head = list(critic.parameters(recurse=False))
             groups.append(head)
             self._lr_scales.append(value_head_lr_scale)
             if critic.mode == "shared":

@@ -55,6 +55,8 @@ class Policy:
         self.tokenizer = tokenizer
         self.device = device or model.device
         self.shards: Shards | None = None
+        # In an environment, what a frozen reflection model says about each observation.
+        self.reflect: Callable[[Sequence[str]], list[str]] | None = None
         self.token_budget = token_budget or (4096 if self.device.type == "cuda" else 1024)
         self.temperature = temperature
         self.bf16 = bf16
@@ -128,6 +130,10 @@ class Policy:
         whole.model, whole.shards = self.shards.gather(device, dtype), None
         return whole
 
+    def for_sampling(self) -> "Policy":
+        """Gathered once, as FSDP would send every layer round again for each token."""
+        return self.gathered(self.device, torch.bfloat16 if self.bf16 else None)
+
     def frozen_copy(self) -> "Policy":
         """A copy that is never trained. Under bf16 it stores bf16 weights."""
         # Only parameters are narrowed: rotary frequencies in bf16 would shift positions.
@@ -172,11 +178,14 @@ class Policy:
         if ranks.count() > 1:
             shares = cut_evenly([samples[index].input_ids for index in kept], ranks.count())
             kept = [kept[i] for i in shares[ranks.rank()]]
-        inputs = [samples[index].input_ids for index in kept]
-        batches = [
-            build_batch(samples, [kept[i] for i in group], self.uses_trie, self.device)
-            for group in cut_by_budget(inputs, self.token_budget, share_prefixes=self.uses_trie)
-        ]
+        batches = []
+        for is_free in (True, False):  # an episode may have both free text and labels
+            alike = [index for index in kept if (samples[index].candidates is None) == is_free]
+            inputs = [samples[index].input_ids for index in alike]
+            batches += [
+                build_batch(samples, [alike[i] for i in group], self.uses_trie, self.device)
+                for group in cut_by_budget(inputs, self.token_budget, share_prefixes=self.uses_trie)
+            ]
         missing = max(ranks.gather(len(batches))) - len(batches) if self.shards else 0
         return batches + [idle_batch(self.uses_trie, self.device) for _ in range(missing)]
 
@@ -187,7 +196,7 @@ class Policy:
     def outputs(self, batch: Batch, *, entropy: bool = False, hidden: bool = True) -> Outputs:
         """Log-probs, and if asked for entropies and hidden states, from one forward pass.
 
-        A token drawn under top-k is scored among the k that it was drawn from.
+        A token drawn under top-k, or from a menu, is scored among the k that it was drawn from.
         """
 
         def run() -> tuple[Tensor, Tensor | None]:
@@ -267,7 +276,8 @@ class Policy:
     ) -> Tensor:
         """[2, T] log-probs and entropies, where `rows` says which logits are each token's own."""
         if candidates is not None:
-            logits = _entries(logits, rows[:, None], candidates)
+            logits = _entries(logits, rows[:, None], candidates.clamp(min=0))
+            logits = logits.masked_fill(candidates < 0, -torch.inf)
             rows = torch.arange(len(rows), device=self.device)
             targets = (candidates == targets[:, None]).byte().argmax(dim=1)
         log_distribution = self.log_distribution(logits)

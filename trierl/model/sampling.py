@@ -1,6 +1,7 @@
 """From prompts to samples."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,12 +11,14 @@ from trierl.core import ranks
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, together
 from trierl.core.seeds import generator
-from trierl.core.trie import Tokens, cut_by_budget
+from trierl.core.trie import Indices, Tokens, cut_by_budget
 from trierl.model.decoding import Draws, decode_on_trie, decode_padded
+from trierl.model.memory import Memory
 from trierl.model.policy import Policy
 
 # Decoding keeps no activations, so a wave holds this many token budgets of keys and values.
 BUDGETS_PER_WAVE = 4
+BUDGETS_REMEMBERED = 16  # between the turns of a batch of episodes
 PATH_COPIES = 16  # one layer at a time copies each sample's path: at most this many times its cache
 LOGITS_PER_WAVE = 2**26
 
@@ -35,9 +38,11 @@ def check_prompts(
             )
 
 
-def _cut_into_waves(policy: Policy, prompts: list[Tokens], max_new_tokens: int) -> list[list[int]]:
+def _cut_into_waves(
+    policy: Policy, prompts: list[Tokens], max_new_tokens: int, budgets: int = BUDGETS_PER_WAVE
+) -> list[list[int]]:
     """Bound the cache, and also what each sample costs even when it shares its whole prompt."""
-    budget = BUDGETS_PER_WAVE * policy.token_budget
+    budget = budgets * policy.token_budget
     most_by_logits = LOGITS_PER_WAVE // policy.model.config.get_text_config().vocab_size
     waves = []
     for group in cut_by_budget(
@@ -47,6 +52,14 @@ def _cut_into_waves(policy: Policy, prompts: list[Tokens], max_new_tokens: int) 
         size = max(1, min(most_by_logits, PATH_COPIES * budget // depth))
         waves += [group[start : start + size] for start in range(0, len(group), size)]
     return waves
+
+
+def _fits(memory: Memory, policy: Policy, prompts: list[Tokens], max_new_tokens: int) -> bool:
+    """If not, the turn is run from its beginning, in waves."""
+    fits = len(_cut_into_waves(policy, prompts, max_new_tokens, BUDGETS_REMEMBERED)) == 1
+    if not fits or memory.cache.length > BUDGETS_REMEMBERED * policy.token_budget:
+        memory.forget()
+    return fits
 
 
 @torch.no_grad()
@@ -77,38 +90,48 @@ def sample(
     prompt_ids = policy.encode(prompts)
     check_prompts(policy, prompts, prompt_ids, max_new_tokens)
     prompt_ids = [ids for ids in prompt_ids for _ in range(samples_per_prompt)]
-    # Gathered once: FSDP would send every layer round again for each token.
-    policy = policy.gathered(policy.device, torch.bfloat16 if policy.bf16 else None)
-    own = ranks.share(len(prompt_ids))
+    policy, own = policy.for_sampling(), ranks.share(len(prompt_ids))
 
     def uniforms_of(index: int) -> np.ndarray:
         stream = generator(seed, "sample", step, first_index + own.start + index)
         return stream.random(max_new_tokens, "f4")
 
-    def complete() -> list[Sample]:
+    def complete_own() -> list[Sample]:
         draw, label = None if greedy else uniforms_of, progress if ranks.is_main() else None
-        return _complete(policy, prompt_ids[own], max_new_tokens, draw, top_k, label)
+        return complete(policy, prompt_ids[own], max_new_tokens, draw, top_k, label)
 
     if ranks.count() == 1:
-        return complete()
-    parts = together(lambda: [sample.to_record() for sample in complete()])
+        return complete_own()
+    parts = together(lambda: [sample.to_record() for sample in complete_own()])
     return [Sample.from_record(record) for part in parts for record in part]
 
 
-def _complete(
+@torch.no_grad()
+def complete(
     policy: Policy,
     prompt_ids: list[Tokens],
     max_new_tokens: int,
-    uniforms_of: Callable[[int], np.ndarray] | None,
-    top_k: int,
-    progress: str | None,
+    uniforms_of: Callable[[int], np.ndarray] | None = None,
+    top_k: int = 0,
+    progress: str | None = None,
+    *,
+    choices: Indices | None = None,
+    memory: Memory | None = None,
 ) -> list[Sample]:
-    waves = _cut_into_waves(policy, prompt_ids, max_new_tokens)
-    decode = decode_on_trie if policy.uses_trie else decode_padded
+    """A sample for each prompt, on this rank alone. With no `uniforms_of` a prompt, it is greedy.
+
+    `choices` are [prompts, k] tokens, padded with -1, to draw a single one from.
+    """
+    if memory and policy.uses_trie and _fits(memory, policy, prompt_ids, max_new_tokens):
+        waves, decode = [list(range(len(prompt_ids)))], partial(decode_on_trie, memory=memory)
+    else:
+        waves = _cut_into_waves(policy, prompt_ids, max_new_tokens)
+        decode = partial(decode_on_trie if policy.uses_trie else decode_padded)
     samples: dict[int, Sample] = {}
     for wave in tqdm(waves, desc=progress, leave=False, disable=None) if progress else waves:
         uniforms = np.stack([uniforms_of(index) for index in wave]) if uniforms_of else None
-        draws = Draws(policy, (len(wave), max_new_tokens), uniforms, top_k)
+        own_choices = None if choices is None else choices[wave]
+        draws = Draws(policy, (len(wave), max_new_tokens), uniforms, top_k, own_choices)
         with policy.computing():
             decode(policy, [prompt_ids[index] for index in wave], draws)
         if not np.isfinite(draws.logprobs).all():
@@ -133,7 +156,7 @@ def _finish(policy: Policy, prompt_ids: Tokens, draws: Draws, row: int) -> Sampl
         str(text),
         logprobs=tuple(draws.logprobs[row, :length].tolist()),
         entropy=float(draws.entropy[row]),
-        stop_reason="stop" if stopped else "length",
+        stop_reason="stop" if stopped or draws.choices is not None else "length",
         policy_version=policy.version,
         candidates=None if draws.candidates is None else draws.candidates[row, :length],
     )

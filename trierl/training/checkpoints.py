@@ -83,14 +83,18 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
 
 
 def save_model(
-    folder: Path, policy: Policy, origin: Origin, state: dict[str, Any] | None = None
+    folder: Path,
+    policy: Policy,
+    origin: Origin,
+    state: dict[str, Any] | None = None,
+    logs: dict[str, list[str]] | None = None,
 ) -> None:
     """A folder that stock transformers loads. `state` is the rest of what a resume needs.
 
     Every rank calls this, and the main one writes.
     """
     whole, state = _whole_on_main(policy), sharding.whole_state(state) if policy.shards else state
-    on_main(lambda: _write_model(folder, whole, origin, state))
+    on_main(lambda: _write_model(folder, whole, origin, state, logs or {}))
 
 
 def _whole_on_main(policy: Policy) -> Policy:
@@ -98,7 +102,11 @@ def _whole_on_main(policy: Policy) -> Policy:
 
 
 def _write_model(
-    folder: Path, policy: Policy, origin: Origin, state: dict[str, Any] | None
+    folder: Path,
+    policy: Policy,
+    origin: Origin,
+    state: dict[str, Any] | None,
+    logs: dict[str, list[str]],
 ) -> None:
     with atomic(folder) as partial:
         policy.model.save_pretrained(partial, state_dict=lora.merged_weights(policy.model))
@@ -108,6 +116,8 @@ def _write_model(
         write_record(partial / ORIGIN_FILE, asdict(origin))
         if state is not None:
             torch.save(state, partial / "state.pt")
+        for name, lines in logs.items():
+            (partial / name).write_text("".join(lines))
 
 
 def save_state_dict(path: Path, policy: Policy, origin: Origin, info: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trierl.core.errors import UserError, note
-from trierl.model.critic import CRITIC_MODES
+from trierl.model.critic import CRITIC_MODES, VALUE_HEADS
 from trierl.model.presets import PRESETS
 from trierl.training.parser import Parser as Parser
 from trierl.training.parsing import default_output_dir
@@ -164,13 +164,46 @@ def add_rollouts(parser: ArgumentParser, *, max_staleness: int) -> None:
         help="seconds to wait for the worker before ending the run, with a checkpoint")
 
 
+def _add_critic(
+    parser: Parser, add: Callable[..., Any], value_coef: float, value_head_lr_scale: float
+) -> None:
+    parser.fixed.append("critic")
+    add("--critic", choices=CRITIC_MODES, default="shared",
+        help="none, a value head on the policy, or one on its own copy of the model")
+    add("--value_coef", type=non_negative, default=value_coef, help="weight of the value loss")
+    add("--value_head_lr_scale", type=positive, default=value_head_lr_scale,
+        help="the value head's learning rate, as a multiple of --learning_rate")
+
+
+def add_critic(parser: Parser, *, value_coef: float, value_head_lr_scale: float = 10.0) -> None:
+    """For a script that does not call `add_ppo`."""
+    add = parser.add_argument_group("critic").add_argument
+    _add_critic(parser, add, value_coef, value_head_lr_scale)
+    add("--value_head", choices=VALUE_HEADS, default="linear", help="mlp has one hidden layer")
+    parser.fixed.append("value_head")
+
+
+def add_environment(parser: ArgumentParser, *, curriculum: str = "off") -> None:
+    add = parser.add_argument_group("environment").add_argument
+    add("--env", "--task", dest="task",
+        help="a bundled environment or FILE.py (default: this script's own)")
+    add("--reflect_model_path",
+        help="a frozen model whose comment on each observation the policy reads (default: the "
+             "starting model's, if it had one; '' is none)")
+    add("--curriculum", choices=["off", "steps", "success"], default=curriculum,
+        help="what begins the environment's next stage; off trains on the last alone")
+    add("--stage_steps", nargs="+", type=at_least(2),
+        help="steps: the first step of each stage but the first")
+    add("--stage_thresholds", nargs="+", type=fraction,
+        help="success: the rate that ends each stage but the last (default: 0.8 each)")
+
+
 def add_ppo(
     parser: Parser, *, minibatch_size: int, ppo_epochs: int, value_coef: float,
     kl_coef: float, kl_control: str = "fixed", entropy_coef: float = 0.0,
     value_head_lr_scale: float = 10.0,
 ) -> None:
     parser.checks.append(_check_whitening)
-    parser.fixed.append("critic")
     add = parser.add_argument_group("PPO").add_argument
     add("--num_samples_per_prompt", type=at_least(1), default=1, help="samples of each prompt")
     add("--ppo_epochs", type=at_least(1), default=ppo_epochs, help="passes over a step's samples")
@@ -185,13 +218,9 @@ def add_ppo(
         help="give a step's advantages mean 0 and variance 1")
     add("--gamma", type=fraction, default=1.0, help="discount per token")
     add("--gae_lambda", type=fraction, default=0.95, help="of GAE; 1 is used with no critic")
-    add("--critic", choices=CRITIC_MODES, default="shared",
-        help="none, a value head on the policy, or one on its own copy of the model")
-    add("--value_coef", type=non_negative, default=value_coef, help="weight of the value loss")
+    _add_critic(parser, add, value_coef, value_head_lr_scale)
     add("--value_clip", type=non_negative, default=0.2,
         help="how far a value gains from moving in one step; 0 is no limit")
-    add("--value_head_lr_scale", type=positive, default=value_head_lr_scale,
-        help="the value head's learning rate, as a multiple of --learning_rate")
     add("--kl_coef", type=non_negative, default=kl_coef,
         help="penalty per nat of KL from the starting model; if adaptive, its first value")
     add("--kl_control", choices=["fixed", "adaptive"], default=kl_control, help="of --kl_coef")

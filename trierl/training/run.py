@@ -17,6 +17,7 @@ from trierl.core.seeds import generator
 from trierl.data.files import Row
 from trierl.data.splits import Splits
 from trierl.data.tasks import Task
+from trierl.episodes.playing import play
 from trierl.model.loading import read_tensors
 from trierl.model.lora import has_lora
 from trierl.model.optimizer import Optimizer, cosine_schedule
@@ -166,7 +167,7 @@ class Run(StepLog):
 
     def _finish_step(self, step: int) -> None:
         self.log(lr=self.learning_rate)
-        metrics, _ = self._unlogged = self._take_step()
+        metrics, _ = self._unlogged = self._take_step(step)
         if (reward := metrics.get("train/reward")) is not None:
             previous = reward if self._avg_reward is None else self._avg_reward
             self._avg_reward = self._shown["reward"] = 0.9 * previous + 0.1 * reward
@@ -189,6 +190,13 @@ class Run(StepLog):
             self._save_checkpoint()
 
     def _dev_accuracy(self) -> float:
+        if self.task.env:
+            limit, seed = self.args.max_new_tokens, self.args.seed
+            episodes = play(
+                self.policy, self.task, self._dev_rows, max_new_tokens=limit, greedy=True, seed=seed
+            )
+            self._shown["dev"] = sum(episode.success for episode in episodes) / len(episodes)
+            return self._shown["dev"]
         flags = vars(self.args)
         samples = sample(
             self.policy,
@@ -223,6 +231,7 @@ class Run(StepLog):
             dev_accuracy=dev_accuracy,
             model_name=self.args.model_name,
             task_options=dict(self.task.options) or None,
+            reflect_model_path=getattr(self.policy.reflect, "source", None),
         )
 
     def _save_checkpoint(self) -> None:
@@ -239,7 +248,7 @@ class Run(StepLog):
         }
         self._export()  # first, so that a finished checkpoint implies a finished file
         folder = self.dir / f"checkpoint-{self.step}"
-        checkpoints.save_model(folder, self.policy, self._origin(), state)
+        checkpoints.save_model(folder, self.policy, self._origin(), state, self._take_files())
         self._saved_step = self.step
         on_main(lambda: lifecycle.keep_latest(self.dir, self.args.keep_checkpoints))
 

@@ -13,6 +13,7 @@ from trierl.data.files import Row
 from trierl.data.options import REWARD_FLAGS, apply_options, has_option_flags, with_reward_flags
 from trierl.data.splits import Splits, load_splits
 from trierl.data.tasks import Task, load_task
+from trierl.episodes.reflection import REFLECTION_TOKENS, Reflector
 from trierl.model import lora
 from trierl.model.loading import choose_device, load_policy
 from trierl.model.policy import Policy
@@ -49,8 +50,15 @@ def chosen_task(args: Namespace, own: Task) -> Task:
     return configure_task(args, load_task(args.task)) if args.task else with_reward_flags(own, args)
 
 
-def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
-    """Load the data and the policy to train, and fill in the flags whose defaults need them."""
+def prepare(args: Namespace, task: Task, *, multi_turn: bool = False) -> tuple[Splits, Policy]:
+    """Load the data and the policy to train, and fill in the flags whose defaults need them.
+
+    `multi_turn` says that the script can train on an environment.
+    """
+    if task.env and not multi_turn:
+        raise UserError(
+            f"the task {task.name} takes several turns: train it with ppo_taxi.py --env"
+        )
     output_dir = Path(args.output_dir)
     check_destination(args, starting_model(args))
     if getattr(args, "rollout_device", None) and "rollout_timeout" in args:
@@ -79,6 +87,7 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
 
     _check_ranks_agree(args, splits, origin.step)
     policy = _place(args, _trained_policy(args, task, stay_on_cpu=_is_sharded(args)))
+    _add_reflector(args, task, policy, source)
     if _has_memory_flags(args) and args.gradient_checkpointing:
         if not recomputable_layers(policy.model):
             raise UserError(f"--gradient_checkpointing: {source} does not support it")
@@ -93,7 +102,7 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
 
     # Recorded so that a resume works from any folder.
     args.data = splits.source
-    for flag in ("sft_model_path", "model_name", "save_path", "task"):
+    for flag in ("sft_model_path", "model_name", "save_path", "task", "reflect_model_path"):
         value = getattr(args, flag, None)
         if value and (flag == "save_path" or Path(value).exists()):
             setattr(args, flag, str(Path(value).expanduser().resolve()))
@@ -143,7 +152,28 @@ def _load_start(args: Namespace, task: Task, stay_on_cpu: bool) -> Policy:
 
 
 def policy_from_flags(args: Namespace, task: Task, source: str) -> Policy:
-    return _place(args, _load(args, task, source, _is_sharded(args)))
+    policy = _place(args, _load(args, task, source, _is_sharded(args)))
+    _add_reflector(args, task, policy, source)
+    return policy
+
+
+def _add_reflector(args: Namespace, task: Task, policy: Policy, source: str) -> None:
+    """The one of --reflect_model_path, or else the one that `source` was trained with."""
+    if task.env is None or "reflect_model_path" not in args:
+        return
+    given = args.reflect_model_path
+    if not (path := read_origin(source).reflect_model_path if given is None else given):
+        return
+    try:
+        origin, frozen = read_origin(path), _load(args, task, path, False).frozen_copy()
+    except UserError as error:
+        raise UserError(f"--reflect_model_path: {error}") from error
+    if origin.task_options == {"role": "policy"}:
+        raise UserError(
+            f"--reflect_model_path {path} is a policy: train one with --role reflection"
+        )
+    path = str(Path(path).expanduser().resolve()) if Path(path).expanduser().exists() else path
+    policy.reflect = Reflector(frozen, path, origin.max_new_tokens or REFLECTION_TOKENS)
 
 
 def _load(args: Namespace, task: Task, source: str, stay_on_cpu: bool) -> Policy:
@@ -167,6 +197,8 @@ def fit_max_new_tokens(
 ) -> int:
     """The completion limit, once every prompt is known to leave room for it."""
     limit = requested or max(task.max_new_tokens, default_floor)
+    if task.env:  # its prompts are checked as they come
+        return limit
     solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
     if longest := [max(found, key=len) for found in map(task.right_answers, solved) if found]:
         lengths = [len(ids) + 1 for ids in policy.encode(longest)]

@@ -1,14 +1,18 @@
 """What a script can log during a step."""
 
+import json
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trierl.core import ranks
 from trierl.core.batch import Sample
+from trierl.core.episode import Episode, samples_of
 from trierl.data.files import Row, plain_rows
 from trierl.data.scores import Scores
 from trierl.data.tasks import Task
@@ -25,6 +29,8 @@ class StepLog:
         self.task = task
         self._metrics = StepMetrics(device)
         self._examples: list[dict[str, Any]] = []
+        self._episodes: list[dict[str, Any]] = []  # of the step under way
+        self._episode_lines: list[str] = []  # of the steps since the last checkpoint
         self._stalls = StallWatch(min(10, total_steps), task.correct_reward, task.open_ended)
 
     def timer(self, phase: str) -> AbstractContextManager[None]:
@@ -89,8 +95,35 @@ class StepLog:
             logged = {name: values[index] for name, values in extras.items() if index < len(values)}
             self._examples.append({**example, "extra": logged} if logged else example)
 
-    def _take_step(self) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    def log_episodes(self, episodes: Sequence[Episode]) -> None:
+        """Log return, success and so on. The next checkpoint gets every turn of each episode."""
+        turns = samples_of(episodes)
+        self.log(
+            reward=fmean(episode.total_reward for episode in episodes),
+            accuracy=fmean(episode.success for episode in episodes),
+            truncated_share=fmean(episode.truncated for episode in episodes),
+            turns=len(turns) / len(episodes),
+            entropy=sum(x.entropy for x in turns) / sum(len(x.completion_ids) for x in turns),
+        )
+        first = episodes[0]
+        self._examples.append(
+            {
+                "prompt": first.turns[0].prompt,
+                "completion": first.actions,
+                "reward": first.total_reward,
+                "stop_reason": "length" if first.truncated else "stop",
+            }
+        )
+        self._episodes += [episode.describe() for episode in episodes if ranks.is_main()]
+
+    def _take_files(self) -> dict[str, list[str]]:
+        """The lines of the logs that go into a checkpoint, by file name."""
+        lines, self._episode_lines = self._episode_lines, []
+        return {"episodes.jsonl": lines} if lines else {}
+
+    def _take_step(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """The step's metrics and examples. What is logged next belongs to the next step."""
         taken = self._metrics.values(), self._examples
-        self._metrics, self._examples = StepMetrics(self._metrics.device), []
+        self._episode_lines += [json.dumps({"step": step, **x}) + "\n" for x in self._episodes]
+        self._metrics, self._examples, self._episodes = StepMetrics(self._metrics.device), [], []
         return taken

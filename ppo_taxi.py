@@ -1,0 +1,249 @@
+"""Multi-turn PPO, or plain policy gradient, on a taxi that must fetch its passenger and not crash.
+
+    python sft_train.py --task taxi --output_dir checkpoints/taxi_sft
+    python ppo_taxi.py --sft_model_path checkpoints/taxi_sft --output_dir checkpoints/taxi
+    python eval.py checkpoints/taxi_sft checkpoints/taxi
+    python ppo_taxi.py --env examples/file_tree.py --sft_model_path ...
+
+Each turn is a sample: the model reads the state and a numbered menu, and answers with one label.
+Unlike in Reflect-RL (Zhou et al. 2024), every start can be solved in time, the first move is as
+dangerous as the rest, and replayed episodes are weighted by their ratio. See docs/taxi.md.
+"""
+
+from argparse import Namespace
+from functools import cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import trierl
+from trierl import Critic, Episode, Row, Run, Sample, flags, ppo
+
+MAP = ["|R: | : :G|", "| : | : : |", "| : : : : |", "| | : | : |", "|Y| : |B: |"]
+STOPS = {"R": (0, 0), "G": (0, 4), "Y": (4, 0), "B": (4, 3)}
+MOVES = {"south": (1, 0), "north": (-1, 0), "east": (0, 1), "west": (0, -1)}
+ACTIONS = [*MOVES, "pickup", "dropoff"]
+HORIZON = 18  # the longest of the shortest trips
+RULES = "\n".join(
+    ["Take the passenger to the destination. Do not drive into a wall (|).", *MAP, ""]
+)
+
+
+class State(NamedTuple):
+    row: int
+    column: int
+    passenger: str  # a stop, or "aboard"
+    destination: str
+
+
+def move(state: State, action: str) -> State | None:
+    """Gymnasium's Taxi. None where its taxi would stand still, and this one crashes."""
+    here = next((name for name, place in STOPS.items() if place == state[:2]), None)
+    if action == "pickup":
+        return state._replace(passenger="aboard") if state.passenger == here else None
+    if action == "dropoff":
+        return state._replace(passenger=here) if here and state.passenger == "aboard" else None
+    down, right = MOVES[action]
+    if not 0 <= state.row + down < 5 or MAP[state.row][2 * state.column + 1 + right] == "|":
+        return None
+    return state._replace(row=state.row + down, column=state.column + right)
+
+
+@cache
+def turns_needed(state: State | None, within: int = HORIZON) -> int:
+    """The length of the shortest way to deliver, or over `within` if there is none."""
+    if state is None or state.passenger == state.destination or within == 0:
+        return 0 if state and state.passenger == state.destination else HORIZON + 1
+    return 1 + min(turns_needed(move(state, action), within - 1) for action in ACTIONS)
+
+
+class Taxi:
+    """-1 a turn, 20 for the first pickup and for delivery, and -10 for a crash, which ends it."""
+
+    def reset(self, *, options: Row, seed: int | None = None) -> tuple[str, dict[str, Any]]:
+        self.stage = options.get("stage", "trip")
+        passenger = "aboard" if self.stage == "dropoff" else options["passenger"]
+        self.state = State(options["row"], options["column"], passenger, options["destination"])
+        self.was_aboard, self.last_action, self.was_wrong = passenger == "aboard", "none", False
+        return self.observe()
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        if (after := move(self.state, action)) is None:
+            return "Crashed.", -10, True, False, {"is_success": False}
+        is_first_pickup = after.passenger == "aboard" and not self.was_aboard
+        is_delivered = after.passenger == after.destination
+        self.was_wrong = turns_needed(after) >= turns_needed(self.state)
+        self.state, self.last_action = after, action
+        self.was_aboard |= is_first_pickup
+        if is_delivered or (is_first_pickup and self.stage == "pickup"):
+            return "Done.", 20, True, False, {"is_success": True}
+        observation, info = self.observe()
+        return observation, 20 if is_first_pickup else -1, False, False, info
+
+    def observe(self) -> tuple[str, dict[str, Any]]:
+        """Only SFT reads the expert's moves, detours and reflection."""
+        row, column, passenger, destination = state = self.state
+        needed = {action: turns_needed(move(state, action)) for action in ACTIONS}
+        best = [action for action in ACTIONS if needed[action] == min(needed.values())]
+        walls = [action for action in MOVES if move(state, action) is None]
+        info = {
+            "is_success": False,
+            "actions": ACTIONS,
+            "expert": best,
+            "detours": [action for action in MOVES if action not in best + walls],
+            "reflection": "That move was wrong. " * self.was_wrong
+            + f"Head for {destination if passenger == 'aboard' else passenger}."
+            + "".join(f" Wall {action}." for action in walls),
+        }
+        places = f"Destination: {destination}. Passenger: {passenger}. Row {row}, column {column}."
+        return f"{RULES}{places} Last move: {self.last_action}.", info
+
+
+def generate(split_seed: int) -> dict[str, list[Row]]:
+    states = (State(*x) for x in product(range(5), range(5), STOPS, STOPS) if x[2] != x[3])
+    starts = [x._asdict() for x in sorted(states, key=lambda x: trierl.shuffle_key(split_seed, x))]
+    return {"train": starts[120:], "dev": starts[60:120], "test": starts[:60]}
+
+
+TASK = trierl.environment_task(
+    __file__,
+    Taxi,
+    stages=("pickup", "dropoff", "trip"),
+    history=False,  # the state says everything
+    max_turns=HORIZON,
+    reward_scale=1 / 20,
+    fields=State._fields,
+    generate=generate,
+    vocabulary=[  # a preset reads each of these as one token
+        *(RULES, trierl.action_menu(ACTIONS), "That move was wrong. "),
+        *(x.format(stop) for stop in STOPS for x in ("Destination: {}.", "Head for {}.")),
+        *(f" Passenger: {place}." for place in [*STOPS, "aboard"]),
+        *(x.format(n) for n in range(5) for x in (" Row {},", " column {}.")),
+        *(x.format(a) for a in [*ACTIONS, "none"] for x in (" Last move: {}.", " Wall {}.")),
+    ],
+    sft_defaults={
+        "model_name": "gpt-micro",
+        "max_steps": 150,
+        "learning_rate": 1e-3,
+        "warmup_steps": 10,
+        "token_budget": 4096,
+    },
+)
+
+
+def parse_flags() -> Namespace:
+    parser = flags.Parser(__doc__)
+    add = parser.add_argument_group("update").add_argument
+    add("--trainer", choices=["pg", "ppo"], default="ppo", help="pg makes one update, with no clip")
+    add("--ppo_epochs", type=flags.at_least(1), default=3, help="updates per batch of episodes")
+    add("--clip_low", type=flags.fraction, default=0.1, help="the ratio is clipped at 1 - this")
+    add("--clip_high", type=flags.non_negative, default=0.1, help="and at 1 + this")
+    add("--gamma", type=flags.fraction, default=0.99, help="discount per turn")
+    add("--entropy_coef", type=flags.non_negative, default=0.01, help="weight of the bonus")
+    add("--replay_size", type=flags.at_least(0), default=50, help="successes to replay; 0 is none")
+    flags.add_critic(parser, value_coef=0.5)
+    flags.add_environment(parser)
+    flags.add_sampling(parser)
+    flags.add_optimizer(
+        parser, batch_size=64, learning_rate=1e-4, max_steps=300, lr_schedule="cosine"
+    )
+    flags.add_model(parser, model_name="gpt-micro", token_budget=4096)
+    flags.add_memory(parser, lora_learning_rate=3e-4)
+    flags.add_data(parser)
+    flags.add_run(parser, wandb_project="taxi-ppo", interval=25)
+    return flags.parse_training(parser)
+
+
+def judge(
+    args: Namespace, run: Run, critic: Critic, episodes: list[Episode]
+) -> tuple[Tensor, Tensor]:
+    """Each turn's discounted return, and how far that is above the critic's value. Both [turns]."""
+    rewards, mask = trierl.reward_table(episodes)  # [episodes, turns]
+    rewards = rewards * run.task.environment.reward_scale
+    # After a time limit the task would have gone on, and the critic stands in for the rest.
+    cut_off = {i: episode.next_turn for i, episode in enumerate(episodes) if episode.next_turn}
+    for i, value in zip(cut_off, critic.first_values([*cut_off.values()]), strict=True):
+        rewards[i, len(episodes[i].turns) - 1] += args.gamma * value
+    _, returns = ppo.gae(rewards, torch.zeros_like(rewards), mask, args.gamma, lam=1.0)
+    return returns[mask], returns[mask] - critic.first_values(trierl.samples_of(episodes))
+
+
+def update(
+    args: Namespace,
+    run: Run,
+    critic: Critic,
+    turns: list[Sample],
+    advantages: Tensor,
+    returns: Tensor | None,  # None in replay: successes alone would teach the critic to flatter
+) -> None:
+    for batch in run.policy.pack(turns):  # micro-batches, whose gradients add up
+        output = run.policy.outputs(batch, entropy=True)
+        # An action may have several tokens. Its loss is counted once, at the first.
+        logprob, old = batch.sample_sum(output.logprobs), batch.sample_sum(batch.old_logprobs)
+        is_first, advantage = batch.token_index == 0, batch.per_token(advantages)
+        loss, is_clipped = ppo.policy_loss(logprob - old, advantage, args.clip_low, args.clip_high)
+        if returns is None:
+            run.log(replay_ratio=(logprob - old).exp()[is_first])
+        else:
+            loss = -advantage * logprob if args.trainer == "pg" else loss
+            loss = loss - args.entropy_coef * batch.sample_sum(output.entropy)
+            if critic.mode != "off":
+                error = 0.5 * (critic(batch, output.hidden) - batch.per_token(returns)) ** 2
+                loss = loss + args.value_coef * error
+                run.log(value_loss=error[is_first])
+            run.log(loss=loss[is_first], clip_fraction=is_clipped[is_first])
+            run.log(kl=ppo.kl_estimate(logprob - old)[is_first])
+        (loss[is_first].sum() / len(turns)).backward()
+    run.log(grad_norm=run.optimizer.step(run.learning_rate))
+
+
+def main() -> None:
+    args = parse_flags()
+    task = trierl.chosen_task(args, TASK)
+    curriculum = trierl.curriculum_from_flags(args, task)
+    splits, policy = trierl.prepare(args, task, multi_turn=True)
+    old_policy, critic = policy.frozen_copy(), Critic(policy, args.critic, args.value_head)
+    optimizer = trierl.Optimizer.from_flags(args, policy, critic)
+    replay = trierl.Replay(maxlen=args.replay_size)
+    saved = {"critic": critic, "curriculum": curriculum, "replay": replay}
+
+    with Run(args, task, splits, optimizer, saved, full_batches=True) as run:
+        for step, rows in run.steps():
+            with run.timer("sample"):
+                old_policy.copy_from(policy)
+                episodes = trierl.play(
+                    old_policy,
+                    task,
+                    rows,
+                    stage=curriculum.stage,
+                    max_new_tokens=args.max_new_tokens,
+                    seed=args.seed,
+                    step=step,
+                )
+                run.log_episodes(episodes)
+                run.log(stage=curriculum.stage)
+
+            with run.timer("update"):
+                returns, surprise = judge(args, run, critic, episodes)
+                spread, mean = torch.std_mean(surprise, correction=0)
+                advantages = (surprise - mean) / (spread + 1e-4)
+                for _ in range(args.ppo_epochs if args.trainer == "ppo" else 1):
+                    update(args, run, critic, trierl.samples_of(episodes), advantages, returns)
+
+            with run.timer("replay"):
+                replay.extend(episode for episode in episodes if episode.success)
+                if replay:
+                    # Self-imitation: only turns that did better than is now expected. Their ratio
+                    # is to the policy that played them, and is clipped under either trainer.
+                    _, surprise = judge(args, run, critic, list(replay))
+                    advantages = (surprise - mean).clamp(min=0) / (spread + 1e-4)
+                    update(args, run, critic, trierl.samples_of(replay), advantages, None)
+
+            if curriculum.advance(step, episodes):
+                replay.clear()  # they were successes at another task
+
+
+if __name__ == "__main__":
+    trierl.run_script(main)

@@ -1,0 +1,1 @@
+"""Multi-turn tasks: playing an environment, and learning from its expert."""

@@ -1,0 +1,118 @@
+"""A policy plays a batch of episodes, which take each turn together."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from trierl.core import ranks
+from trierl.core.batch import Sample
+from trierl.core.episode import Episode, Turn
+from trierl.core.errors import together
+from trierl.core.seeds import generator
+from trierl.core.trie import Tokens
+from trierl.data.environments import Game
+from trierl.data.files import Row
+from trierl.data.tasks import Task
+from trierl.episodes.transcript import label_ids, new_transcripts, read_turns, turn_prompt
+from trierl.model.memory import Memory
+from trierl.model.policy import Policy
+from trierl.model.sampling import complete
+
+
+def play(
+    policy: Policy,
+    task: Task,
+    rows: Sequence[Row],
+    *,
+    max_new_tokens: int,
+    stage: int = -1,
+    greedy: bool = False,
+    seed: int = 0,
+    step: int = 0,
+) -> list[Episode]:
+    """An episode from each row, in the environment's last stage unless another is given.
+
+    Random numbers depend on (seed, step, the row's place) alone. Under torchrun each rank plays
+    a share of the rows, and all get every episode.
+    """
+    policy, own = policy.for_sampling(), ranks.share(len(rows))
+    streams = [generator(seed, "episode", step, index) for index in range(len(rows))[own]]
+    play_own = partial(_play, policy, task, rows[own], streams, max_new_tokens, stage, greedy)
+    if ranks.count() == 1:
+        return play_own()
+    parts = together(lambda: [episode.to_record() for episode in play_own()])
+    return [Episode.from_record(record) for part in parts for record in part]
+
+
+def _play(
+    policy: Policy,
+    task: Task,
+    rows: Sequence[Row],
+    streams: list[np.random.Generator],
+    max_new_tokens: int,
+    stage: int,
+    greedy: bool,
+) -> list[Episode]:
+    starts = zip(rows, streams, strict=True)
+    games = [Game(task.environment, row, stage, int(rng.integers(2**31))) for row, rng in starts]
+    episodes = [Episode(row) for row in rows]
+    transcripts = new_transcripts(policy, len(rows), task.environment.history, max_new_tokens)
+    # One for choosing and one for writing, which are decoded apart.
+    memories = [Memory() if task.environment.history else None for _ in range(2)]
+    live = list(range(len(rows)))
+    while live:
+        observations = [games[i].observation for i in live]
+        reflections = policy.reflect(observations) if policy.reflect else [""] * len(live)
+        prompts = {i: turn_prompt(games[i], x) for i, x in zip(live, reflections, strict=True)}
+        read = read_turns(
+            policy, [games[i] for i in live], [transcripts[i] for i in live], [*prompts.values()]
+        )
+        contexts = dict(zip(live, read, strict=True))
+        for i in (i for i in live if games[i].truncated):  # it came this far only to be valued
+            episodes[i].next_turn = Sample(contexts[i], (policy.stop_ids[0],))
+        live = [i for i in live if not games[i].truncated]
+        choosing = [i for i in live if games[i].actions]
+        writing = [i for i in live if not games[i].actions]
+        for group, memory in zip((choosing, writing), memories, strict=True):
+            counts = [len(games[i].actions) for i in group]
+            rngs = None if greedy else [streams[i] for i in group]
+            samples = _act(
+                policy, [contexts[i] for i in group], counts, rngs, max_new_tokens, memory
+            )
+            for i, sample in zip(group, samples, strict=True):
+                action = _action_of(sample, games[i].actions)
+                transcripts[i].act(sample.completion_ids)
+                episodes[i].turns.append(Turn(sample, prompts[i], action, games[i].step(action)))
+        live = [i for i in live if not games[i].terminated]
+    for episode, game in zip(episodes, games, strict=True):
+        by_reward = episode.total_reward >= task.correct_reward
+        episode.success = bool(game.info.get("is_success", by_reward))
+        episode.last_observation = game.observation
+    return episodes
+
+
+def _act(
+    policy: Policy,
+    contexts: list[Tokens],
+    counts: list[int],  # of valid actions: all 0 for free text
+    rngs: list[np.random.Generator] | None,
+    max_new_tokens: int,
+    memory: Memory | None,
+) -> list[Sample]:
+    if not contexts:
+        return []
+    choices = None
+    if most := max(counts):
+        is_valid = np.arange(most) < np.array(counts)[:, None]
+        choices, max_new_tokens = np.where(is_valid, label_ids(policy, most), -1), 1
+    uniforms = [rng.random(max_new_tokens, "f4") for rng in rngs or ()]
+    uniforms_of = uniforms.__getitem__ if uniforms else None
+    return complete(policy, contexts, max_new_tokens, uniforms_of, choices=choices, memory=memory)
+
+
+def _action_of(sample: Sample, actions: list[str]) -> str:
+    """The chosen action's name, or the first line that was written."""
+    if sample.candidates is not None:
+        return actions[sample.candidates[0].tolist().index(sample.completion_ids[0])]
+    return sample.text.strip().partition("\n")[0].strip()

@@ -1,0 +1,71 @@
+"""The frozen model that comments on each observation before the policy acts, and its SFT task."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trierl.core.errors import UserError
+from trierl.core.seeds import generator
+from trierl.data.files import Row
+from trierl.data.splits import load_splits
+from trierl.data.tasks import Task
+from trierl.episodes.expert import expert_move, start_games
+from trierl.episodes.transcript import reflection_prompt
+from trierl.model.policy import Policy
+from trierl.model.sampling import check_prompts, complete
+
+REFLECTION_TOKENS = 64  # for a model that has recorded no limit of its own
+REMEMBERED = 2**16
+EPISODES_PER_START = 4
+
+
+class Reflector:
+    """It is frozen and greedy, so each distinct observation is run once."""
+
+    def __init__(self, policy: Policy, source: str, max_new_tokens: int) -> None:
+        self._policy, self.source, self._limit = policy, source, max_new_tokens
+        self._known: dict[str, str] = {}
+
+    def __call__(self, observations: Sequence[str]) -> list[str]:
+        if len(self._known) > REMEMBERED:
+            self._known.clear()
+        if new := [text for text in dict.fromkeys(observations) if text not in self._known]:
+            prompts = list(map(reflection_prompt, new))
+            ids = self._policy.encode(prompts)
+            check_prompts(self._policy, prompts, ids, self._limit)
+            for text, sample in zip(new, complete(self._policy, ids, self._limit), strict=True):
+                self._known[text] = " ".join(sample.text.split())
+        return [self._known[text] for text in observations]
+
+
+def reflection_task(task: Task) -> Task:
+    """A task of one turn, from the observations in the expert's episodes to its reflections."""
+    env = task.environment
+
+    def generate(split_seed: int) -> dict[str, list[Row]]:
+        starts, seen = load_splits(task, None, split_seed, quiet=True), set()
+        splits: dict[str, list[Row]] = {"train": [], "dev": [], "test": []}
+        for name, rows in splits.items():  # train first: it keeps what the others also reach
+            rng = generator(split_seed, f"{name} reflections")
+            for game in start_games(env, getattr(starts, name) * EPISODES_PER_START, rng):
+                while not game.is_over:
+                    if (text := game.info.get("reflection")) and game.observation not in seen:
+                        seen.add(game.observation)
+                        rows.append({"observation": game.observation, "reflection": str(text)})
+                    game.step(expert_move(game, rng).taken)
+        if not seen:
+            raise UserError(f"the environment of {task.name} gives no info['reflection'] to learn")
+        return splits
+
+    return replace(
+        task,
+        env=None,
+        fields=("observation", "reflection"),
+        generate=generate,
+        parse=None,
+        question=lambda row: row["observation"],
+        prompt=lambda row: reflection_prompt(row["observation"]),
+        solution=lambda row: row["reflection"],
+        reward=lambda row, completion: completion.strip() == row["reflection"].strip(),
+        correct_reward=1.0,
+        options={"role": "reflection"},
+    )

@@ -1,0 +1,92 @@
+"""The task of an environment, whose rows are the starts of episodes."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from trierl.core.episode import Curriculum
+from trierl.core.errors import UserError
+from trierl.data.environments import Environment, action_menu
+from trierl.data.files import Row
+from trierl.data.tasks import Task
+from trierl.episodes.reflection import reflection_task
+from trierl.episodes.transcript import REFLECTION
+
+SEEDS = 2000
+DEFAULT_THRESHOLD = 0.8
+
+
+def _no_single_turn(row: Row, completion: str = "") -> NoReturn:
+    raise UserError("it is an environment, which is played over several turns")
+
+
+def environment_task(
+    source: str,
+    make: Callable[[], Any],
+    *,
+    stages: Sequence[str] = (),
+    history: bool = True,
+    max_turns: int = 100,
+    reward_scale: float = 1.0,
+    **task_fields: Any,
+) -> Task:
+    """`make` returns a new environment. docs/environments.md describes it, and each argument.
+
+    `task_fields` are those of `Task`. By default, the rows are seeds for `reset`.
+    """
+    defaults: dict[str, Any] = {
+        "fields": ("seed",),
+        "generate": lambda _: [{"seed": seed} for seed in range(SEEDS)],
+        "question": lambda row: json.dumps(row, sort_keys=True),
+        "max_new_tokens": 32,
+    }
+    if vocabulary := task_fields.get("vocabulary"):
+        task_fields["vocabulary"] = [*vocabulary, REFLECTION, "\nReflection:\n", action_menu([])]
+    task = Task(
+        source=source,
+        env=Environment(make, stages, history, max_turns, reward_scale),
+        prompt=_no_single_turn,
+        reward=_no_single_turn,
+        options={"role": "policy"},
+        **{**defaults, **task_fields},
+    )
+
+    def with_role(role: str) -> Task:
+        if role not in ("policy", "reflection"):
+            raise UserError(f"role={role}: expected policy or reflection")
+        return replace(task if role == "policy" else reflection_task(task), with_options=with_role)
+
+    return with_role("policy")
+
+
+def in_role(task: Task, role: str) -> Task:
+    """The task of an environment's policy, or that of its reflection model."""
+    if task.with_options and (task.env or task.options == {"role": "reflection"}):
+        return task.with_options(role=role)
+    if role != "policy":
+        raise UserError(f"--role {role} is for an environment, and {task.name} has one turn")
+    return task
+
+
+def curriculum_from_flags(args: Namespace, task: Task) -> Curriculum:
+    """From the flags of `flags.add_environment`. An environment with no stages has just the one."""
+    stages = task.environment.stages
+    changes = max(0, len(stages) - 1)
+    if args.curriculum == "off" or not changes:
+        if args.stage_steps or args.stage_thresholds:
+            why = "--curriculum is off" if changes else f"{task.name} has no stages"
+            raise UserError(f"--stage_steps and --stage_thresholds would be ignored, as {why}")
+        return Curriculum(len(stages))
+    by_step = args.curriculum == "steps"
+    flag, other = ("stage_steps", "stage_thresholds")[:: 1 if by_step else -1]
+    if getattr(args, other):
+        raise UserError(f"--{other} would be ignored under --curriculum {args.curriculum}")
+    values = getattr(args, flag) or ([] if by_step else [DEFAULT_THRESHOLD] * changes)
+    if len(values) != changes or (by_step and values != sorted(set(values))):
+        order = ", in rising order" if by_step else ""
+        raise UserError(
+            f"--{flag} needs {changes} numbers{order}, for the stages {', '.join(stages)}"
+        )
+    return Curriculum(len(stages), *((values, ()) if by_step else ((), values)))

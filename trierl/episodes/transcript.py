@@ -1,0 +1,79 @@
+"""What a model reads in an episode, as token ids. Sampled tokens are never tokenised again."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trierl.core.chat import Chat
+from trierl.core.errors import UserError
+from trierl.core.trie import Indices, Tokens
+from trierl.data.environments import LABELS, Game, action_menu
+from trierl.model.policy import Policy
+
+REFLECTION = "Reflection: "
+
+
+def plain(text: str) -> str:
+    """Text that starts a sequence. It gets the tokenizer's start-of-text token, if there is one."""
+    return Chat([{"role": "user", "content": text}], uses_template=False)
+
+
+def reflection_prompt(observation: str) -> str:
+    return plain(f"{observation}\n{REFLECTION}".rstrip() + "\n")
+
+
+def turn_prompt(game: Game, reflection: str) -> str:
+    thought = f"{REFLECTION}{reflection}\n" if reflection else ""
+    return f"{game.observation}\n{thought}{action_menu(game.actions)}"
+
+
+def label_ids(policy: Policy, count: int) -> Indices:
+    ids = policy.tokenizer.convert_tokens_to_ids(list(LABELS[:count]))
+    if not isinstance(ids, list) or {None, policy.tokenizer.unk_token_id} & {*ids}:
+        raise UserError(f"the tokenizer lacks a token for one of the labels {LABELS[:count]}")
+    return np.array(ids)
+
+
+class Transcript:
+    """One episode's turns so far. Without `history`, each turn is read alone."""
+
+    def __init__(self, history: bool, limit: int | None) -> None:
+        self._history, self._limit = history, limit
+        self._turns: list[Tokens] = []
+
+    def text_to_encode(self, prompt: str) -> str:
+        return f"\n{prompt}" if self._history and self._turns else plain(prompt)
+
+    def observe(self, ids: Tokens) -> Tokens:
+        """What to read for the next action. To fit, it drops old turns, but never the first."""
+        self._turns = [*self._turns, ids] if self._history else [ids]
+        while self._limit is not None and (size := sum(map(len, self._turns))) > self._limit:
+            if len(self._turns) <= 2:
+                raise UserError(
+                    f"gave {size} tokens to read, and the model's context has room for "
+                    f"{self._limit}: shorten the observations, or lower --max_new_tokens"
+                )
+            del self._turns[1]
+        return sum(self._turns, ())
+
+    def act(self, ids: Tokens) -> None:
+        self._turns[-1] += ids
+
+
+def new_transcripts(policy: Policy, count: int, history: bool, room: int) -> list[Transcript]:
+    limit = policy.context_length and policy.context_length - room
+    return [Transcript(history, limit) for _ in range(count)]
+
+
+def read_turns(
+    policy: Policy, games: Sequence[Game], transcripts: Sequence[Transcript], prompts: Sequence[str]
+) -> list[Tokens]:
+    """Add each prompt to its transcript, and return what the model reads for each."""
+    texts = [t.text_to_encode(prompt) for t, prompt in zip(transcripts, prompts, strict=True)]
+    distinct = list(dict.fromkeys(texts))
+    encoded = dict(zip(distinct, policy.encode(distinct), strict=True))
+    contexts = []
+    for game, transcript, text in zip(games, transcripts, texts, strict=True):
+        with game.reporting("step" if game.taken else "reset"):
+            contexts.append(transcript.observe(encoded[text]))
+    return contexts

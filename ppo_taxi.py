@@ -26,6 +26,7 @@ STOPS = {"R": (0, 0), "G": (0, 4), "Y": (4, 0), "B": (4, 3)}
 MOVES = {"south": (1, 0), "north": (-1, 0), "east": (0, 1), "west": (0, -1)}
 ACTIONS = [*MOVES, "pickup", "dropoff"]
 HORIZON = 18  # the longest of the shortest trips
+WRONG = "That move was wrong. "
 RULES = "\n".join(
     ["Take the passenger to the destination. Do not drive into a wall (|).", *MAP, ""]
 )
@@ -36,6 +37,9 @@ class State(NamedTuple):
     column: int
     passenger: str  # a stop, or "aboard"
     destination: str
+
+
+STARTS = [State(*x) for x in product(range(5), range(5), STOPS, STOPS) if x[2] != x[3]]
 
 
 def move(state: State, action: str) -> State | None:
@@ -59,51 +63,56 @@ def turns_needed(state: State | None, within: int = HORIZON) -> int:
     return 1 + min(turns_needed(move(state, action), within - 1) for action in ACTIONS)
 
 
+@cache
+def observe(state: State, last_move: str, was_wrong: bool) -> tuple[str, dict[str, Any]]:
+    """The observation and Gymnasium's `info`, whose last three entries are for SFT alone."""
+    row, column, passenger, destination = state
+    needed = {action: turns_needed(move(state, action)) for action in ACTIONS}
+    best = [action for action in ACTIONS if needed[action] == min(needed.values())]
+    walls = [action for action in MOVES if move(state, action) is None]
+    goal = f"Head for {destination if passenger == 'aboard' else passenger}."
+    info = {
+        "is_success": False,
+        "actions": ACTIONS,
+        "expert": best,
+        "detours": [action for action in MOVES if action not in best + walls],
+        "reflection": WRONG * was_wrong + goal + "".join(f" Wall {side}." for side in walls),
+    }
+    places = f"Destination: {destination}. Passenger: {passenger}. Row {row}, column {column}."
+    return f"{RULES}{places} Last move: {last_move}.", info
+
+
 class Taxi:
     """-1 a turn, 20 for the first pickup and for delivery, and -10 for a crash, which ends it."""
 
     def reset(self, *, options: Row, seed: int | None = None) -> tuple[str, dict[str, Any]]:
         self.stage = options.get("stage", "trip")
-        passenger = "aboard" if self.stage == "dropoff" else options["passenger"]
+        self.was_aboard = self.stage == "dropoff"
+        passenger = "aboard" if self.was_aboard else options["passenger"]
         self.state = State(options["row"], options["column"], passenger, options["destination"])
-        self.was_aboard, self.last_action, self.was_wrong = passenger == "aboard", "none", False
-        return self.observe()
+        return observe(self.state, "none", False)
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        if (after := move(self.state, action)) is None:
+        before, after = self.state, move(self.state, action)
+        if after is None:
             return "Crashed.", -10, True, False, {"is_success": False}
         is_first_pickup = after.passenger == "aboard" and not self.was_aboard
-        is_delivered = after.passenger == after.destination
-        self.was_wrong = turns_needed(after) >= turns_needed(self.state)
-        self.state, self.last_action = after, action
-        self.was_aboard |= is_first_pickup
-        if is_delivered or (is_first_pickup and self.stage == "pickup"):
+        self.state, self.was_aboard = after, self.was_aboard or is_first_pickup
+        if after.passenger == after.destination or (is_first_pickup and self.stage == "pickup"):
             return "Done.", 20, True, False, {"is_success": True}
-        observation, info = self.observe()
+        observation, info = observe(after, action, turns_needed(after) >= turns_needed(before))
         return observation, 20 if is_first_pickup else -1, False, False, info
 
-    def observe(self) -> tuple[str, dict[str, Any]]:
-        """Only SFT reads the expert's moves, detours and reflection."""
-        row, column, passenger, destination = state = self.state
-        needed = {action: turns_needed(move(state, action)) for action in ACTIONS}
-        best = [action for action in ACTIONS if needed[action] == min(needed.values())]
-        walls = [action for action in MOVES if move(state, action) is None]
-        info = {
-            "is_success": False,
-            "actions": ACTIONS,
-            "expert": best,
-            "detours": [action for action in MOVES if action not in best + walls],
-            "reflection": "That move was wrong. " * self.was_wrong
-            + f"Head for {destination if passenger == 'aboard' else passenger}."
-            + "".join(f" Wall {action}." for action in walls),
-        }
-        places = f"Destination: {destination}. Passenger: {passenger}. Row {row}, column {column}."
-        return f"{RULES}{places} Last move: {self.last_action}.", info
+
+def parse(row: Row) -> Row:
+    start = State(int(row["row"]), int(row["column"]), row["passenger"], row["destination"])
+    if start not in STARTS:
+        raise ValueError(f"expected a row and column from 0 to 4, and two of the stops {[*STOPS]}")
+    return start._asdict()
 
 
 def generate(split_seed: int) -> dict[str, list[Row]]:
-    states = (State(*x) for x in product(range(5), range(5), STOPS, STOPS) if x[2] != x[3])
-    starts = [x._asdict() for x in sorted(states, key=lambda x: trierl.shuffle_key(split_seed, x))]
+    starts = [x._asdict() for x in sorted(STARTS, key=lambda x: trierl.shuffle_key(split_seed, x))]
     return {"train": starts[120:], "dev": starts[60:120], "test": starts[:60]}
 
 
@@ -115,9 +124,10 @@ TASK = trierl.environment_task(
     max_turns=HORIZON,
     reward_scale=1 / 20,
     fields=State._fields,
+    parse=parse,
     generate=generate,
     vocabulary=[  # a preset reads each of these as one token
-        *(RULES, trierl.action_menu(ACTIONS), "That move was wrong. "),
+        *(RULES, trierl.action_menu(ACTIONS), WRONG),
         *(x.format(stop) for stop in STOPS for x in ("Destination: {}.", "Head for {}.")),
         *(f" Passenger: {place}." for place in [*STOPS, "aboard"]),
         *(x.format(n) for n in range(5) for x in (" Row {},", " column {}.")),
@@ -125,7 +135,7 @@ TASK = trierl.environment_task(
     ],
     sft_defaults={
         "model_name": "gpt-micro",
-        "max_steps": 150,
+        "max_steps": 50,
         "learning_rate": 1e-3,
         "warmup_steps": 10,
         "token_budget": 4096,

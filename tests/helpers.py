@@ -16,7 +16,7 @@ from trierl.model.presets import character_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
 GRPO = "grpo_name_reversal.py"
-GAME, WORD = "ppo_24game.py", "ppo_target_word.py"
+GAME, WORD, TAXI = "ppo_24game.py", "ppo_target_word.py", "ppo_taxi.py"
 CUSTOM, COUNTDOWN = "grpo_custom.py", "grpo_countdown.py"
 QUIET = "--report_to none --device cpu"
 

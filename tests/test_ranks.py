@@ -19,6 +19,7 @@ from helpers import (
     GRPO,
     QUIET,
     ROOT,
+    TAXI,
     WORD,
     assert_same_run,
     command,
@@ -55,6 +56,8 @@ CASES = {
         CUSTOM,
         f"{LLAMA} --batch_size 1 --algorithm dapo --kl_coef 0.1 --gradient_checkpointing",
     ),
+    "taxi_sft": ("sft_train.py", f"{NANO} --task taxi --batch_size 3"),
+    "taxi": (TAXI, f"{NANO} --env taxi --batch_size 9 --value_head mlp --token_budget 20"),
     "countdown": (COUNTDOWN, f"{LLAMA} --batch_size 3 --max_staleness 0"),
 }
 ASYNC = (COUNTDOWN, f"{LLAMA} --batch_size 3 --max_staleness 1")

@@ -135,7 +135,7 @@ TASK = trierl.environment_task(
     ],
     sft_defaults={
         "model_name": "gpt-micro",
-        "max_steps": 50,
+        "max_steps": 90,
         "learning_rate": 1e-3,
         "warmup_steps": 10,
         "token_budget": 4096,
@@ -150,14 +150,15 @@ def parse_flags() -> Namespace:
     add("--ppo_epochs", type=flags.at_least(1), default=3, help="updates per batch of episodes")
     add("--clip_low", type=flags.fraction, default=0.1, help="the ratio is clipped at 1 - this")
     add("--clip_high", type=flags.non_negative, default=0.1, help="and at 1 + this")
-    add("--gamma", type=flags.fraction, default=0.99, help="discount per turn")
+    # Above 0.9, wandering for ever at -1 a turn is worse than a crash, and a lost taxi seeks one.
+    add("--gamma", type=flags.fraction, default=0.9, help="discount per turn")
     add("--entropy_coef", type=flags.non_negative, default=0.01, help="weight of the bonus")
     add("--replay_size", type=flags.at_least(0), default=50, help="successes to replay; 0 is none")
     flags.add_critic(parser, value_coef=0.5)
     flags.add_environment(parser)
     flags.add_sampling(parser)
     flags.add_optimizer(
-        parser, batch_size=64, learning_rate=1e-4, max_steps=300, lr_schedule="cosine"
+        parser, batch_size=128, learning_rate=1.5e-4, max_steps=200, lr_schedule="cosine"
     )
     flags.add_model(parser, model_name="gpt-micro", token_budget=4096)
     flags.add_memory(parser, lora_learning_rate=3e-4)

@@ -1,7 +1,8 @@
 """What the curriculum, replay, critic and reflection each add to ppo_taxi.py, at a small budget.
 
     python sft_train.py --task taxi --output_dir checkpoints/taxi_sft
-    python sft_train.py --task taxi --role reflection --max_steps 400 --output_dir checkpoints/mirror
+    python sft_train.py --task taxi --role reflection --max_steps 400 \\
+        --output_dir checkpoints/mirror
     python benchmarks/taxi_ablation.py checkpoints/taxi_sft checkpoints/mirror
 
 Each run's last model plays whole trips from the test starts, which choose nothing.
@@ -46,7 +47,7 @@ def main() -> None:
     add("sft_model_path")
     add("reflect_model_path")
     add("--seeds", nargs="+", type=flags.at_least(0), default=[0, 1, 2], help="of the RL runs")
-    add("--max_steps", type=flags.at_least(1), default=80, help="of each run")
+    add("--max_steps", type=flags.at_least(1), default=40, help="of each run")
     add("--batch_size", type=flags.at_least(1), default=32, help="episodes per step")
     add("--only", nargs="+", help="names of the rows to run (default: all)")
     args = parser.parse_args()

@@ -2,7 +2,7 @@
 
     python sft_train.py --task examples/file_tree.py --output_dir checkpoints/files_sft
     python ppo_taxi.py --env examples/file_tree.py --sft_model_path checkpoints/files_sft \\
-        --output_dir checkpoints/files
+        --batch_size 32 --max_steps 150 --learning_rate 3e-4 --output_dir checkpoints/files
     python eval.py checkpoints/files_sft checkpoints/files
 
 The tree is a dict in memory, and no command reaches a shell. The question comes once, and the file
@@ -89,8 +89,8 @@ TASK = trierl.environment_task(
     ],
     sft_defaults={
         "model_name": "gpt-nano",
-        "max_steps": 300,
-        "learning_rate": 3e-3,
+        "max_steps": 800,
+        "learning_rate": 2e-3,
         "warmup_steps": 10,
         "token_budget": 4096,
     },

@@ -1,6 +1,7 @@
 """Asynchronous GRPO on Countdown: reach 98 from [44, 19, 35], as in "(44 + 19) + 35".
 
-    python sft_train.py --task countdown --output_dir checkpoints/countdown_sft
+    python sft_train.py --task countdown --stop_at_accuracy 0.3 --eval_interval 50 \\
+        --output_dir checkpoints/countdown_sft
     python grpo_countdown.py --config examples/countdown_preset.yaml \\
         --sft_model_path checkpoints/countdown_sft --output_dir checkpoints/countdown
     python eval.py checkpoints/countdown_sft checkpoints/countdown
@@ -60,6 +61,7 @@ def prompt(row: Row) -> str | list[dict[str, str]]:
 
 
 def solution(row: Row) -> list[str]:
+    # A ready-made query may have opened the tag.
     opening = "" if (row.get("query") or "").rstrip().endswith("<think>") else "<think>"
     traces = arithmetic.some_traces(row["numbers"], row["target"])
     answers = {steps: arithmetic.expression_of(row["numbers"], steps) for steps in traces}
@@ -157,10 +159,11 @@ def main() -> None:
             run.log_rollouts(rows, samples, scores)
 
             with run.timer("update"):
-                lengths = torch.tensor([len(sample.completion_ids) for sample in samples])
-                advantages = algorithms.group_normalized(scores.rewards, lengths)
+                advantages = algorithms.group_normalized(scores.rewards)  # (r - mean) / std
+                tokens = sum(len(sample.completion_ids) for sample in samples)
                 # Samples with no advantage are not run. Like dropped tokens, they stay in the mean.
-                batches, proximal = policy.pack(samples, keep=advantages != 0), []
+                batches = policy.pack(samples, keep=advantages != 0)
+                proximal = []  # each batch's log-probs as the step begins
                 run.log_sum(loss=0.0)  # logged even when no sample is run
                 for epoch in range(args.ppo_epochs):
                     for number, batch in enumerate(batches):  # their gradients add up
@@ -171,7 +174,7 @@ def main() -> None:
                         token_loss, figures = decoupled_loss(
                             args, current, proximal[number], behaviour, advantage
                         )
-                        loss = token_loss.sum() / int(lengths.sum())
+                        loss = token_loss.sum() / tokens
                         loss.backward()
 
                         run.log_sum(loss=loss / args.ppo_epochs)

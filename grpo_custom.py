@@ -140,12 +140,14 @@ def train(args: Namespace, task: trierl.Task, splits: trierl.Splits, policy: Pol
                             decoupled.append(
                                 algorithms.decouple(batch, logprobs, policy.version, cap)
                             )
-                        batch, behaviour_weight = decoupled[number]  # 1 for a fresh token
+                        proximal, behaviour_weight = decoupled[number]  # 1 for a fresh token
                         token_loss, is_clipped = algorithm.token_loss(
-                            batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
+                            proximal, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
                         )
                         if reference:
-                            penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
+                            penalty = algorithms.kl_penalty(
+                                proximal, logprobs, ref_logprobs[number]
+                            )
                             token_loss = token_loss + args.kl_coef * penalty
                             run.log(reference_token_kl=penalty)
                         loss = (behaviour_weight * token_loss * batch.per_token(weights)).sum()
@@ -153,7 +155,7 @@ def train(args: Namespace, task: trierl.Task, splits: trierl.Splits, policy: Pol
 
                         run.log_sum(loss=loss / args.ppo_epochs)
                         run.log(kl=ppo.kl_estimate(logprobs - batch.old_logprobs))
-                        run.log(clip_fraction=is_clipped)
+                        run.log(clip_fraction=is_clipped, dropped_share=behaviour_weight == 0)
                     run.log(grad_norm=optimizer.step(run.learning_rate))
 
 

@@ -1,12 +1,15 @@
 """The rollout worker, as a real process."""
 
 import copy
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -28,6 +31,7 @@ from helpers import (
 
 import trierl
 from trierl.data.calls import Calls
+from trierl.rollouts.worker import reward_name
 
 FLAGS = (
     f"--task task.py --model_name gpt-nano {QUIET} --batch_size 2 --num_samples_per_prompt 4 "
@@ -143,8 +147,12 @@ def test_a_failing_worker_ends_the_run_with_its_error_and_a_checkpoint(fault, me
     write_noisy_task(FROM_STEP_4 + fault)
     receive = trierl.rollouts.process.WorkerProcess.receive
 
-    def impatient_after_step_3(self, timeout):  # so that a slow start is not taken for the hang
-        return receive(self, 2 if len(read_jsonl("run/metrics.jsonl")) == 3 else timeout)
+    def impatient_after_step_3(
+        self, timeout, last_moment
+    ):  # so that a slow start is not taken for the hang
+        return receive(
+            self, 2 if len(read_jsonl("run/metrics.jsonl")) == 3 else timeout, last_moment
+        )
 
     monkeypatch.setattr(trierl.rollouts.process.WorkerProcess, "receive", impatient_after_step_3)
     with pytest.raises(SystemExit) as stop:
@@ -152,12 +160,42 @@ def test_a_failing_worker_ends_the_run_with_its_error_and_a_checkpoint(fault, me
     assert message in stop.value.code
     assert Path("run/checkpoint-3/state.pt").is_file()
     assert_no_process_is_left()
+    saved = torch.load("run/checkpoint-3/state.pt")["saved"]["rollouts"]["in_flight"]
+    assert list(saved) == ([4, 5, 6] if "KeyError" in message else [])
     run_script(COUNTDOWN, "--resume --output_dir run --max_staleness 0")
     assert [line["step"] for line in read_jsonl("run/metrics.jsonl")] == list(range(1, 9))
 
 
+def test_a_stop_signal_does_not_wait_long_for_a_hung_worker(monkeypatch, capsys):
+    write_noisy_task(FROM_STEP_4 + f"os.kill({os.getpid()}, signal.SIGTERM); time.sleep(600)")
+    monkeypatch.setattr(trierl.rollouts.schedule, "GRACE_SECONDS", 0.1)
+    with pytest.raises(SystemExit):
+        run_script(COUNTDOWN, FLAGS, "--max_steps 8 --reward_workers 1 --output_dir run")
+    assert "rollouts in flight are not saved" in capsys.readouterr().err
+    assert Path(f"run/checkpoint-{len(read_jsonl('run/metrics.jsonl'))}/state.pt").is_file()
+    assert_no_process_is_left()
+
+
+def test_a_replaced_reward_is_told_from_that_of_the_task_file():
+    task = trierl.load_task("countdown")
+    rewards = [task.reward, partial(round, ndigits=1), partial(round, ndigits=2), len]
+    assert len({reward_name(replace(task, reward=reward)) for reward in rewards}) == 4
+
+
+# In both processes: a fork that is terminated, as sandboxes do. In the trainer: one that lingers.
+FORKS = """import multiprocessing
+    if not hasattr(reward, "calls"):
+        Process = multiprocessing.get_context("fork").Process
+        forks = [Process(target=time.sleep, args=(40,)) for _ in "ab"]
+        [fork.start() for fork in forks]
+        time.sleep(0.5), forks[0].terminate(), forks[0].join()
+        assert forks[0].exitcode == -signal.SIGTERM
+        Path(f"lingers-{forks[1].pid}").touch() if sys.argv[0] != "-c" else None
+    """
+
+
 def test_a_hung_worker_and_its_children_end_when_the_trainer_is_killed():
-    write_noisy_task(FROM_STEP_4 + HOLDS_THE_LOCK)
+    write_noisy_task(FORKS + FROM_STEP_4 + HOLDS_THE_LOCK)
     words = command(COUNTDOWN, FLAGS, "--max_steps 8 --reward_workers 1 --output_dir run")
     with subprocess.Popen([sys.executable, *words], stderr=subprocess.DEVNULL) as trainer:
         while not Path("pids").exists():
@@ -165,6 +203,8 @@ def test_a_hung_worker_and_its_children_end_when_the_trainer_is_killed():
             time.sleep(0.01)
         trainer.send_signal(signal.SIGKILL)
     assert_no_process_is_left()
+    (mark,) = Path().glob("lingers-*")
+    os.kill(int(mark.name.partition("-")[2]), signal.SIGKILL)
 
 
 def reward_set(source, **calls):

@@ -33,7 +33,7 @@ def group_centred(rewards: Tensor, lengths: Tensor) -> Tensor:
     return _centred(rewards)
 
 
-def group_normalized(rewards: Tensor, lengths: Tensor) -> Tensor:
+def group_normalized(rewards: Tensor, lengths: Tensor | None = None) -> Tensor:
     centred = _centred(rewards)
     return centred / ((centred.square().sum(dim=1, keepdim=True) / _others(rewards)).sqrt() + 1e-4)
 

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-PATIENCE = timedelta(hours=2)  # for a rank that lives but lags; a dead one is noticed at once
+PATIENCE = timedelta(hours=2)  # for a rank that lives but lags; gloo notices a dead one at once
 BUCKET_ELEMENTS = 2**24
 
 
@@ -107,4 +107,5 @@ def is_first_to_say(message: str) -> bool:
 
 def is_lost_connection(error: BaseException) -> bool:
     """gloo reports a rank that has gone as a plain RuntimeError."""
-    return count() > 1 and (isinstance(error, dist.DistError) or "gloo/transport" in str(error))
+    signs = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+    return count() > 1 and any(sign in str(error) for sign in signs)

@@ -50,7 +50,7 @@ class RewardSet:
     ) -> None:
         if weights and len(weights) != len(specs):
             raise UserError(f"--reward_weights has {len(weights)} numbers for {len(specs)} rewards")
-        self.shape, self._as_chat = shape, as_chat
+        self.specs, self.shape, self._as_chat = list(specs), shape, as_chat
         self.state = TrainerState()  # a run keeps its step here, for functions that follow it
         self._weights = torch.tensor(list(weights) or [1.0] * len(specs), dtype=torch.float64)
         self._loop_lock = threading.Lock()

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
 from queue import Empty
@@ -19,12 +20,12 @@ from trierl.rollouts.link import Channel
 START = """
 import os, signal, sys
 if not os.fork():
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     os.close(int(sys.argv[1]))
     os.read(int(sys.argv[3]), 1)
     os.killpg(0, signal.SIGKILL)
-for number in signal.SIGINT, signal.SIGTERM:  # the trainer finishes its step, and then ends us
-    signal.signal(number, lambda *_: None)
+signal.signal(signal.SIGTERM, lambda *_: None)  # the trainer finishes its step, and then ends us
+os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 sys.path[:] = sys.argv[4:]
 from trierl.rollouts.worker import main
 main(int(sys.argv[1]), int(sys.argv[2]))
@@ -34,7 +35,11 @@ main(int(sys.argv[1]), int(sys.argv[2]))
 class WorkerProcess:
     def __init__(self, weights_file: int) -> None:
         ours, theirs = Pipe()
-        watched, self._lifeline = os.pipe()
+        watched, lifeline = os.pipe()
+        self._lifeline = os.fdopen(lifeline, "wb", buffering=0)
+        os.register_at_fork(
+            after_in_child=self._lifeline.close
+        )  # as a reward's pool may outlive us
         files = (theirs.fileno(), weights_file, watched)
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-c", START, *map(str, files), *sys.path],
@@ -46,7 +51,7 @@ class WorkerProcess:
         os.close(watched)
         self.channel = Channel(ours)
 
-    def receive(self, timeout: float) -> dict[str, Any]:
+    def receive(self, timeout: float, last_moment: Callable[[], float]) -> dict[str, Any]:
         """The next rollout. A worker that has failed, died or hung is a UserError."""
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
@@ -55,6 +60,8 @@ class WorkerProcess:
             try:
                 message = self.channel.inbox.get(timeout=0.5)
             except Empty:
+                if time.monotonic() > last_moment():
+                    raise UserError("told to stop before the worker had finished") from None
                 if not is_dead:
                     continue
                 message = None
@@ -80,4 +87,4 @@ class WorkerProcess:
         with suppress(ProcessLookupError, PermissionError):  # the group has ended already
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
-        os.close(self._lifeline)
+        self._lifeline.close()

@@ -5,10 +5,13 @@ left to a race between the processes, so an asynchronous run repeats and resumes
 """
 
 import json
+import math
 import os
+import time
 from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +19,8 @@ import torch
 from trierl.core import ranks
 from trierl.core.batch import Sample
 from trierl.core.chat import Chat
-from trierl.core.errors import SharedError, UserError, note, together
+from trierl.core.errors import SharedError, UserError, note, together, warn
+from trierl.data.files import plain_rows
 from trierl.data.scores import Scores
 from trierl.data.tasks import Task
 from trierl.model.loading import choose_device
@@ -31,6 +35,7 @@ from trierl.training.run import Run
 SAMPLING_FLAGS = (
     *("seed", "batch_size", "num_samples_per_prompt", "max_new_tokens", "temperature", "top_k"),
 )
+GRACE_SECONDS = 15  # for the worker, of the 30 that torchrun and many schedulers give before a kill
 
 
 @dataclass
@@ -39,6 +44,7 @@ class _Rollout:
     samples: list[Sample] | None = None  # None while the worker has it
     scores: Scores | None = None
     seconds: dict[str, float] = field(default_factory=dict)
+    reward_error: str | None = None
 
 
 class Rollouts:
@@ -51,6 +57,8 @@ class Rollouts:
         self.sampler = policy if self._has_worker else policy.frozen_copy()
         self._rollouts: dict[int, _Rollout] = {}  # by the step that trains on them
         self._failure: SharedError | None = None
+        self._run: Run | None = None
+        self._stop_at = math.inf
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Rollouts":
@@ -65,7 +73,7 @@ class Rollouts:
 
     def take(self, run: Run) -> tuple[list[Sample], Scores]:
         """The samples and scores of the step under way. It also starts those of later steps."""
-        step = run.step + 1
+        self._run, step = run, run.step + 1
         self._rollouts = {s: rollout for s, rollout in self._rollouts.items() if s >= step}
         if self._has_worker:
             self._send_jobs(run)
@@ -115,7 +123,11 @@ class Rollouts:
         precision = "bf16" if policy.bf16 else "fp32"
         self._worker.channel.send(
             {
-                "flags": {**vars(args), "device": str(device), "precision": precision},
+                "flags": {
+                    **plain_rows([vars(args)])[0],
+                    "device": str(device),
+                    "precision": precision,
+                },
                 "threads": threads,
                 "sizes": self._slots.sizes,
                 "task": task.name,
@@ -155,18 +167,28 @@ class Rollouts:
         for step, rollout in self._rollouts.items():  # in the order that they were sent
             if step <= last_step and rollout.samples is None and not self._failure:
                 try:
-                    parts = together(lambda: self._worker.receive(self._args.rollout_timeout))
+                    timeout = self._args.rollout_timeout
+                    parts = together(partial(self._worker.receive, timeout, self._last_moment))
                 except SharedError as error:
                     self._failure = error
                     return
                 rollout.samples = [Sample.from_record(x) for part in parts for x in part["samples"]]
-                rollout.scores = Scores.from_records([part["scores"] for part in parts])
+                rollout.reward_error = next(filter(None, (x["reward_error"] for x in parts)), None)
+                if not rollout.reward_error:
+                    rollout.scores = Scores.from_records([part["scores"] for part in parts])
                 rollout.seconds = parts[ranks.rank()]["seconds"]
+
+    def _last_moment(self) -> float:
+        if self._run and self._run.must_stop_soon:
+            self._stop_at = min(self._stop_at, time.monotonic() + GRACE_SECONDS)
+        return self._stop_at
 
     def _wait_for(self, step: int) -> _Rollout:
         self._receive_until(step)
         if self._failure and self._rollouts[step].samples is None:
             raise self._failure
+        if message := self._rollouts[step].reward_error:
+            raise SharedError(message)
         return self._rollouts[step]
 
     def _settings(self) -> str:
@@ -181,6 +203,10 @@ class Rollouts:
             for step, rollout in self._rollouts.items()
             if rollout.samples is not None
         }
+        if lost := len(self._rollouts) - len(in_flight):
+            warn(
+                f"{lost} rollouts in flight are not saved: a resume samples them with newer weights"
+            )
         return {"settings": self._settings(), "in_flight": in_flight}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

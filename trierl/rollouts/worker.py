@@ -4,6 +4,7 @@ import threading
 import time
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
@@ -21,7 +22,15 @@ from trierl.training.setup import sampling_policy
 
 
 def reward_name(task: Task) -> str:
-    return getattr(task.reward, "__qualname__", type(task.reward).__name__)
+    """Enough to tell whether a script has replaced the reward of its TASK."""
+    if isinstance(reward := task.reward, partial):
+        given = [
+            x for x in (*reward.args, *reward.keywords.values()) if isinstance(x, str | float | int)
+        ]
+        return f"{reward_name(replace(task, reward=reward.func))}{given}"
+    return getattr(reward, "__qualname__", type(reward).__name__) + str(
+        getattr(reward, "specs", "")
+    )
 
 
 def _load_task(setup: dict[str, Any], args: Namespace) -> Task:
@@ -67,15 +76,22 @@ def _serve(channel: Channel, weights_file: int) -> None:
         )
     sampled: SimpleQueue = SimpleQueue()
     threading.Thread(target=_sample_jobs, args=(channel, sampled, policy, slots)).start()
+    reward_error = None  # after one, samples are still sent, for the checkpoint
     # Rewards keep the main thread, as only it may use signals.
     while not isinstance(item := sampled.get(), BaseException):
         job, samples, seconds = item
         start = time.perf_counter()
         task.tell_reward_the_step(job["sampling"]["step"] - 1, job["total_steps"])
-        scores = task.assess(job["rows"], samples).to_record() if samples else None
+        try:
+            is_wanted = samples and not reward_error
+            scores = task.assess(job["rows"], samples).to_record() if is_wanted else None
+        except UserError as error:
+            scores, reward_error = None, str(error)
         seconds["reward"] = time.perf_counter() - start
         records = [sample.to_record() for sample in samples]
-        channel.send({"samples": records, "scores": scores, "seconds": seconds})
+        channel.send(
+            {"samples": records, "scores": scores, "seconds": seconds, "reward_error": reward_error}
+        )
     raise item
 
 

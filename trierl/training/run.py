@@ -1,6 +1,7 @@
 """A run's bookkeeping: which rows come next, what is logged, and when things are saved."""
 
 import math
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -138,6 +139,11 @@ class Run(StepLog):
                     raise SystemExit(128 + signals[0])
         checkpoints.save_model(self.dir / "final", self.policy, self._origin())
         on_main(lambda: note(f"finished {self.dir}{lifecycle.describe_best(self.dir, self._best)}"))
+
+    @property
+    def must_stop_soon(self) -> bool:
+        """Has a signal come that a kill will follow, from a scheduler or from torchrun?"""
+        return signal.SIGTERM in self._signals or (bool(self._signals) and ranks.count() > 1)
 
     def rows(self, step: int) -> list[Row]:
         """The training rows of any step, earlier or later."""

@@ -1,5 +1,6 @@
 """From flags to data and a model, with every check that can be made before training."""
 
+import zlib
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,11 @@ from trierl.model.policy import Policy
 from trierl.model.recompute import recomputable_layers
 from trierl.model.sampling import check_prompts
 from trierl.training.lifecycle import check_destination
+
+PER_MACHINE_FLAGS = (
+    *("data", "task", "model_name", "sft_model_path", "reflect_model_path"),
+    *("output_dir", "save_path", "device", "rollout_device", "token_budget"),
+)
 
 
 def starting_model(args: Namespace) -> str:
@@ -77,8 +83,10 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
             f"it had --data {origin.data} --split_seed {origin.split_seed}"
         )
 
-    _check_ranks_agree(args, splits, origin.step)
-    policy = _place(args, _trained_policy(args, task, stay_on_cpu=_is_sharded(args)))
+    policy = _trained_policy(args, task, stay_on_cpu=_is_sharded(args))
+    if ranks.count() > 1:
+        _check_ranks_agree(args, splits, policy, origin.step)
+    policy = _place(args, policy)
     if _has_memory_flags(args) and args.gradient_checkpointing:
         if not recomputable_layers(policy.model):
             raise UserError(f"--gradient_checkpointing: {source} does not support it")
@@ -103,6 +111,8 @@ def prepare(args: Namespace, task: Task) -> tuple[Splits, Policy]:
 def sampling_policy(args: Namespace, task: Task) -> Policy:
     """A frozen policy of the shape that `prepare` gave, for a process that is sent its weights."""
     policy = _trained_policy(args, task, stay_on_cpu=True).frozen_copy()
+    for weight in policy.model.parameters() if policy.bf16 else ():  # LoRA's base is still fp32
+        weight.data = weight.data.bfloat16()
     torch.nn.Module.to(policy.model, policy.device)
     return policy
 
@@ -179,10 +189,19 @@ def fit_max_new_tokens(
     return limit
 
 
-def _check_ranks_agree(args: Namespace, splits: Splits, model_step: int | None) -> None:
+def _check_ranks_agree(args: Namespace, splits: Splits, policy: Policy, step: int | None) -> None:
     """Each machine has its own command line and files. Paths and devices may differ among them."""
-    numbers = {f"--{k}": x for k, x in vars(args).items() if isinstance(x, int | float)}
-    own = {"the rows of --data": splits.hash[:8], "the step of their model": model_step, **numbers}
+    ends = (weight.detach().flatten()[-64:].cpu().numpy() for weight in policy.model.parameters())
+    own = {
+        "the rows of --data": splits.hash[:8],
+        "the step of their model": step,
+        "their model's weights": zlib.crc32(b"".join(end.tobytes() for end in ends)),
+        **{
+            f"--{flag}": x
+            for flag, x in vars(args).items()
+            if flag not in PER_MACHINE_FLAGS and isinstance(x, str | int | float | None)
+        },
+    }
     first, *others = ranks.gather(own)
     for rank, other in enumerate(others, 1):
         for name in (name for name in first if first[name] != other.get(name)):

@@ -13,6 +13,6 @@ with ranks.joined():
     for name, (script, words) in json.loads(Path(sys.argv[1]).read_text()).items():
         with Path(f"{name}.out{ranks.rank()}").open("w") as output, redirect_stdout(output):
             try:
-                run_script(script, words)
+                run_script(script, words.replace("$RANK", str(ranks.rank())))
             except SystemExit as stop:
                 output.write(f"exit: {stop.code}")

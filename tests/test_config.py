@@ -2,7 +2,18 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import COUNTDOWN, CUSTOM, GAME, GRPO, QUIET, WORD, error_of, eval_json, run_script
+from helpers import (
+    COUNTDOWN,
+    CUSTOM,
+    GAME,
+    GRPO,
+    QUIET,
+    TAXI,
+    WORD,
+    error_of,
+    eval_json,
+    run_script,
+)
 
 from trierl import flags
 
@@ -24,10 +35,11 @@ def parse(text, *words, encoding="utf-8"):
     return flags.parse_training(parser, ["--config", "a.yaml", *words])
 
 
-@pytest.mark.parametrize("script", ["sft_train.py", GRPO, GAME, WORD, CUSTOM, COUNTDOWN])
+@pytest.mark.parametrize("script", ["sft_train.py", GRPO, GAME, WORD, CUSTOM, COUNTDOWN, TAXI])
 def test_every_script_reads_a_config_and_resumes_without_it(script, names):
     extra = {CUSTOM: "test_limit: 0", COUNTDOWN: "max_staleness: 0"}.get(script, "")
-    Path("a.yaml").write_text(f"{TINY}task: name_reversal\ndata: {names}\nseed: 5\n{extra}")
+    task = "env: taxi" if script == TAXI else f"task: name_reversal\ndata: {names}"
+    Path("a.yaml").write_text(f"{TINY}{task}\nseed: 5\n{extra}")
     run_script(script, "--seed 6 --config a.yaml", QUIET)
     assert (flags_of_run()["batch_size"], flags_of_run()["seed"]) == (2, 6)
     Path("a.yaml").unlink()

@@ -128,6 +128,12 @@ def test_two_ranks_make_the_update_of_one_in_every_script(fsdp, capsys):
     commands["faulty"] = words_for((GRPO, faulty), "faulty")
     commands["export"] = words_for(("sft_train.py", f"{NANO} --save_path raw.pt {fsdp}"), "export")
 
+    commands["flags_differ"] = words_for(("sft_train.py", f"{NANO} --seed $RANK"), "none")
+    for rank in (0, 1):
+        tiny_model("llama", initializer_range=0.1 + rank).save_pretrained(f"model{rank}")
+        character_tokenizer().save_pretrained(f"model{rank}")
+    commands["models_differ"] = words_for(("sft_train.py", "--model_name model$RANK"), "none")
+
     stderr = run_on_two_ranks(commands)
 
     assert stderr.count("finished sft_2") == 1
@@ -148,6 +154,9 @@ def test_two_ranks_make_the_update_of_one_in_every_script(fsdp, capsys):
     assert len(read_jsonl("items.jsonl")) == 40
     for key in ("accuracy", "reward", "sampled_accuracy", "kl"):
         assert shared[key] == pytest.approx(alone[key], abs=1e-5)
+
+    for name, cause in [("flags", "--seed (0 and 1)"), ("models", "their model's weights")]:
+        assert any(cause in path.read_text() for path in Path().glob(f"{name}_differ.out*"))
 
     # Only one rank scores the faulty row. Both stop, one speaks, and progress is saved.
     endings = sorted(Path(f"faulty.out{rank}").read_text() for rank in (0, 1))

@@ -40,6 +40,16 @@ def on_main(work: Callable[[], Any]) -> Any:
     return together(work if ranks.is_main() else lambda: None)[0]
 
 
+def check_ranks_agree(facts: dict[str, Any]) -> None:
+    first, *others = ranks.gather(facts)
+    for rank, other in enumerate(others, 1):
+        for name in (name for name in first if first[name] != other.get(name)):
+            raise SharedError(
+                f"ranks 0 and {rank} differ in {name} ({first[name]} and {other.get(name)}): give "
+                "every machine the same flags and files, and a shared --output_dir"
+            )
+
+
 def silence() -> None:
     """No more notes or warnings from this process."""
     global _is_silenced

@@ -10,7 +10,7 @@ from trierl.data.tasks import Task
 from trierl.evaluation.report import format_table
 from trierl.evaluation.scoring import score_policy, summarize_items
 from trierl.training.checkpoints import write_record
-from trierl.training.setup import policy_from_flags, starting_model
+from trierl.training.policies import policy_from_flags, starting_model
 
 
 def report_before_after(args: Namespace, task: Task, splits: Splits) -> None:

@@ -18,7 +18,7 @@ from trierl.data.tasks import Task, load_task
 from trierl.model.policy import Policy
 from trierl.model.sampling import sample
 from trierl.rollouts.link import Channel, WeightSlots
-from trierl.training.setup import sampling_policy
+from trierl.training.policies import sampling_policy
 
 
 def reward_name(task: Task) -> str:

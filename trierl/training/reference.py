@@ -12,7 +12,7 @@ from trierl.core.errors import UserError
 from trierl.data.tasks import Task
 from trierl.model import lora, sharding
 from trierl.model.policy import Policy
-from trierl.training.setup import load_start, starting_model
+from trierl.training.policies import load_start, starting_model
 
 
 class _Fingerprinted:

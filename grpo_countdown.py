@@ -4,7 +4,7 @@
         --output_dir checkpoints/countdown_sft
     python grpo_countdown.py --config examples/countdown_preset.yaml \\
         --sft_model_path checkpoints/countdown_sft --output_dir checkpoints/countdown
-    python eval.py checkpoints/countdown_sft checkpoints/countdown
+    python eval.py checkpoints/countdown_sft checkpoints/countdown --max_new_tokens 32
     python grpo_countdown.py --model_name HuggingFaceTB/SmolLM2-135M-Instruct --data puzzles.jsonl
 
 A worker samples and scores later steps while this process trains, and AReaL's decoupled loss (Fu

@@ -12,7 +12,7 @@ dangerous as the rest, and replayed episodes are weighted by their ratio. See do
 
 from argparse import Namespace
 from functools import cache
-from itertools import product
+from itertools import permutations, product
 from typing import Any, NamedTuple
 
 import torch
@@ -39,12 +39,14 @@ class State(NamedTuple):
     destination: str
 
 
-STARTS = [State(*x) for x in product(range(5), range(5), STOPS, STOPS) if x[2] != x[3]]
+STARTS = [
+    State(*place, *trip) for place in product(range(5), repeat=2) for trip in permutations(STOPS, 2)
+]
 
 
 def move(state: State, action: str) -> State | None:
     """Gymnasium's Taxi. None where its taxi would stand still, and this one crashes."""
-    here = next((name for name, place in STOPS.items() if place == state[:2]), None)
+    here = next((name for name, place in STOPS.items() if place == (state.row, state.column)), None)
     if action == "pickup":
         return state._replace(passenger="aboard") if state.passenger == here else None
     if action == "dropoff":
@@ -58,8 +60,10 @@ def move(state: State, action: str) -> State | None:
 @cache
 def turns_needed(state: State | None, within: int = HORIZON) -> int:
     """The length of the shortest way to deliver, or over `within` if there is none."""
-    if state is None or state.passenger == state.destination or within == 0:
-        return 0 if state and state.passenger == state.destination else HORIZON + 1
+    if state and state.passenger == state.destination:
+        return 0
+    if state is None or within == 0:
+        return HORIZON + 1
     return 1 + min(turns_needed(move(state, action), within - 1) for action in ACTIONS)
 
 
@@ -76,7 +80,9 @@ def observe(state: State, last_move: str, was_wrong: bool) -> tuple[str, dict[st
         "actions": ACTIONS,
         "expert": best,
         "detours": [action for action in MOVES if action not in best + walls],
-        "reflection": WRONG * was_wrong + goal + "".join(f" Wall {side}." for side in walls),
+        "reflection": (WRONG if was_wrong else "")
+        + goal
+        + "".join(f" Wall {side}." for side in walls),
     }
     places = f"Destination: {destination}. Passenger: {passenger}. Row {row}, column {column}."
     return f"{RULES}{places} Last move: {last_move}.", info
@@ -146,7 +152,7 @@ TASK = trierl.environment_task(
 def parse_flags() -> Namespace:
     parser = flags.Parser(__doc__)
     add = parser.add_argument_group("update").add_argument
-    add("--trainer", choices=["pg", "ppo"], default="ppo", help="pg makes one update, with no clip")
+    add("--trainer", choices=["pg", "ppo"], default="ppo", help="pg: one pass and no clip")
     add("--ppo_epochs", type=flags.at_least(1), default=3, help="updates per batch of episodes")
     add("--clip_low", type=flags.fraction, default=0.1, help="the ratio is clipped at 1 - this")
     add("--clip_high", type=flags.non_negative, default=0.1, help="and at 1 + this")
@@ -187,23 +193,29 @@ def update(
     critic: Critic,
     turns: list[Sample],
     advantages: Tensor,
-    returns: Tensor | None,  # None in replay: successes alone would teach the critic to flatter
+    returns: Tensor | None = None,
 ) -> None:
+    """One optimizer step. Replay gives no `returns`, as successes alone would bias the critic."""
+    is_replay = returns is None
     for batch in run.policy.pack(turns):  # micro-batches, whose gradients add up
         output = run.policy.outputs(batch, entropy=True)
         # An action may have several tokens. Its loss is counted once, at the first.
         logprob, old = batch.sample_sum(output.logprobs), batch.sample_sum(batch.old_logprobs)
         is_first, advantage = batch.token_index == 0, batch.per_token(advantages)
-        loss, is_clipped = ppo.policy_loss(logprob - old, advantage, args.clip_low, args.clip_high)
-        if returns is None:
+        if args.trainer == "pg" and not is_replay:
+            loss, is_clipped = -advantage * logprob, torch.zeros_like(logprob)
+        else:
+            loss, is_clipped = ppo.policy_loss(
+                logprob - old, advantage, args.clip_low, args.clip_high
+            )
+        if returns is not None and critic.mode != "off":
+            error = 0.5 * (critic(batch, output.hidden) - batch.per_token(returns)) ** 2
+            loss = loss + args.value_coef * error
+            run.log(value_loss=error[is_first])
+        if is_replay:
             run.log(replay_ratio=(logprob - old).exp()[is_first])
         else:
-            loss = -advantage * logprob if args.trainer == "pg" else loss
             loss = loss - args.entropy_coef * batch.sample_sum(output.entropy)
-            if critic.mode != "off":
-                error = 0.5 * (critic(batch, output.hidden) - batch.per_token(returns)) ** 2
-                loss = loss + args.value_coef * error
-                run.log(value_loss=error[is_first])
             run.log(loss=loss[is_first], clip_fraction=is_clipped[is_first])
             run.log(kl=ppo.kl_estimate(logprob - old)[is_first])
         (loss[is_first].sum() / len(turns)).backward()
@@ -246,11 +258,11 @@ def main() -> None:
             with run.timer("replay"):
                 replay.extend(episode for episode in episodes if episode.success)
                 if replay:
-                    # Self-imitation: only turns that did better than is now expected. Their ratio
+                    # Self-imitation: only turns that beat this step's average count. Their ratio
                     # is to the policy that played them, and is clipped under either trainer.
                     _, surprise = judge(args, run, critic, list(replay))
-                    advantages = (surprise - mean).clamp(min=0) / (spread + 1e-4)
-                    update(args, run, critic, trierl.samples_of(replay), advantages, None)
+                    advantages = ((surprise - mean) / (spread + 1e-4)).clamp(0, 5)
+                    update(args, run, critic, trierl.samples_of(replay), advantages)
 
             if curriculum.advance(step, episodes):
                 replay.clear()  # they were successes at another task

@@ -50,7 +50,7 @@ def main() -> None:
         for step, rows in run.steps():
             rng = trierl.generator(args.seed, "solutions", step)
             if task.env:  # a sample for each of the expert's turns
-                samples = trierl.demonstrate(policy, task, rows, rng)
+                samples = trierl.demonstrate(policy, task, rows, rng, args.max_new_tokens)
             else:
                 samples = policy.written_samples(task.prompts(rows), task.solutions(rows, rng))
             answer_tokens = sum(len(sample.completion_ids) for sample in samples)

@@ -77,7 +77,7 @@ TASK = trierl.environment_task(
     __file__,
     FileTree,
     max_turns=8,
-    max_new_tokens=4,
+    max_new_tokens=8,
     vocabulary=[
         HELP,
         "Here:",

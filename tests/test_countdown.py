@@ -202,7 +202,7 @@ def test_the_decoupled_loss_on_worked_values():
 def test_sft_then_grpo_then_eval(capsys):
     rows = [{"nums": [a, b], "target": a + b} for a in range(1, 7) for b in range(1, a + 1)]
     Path("sums.json").write_text(json.dumps(rows))
-    sft = "--model_name gpt-nano --max_steps 200 --batch_size 16 --warmup_steps 5 --data sums.json"
+    sft = "--model_name gpt-nano --max_steps 140 --batch_size 16 --warmup_steps 5 --data sums.json"
     run_script(
         "sft_train.py", "--task countdown", sft, "--learning_rate 1e-2 --output_dir sft", QUIET
     )

@@ -1,6 +1,5 @@
 """Playing an environment: what the model reads, what is trained, and what is reported."""
 
-from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -108,6 +107,30 @@ def test_sampled_tokens_are_not_tokenised_again():
     assert second.prompt_ids == (*first.prompt_ids, h, h, *policy.encode(["\nMore\nAction:\n"])[0])
 
 
+def test_a_menu_stays_until_it_is_changed_and_free_text_ends_with_its_line():
+    class Terse:
+        def reset(self, **given):
+            self.infos = [{}, {"actions": None}, {}, {}]
+            return f"Seed {given['seed']}", {"actions": ["go"]}
+
+        def step(self, action):
+            return "On", 0, False, False, self.infos.pop(0)
+
+    policy = fixed_policy({tiny_policy().encode(["\n"])[0][0]: 0.0})
+    (episode,) = play(policy, task_of(Terse), [{"seed": 7}])
+    assert episode.turns[0].prompt.startswith("Seed 7")
+    assert [turn.sample.text for turn in episode.turns] == ["1", "1", "\n", "\n"]
+    assert episode.turns[2].sample.stop_reason == "stop"
+
+
+def test_one_environment_cannot_serve_several_episodes():
+    maze = Maze()
+    with pytest.raises(trierl.UserError, match="needs a class"):
+        task_of(maze)
+    with pytest.raises(trierl.UserError, match="needs a new environment"):
+        play(tiny_policy(), task_of(lambda: maze))
+
+
 def test_labels_are_drawn_among_the_valid_ones_alone():
     class Two:
         def reset(self):
@@ -136,7 +159,7 @@ def test_labels_are_drawn_among_the_valid_ones_alone():
 def test_truncation_and_termination_are_told_apart(flags, turns, truncated):
     class Ending(Maze):
         def step(self, action):
-            return "Later", 0, *flags, {}
+            return "Later", 0, *flags, {"actions": None}
 
     policy = tiny_policy()
     (episode,) = play(policy, task_of(Ending), ROWS[:1])
@@ -191,8 +214,8 @@ def test_a_faulty_environment_is_reported_with_its_episode(step, cause):
 
 
 def test_demonstrations_teach_the_best_move_and_go_on_from_detours():
-    policy, task = tiny_policy(), replace(task_of(Maze), max_new_tokens=3)
-    samples = trierl.demonstrate(policy, task, ROWS * 9, np.random.default_rng(0))
+    policy, task = tiny_policy(), task_of(Maze)
+    samples = trierl.demonstrate(policy, task, ROWS * 9, np.random.default_rng(0), 3)
     assert {policy.tokenizer.decode(x.completion_ids) for x in samples} == {"1", "up<|endoftext|>"}
     assert any("Choice:\n2\n" in policy.tokenizer.decode(x.prompt_ids) for x in samples)
 

@@ -165,7 +165,7 @@ def textbook_run(steps, trainer, has_critic):
             logprob, entropy, value = run(sample)
             gain = (surprise - mean) / (spread + 1e-4)
             gain, ratio = (
-                max(gain, 0) if is_replay else gain,
+                min(max(gain, 0), 5) if is_replay else gain,
                 (logprob - sum(sample.logprobs)).exp(),
             )
             loss = -torch.minimum(ratio * gain, ratio.clamp(0.9, 1.1) * gain)
@@ -263,12 +263,25 @@ def test_sft_a_reflection_model_rl_and_eval_on_the_taxi(capsys):
     run_script("eval.py", "rl --limit 2 --device cpu --report report.html")
     printed = capsys.readouterr().out
     assert "rl: replay from {'row'" in printed and "   1 -> '" in printed
-    assert printed.count("Actions: 1 south") == 1 and "success [95%]" in printed
+    assert printed.count("Actions: 1 south") == 2 and "success [95%]" in printed
 
     assert "is a policy" in error_of(
         capsys, TAXI, "--sft_model_path sft --reflect_model_path sft --data", write_starts()
     )
     assert "pass it as --reflect_model_path" in error_of(capsys, TAXI, "--sft_model_path mirror")
+
+
+def test_an_expert_action_that_could_not_be_played_is_refused(capsys):
+    flags = "--max_new_tokens 2 --eval_interval 0 --task"
+    message = error_of(capsys, "sft_train.py", QUIET, flags, ROOT / "examples/file_tree.py")
+    assert "tokens with its ending: raise --max_new_tokens" in message
+
+
+def test_a_seed_that_is_typed_is_a_number_and_a_run_with_no_success_says_so(capsys):
+    Path("corridor.py").write_text(CORRIDOR.replace("self.at == self.goal", "False"))
+    run_script(TAXI, TINY, "--max_steps 2 --output_dir run")
+    assert "warning: no episode succeeds" in capsys.readouterr().err
+    assert eval_json(capsys, "run --ask 3")[0]["prompt"].startswith("At 1")
 
 
 def write_starts():

@@ -125,8 +125,7 @@ class Curriculum:
         return {"stage": self.stage, "recent": self._recent}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._starts or self._thresholds:  # else the resume has turned it off
-            self.stage, self._recent = min(state["stage"], self._last), state["recent"]
+        self.stage, self._recent = min(state["stage"], self._last), state["recent"]
 
 
 class Replay(deque[Episode]):

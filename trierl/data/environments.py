@@ -37,21 +37,22 @@ class Game:
 
     observation: str
     info: Mapping[str, Any]
-    actions: list[str]  # the valid ones; empty for free text
 
     def __init__(self, environment: Environment, row: Row, stage: int, seed: int) -> None:
         self.row, self._max_turns = row, environment.max_turns
         self.taken: list[str] = []
+        self.actions: list[str] = []  # the valid ones; empty for free text
         self.terminated = self.truncated = False
         options = {name: value for name, value in row.items() if name != "seed"}
         if environment.stages:
             options["stage"] = environment.stages[stage]
         with self.reporting("reset"):
-            self._env = environment.make()
+            self.env = environment.make()
             given = {"options": options} if options else {}
-            if {"seed", "kwargs"} & inspect.signature(self._env.reset).parameters.keys():
+            parameters = inspect.signature(self.env.reset).parameters.values()
+            if any(x.name == "seed" or x.kind is x.VAR_KEYWORD for x in parameters):
                 given["seed"] = row.get("seed", seed)
-            result = self._env.reset(**given)
+            result = self.env.reset(**given)
             self._observe(*_unpack(result, "observation, info"))
 
     @property
@@ -62,7 +63,7 @@ class Game:
         self.taken.append(action)
         with self.reporting("step"):
             result = _unpack(
-                self._env.step(action), "observation, reward, terminated, truncated, info"
+                self.env.step(action), "observation, reward, terminated, truncated, info"
             )
             observation, reward, terminated, truncated, info = result
             if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
@@ -72,9 +73,9 @@ class Game:
                 truncated or len(self.taken) == self._max_turns
             )
             self._observe(observation, info)
-        if self.is_over and hasattr(self._env, "close"):
+        if self.is_over and hasattr(self.env, "close"):
             with self.reporting("close"):
-                self._env.close()
+                self.env.close()
         return float(reward)
 
     def names(self, key: str) -> list[str]:
@@ -91,11 +92,12 @@ class Game:
         if not isinstance(info, Mapping):
             raise UserError(f"returned the info {info!r:.60}, not a dict")
         self.observation, self.info = observation, info
-        self.actions = self.names("actions")
+        if "actions" in info:
+            self.actions = self.names("actions")
         if len(self.actions) > len(LABELS):
             raise UserError(f"offers over {len(LABELS)} actions: offer fewer, or take free text")
         if not self.actions and info.get("actions") is not None and not self.is_over:
-            raise UserError("offers no action: end the episode, or leave out info['actions']")
+            raise UserError("offers no action: end the episode, or give None for free text")
 
     @contextmanager
     def reporting(self, method: str) -> Iterator[None]:

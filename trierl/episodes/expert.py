@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trierl.core.batch import Sample
-from trierl.core.errors import UserError
+from trierl.core.errors import SharedError, UserError
 from trierl.data.environments import Environment, Game
 from trierl.data.files import Row
 from trierl.data.tasks import Task
@@ -39,11 +39,20 @@ def expert_move(game: Game, rng: np.random.Generator) -> Move:
 
 
 def demonstrate(
-    policy: Policy, task: Task, rows: Sequence[Row], rng: np.random.Generator
+    policy: Policy, task: Task, rows: Sequence[Row], rng: np.random.Generator, max_new_tokens: int
 ) -> list[Sample]:
     """A sample for each turn of an expert's episode from each row, written as `play` would."""
+    try:
+        return _demonstrate(policy, task, rows, rng, max_new_tokens)
+    except UserError as error:  # every rank makes all the episodes
+        raise SharedError(str(error)) from error
+
+
+def _demonstrate(
+    policy: Policy, task: Task, rows: Sequence[Row], rng: np.random.Generator, max_new_tokens: int
+) -> list[Sample]:
     games = start_games(task.environment, rows, rng)
-    transcripts = new_transcripts(policy, len(rows), task.environment.history, task.max_new_tokens)
+    transcripts = new_transcripts(policy, len(rows), task.environment.history, max_new_tokens)
     reflects = rng.random(len(rows)) < REFLECTING_SHARE
     samples = []
     while live := [i for i, game in enumerate(games) if not game.is_over]:
@@ -60,6 +69,11 @@ def demonstrate(
                 samples.append(Sample(context, best, move.best, candidates=labels[None]))
             else:
                 best, taken = ((*ids, policy.stop_ids[0]) for ids in policy.encode(move))
+                if len(best) > max_new_tokens:
+                    raise UserError(
+                        f"the expert's action {move.best!r:.200} is {len(best)} tokens with its "
+                        "ending: raise --max_new_tokens"
+                    )
                 samples.append(Sample(context, best, move.best))
             transcripts[i].act(taken)
             games[i].step(move.taken)

@@ -8,7 +8,7 @@ import numpy as np
 from trierl.core import ranks
 from trierl.core.batch import Sample
 from trierl.core.episode import Episode, Turn
-from trierl.core.errors import together
+from trierl.core.errors import UserError, together
 from trierl.core.seeds import generator
 from trierl.core.trie import Tokens
 from trierl.data.environments import Game
@@ -56,6 +56,8 @@ def _play(
 ) -> list[Episode]:
     starts = zip(rows, streams, strict=True)
     games = [Game(task.environment, row, stage, int(rng.integers(2**31))) for row, rng in starts]
+    if len({id(game.env) for game in games}) < len(games):
+        raise UserError(f"{task.name}: each episode needs a new environment, and they all got one")
     episodes = [Episode(row) for row in rows]
     transcripts = new_transcripts(policy, len(rows), task.environment.history, max_new_tokens)
     # One for choosing and one for writing, which are decoded apart.
@@ -108,11 +110,19 @@ def _act(
         choices, max_new_tokens = np.where(is_valid, label_ids(policy, most), -1), 1
     uniforms = [rng.random(max_new_tokens, "f4") for rng in rngs or ()]
     uniforms_of = uniforms.__getitem__ if uniforms else None
-    return complete(policy, contexts, max_new_tokens, uniforms_of, choices=choices, memory=memory)
+    return complete(
+        policy,
+        contexts,
+        max_new_tokens,
+        uniforms_of,
+        choices=choices,
+        memory=memory,
+        one_line=choices is None,
+    )
 
 
 def _action_of(sample: Sample, actions: list[str]) -> str:
-    """The chosen action's name, or the first line that was written."""
+    """The chosen action's name, or the line that was written."""
     if sample.candidates is not None:
         return actions[sample.candidates[0].tolist().index(sample.completion_ids[0])]
-    return sample.text.strip().partition("\n")[0].strip()
+    return sample.text.partition("\n")[0].strip()

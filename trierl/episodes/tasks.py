@@ -4,8 +4,10 @@ import json
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
+from trierl.core.arithmetic import whole_numbers
 from trierl.core.episode import Curriculum
 from trierl.core.errors import UserError
 from trierl.data.environments import Environment, action_menu
@@ -22,6 +24,10 @@ def _no_single_turn(row: Row, completion: str = "") -> NoReturn:
     raise UserError("it is an environment, which is played over several turns")
 
 
+def _parse_seed(row: Row) -> Row:
+    return {**row, "seed": whole_numbers(row["seed"], "a whole number as the seed", [1])[0]}
+
+
 def environment_task(
     source: str,
     make: Callable[[], Any],
@@ -36,12 +42,15 @@ def environment_task(
 
     `task_fields` are those of `Task`. By default, the rows are seeds for `reset`.
     """
+    if not callable(make) or not isinstance(max_turns, int) or max_turns < 1:
+        raise UserError("environment_task needs a class, not an instance, and max_turns above 0")
     defaults: dict[str, Any] = {
-        "fields": ("seed",),
-        "generate": lambda _: [{"seed": seed} for seed in range(SEEDS)],
-        "question": lambda row: json.dumps(row, sort_keys=True),
+        "question": partial(json.dumps, sort_keys=True),
         "max_new_tokens": 32,
     }
+    if "fields" not in task_fields:
+        seeds = [{"seed": seed} for seed in range(SEEDS)]
+        defaults |= {"fields": ("seed",), "parse": _parse_seed, "generate": lambda _: seeds}
     if vocabulary := task_fields.get("vocabulary"):
         task_fields["vocabulary"] = [*vocabulary, REFLECTION, "\nReflection:\n", action_menu([])]
     task = Task(

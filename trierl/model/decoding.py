@@ -21,8 +21,10 @@ class Draws:
         uniforms: np.ndarray | None,
         top_k: int = 0,
         choices: Indices | None = None,
+        one_line: bool = False,
     ) -> None:
         self.policy = policy
+        self.stop_ids = np.array(policy.stop_ids + (policy.line_end_ids if one_line else []))
         self.max_new_tokens = shape[1]
         self.uniforms = uniforms  # [samples, max_new_tokens] in [0, 1); None is greedy
         self.tokens = np.zeros(shape, dtype=np.int64)
@@ -66,7 +68,7 @@ class Draws:
         self.position += 1
         self.lengths[self.running] = self.position
         has_room = self.position < self.max_new_tokens
-        self.running = self.running[~np.isin(tokens, self.policy.stop_ids) & has_room]
+        self.running = self.running[~np.isin(tokens, self.stop_ids) & has_room]
         return tokens
 
 

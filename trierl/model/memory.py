@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from trierl.core.trie import Indices, Tokens, Trie, build_trie
 from trierl.model.attention import KVCache, Layout, run_nodes
 
-BLOCK_NODES = 32  # about one episode's new tokens, as a block sees all its episodes' histories
+MIN_BLOCK_NODES = 32
 
 
 class Memory:
@@ -37,17 +37,19 @@ class Memory:
         new = np.flatnonzero(slots < 0)
         slots[new] = self.cache.length + np.arange(len(new))
         self.cache.reserve(len(new) + room)
-        layout = _layout(trie, new, slots, self.cache, model.device)
+        # About one episode's new tokens, as each block copies the histories of its episodes.
+        size = max(MIN_BLOCK_NODES, len(new) // len(prompts))
+        layout = _layout(trie, new, size, slots, self.cache, model.device)
         self._slots = {prompt: slots[path] for prompt, path in zip(prompts, paths, strict=True)}
         hidden = run_nodes(model, trie.tokens[new], trie.positions[new], layout)
         return hidden, [self._slots[prompt] for prompt in prompts]
 
 
 def _layout(
-    trie: Trie, new: Indices, slots: Indices, cache: KVCache, device: torch.device
+    trie: Trie, new: Indices, size: int, slots: Indices, cache: KVCache, device: torch.device
 ) -> Layout:
     """Blocks of new nodes, whose keys are the cache slots of all their ancestors."""
-    places = np.arange(-(-len(new) // BLOCK_NODES) * BLOCK_NODES).reshape(-1, BLOCK_NODES)
+    places = np.arange(-(-len(new) // size) * size).reshape(-1, size)
     places = places.clip(max=len(new) - 1)  # spare places repeat the last node, and are dropped
     queries, nodes = new[places], np.arange(len(trie))
     seen = [

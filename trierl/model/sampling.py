@@ -57,6 +57,8 @@ def _cut_into_waves(
 def _fits(memory: Memory, policy: Policy, prompts: list[Tokens], max_new_tokens: int) -> bool:
     """If not, the turn is run from its beginning, in waves."""
     fits = len(_cut_into_waves(policy, prompts, max_new_tokens, BUDGETS_REMEMBERED)) == 1
+    copied = len(prompts) * (max(map(len, prompts)) + max_new_tokens)
+    fits &= copied <= PATH_COPIES * BUDGETS_PER_WAVE * policy.token_budget
     if not fits or memory.cache.length > BUDGETS_REMEMBERED * policy.token_budget:
         memory.forget()
     return fits
@@ -117,6 +119,7 @@ def complete(
     *,
     choices: Indices | None = None,
     memory: Memory | None = None,
+    one_line: bool = False,
 ) -> list[Sample]:
     """A sample for each prompt, on this rank alone. With no `uniforms_of` a prompt, it is greedy.
 
@@ -131,7 +134,7 @@ def complete(
     for wave in tqdm(waves, desc=progress, leave=False, disable=None) if progress else waves:
         uniforms = np.stack([uniforms_of(index) for index in wave]) if uniforms_of else None
         own_choices = None if choices is None else choices[wave]
-        draws = Draws(policy, (len(wave), max_new_tokens), uniforms, top_k, own_choices)
+        draws = Draws(policy, (len(wave), max_new_tokens), uniforms, top_k, own_choices, one_line)
         with policy.computing():
             decode(policy, [prompt_ids[index] for index in wave], draws)
         if not np.isfinite(draws.logprobs).all():
@@ -156,7 +159,7 @@ def _finish(policy: Policy, prompt_ids: Tokens, draws: Draws, row: int) -> Sampl
         str(text),
         logprobs=tuple(draws.logprobs[row, :length].tolist()),
         entropy=float(draws.entropy[row]),
-        stop_reason="stop" if stopped or draws.choices is not None else "length",
+        stop_reason="stop" if ids[-1] in draws.stop_ids or draws.choices is not None else "length",
         policy_version=policy.version,
         candidates=None if draws.candidates is None else draws.candidates[row, :length],
     )

@@ -183,7 +183,8 @@ def add_critic(parser: Parser, *, value_coef: float, value_head_lr_scale: float 
     parser.fixed.append("value_head")
 
 
-def add_environment(parser: ArgumentParser, *, curriculum: str = "off") -> None:
+def add_environment(parser: Parser, *, curriculum: str = "off") -> None:
+    parser.fixed.append("curriculum")
     add = parser.add_argument_group("environment").add_argument
     add("--env", "--task", dest="task",
         help="a bundled environment or FILE.py (default: this script's own)")

@@ -13,6 +13,7 @@ from torch import Tensor
 from trierl.core import ranks
 from trierl.core.algorithms import has_signal
 from trierl.core.batch import Sample
+from trierl.core.episode import Episode, samples_of
 from trierl.core.errors import warn
 
 
@@ -123,6 +124,26 @@ class StallWatch:
         if len(self._recent) == self._recent.maxlen:
             mean = {name: fmean(r[name] for r in self._recent) for name in self._recent[-1]}
             for reason in stall_reasons(mean, self._open_ended):
-                if reason not in self._said:
-                    self._said.add(reason)
-                    warn(reason)
+                self._say_once(reason)
+
+    def observe_episodes(self, episodes: Sequence[Episode]) -> None:
+        cut_off = fmean(turn.stop_reason == "length" for turn in samples_of(episodes))
+        has_success = any(episode.success for episode in episodes)
+        are_equal = len({episode.total_reward for episode in episodes}) == 1
+        signs = {
+            "no episode succeeds: do more SFT or use a --curriculum, or if the environment does "
+            "not report success, give info['is_success'] or lower correct_reward": not has_success,
+            "every episode has the same return, and nothing is learned: raise --temperature, or "
+            "reward progress": are_equal and not has_success and len(episodes) > 1,
+            "most actions hit the length limit: raise --max_new_tokens, or do more SFT": cut_off
+            > 0.5,
+        }
+        self._recent.append({reason: float(holds) for reason, holds in signs.items()})
+        for reason in signs if len(self._recent) == self._recent.maxlen else ():
+            if all(step[reason] for step in self._recent):
+                self._say_once(reason)
+
+    def _say_once(self, reason: str) -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            warn(reason)

@@ -105,6 +105,7 @@ class StepLog:
             turns=len(turns) / len(episodes),
             entropy=sum(x.entropy for x in turns) / sum(len(x.completion_ids) for x in turns),
         )
+        self._stalls.observe_episodes(episodes)
         first = episodes[0]
         self._examples.append(
             {

@@ -22,7 +22,9 @@ from torch import Tensor
 import trierl
 from trierl import Row, algorithms, arithmetic, flags, ppo
 
-HAND_SIZES, LARGEST_NUMBER, LARGEST_TARGET, DRAWS = (3,), 20, 99, 100_000  # of generated puzzles
+PUZZLE_SIZES = (3,)  # how many numbers a generated puzzle may have
+LARGEST_NUMBER, LARGEST_TARGET = 20, 99
+DRAWS = 100_000  # of random puzzles, of which the distinct ones are kept
 INSTRUCTION = (
     "Combine the numbers with +, -, * and / to reach the target, using each number exactly once. "
     "Think inside <think> </think> tags. Then give the expression alone inside <answer> </answer> "
@@ -38,7 +40,7 @@ def puzzle(row: Row) -> tuple[list[int], int]:
 def generate(split_seed: int) -> list[Row]:
     rng, found = Random(split_seed), {}
     for _ in range(DRAWS):
-        numbers = [rng.randint(1, LARGEST_NUMBER) for _ in range(rng.choice(HAND_SIZES))]
+        numbers = [rng.randint(1, LARGEST_NUMBER) for _ in range(rng.choice(PUZZLE_SIZES))]
         row: Row = {"numbers": numbers, "target": arithmetic.random_target(numbers, rng)}
         if 1 <= row["target"] <= LARGEST_TARGET:
             found[str(puzzle(row))] = row
@@ -46,8 +48,10 @@ def generate(split_seed: int) -> list[Row]:
 
 
 def parse(row: Row) -> Row:
-    numbers = arithmetic.whole_numbers(row["numbers"], "two or more whole numbers", range(2, 100))
-    (target,) = arithmetic.whole_numbers(row["target"], "a whole number as the target", [1])
+    numbers = arithmetic.whole_numbers(
+        row["numbers"], "two or more whole numbers", counts=range(2, 100)
+    )
+    (target,) = arithmetic.whole_numbers(row["target"], "a whole number as the target", counts=[1])
     if not isinstance(row.get("query") or "", str):
         raise ValueError(f"expected text as the query, found {row['query']!r:.60}")
     return {**row, "numbers": numbers, "target": target}
@@ -84,7 +88,7 @@ TASK = trierl.Task(
     question=puzzle,
     prompt=prompt,
     solution=solution,
-    slow_solution=True,
+    slow_solution=True,  # so a large file is not solved just to fit --max_new_tokens
     reward=reward,
     max_new_tokens=256,
     vocabulary=[  # a preset reads each of these as one token, the whole instruction too
@@ -153,8 +157,8 @@ def main() -> None:
 
     with rollouts, trierl.Run(args, task, splits, optimizer, saved, full_batches=True) as run:
         for _, rows in run.steps():
-            # A frozen copy of the policy sampled these --max_staleness steps ago. It now gets
-            # the newest weights, for the step that is as far ahead.
+            # The worker's frozen copy sampled and scored `rows` --max_staleness steps ago. `take`
+            # also sends it the newest weights, and the rows of the step that is as far ahead.
             samples, scores = rollouts.take(run)
             run.log_rollouts(rows, samples, scores)
 

@@ -42,7 +42,10 @@ def generate(split_seed: int) -> dict[str, list[Row]]:
 
 def parse(row: Row) -> Row:
     """A hand is a list, or text such as "4 8 9 3" or "[4, 8, 9, 3]"."""
-    return {**row, "numbers": arithmetic.whole_numbers(row["numbers"], "four whole numbers", [4])}
+    return {
+        **row,
+        "numbers": arithmetic.whole_numbers(row["numbers"], "four whole numbers", counts=[4]),
+    }
 
 
 def plain_reward(row: Row, completion: str) -> float:

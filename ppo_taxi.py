@@ -52,7 +52,8 @@ def move(state: State, action: str) -> State | None:
     if action == "dropoff":
         return state._replace(passenger=here) if here and state.passenger == "aboard" else None
     down, right = MOVES[action]
-    if not 0 <= state.row + down < 5 or MAP[state.row][2 * state.column + 1 + right] == "|":
+    beside = MAP[state.row][2 * state.column + 1 + right]  # cells alternate with "|" or ":"
+    if beside == "|" or not 0 <= state.row + down < 5:
         return None
     return state._replace(row=state.row + down, column=state.column + right)
 
@@ -156,7 +157,7 @@ def parse_flags() -> Namespace:
     add("--ppo_epochs", type=flags.at_least(1), default=3, help="updates per batch of episodes")
     add("--clip_low", type=flags.fraction, default=0.1, help="the ratio is clipped at 1 - this")
     add("--clip_high", type=flags.non_negative, default=0.1, help="and at 1 + this")
-    # Above 0.9, wandering for ever at -1 a turn is worse than a crash, and a lost taxi seeks one.
+    # Wandering for ever costs 1 / (1 - gamma). Above a crash's 10, a lost taxi seeks a wall.
     add("--gamma", type=flags.fraction, default=0.9, help="discount per turn")
     add("--entropy_coef", type=flags.non_negative, default=0.01, help="weight of the bonus")
     add("--replay_size", type=flags.at_least(0), default=50, help="successes to replay; 0 is none")
@@ -173,7 +174,7 @@ def parse_flags() -> Namespace:
     return flags.parse_training(parser)
 
 
-def judge(
+def returns_and_advantages(
     args: Namespace, run: Run, critic: Critic, episodes: list[Episode]
 ) -> tuple[Tensor, Tensor]:
     """Each turn's discounted return, and how far that is above the critic's value. Both [turns]."""
@@ -183,6 +184,7 @@ def judge(
     cut_off = {i: episode.next_turn for i, episode in enumerate(episodes) if episode.next_turn}
     for i, value in zip(cut_off, critic.first_values([*cut_off.values()]), strict=True):
         rewards[i, len(episodes[i].turns) - 1] += args.gamma * value
+    # With no values and a lambda of 1, GAE is the discounted sum.
     _, returns = ppo.gae(rewards, torch.zeros_like(rewards), mask, args.gamma, lam=1.0)
     return returns[mask], returns[mask] - critic.first_values(trierl.samples_of(episodes))
 
@@ -215,7 +217,8 @@ def update(
         if is_replay:
             run.log(replay_ratio=(logprob - old).exp()[is_first])
         else:
-            loss = loss - args.entropy_coef * batch.sample_sum(output.entropy)
+            # A mean over the action's tokens, as a sum would pay for long gibberish.
+            loss = loss - args.entropy_coef * batch.sample_sum(output.entropy) / batch.sample_length
             run.log(loss=loss[is_first], clip_fraction=is_clipped[is_first])
             run.log(kl=ppo.kl_estimate(logprob - old)[is_first])
         (loss[is_first].sum() / len(turns)).backward()
@@ -249,19 +252,19 @@ def main() -> None:
                 run.log(stage=curriculum.stage)
 
             with run.timer("update"):
-                returns, surprise = judge(args, run, critic, episodes)
-                spread, mean = torch.std_mean(surprise, correction=0)
-                advantages = (surprise - mean) / (spread + 1e-4)
+                returns, raw = returns_and_advantages(args, run, critic, episodes)
+                spread, mean = torch.std_mean(raw, correction=0)
+                advantages = (raw - mean) / (spread + 1e-4)
                 for _ in range(args.ppo_epochs if args.trainer == "ppo" else 1):
                     update(args, run, critic, trierl.samples_of(episodes), advantages, returns)
 
             with run.timer("replay"):
                 replay.extend(episode for episode in episodes if episode.success)
                 if replay:
-                    # Self-imitation: only turns that beat this step's average count. Their ratio
-                    # is to the policy that played them, and is clipped under either trainer.
-                    _, surprise = judge(args, run, critic, list(replay))
-                    advantages = ((surprise - mean) / (spread + 1e-4)).clamp(0, 5)
+                    # Self-imitation: a turn is trained if it beats this step's mean. Its ratio
+                    # is to the policy that played it, and is clipped under either trainer.
+                    _, raw = returns_and_advantages(args, run, critic, list(replay))
+                    advantages = ((raw - mean) / (spread + 1e-4)).clamp(0, 5)
                     update(args, run, critic, trierl.samples_of(replay), advantages)
 
             if curriculum.advance(step, episodes):

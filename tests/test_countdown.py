@@ -221,5 +221,7 @@ def test_sft_then_grpo_then_eval(capsys):
     before, after = eval_json(
         capsys, "sft rl/final --split train --num_samples 32 --max_new_tokens 20"
     )
+    run_script("eval.py", "sft --split train --max_new_tokens 2 --num_samples 0 --device cpu")
+    assert "\\nTarget: " in capsys.readouterr().out  # a wrong answer is shown with its puzzle
     assert after["task"] == "countdown"
     assert after["sampled_accuracy"] > before["sampled_accuracy"] + 0.05

@@ -137,6 +137,7 @@ def test_two_ranks_make_the_update_of_one_in_every_script(fsdp, capsys):
     stderr = run_on_two_ranks(commands)
 
     assert stderr.count("finished sft_2") == 1
+    assert "Warning" not in stderr
     assert ("sharded over 2 ranks" if fsdp else "on each of 2 ranks") in stderr
     for name in cases:
         assert "exit" not in Path(f"{name}.out0").read_text()

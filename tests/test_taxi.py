@@ -148,7 +148,7 @@ def textbook_run(steps, trainer, has_critic):
             logits, chosen = logits[:, valid], [valid.index(chosen[0])]
         drawn = torch.distributions.Categorical(logits=logits)
         value = (output.hidden_states[-1][0, first] @ head[0] + head[1]) * has_critic
-        return drawn.log_prob(torch.tensor(chosen)).sum(), drawn.entropy().sum(), value
+        return drawn.log_prob(torch.tensor(chosen)).sum(), drawn.entropy().mean(), value
 
     @torch.no_grad()
     def judge(episodes):
@@ -262,7 +262,7 @@ def test_sft_a_reflection_model_rl_and_eval_on_the_taxi(capsys):
     assert eval_json(capsys, "mirror --num_samples 0")[0]["n"] > 0
     run_script("eval.py", "rl --limit 2 --device cpu --report report.html")
     printed = capsys.readouterr().out
-    assert "rl: replay from {'row'" in printed and "   1 -> '" in printed
+    assert "rl: replay from {'row'" in printed and "  turn 1: '" in printed
     assert printed.count("Actions: 1 south") == 2 and "success [95%]" in printed
 
     assert "is a policy" in error_of(
@@ -282,6 +282,15 @@ def test_a_seed_that_is_typed_is_a_number_and_a_run_with_no_success_says_so(caps
     run_script(TAXI, TINY, "--max_steps 2 --output_dir run")
     assert "warning: no episode succeeds" in capsys.readouterr().err
     assert eval_json(capsys, "run --ask 3")[0]["prompt"].startswith("At 1")
+
+
+def test_a_run_that_failed_before_its_first_step_does_not_block_the_next(capsys):
+    Path("corridor.py").write_text(CORRIDOR.replace("len(action) % 2", "1 / 0"))
+    with pytest.raises(SystemExit, match=r"ZeroDivisionError.*corridor.py, line 12"):
+        run_script(TAXI, TINY, "--max_steps 1 --output_dir run")
+    Path("corridor.py").write_text(CORRIDOR)
+    run_script(TAXI, TINY, "--max_steps 1 --output_dir run")
+    assert "already holds a run" in error_of(capsys, TAXI, TINY, "--output_dir run")
 
 
 def write_starts():

@@ -3,6 +3,7 @@
 import inspect
 import math
 import numbers
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -104,7 +105,11 @@ class Game:
         try:
             yield
         except Exception as error:
-            problem = error if isinstance(error, UserError) else f"raised {summarize(error)}"
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = (
+                "" if frame.filename == __file__ else f" ({frame.filename}, line {frame.lineno})"
+            )
+            problem = error if isinstance(error, UserError) else f"raised {summarize(error)}{place}"
             so_far = f", after the actions {self.taken!r:.1000}" if self.taken else ""
             raise UserError(
                 f"in the episode from {self.row!r:.200}{so_far}, the environment's "

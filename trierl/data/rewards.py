@@ -16,7 +16,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from transformers import TrainerState
 
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, summarize
@@ -51,6 +50,8 @@ class RewardSet:
         if weights and len(weights) != len(specs):
             raise UserError(f"--reward_weights has {len(weights)} numbers for {len(specs)} rewards")
         self.specs, self.shape, self._as_chat = list(specs), shape, as_chat
+        from transformers import TrainerState  # here, as it imports peft, which takes a while
+
         self.state = TrainerState()  # a run keeps its step here, for functions that follow it
         self._weights = torch.tensor(list(weights) or [1.0] * len(specs), dtype=torch.float64)
         self._loop_lock = threading.Lock()

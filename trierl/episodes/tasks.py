@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from trierl.core.arithmetic import whole_numbers
 from trierl.core.episode import Curriculum
-from trierl.core.errors import UserError
+from trierl.core.errors import UserError, warn
 from trierl.data.environments import Environment, action_menu
 from trierl.data.files import Row
 from trierl.data.tasks import Task
@@ -25,7 +25,7 @@ def _no_single_turn(row: Row, completion: str = "") -> NoReturn:
 
 
 def _parse_seed(row: Row) -> Row:
-    return {**row, "seed": whole_numbers(row["seed"], "a whole number as the seed", [1])[0]}
+    return {**row, "seed": whole_numbers(row["seed"], "a whole number as the seed", counts=[1])[0]}
 
 
 def environment_task(
@@ -98,4 +98,6 @@ def curriculum_from_flags(args: Namespace, task: Task) -> Curriculum:
         raise UserError(
             f"--{flag} needs {changes} numbers{order}, for the stages {', '.join(stages)}"
         )
+    if by_step and args.max_steps and values[-1] > args.max_steps:
+        warn(f"the run ends at step {args.max_steps}, before the stage {stages[-1]} begins")
     return Curriculum(len(stages), *((values, ()) if by_step else ((), values)))

@@ -20,7 +20,9 @@ def table_cells(summary: dict[str, Any]) -> dict[str, str]:
     if "variant_accuracy" in summary:
         cells["all variants"] = f"{summary['variant_accuracy']:.1%}"
     if "sampled_accuracy" in summary:
-        cells["sampled acc."] = f"{summary['sampled_accuracy']:.1%}"
+        cells["sampled" if "return" in summary else "sampled acc."] = (
+            f"{summary['sampled_accuracy']:.1%}"
+        )
         if (k := max(summary["pass_at_k"])) > 1:
             cells[f"pass@{k}"] = f"{summary['pass_at_k'][k]:.1%}"
     if "kl" in summary:
@@ -40,6 +42,12 @@ def format_table(summaries: Sequence[dict[str, Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
+def _start_of(item: Item) -> str:
+    """A long prompt loses its middle, as its question may follow a long instruction."""
+    text = repr(item.row if isinstance(item, EpisodeItem) else item.prompt)
+    return text if len(text) <= 200 else f"{text[:80]} ... {text[-115:]}"
+
+
 def format_failures(name: str, items: Sequence[Item], limit: int) -> str:
     """repr() keeps line breaks and terminal escapes in model output visible and inert."""
     failures = [item for item in items if not item.correct]
@@ -47,8 +55,7 @@ def format_failures(name: str, items: Sequence[Item], limit: int) -> str:
     for item in failures[:limit]:
         expected = "" if item.solution is None else f", not {item.solution!r:.200}"
         ending = " (cut off)" if item.truncated else ""
-        start = item.row if isinstance(item, EpisodeItem) else item.prompt
-        lines.append(f"  {start!r:.200} -> {item.completion!r:.200}{ending}{expected}")
+        lines.append(f"  {_start_of(item)} -> {item.completion!r:.200}{ending}{expected}")
     return "\n".join(lines)
 
 
@@ -58,7 +65,7 @@ def format_examples(name: str, items: Sequence[Item], limit: int) -> str:
         return "\n\n".join(format_answer(name, item) for item in items[:limit])
     lines = [f"{name}: samples"]
     for item in items[:limit]:
-        lines.append(f"  {item.prompt!r:.200} -> {(item.sampled or [item.completion])[0]!r:.400}")
+        lines.append(f"  {_start_of(item)} -> {(item.sampled or [item.completion])[0]!r:.400}")
     return "\n".join(lines)
 
 
@@ -70,7 +77,7 @@ def format_replay(name: str, item: EpisodeItem) -> str:
     for number, (turn, prompt) in enumerate(zip(item.turns, prompts, strict=True), 1):
         lines += [f"      {repr(x)[1:-1]}" for x in prompt if number == 1 or x not in constant]
         outcome = f"probability {turn['probability']:.2f}, reward {turn['reward']:g}"
-        lines.append(f"  {number:2} -> {turn['action']!r:.200} ({outcome})")
+        lines.append(f"  turn {number}: {turn['action']!r:.200} ({outcome})")
     lines += [
         f"      {repr(x)[1:-1]}" for x in item.last_observation.splitlines() if x not in constant
     ]

@@ -25,8 +25,8 @@ from trierl.data.tasks import Task, bundled_tasks, load_task
 def _recorded(origins: Mapping[str, Origin], flag: str) -> Any:
     values = {getattr(origin, flag) for origin in origins.values()} - {None}
     if len(values) > 1:
-        listed = " and ".join(sorted(map(str, values)))
-        raise UserError(f"the checkpoints were trained with {listed}: choose one with --{flag}")
+        listed = " and ".join(sorted(f"--{flag} {value}" for value in values))
+        raise UserError(f"the checkpoints were trained with {listed}; choose one with --{flag}")
     return next(iter(values), None)
 
 

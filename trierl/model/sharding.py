@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from trierl.core import ranks
@@ -69,7 +70,8 @@ class Shards:
             # A script's loss already has global denominators, so gradients add up.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        vars(model)["run_as_forward"] = lambda work: work()
+        # Copies, as FSDP hooks its backward pass onto the outputs, and warns of views.
+        vars(model)["run_as_forward"] = lambda work: tree_map_only(Tensor, torch.clone, work())
         register_fsdp_forward_method(model, "run_as_forward")
 
     def run(self, work: Callable[[], T]) -> T:

@@ -136,7 +136,7 @@ class Rollouts:
                 "correct_reward": task.correct_reward,
             }
         )
-        note(f"rollout worker: on {device}, {args.max_staleness} steps behind")
+        note(f"rollout worker: on {device}, {args.max_staleness} steps behind (loads in step 1)")
 
     def _send_jobs(self, run: Run) -> None:
         last = min(run.step + 1 + self._args.max_staleness, run.total_steps)

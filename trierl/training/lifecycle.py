@@ -29,6 +29,12 @@ def _run_contents(run_dir: Path) -> list[Path]:
     return list_checkpoints(run_dir) + [path for path in named if path.exists()]
 
 
+def _holds_work(run_dir: Path) -> bool:
+    """A run that failed before its first step has left nothing to lose."""
+    contents = [path for path in _run_contents(run_dir) if path.name != RUN_FILE]
+    return any(path.name not in LOG_FILES or path.stat().st_size for path in contents)
+
+
 def check_destination(args: Namespace, start: str) -> None:
     """Refuse to write over earlier work unasked, or over the model that the run starts from."""
     run_dir, start_path = Path(args.output_dir), Path(start).expanduser().resolve()
@@ -37,7 +43,7 @@ def check_destination(args: Namespace, start: str) -> None:
         raise UserError(f"--output_dir {run_dir} is a file, not a folder")
     if start_path in [path.resolve() for path in (run_dir, *contents) if path.exists()]:
         raise UserError(f"--output_dir {run_dir} holds the starting model; choose another")
-    if contents and not (args.resume or args.overwrite):
+    if _holds_work(run_dir) and not (args.resume or args.overwrite):
         raise UserError(
             f"--output_dir {run_dir} already holds a run: pass --resume to continue it, "
             "--overwrite to replace it, or choose another folder"
@@ -82,9 +88,9 @@ def open_run(args: Namespace, task: str, data_hash: str, log_sizes: dict[str, in
                 warn(f"--{flag} was {old}, and from here on is {new}")
     else:
         run_id = uuid.uuid4().hex[:12]
+        if _holds_work(run_dir) and not args.overwrite:
+            raise UserError(f"--output_dir {run_dir} was just taken by another run")
         for path in _run_contents(run_dir):
-            if not args.overwrite:
-                raise UserError(f"--output_dir {run_dir} was just taken by another run")
             remove(path)
     versions = {
         "trierl": __version__,

@@ -16,6 +16,19 @@ from trierl.core.batch import Sample
 from trierl.core.episode import Episode, samples_of
 from trierl.core.errors import warn
 
+NO_SUCCESS = (
+    "no episode succeeds: start from more SFT. In your own environment, also check that it gives "
+    "info['is_success'], or that a return can reach the correct_reward of environment_task"
+)
+EQUAL_RETURNS = (
+    "every episode has the same return, and nothing is learned: raise --temperature, or reward "
+    "progress"
+)
+LONG_ACTIONS = (
+    "most actions are free text that hits the length limit: for a menu, give info['actions']; "
+    "else raise --max_new_tokens, or do more SFT"
+)
+
 
 class StepMetrics:
     """Means of everything added during a step. Tensors stay on their device until it ends."""
@@ -131,12 +144,9 @@ class StallWatch:
         has_success = any(episode.success for episode in episodes)
         are_equal = len({episode.total_reward for episode in episodes}) == 1
         signs = {
-            "no episode succeeds: do more SFT or use a --curriculum, or if the environment does "
-            "not report success, give info['is_success'] or lower correct_reward": not has_success,
-            "every episode has the same return, and nothing is learned: raise --temperature, or "
-            "reward progress": are_equal and not has_success and len(episodes) > 1,
-            "most actions hit the length limit: raise --max_new_tokens, or do more SFT": cut_off
-            > 0.5,
+            NO_SUCCESS: not has_success,
+            EQUAL_RETURNS: are_equal and not has_success and len(episodes) > 1,
+            LONG_ACTIONS: cut_off > 0.5,
         }
         self._recent.append({reason: float(holds) for reason, holds in signs.items()})
         for reason in signs if len(self._recent) == self._recent.maxlen else ():

@@ -14,6 +14,7 @@ import sys
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
+from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
 
@@ -37,7 +38,9 @@ def run(script: str, *words: str) -> str:
 def train_and_score(settings: dict[str, object]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"eval_interval": 0, "save_interval": 0, "report_to": "none", "output_dir": folder}
-        run("ppo_taxi.py", *(f"--{flag}={x}" for flag, x in {**settings, **quiet}.items()))
+        config = Path(folder) / "config.yaml"
+        config.write_text(json.dumps({**settings, **quiet}))  # JSON is YAML
+        run("ppo_taxi.py", "--config", str(config))
         return json.loads(run("eval.py", folder, "--json"))
 
 
@@ -47,7 +50,7 @@ def main() -> None:
     add("sft_model_path")
     add("reflect_model_path")
     add("--seeds", nargs="+", type=flags.at_least(0), default=[0, 1, 2], help="of the RL runs")
-    add("--max_steps", type=flags.at_least(1), default=40, help="of each run")
+    add("--max_steps", type=flags.at_least(8), default=40, help="of each run")
     add("--batch_size", type=flags.at_least(1), default=32, help="episodes per step")
     add("--only", nargs="+", help="names of the rows to run (default: all)")
     args = parser.parse_args()
@@ -59,7 +62,8 @@ def main() -> None:
     }
     everything = {flag: x for part in parts.values() for flag, x in part.items()}
     common = {name: getattr(args, name) for name in ("sft_model_path", "max_steps", "batch_size")}
-    for name, added in {"none": {}, **parts, "all": everything}.items():
+    by_step = {"curriculum": "steps", "stage_steps": [args.max_steps // n + 1 for n in (8, 4)]}
+    for name, added in {"none": {}, "by_step": by_step, **parts, "all": everything}.items():
         if name in (args.only or [name]):
             results = [train_and_score({**common, **BARE, **added, "seed": x}) for x in args.seeds]
             cells = []

@@ -130,7 +130,7 @@ def test_two_ranks_make_the_update_of_one_in_every_script(fsdp, capsys):
 
     commands["flags_differ"] = words_for(("sft_train.py", f"{NANO} --seed $RANK"), "none")
     for rank in (0, 1):
-        tiny_model("llama", initializer_range=0.1 + rank).save_pretrained(f"model{rank}")
+        tiny_model("llama", initializer_range=0.1 + rank / 10).save_pretrained(f"model{rank}")
         character_tokenizer().save_pretrained(f"model{rank}")
     commands["models_differ"] = words_for(("sft_train.py", "--model_name model$RANK"), "none")
 
@@ -169,13 +169,15 @@ def test_two_ranks_make_the_update_of_one_in_every_script(fsdp, capsys):
 
 
 def test_killing_one_rank_ends_the_job_and_it_resumes_exactly():
-    prepare_folder()
-    case = (GRPO, f"{NANO} --batch_size 2 --ppo_epochs 1 --max_steps 30 --save_interval 4 --fsdp")
+    after_step_3 = "Path('run/metrics.jsonl').read_text().count('\\n') == 3"
+    write_noisy_task(f"while not Path('killed').exists() and {after_step_3}: time.sleep(0.01)")
+    case = (GRPO, f"{NANO} --batch_size 2 --ppo_epochs 1 --max_steps 6 --save_interval 2 --fsdp")
     script, words = words_for(case, "run")
     with subprocess.Popen([*TORCHRUN, *command(script, words)], stderr=subprocess.PIPE) as job:
-        wait_for_steps(job, 6)
+        wait_for_steps(job, 3)
         workers = psutil.Process(job.pid).children()
         os.kill(workers[-1].pid, signal.SIGKILL)
+        Path("killed").touch()
         stderr = job.communicate(timeout=120)[1].decode()
     assert job.returncode != 0
     assert "error: another rank has stopped" in stderr  # by itself, not at torchrun's deadline

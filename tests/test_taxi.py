@@ -298,17 +298,15 @@ def write_starts():
     return Path("starts.csv")
 
 
-def test_the_file_tree_expert_always_succeeds_and_reads_its_history():
+def test_the_file_tree_expert_succeeds_after_a_bad_command_and_a_detour():
     task = trierl.load_task(str(ROOT / "examples/file_tree.py"))
-    lengths = set()
     for seed in range(200):
         game = Game(task.env, {"seed": seed}, -1, 0)
         assert game.step("cd /") == -0.05
+        game.step(game.info["detours"][0])
         while not game.is_over:
-            game.step(game.info["expert"][seed % len(game.info["expert"])])
-        assert game.info["is_success"]
-        lengths.add(len(game.taken) - 1)
-    assert lengths == {3, 5}  # it does not know which shelf to try first
+            game.step(game.info["expert"])
+        assert game.info["is_success"] and len(game.taken) == 6
 
 
 def test_rl_learns_an_environment_from_a_file(capsys):

@@ -5,8 +5,8 @@
         --batch_size 32 --max_steps 300 --output_dir checkpoints/files
     python eval.py checkpoints/files_sft checkpoints/files
 
-The tree is a dict in memory, and no command reaches a shell. The question, such as "Which file tells
-about last year's owl?", comes once, so the model has to use the episode's history.
+The tree is a dict in memory, and no command reaches a shell. The question, such as "Which file
+tells about last year's owl?", comes once, so the model has to use the episode's history.
 """
 
 from random import Random

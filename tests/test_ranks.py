@@ -40,7 +40,8 @@ from trierl.model.loading import choose_device
 from trierl.model.presets import character_tokenizer
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2"]
-COMMON = f"{QUIET} --max_steps 2 --learning_rate 1e-4 --eval_limit 3 --max_new_tokens 6"
+EVALUATION = "--eval_limit 2 --eval_interval 1"
+COMMON = f"{QUIET} --max_steps 2 --learning_rate 1e-4 --max_new_tokens 6 {EVALUATION}"
 # A small budget gives the ranks different numbers of micro-batches.
 LLAMA, NANO = "--model_name llama --token_budget 40", "--model_name gpt-nano"
 CASES = {
@@ -57,7 +58,12 @@ CASES = {
         f"{LLAMA} --batch_size 1 --algorithm dapo --kl_coef 0.1 --gradient_checkpointing",
     ),
     "taxi_sft": ("sft_train.py", f"{NANO} --task taxi --batch_size 3"),
-    "taxi": (TAXI, f"{NANO} --env taxi --batch_size 9 --value_head mlp --token_budget 20"),
+    # A new model's returns are nearly equal at the default gamma, and whitening scales up rounding.
+    "taxi": (
+        TAXI,
+        f"{NANO} --env taxi --batch_size 9 --ppo_epochs 1 --value_head mlp --token_budget 20 "
+        "--gamma 1 --value_head_lr_scale 1",
+    ),
     "countdown": (COUNTDOWN, f"{LLAMA} --batch_size 3 --max_staleness 0"),
 }
 ASYNC = (COUNTDOWN, f"{LLAMA} --batch_size 3 --max_staleness 1")

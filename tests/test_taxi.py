@@ -272,7 +272,7 @@ def test_sft_a_reflection_model_rl_and_eval_on_the_taxi(capsys):
 
 
 def test_an_expert_action_that_could_not_be_played_is_refused(capsys):
-    flags = "--max_new_tokens 2 --eval_interval 0 --task"
+    flags = "--max_new_tokens 2 --eval_limit 1 --task"
     message = error_of(capsys, "sft_train.py", QUIET, flags, ROOT / "examples/file_tree.py")
     assert "tokens with its ending: raise --max_new_tokens" in message
 

@@ -206,7 +206,8 @@ class Policy:
 
         def run() -> tuple[Tensor, Tensor | None]:
             if batch.trie is None:
-                output = self.model(**self._padded_inputs(batch), output_hidden_states=hidden)
+                forward = self.model.forward if self.shards else self.model  # FSDP's hooks run once
+                output = forward(**self._padded_inputs(batch), output_hidden_states=hidden)
                 states = output.hidden_states[-1].flatten(0, 1) if hidden else None
                 logits = output.logits.flatten(0, 1).index_select(0, batch.nodes)
                 rows = torch.arange(len(logits), device=self.device)
@@ -215,7 +216,7 @@ class Policy:
             return self._chunked_scores(states, batch, entropy), states
 
         with self.computing():
-            scores, states = run() if batch.trie is None else self._as_forward(run)
+            scores, states = self._as_forward(run)
         states = states.index_select(0, batch.nodes) if hidden and states is not None else None
         return Outputs(scores[0], scores[1], states)
 

@@ -54,7 +54,7 @@ class Parser(ArgumentParser):
         declared = self._option_string_actions
         self._reads_config = "--config" not in declared
         if self._reads_config:
-            about = "a YAML file of flags, as in `batch_size: 16`; the command line overrides it"
+            about = "a YAML file of flags, which the command line overrides (default: none)"
             self.add_argument("--config", action=_Unrecorded, default=argparse.SUPPRESS, help=about)
         if "--token_budget" in declared and "--fsdp" not in declared:
             about = "under torchrun, shard the weights and optimizer state over the ranks"

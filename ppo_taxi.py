@@ -40,7 +40,8 @@ class State(NamedTuple):
 
 
 STARTS = [
-    State(*place, *trip) for place in product(range(5), repeat=2) for trip in permutations(STOPS, 2)
+    State(row, column, *trip)
+    for row, column, trip in product(range(5), range(5), permutations(STOPS, 2))
 ]
 
 

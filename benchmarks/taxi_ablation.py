@@ -62,7 +62,10 @@ def main() -> None:
     }
     everything = {flag: x for part in parts.values() for flag, x in part.items()}
     common = {name: getattr(args, name) for name in ("sft_model_path", "max_steps", "batch_size")}
-    by_step = {"curriculum": "steps", "stage_steps": [args.max_steps // n + 1 for n in (8, 4)]}
+    by_step: dict[str, object] = {
+        "curriculum": "steps",
+        "stage_steps": [args.max_steps // n + 1 for n in (8, 4)],
+    }
     for name, added in {"none": {}, "by_step": by_step, **parts, "all": everything}.items():
         if name in (args.only or [name]):
             results = [train_and_score({**common, **BARE, **added, "seed": x}) for x in args.seeds]

@@ -13,7 +13,7 @@ from trierl.core import ranks
 NOTICE = b"\nsaving at the end of this step (Ctrl-C again quits without saving)\n"
 
 
-_replaced: dict[int, Any] = {}  # the handlers from before `deferred_stop`
+_replaced: dict[signal.Signals, Any] = {}  # the handlers from before `deferred_stop`
 
 
 def _restore_handlers() -> None:

@@ -35,6 +35,14 @@ def together(work: Callable[[], Any]) -> list[Any]:
     return [outcome["result"] for outcome in outcomes]
 
 
+def join_shares(work: Callable[[], list[Any]], kind: Any) -> list[Any]:
+    """Every rank's list, end to end. `kind` has `to_record` and `from_record`."""
+    if ranks.count() == 1:
+        return work()
+    parts = together(lambda: [item.to_record() for item in work()])
+    return [kind.from_record(record) for part in parts for record in part]
+
+
 def on_main(work: Callable[[], Any]) -> Any:
     """The main rank does the work, such as writing a file. The others wait for its outcome."""
     return together(work if ranks.is_main() else lambda: None)[0]

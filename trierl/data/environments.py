@@ -47,7 +47,7 @@ class Game:
         options = {name: value for name, value in row.items() if name != "seed"}
         if environment.stages:
             options["stage"] = environment.stages[stage]
-        with self.reporting("reset"):
+        with self.reporting():
             self.env = environment.make()
             given = {"options": options} if options else {}
             parameters = inspect.signature(self.env.reset).parameters.values()
@@ -62,7 +62,7 @@ class Game:
 
     def step(self, action: str) -> float:
         self.taken.append(action)
-        with self.reporting("step"):
+        with self.reporting():
             result = _unpack(
                 self.env.step(action), "observation, reward, terminated, truncated, info"
             )
@@ -101,7 +101,8 @@ class Game:
             raise UserError("offers no action: end the episode, or give None for free text")
 
     @contextmanager
-    def reporting(self, method: str) -> Iterator[None]:
+    def reporting(self, method: str | None = None) -> Iterator[None]:
+        method = method or ("step" if self.taken else "reset")
         try:
             yield
         except Exception as error:

@@ -27,7 +27,7 @@ def start_games(env: Environment, rows: Sequence[Row], rng: np.random.Generator)
 
 
 def expert_move(game: Game, rng: np.random.Generator) -> Move:
-    with game.reporting("step" if game.taken else "reset"):
+    with game.reporting():
         best, detours = game.names("expert"), game.names("detours")
         if not best:
             raise UserError("gave no info['expert'] for SFT to train on")

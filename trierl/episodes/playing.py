@@ -8,7 +8,7 @@ import numpy as np
 from trierl.core import ranks
 from trierl.core.batch import Sample
 from trierl.core.episode import Episode, Turn
-from trierl.core.errors import UserError, together
+from trierl.core.errors import UserError, join_shares
 from trierl.core.seeds import generator
 from trierl.core.trie import Tokens
 from trierl.data.environments import Game
@@ -39,10 +39,7 @@ def play(
     policy, own = policy.for_sampling(), ranks.share(len(rows))
     streams = [generator(seed, "episode", step, index) for index in range(len(rows))[own]]
     play_own = partial(_play, policy, task, rows[own], streams, max_new_tokens, stage, greedy)
-    if ranks.count() == 1:
-        return play_own()
-    parts = together(lambda: [episode.to_record() for episode in play_own()])
-    return [Episode.from_record(record) for part in parts for record in part]
+    return join_shares(play_own, Episode)
 
 
 def _play(

@@ -74,6 +74,6 @@ def read_turns(
     encoded = dict(zip(distinct, policy.encode(distinct), strict=True))
     contexts = []
     for game, transcript, text in zip(games, transcripts, texts, strict=True):
-        with game.reporting("step" if game.taken else "reset"):
+        with game.reporting():
             contexts.append(transcript.observe(encoded[text]))
     return contexts

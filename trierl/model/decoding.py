@@ -1,14 +1,22 @@
 """Token-by-token decoding of one wave of samples, on a growing trie or on padded rows."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 
 from trierl.core.trie import Indices, Tokens, build_trie
 from trierl.model.attention import KVCache, node_logits, path_layout, run_nodes, trie_layout
 from trierl.model.memory import Memory
 from trierl.model.policy import Policy
+
+
+@lru_cache(maxsize=1)  # by tokenizer, as under FSDP each step samples from a new policy
+def _line_ends(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    return [token for token, text in enumerate(texts) if "\n" in text]
 
 
 class Draws:
@@ -24,7 +32,8 @@ class Draws:
         one_line: bool = False,
     ) -> None:
         self.policy = policy
-        self.stop_ids = np.array(policy.stop_ids + (policy.line_end_ids if one_line else []))
+        line_ends = _line_ends(policy.tokenizer) if one_line else []
+        self.stop_ids = np.array(policy.stop_ids + line_ends)
         self.max_new_tokens = shape[1]
         self.uniforms = uniforms  # [samples, max_new_tokens] in [0, 1); None is greedy
         self.tokens = np.zeros(shape, dtype=np.int64)

@@ -103,11 +103,6 @@ class Policy:
     def _end_of_turn(self) -> int:
         return end_of_turn(self.tokenizer, self.stop_ids)
 
-    @cached_property
-    def line_end_ids(self) -> list[int]:
-        texts = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
-        return [token for token, text in enumerate(texts) if "\n" in text]
-
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 

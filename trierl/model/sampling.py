@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from trierl.core import ranks
 from trierl.core.batch import Sample
-from trierl.core.errors import UserError, together
+from trierl.core.errors import UserError, join_shares
 from trierl.core.seeds import generator
 from trierl.core.trie import Indices, Tokens, cut_by_budget
 from trierl.model.decoding import Draws, decode_on_trie, decode_padded
@@ -98,14 +98,9 @@ def sample(
         stream = generator(seed, "sample", step, first_index + own.start + index)
         return stream.random(max_new_tokens, "f4")
 
-    def complete_own() -> list[Sample]:
-        draw, label = None if greedy else uniforms_of, progress if ranks.is_main() else None
-        return complete(policy, prompt_ids[own], max_new_tokens, draw, top_k, label)
-
-    if ranks.count() == 1:
-        return complete_own()
-    parts = together(lambda: [sample.to_record() for sample in complete_own()])
-    return [Sample.from_record(record) for part in parts for record in part]
+    draw, label = None if greedy else uniforms_of, progress if ranks.is_main() else None
+    work = partial(complete, policy, prompt_ids[own], max_new_tokens, draw, top_k, label)
+    return join_shares(work, Sample)
 
 
 @torch.no_grad()

@@ -136,6 +136,24 @@ def packed_logprobs(policy, samples, per_token=None):
     return torch.cat([by_sample[index] for index in range(len(samples))])
 
 
+def values_and_gradient(policy, logprobs):
+    weights = torch.randn(len(logprobs), generator=torch.Generator().manual_seed(1))
+    gradients = torch.autograd.grad(
+        (logprobs * weights.to(logprobs.device)).mean(),
+        [weight for weight in policy.model.parameters() if weight.requires_grad],
+        materialize_grads=True,
+    )
+    return logprobs.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def assert_matches_stock(policy, samples):
+    stock = torch.cat([stock_logprobs(policy.model, s, policy.temperature) for s in samples])
+    expected = values_and_gradient(policy, stock)
+    actual = values_and_gradient(policy, packed_logprobs(policy, samples))
+    assert expected[1].abs().max() > 1e-3
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+
 def command(script, *words):
     """Strings are split on spaces, and paths are kept whole."""
     parts = [word.split() if isinstance(word, str) else [str(word)] for word in words]

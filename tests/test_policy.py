@@ -4,6 +4,7 @@ from helpers import (
     EXACT,
     INEXACT,
     LLAMA_SHAPE,
+    assert_matches_stock,
     packed_logprobs,
     random_samples,
     stock_logprobs,
@@ -12,27 +13,9 @@ from helpers import (
 )
 
 import trierl
-from trierl.model.attention import trie_layout
+from trierl.model.blocks import trie_layout
 from trierl.model.optimizer import cosine_schedule
 from trierl.model.presets import character_tokenizer
-
-
-def values_and_gradient(policy, logprobs):
-    weights = torch.randn(len(logprobs), generator=torch.Generator().manual_seed(1))
-    gradients = torch.autograd.grad(
-        (logprobs * weights.to(logprobs.device)).mean(),
-        [weight for weight in policy.model.parameters() if weight.requires_grad],
-        materialize_grads=True,
-    )
-    return logprobs.detach(), torch.cat([gradient.flatten() for gradient in gradients])
-
-
-def assert_matches_stock(policy, samples):
-    stock = torch.cat([stock_logprobs(policy.model, s, policy.temperature) for s in samples])
-    expected = values_and_gradient(policy, stock)
-    actual = values_and_gradient(policy, packed_logprobs(policy, samples))
-    assert expected[1].abs().max() > 1e-3
-    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -48,7 +31,7 @@ def test_both_paths_match_the_stock_model_in_values_and_gradients(kind, packing,
 def test_tries_of_several_attention_blocks(kind):
     policy, samples = tiny_policy(kind, token_budget=5000), random_samples(7, 16, longest=200)
     (batch,) = policy.pack(samples)
-    assert len(trie_layout(batch.trie, policy.device).visible) > 2
+    assert len(trie_layout(batch.trie, policy.device).queries) > 1
     assert_matches_stock(policy, samples)
 
 
@@ -158,15 +141,3 @@ def test_a_gradient_that_is_not_finite_is_never_applied():
 def test_cosine_schedule():
     assert [cosine_schedule(step, 3) for step in (1, 2, 3)] == pytest.approx([1, 0.75, 0.25])
     assert [cosine_schedule(step, 4, 2) for step in (1, 2, 3, 4)] == pytest.approx([0.5, 1, 1, 0.5])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3", "gemma2"])
-def test_on_a_gpu(kind):
-    policy = trierl.Policy(tiny_model(kind).cuda(), character_tokenizer())
-    assert policy.uses_trie
-    assert_matches_stock(policy, random_samples(7, 16, longest=200))
-    policy.bf16 = True
-    samples = trierl.sample(policy.frozen_copy(), ["ab"], max_new_tokens=9, samples_per_prompt=8)
-    (batch,) = policy.pack(samples)
-    assert (policy.logprobs(batch) - batch.old_logprobs).abs().mean() < 0.05

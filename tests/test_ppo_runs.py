@@ -228,12 +228,12 @@ def test_an_error_in_a_steps_first_update_leaves_the_kl_coefficient_as_it_was(ca
 
     def fails_the_second_time(optimizer, learning_rate):
         if optimizer.policy.version == 1:
-            raise torch.OutOfMemoryError
+            raise trierl.UserError("no update")
         return step(optimizer, learning_rate)
 
     with monkeypatch.context() as patch:
         patch.setattr(trierl.Optimizer, "step", fails_the_second_time)
-        assert "out of memory" in error_of(capsys, WORD, *flags, "--output_dir run")
+        assert "no update" in error_of(capsys, WORD, *flags, "--output_dir run")
     assert Path("run/checkpoint-1").is_dir()
     run_script(WORD, "--resume --output_dir run")
     run_script(WORD, *flags, "--output_dir straight")

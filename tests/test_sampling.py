@@ -98,15 +98,6 @@ def test_shared_prefixes_run_once_and_finished_samples_leave():
     assert sum(positions) == len(prefixes)
 
 
-def test_a_long_shared_prompt_does_not_escape_the_token_budget():
-    policy, widths = tiny_policy(token_budget=200), []
-    embedding = policy.model.get_input_embeddings()
-    embedding.register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].numel()))
-    samples = trierl.sample(policy, ["a" * 398], max_new_tokens=2, samples_per_prompt=100)
-    assert len(samples) == 100
-    assert widths.count(398) == 4  # 32 paths of 400 positions at a time
-
-
 @both_paths
 def test_settings_saved_with_a_checkpoint_are_ignored(packing):
     model = tiny_model("llama")

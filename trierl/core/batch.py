@@ -62,9 +62,15 @@ class Batch:
     candidates: Tensor | None = None  # [T, k] under top-k or a menu
     versions: Tensor = field(default_factory=lambda: torch.zeros(0))  # [T] the sampler's version
 
+    @property
+    def positions(self) -> int:
+        """What the model runs: nodes, or cells of the padded rows."""
+        longest = max(len(x.prompt_ids) + len(x.completion_ids) - 1 for x in self.samples)
+        return len(self.trie) if self.trie else len(self.samples) * longest
+
     def per_token(self, per_sample: Tensor) -> Tensor:
         """Spread one value per sample given to `Policy.pack` over this batch's tokens."""
-        return per_sample.flatten().float().to(self.targets.device)[self.sample_index]
+        return self._on_device(per_sample.flatten())[self.sample_index]
 
     def sample_sum(self, per_token: Tensor) -> Tensor:
         """[T] to [T]: for each token, the sum over its whole sample."""
@@ -75,7 +81,11 @@ class Batch:
     def select(self, table: Tensor) -> Tensor:
         """This batch's [T] entries of a [samples, tokens] table."""
         assert self.token_index is not None
-        return table.float().to(self.targets.device)[self.sample_index, self.token_index]
+        return self._on_device(table)[self.sample_index, self.token_index]
+
+    def _on_device(self, values: Tensor) -> Tensor:
+        """A copy to CUDA need not wait for the forward pass."""
+        return values.float().to(self.targets.device, non_blocking=self.targets.is_cuda)
 
 
 def build_batch(

@@ -1,5 +1,6 @@
 """How the user hears about a problem: one line on stderr, and no traceback."""
 
+import gc
 import io
 import sys
 import time
@@ -13,6 +14,7 @@ from tqdm import tqdm
 from trierl.core import ranks
 
 _is_silenced = False
+restart_flags: list[str] = []  # what a script that is started again adds to its command line
 
 
 class UserError(Exception):
@@ -21,6 +23,16 @@ class UserError(Exception):
 
 class SharedError(UserError):
     """Every rank raises it at the same point, so they can still save a checkpoint together."""
+
+
+class Restart(Exception):
+    """Asks `run_script` to call `main` again, with these flags added."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    said = str(error) if isinstance(error, RuntimeError) else ""
+    on_cpu_or_mps = "can't allocate memory" in said or "out of memory" in said
+    return isinstance(error, torch.OutOfMemoryError) or on_cpu_or_mps
 
 
 def together(work: Callable[[], Any]) -> list[Any]:
@@ -92,6 +104,20 @@ class _Nowhere(io.TextIOBase):
         return len(text)
 
 
+def _call_until_done(main: Callable[[], None]) -> None:
+    try:
+        while True:
+            try:
+                return main()
+            except Restart as restart:
+                if list(restart.args) == restart_flags:  # the script does not read them
+                    raise torch.OutOfMemoryError from None
+                restart_flags[:] = restart.args
+            gc.collect()  # frees the last attempt's model
+    finally:
+        restart_flags.clear()
+
+
 def run_script(main: Callable[[], None]) -> None:
     """Call `main`, and turn a user's mistake into a message and a non-zero exit.
 
@@ -101,12 +127,15 @@ def run_script(main: Callable[[], None]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with ranks.joined(), nullcontext() if ranks.is_main() else redirect_stdout(_Nowhere()):
-            main()
+            _call_until_done(main)
     except (UserError, OSError) as error:
         exit_with(str(error))
-    except torch.OutOfMemoryError:
-        exit_with("the device is out of memory: lower --token_budget, or use a smaller model")
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            exit_with(
+                "the device is out of memory: lower --token_budget or --max_new_tokens, or use "
+                "--gradient_checkpointing, --lora_rank or a smaller model"
+            )
         if not ranks.is_lost_connection(error):
             raise
         exit_with("another rank has stopped; --resume continues from the last checkpoint")

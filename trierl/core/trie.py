@@ -87,6 +87,29 @@ def cut_by_budget(
     return groups
 
 
+def cut_between_branches(sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
+    """Like `cut_by_budget`, but it cuts where little is shared, as that part must run again.
+
+    A shared prefix of over half the budget may have half a budget more under it. Otherwise a long
+    prompt would run once for each of its samples.
+    """
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    shared = [0, *(shared_length(sequences[a], sequences[b]) for a, b in pairwise(order)), 0]
+    groups, start = [], 0
+    while start < len(order):
+        cost, waste = shared[start], {}
+        for place in range(start, len(order)):
+            cost += len(sequences[order[place]]) - shared[place]
+            if place > start and cost > max(budget, shared[place] + budget // 2):
+                break
+            # Per node that is gained. A pass has a cost of its own too, so small ones do not pay.
+            waste[place + 1] = (shared[place + 1] + budget / 8) / max(1, cost - shared[start])
+        end = len(order) if len(order) in waste else min(reversed(waste), key=waste.__getitem__)
+        groups.append(order[start:end])
+        start = end
+    return groups
+
+
 def cut_evenly(sequences: Sequence[Tokens], parts: int) -> list[list[int]]:
     """Share the sequences' indices out so that the parts' tries are of about one size."""
     order = sorted(range(len(sequences)), key=sequences.__getitem__)

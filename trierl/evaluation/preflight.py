@@ -119,7 +119,8 @@ def _probe_model(args: Namespace, task: Task, splits: Splits, policy: Policy) ->
         policy, prompts, max_new_tokens=limit, samples_per_prompt=group, seed=args.seed
     )
     scores = task.assess(rows, samples)
-    seconds = time.perf_counter() - start + args.ppo_epochs * _pass_seconds(policy, samples)
+    seconds = time.perf_counter() - start
+    seconds += args.ppo_epochs * policy.within_memory(lambda: _pass_seconds(policy, samples))
     metrics = rollout_metrics(samples, scores.rewards, scores.correct)
 
     seen = splits.train[: max(32, args.batch_size)]
@@ -143,12 +144,15 @@ def _pass_seconds(policy: Policy, samples: list[Sample]) -> float:
     """A training pass over all the samples, scaled up from its first micro-batch."""
     if not (batches := policy.pack(samples)):  # the other ranks have them all
         return 0.0
-    start = time.perf_counter()
-    loss = policy.logprobs(batches[0]).sum()
-    loss.backward()
-    loss.item()  # waits for a GPU
-    seconds = time.perf_counter() - start
-    policy.model.zero_grad()
+    for _ in range(1 + policy.graphs.switch.is_on):  # the first pass of a shape records a graph
+        start = time.perf_counter()
+        loss = policy.logprobs(batches[0]).sum()
+        try:
+            loss.backward()
+        finally:
+            policy.model.zero_grad()
+        loss.item()  # waits for a GPU
+        seconds = time.perf_counter() - start
     return seconds * sum(len(batch.targets) for batch in batches) / max(1, len(batches[0].targets))
 
 

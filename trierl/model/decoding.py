@@ -1,155 +1,207 @@
-"""Token-by-token decoding of one wave of samples, on a growing trie or on padded rows."""
+"""Decoding any number of samples in a cache of bounded size, whose slots are refilled."""
 
-from functools import lru_cache
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 
-from trierl.core.trie import Indices, Tokens, build_trie
-from trierl.model.attention import KVCache, node_logits, path_layout, run_nodes, trie_layout
-from trierl.model.memory import Memory
+from trierl.core.trie import Indices, Tokens, build_trie, cut_by_budget
+from trierl.model.attention import attention_named, node_logits
+from trierl.model.draws import Drawn, Request, Rule
+from trierl.model.graphs import round_up
+from trierl.model.memory import Memory, Reading
 from trierl.model.policy import Policy
+from trierl.model.stepping import FixedStepper, Room, Stepper
+
+# In token budgets. Decoding keeps no activations, which take many times the memory of a cache.
+BUDGETS_CACHED = 16
+BUDGETS_READ = 4  # of prompts, in one forward pass
+LOGITS_PER_STEP = 2**25
+REFILL_AT, SHRINK_AT = 0.75, 0.4  # shares of the slots still running, with and without a queue
+KEPT_SHARE = 1 / 16  # of a GPU's memory, for caches whose graphs are replayed by later calls
 
 
-@lru_cache(maxsize=1)  # by tokenizer, as under FSDP each step samples from a new policy
-def _line_ends(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    return [token for token, text in enumerate(texts) if "\n" in text]
+def decode_on_trie(
+    policy: Policy, request: Request, rule: Rule, memory: Memory | None = None
+) -> Iterator[Drawn]:
+    """Each sample as it finishes."""
+    samples_of = defaultdict(list)
+    for index, prompt in enumerate(request.prompts):
+        samples_of[prompt].append(index)
+    remembered = None
+    if memory:
+        remembered = memory.read(policy.model, [*samples_of]), [*samples_of]
+    for prompts in _by_length([*samples_of], rule.max_new_tokens):
+        room = _plan_room(policy, {prompt: len(samples_of[prompt]) for prompt in prompts}, rule)
+        groups = [
+            samples_of[prompt][start : start + room.seats]
+            for prompt in prompts
+            for start in range(0, len(samples_of[prompt]), room.seats)
+        ]
+        stepper = _stepper(policy, room, rule)
+        with attention_named(policy.model, "trie"):  # once, and not for each token
+            yield from _Queue(policy, stepper, request, groups, remembered).decode()
+        if isinstance(stepper, FixedStepper) and policy.graphs.switch.is_on:
+            _keep(policy, stepper, (room, rule, policy.bf16))
 
 
-class Draws:
-    """Chooses and records the tokens of a wave. Both decoders draw through it."""
+def _by_length(prompts: list[Tokens], max_new_tokens: int) -> list[list[Tokens]]:
+    """Classes of prompts of like length, so that one long prompt does not pad all the others."""
+    classes: list[list[Tokens]] = []
+    for prompt in sorted(prompts, key=len):
+        if not classes or len(prompt) > 2 * len(classes[-1][0]) + max_new_tokens + 64:
+            classes.append([])
+        classes[-1].append(prompt)
+    return [sorted(members) for members in classes]
+
+
+def _plan_room(policy: Policy, counts: dict[Tokens, int], rule: Rule) -> Room:
+    """As many slots as fit in the budget, with the prompts of their samples."""
+    budget, length = BUDGETS_CACHED * policy.token_budget, max(map(len, counts))
+    fit = round_up if policy.fixed_shapes else lambda count, least=1: count
+    length, usual = fit(length, 32), Counter(counts.values()).most_common(1)[0][0]
+    most = min(fit(sum(counts.values())), policy.token_budget, LOGITS_PER_STEP // rule.vocabulary)
+    for slots in range(max(1, most), 0, -1):
+        seats = min(usual, slots)
+        groups = sum(math.ceil(count / seats) for count in counts.values())
+        # Twice the least, as a prompt stays until the last of its samples finishes.
+        rows = min(fit(groups), slots, 2 * math.ceil(slots / seats))
+        if slots * rule.max_new_tokens + rows * length <= budget:
+            break
+        if slots == seats and slots * rule.max_new_tokens + length <= max(budget, 2 * length):
+            return Room(slots, 1, seats, length)  # a very long prompt is still shared
+    return Room(slots, rows, seats, length)
+
+
+def _stepper(policy: Policy, room: Room, rule: Rule) -> Stepper:
+    if not policy.fixed_shapes:
+        return Stepper(policy.model, room, rule)
+    kept = policy.graphs.kept(policy.model).get("steppers", {})
+    stepper = kept.pop((room, rule, policy.bf16), None)  # one that fails is then not used again
+    return stepper or FixedStepper(policy.model, room, rule, policy.graphs.switch)
+
+
+def _keep(policy: Policy, stepper: FixedStepper, key: tuple) -> None:
+    kept = policy.graphs.kept(policy.model).setdefault("steppers", {})
+    kept[key] = stepper
+    limit = KEPT_SHARE * torch.cuda.get_device_properties(policy.device).total_memory
+    while len(kept) > 8 or sum(x.nbytes() for x in kept.values()) > limit:
+        del kept[next(iter(kept))]
+
+
+class _Queue:
+    """Samples wait in order, and take slots as they come free. The slots in use are the first.
+
+    A group is samples of one prompt that sit in one row.
+    """
 
     def __init__(
         self,
         policy: Policy,
-        shape: tuple[int, int],
-        uniforms: np.ndarray | None,
-        top_k: int = 0,
-        choices: Indices | None = None,
-        one_line: bool = False,
+        stepper: Stepper,
+        request: Request,
+        groups: list[list[int]],
+        remembered: tuple[Reading, list[Tokens]] | None,
     ) -> None:
-        self.policy = policy
-        line_ends = _line_ends(policy.tokenizer) if one_line else []
-        self.stop_ids = np.array(policy.stop_ids + line_ends)
-        self.max_new_tokens = shape[1]
-        self.uniforms = uniforms  # [samples, max_new_tokens] in [0, 1); None is greedy
-        self.tokens = np.zeros(shape, dtype=np.int64)
-        self.logprobs = np.zeros(shape, dtype=np.float32)
-        self.candidates = np.zeros((*shape, top_k), dtype=np.int64) if top_k else None
-        self.choices = choices  # [samples, k] for a draw of one token; -1 is padding
-        if choices is not None:
-            self.candidates = choices[:, None]
-        self.entropy = np.zeros(shape[0])
-        self.lengths = np.zeros(shape[0], dtype=np.int64)
-        self.running = np.arange(shape[0])  # the samples that have not finished
-        self.position = 0
+        self.policy, self.stepper, self.request = policy, stepper, request
+        self.remembered = remembered
+        self.prompts = [request.prompts[group[0]] for group in groups]
+        self.prompt_lengths = np.array([*map(len, self.prompts)])
+        # By ticket, which is a sample's place in the queue.
+        self.index = np.concatenate(groups)
+        self.group = np.repeat(np.arange(len(groups)), [*map(len, groups)])
+        self.seat = np.concatenate([np.arange(len(group)) for group in groups])
+        self.next = 0
+        self.tickets = self.tips = np.zeros(0, dtype=np.int64)  # by slot in use
+        self.seated = np.zeros(0, dtype=np.int64)  # the group in each row in use
+        self.last_hidden = torch.zeros(0)  # [1, hidden] of the prompt that came last
 
-    def draw(self, logits: Tensor, rows: Indices) -> Indices:
-        """The next token of each running sample, where `rows` says which logits are its own."""
-        if self.choices is not None:
-            valid = torch.as_tensor(self.choices, device=logits.device)
-            logits = logits[torch.as_tensor(rows, device=logits.device)[:, None], valid]
-            logits, rows = logits.masked_fill(valid < 0, -torch.inf), np.arange(len(rows))
-        elif self.candidates is not None:
-            # In token order, so that rounding between two near-equal logits changes no draw.
-            kept = logits.topk(self.candidates.shape[2]).indices.sort().values
-            self.candidates[self.running, self.position] = kept.cpu().numpy()[rows]
-            logits = logits.gather(1, kept)
-        log_distribution = self.policy.log_distribution(logits)  # [rows, vocabulary or k] in fp32
-        probabilities = log_distribution.exp()
-        entropy = -(probabilities * log_distribution).nansum(-1)
-        own_rows = torch.as_tensor(rows, device=logits.device)
-        if self.uniforms is None:
-            chosen = log_distribution.argmax(-1)[own_rows]
-        else:
-            chosen = _inverse_cdf(probabilities, rows, self.uniforms[self.running, self.position])
-        tokens = chosen.cpu().numpy()
-        if self.candidates is not None:
-            tokens = self.candidates[self.running, self.position, tokens]
-        self.tokens[self.running, self.position] = tokens
-        self.logprobs[self.running, self.position] = (
-            log_distribution[own_rows, chosen].cpu().numpy()
-        )
-        self.entropy[self.running] += entropy.cpu().numpy()[rows]
-        self.position += 1
-        self.lengths[self.running] = self.position
-        has_room = self.position < self.max_new_tokens
-        self.running = self.running[~np.isin(tokens, self.stop_ids) & has_room]
-        return tokens
+    def decode(self) -> Iterator[Drawn]:
+        while len(self.tickets) or self.next < len(self.index):
+            self._admit()
+            shrink_at = 0 if self.policy.fixed_shapes else SHRINK_AT
+            enough = len(self.tickets) * (REFILL_AT if self.next < len(self.index) else shrink_at)
+            while True:
+                draws, used = self.stepper.draws, slice(len(self.tickets))
+                lengths, running = (x[used].cpu().numpy() for x in (draws.lengths, draws.running))
+                if running.sum() <= enough:
+                    break
+                self.tips = self.stepper.advance(self.tips, lengths, running)
+            done = np.flatnonzero(~running)
+            yield from draws.collect(done, self.index[self.tickets[done]])
+            self._close_gaps(running.copy(), int(lengths.max()))
 
+    def _admit(self) -> None:
+        """Give free slots to waiting samples, and draw their first tokens."""
+        stepper, room, used = self.stepper, self.stepper.room, len(self.tickets)
+        tickets = np.arange(self.next, min(len(self.index), self.next + room.slots - used))
+        if len(tickets):
+            first = self.group[self.next]
+            is_begun = int(self.seat[self.next] > 0)  # its prompt has a row already
+            tickets = tickets[self.group[tickets] < first + is_begun + room.rows - len(self.seated)]
+        if len(tickets):
+            new = np.arange(first + is_begun, self.group[tickets[-1]] + 1)
+            hidden = [self.last_hidden] * is_begun + self._read(new)
+            self.last_hidden = hidden[-1][-1:]
+            slots, own = slice(used, used + len(tickets)), self.group[tickets] - first
+            stepper.draws.start(slots, self.request, self.index[tickets])
+            stepper.draws.draw(slots, node_logits(self.policy.model, torch.cat(hidden)), own)
+            # Groups with one prompt start at one tip, numbered apart from the tips in use.
+            numbers: dict[Tokens, int] = {}
+            tips = [
+                numbers.setdefault(x, len(numbers)) for x in self.prompts[first:][: own[-1] + 1]
+            ]
+            self.tips = np.concatenate(
+                [self.tips, self.tips.max(initial=0) + 1 + np.take(tips, own)]
+            )
+            self.tickets, self.next = np.concatenate([self.tickets, tickets]), tickets[-1] + 1
+        groups, order = self.group[self.tickets], self.seated.argsort()
+        rows = order[self.seated.searchsorted(groups, sorter=order)]
+        stepper.seat(rows, self.seat[self.tickets], self.prompt_lengths[groups])
 
-def _inverse_cdf(probabilities: Tensor, rows: Indices, uniforms: np.ndarray) -> Tensor:
-    """One token per uniform. Samples that share a row of probabilities search it side by side."""
-    order = np.argsort(rows, kind="stable")
-    columns = np.empty_like(rows)
-    columns[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
-    table = np.zeros((len(probabilities), columns.max() + 1), dtype=np.float32)
-    table[rows, columns] = uniforms
-    cdf = probabilities.cumsum(-1)
-    cdf = cdf / cdf[:, -1:]  # ends at exactly 1, above every uniform
-    found = torch.searchsorted(cdf, torch.as_tensor(table, device=cdf.device), right=True)
-    return found[rows, columns].clamp(max=cdf.shape[1] - 1)  # NaN logits search past the end
+    def _read(self, groups: Indices) -> list[torch.Tensor]:
+        """Run these groups' prompts, each into a new row. Returns their last hidden states."""
+        prompts, hidden = [self.prompts[group] for group in groups], []
+        budget = BUDGETS_READ * self.policy.token_budget
+        for part in cut_by_budget(prompts, budget, share_prefixes=True):  # they stay in order
+            reading = self._reading([prompts[i] for i in part])
+            if self.stepper.draws.rule.max_new_tokens > 1:
+                self.stepper.store(len(self.seated), reading)
+            self.seated = np.concatenate([self.seated, groups[part]])
+            hidden.append(reading.hidden)
+        return hidden
 
-
-def decode_on_trie(
-    policy: Policy, prompts: list[Tokens], draws: Draws, memory: Memory | None = None
-) -> None:
-    """Samples share a node for as long as they agree, and finished ones leave the batch."""
-    model, device = policy.model, policy.device
-    room = len(prompts) * (draws.max_new_tokens - 1)
-    if memory:
-        (hidden, slots), cache = memory.read(model, prompts, room), memory.cache
-    else:
+    def _reading(self, prompts: list[Tokens]) -> Reading:
+        if self.remembered:
+            (cache, paths, hidden), known = self.remembered
+            places = [known.index(prompt) for prompt in prompts]
+            return Reading(cache, [paths[place] for place in places], hidden[places])
         trie = build_trie(prompts)
-        slots, cache = trie.paths, KVCache(len(trie) + room)
-        hidden = run_nodes(model, trie.tokens, trie.positions, trie_layout(trie, device, cache))
+        hidden, kept = self.policy.run_trie(trie, keep_cache=True)
+        assert kept is not None
+        return Reading(kept, trie.paths, hidden[[path[-1] for path in trie.paths]])
 
-    # A tip is a node that running samples have reached; `tip_of` maps each of them to its own.
-    tips, tip_of = np.unique([path[-1] for path in slots], return_inverse=True)
-    hidden = hidden[tips - (cache.length - len(hidden))]
-    paths = np.full((len(tips), max(map(len, prompts))), -1)  # [tips, depth], padded on the left
-    for tip, path in zip(tip_of, slots, strict=True):
-        paths[tip, -len(path) :] = path
-    while True:
-        were_running = draws.running
-        logits = node_logits(model, hidden)
-        edges = tip_of * logits.shape[1] + draws.draw(logits, tip_of)
-        if not len(draws.running):
-            return
-        edges, tip_of = np.unique(edges[np.isin(were_running, draws.running)], return_inverse=True)
-        parents, tokens = np.divmod(edges, logits.shape[1])
-        paths = np.column_stack([paths[parents], cache.length + np.arange(len(tokens))])
-        positions = (paths >= 0).sum(axis=1) - 1
-        hidden = run_nodes(model, tokens, positions, path_layout(paths, device, cache))
+    def _close_gaps(self, running: np.ndarray, length: int) -> None:
+        """Free the slots that have finished, and the rows that no sample needs any more."""
+        stepper, (order, sources, targets) = self.stepper, self._closing(running)
+        self.tickets, self.tips = self.tickets[order], self.tips[order]
+        if len(sources):
+            stepper.completions.move(sources, targets, length)
+            for table in stepper.draws.tables():
+                table.index_copy_(0, targets, table.index_select(0, sources))
+        stepper.draws.running[len(order) :] = False
+        needed = np.concatenate([self.group[self.tickets], self.group[self.next :][:1]])
+        order, sources, targets = self._closing(np.isin(self.seated, needed))
+        self.seated = self.seated[order]
+        if len(sources):
+            stepper.prompts.move(sources, targets, int(self.prompt_lengths[self.seated].max()))
 
-
-class _ForceDraws(LogitsProcessor):
-    """Leaves greedy `generate` one choice per row: the token that `Draws` drew."""
-
-    def __init__(self, draws: Draws) -> None:
-        self.draws = draws
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        forced = torch.zeros_like(scores)
-        if len(rows := self.draws.running):
-            forced[rows, self.draws.draw(scores, rows)] = 1.0
-        return forced
-
-
-def decode_padded(policy: Policy, prompts: list[Tokens], draws: Draws) -> None:
-    """Left-padded rows through stock `generate`, which knows every model's cache."""
-    width = max(map(len, prompts))
-    pad = policy.model.generation_config.pad_token_id
-    input_ids = [[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    policy.model.generate(
-        input_ids=torch.tensor(input_ids, device=policy.device),
-        attention_mask=torch.tensor(mask, device=policy.device),
-        max_new_tokens=draws.max_new_tokens,
-        do_sample=False,
-        synced_gpus=False,  # ranks decode apart
-        logits_processor=LogitsProcessorList([_ForceDraws(draws)]),
-    )
+    def _closing(self, stays: np.ndarray) -> tuple[Indices, torch.Tensor, torch.Tensor]:
+        """Fill the gaps with the last that stay. Returns the new order, and the moves."""
+        order = np.arange(stays.sum())
+        targets = np.flatnonzero(~stays[: len(order)])
+        order[targets] = len(order) + np.flatnonzero(stays[len(order) :])
+        moves = torch.as_tensor(np.stack([order[targets], targets]), device=self.policy.device)
+        return order, moves[0], moves[1]

@@ -6,7 +6,8 @@ from transformers import PreTrainedModel
 from trierl.core.errors import summarize
 from trierl.core.seeds import generator
 from trierl.core.trie import build_trie
-from trierl.model.attention import node_logits, run_nodes, trie_layout
+from trierl.model.attention import node_logits, run_nodes
+from trierl.model.blocks import trie_layout
 
 TOLERANCE = 1e-3  # of the logits' spread; fp32 rounding stays well below it
 

@@ -55,6 +55,7 @@ def load_policy(
     temperature: float = 1.0,
     vocabulary: Sequence[str] = (),
     stay_on_cpu: bool = False,
+    cuda_graphs: bool = False,
 ) -> Policy:
     """Load `source` with fp32 weights. `model_name` is the architecture of a raw state dict.
 
@@ -98,6 +99,7 @@ def load_policy(
         packing=packing,
         token_budget=token_budget,
         temperature=temperature,
+        cuda_graphs=cuda_graphs,
         bf16=precision == "bf16" or (precision == "auto" and has_bf16),
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trierl.core import ranks
-from trierl.core.errors import SharedError
+from trierl.core.errors import SharedError, UserError, is_out_of_memory
 from trierl.model import sharding
 from trierl.model.critic import Critic
 from trierl.model.policy import Policy
@@ -68,7 +68,15 @@ class Optimizer:
         norms = [self._clip(weights) for weights in self._clipped_together]
         for group, scale in zip(self.adamw.param_groups, self._lr_scales, strict=True):
             group.update(lr=learning_rate * scale, weight_decay=self.weight_decay)
-        self.adamw.step()
+        try:
+            self.adamw.step()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(  # smaller micro-batches would not help
+                "the device is out of memory for AdamW's state: use --lora_rank, --fsdp or a "
+                "smaller model"
+            ) from error
         self.discard()
         self.policy.version += 1
         return norms[0]

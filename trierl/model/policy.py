@@ -10,22 +10,24 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from trierl.core import ranks
 from trierl.core.batch import Batch, Sample, build_batch, idle_batch
-from trierl.core.errors import UserError, warn
-from trierl.core.trie import Tokens, Trie, cut_by_budget, cut_evenly
-from trierl.model import lora
-from trierl.model.attention import node_logits, run_nodes, trie_layout
+from trierl.core.errors import UserError, is_out_of_memory, warn
+from trierl.core.trie import Tokens, Trie, cut_between_branches, cut_by_budget, cut_evenly
+from trierl.model import lora, passes
+from trierl.model.attention import run_nodes
+from trierl.model.blocks import KVCache, trie_layout
 from trierl.model.exactness import why_trie_is_inexact
+from trierl.model.graphs import Graphs
 from trierl.model.recompute import recomputing
-from trierl.model.sharding import Shards
+from trierl.model.scoring import Chunks, log_distribution, score_logits
+from trierl.model.sharding import Shards, local
 from trierl.model.templates import end_of_turn, is_templated, render
 
 T = TypeVar("T")
-LOGITS_PER_CHUNK = 2**25  # 128 MB in fp32
+LOGITS_PER_CHUNK = 2**24  # 64 MB in fp32; on CUDA, four times as many
 # Not cuDNN's, which builds a slow plan for each new shape, and our shapes seldom repeat.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -50,6 +52,7 @@ class Policy:
         bf16: bool = False,
         gradient_checkpointing: bool = False,
         device: torch.device | None = None,  # where the model is going, if it is not there yet
+        cuda_graphs: bool = False,
     ) -> None:
         self.model = model.eval()  # with dropout on, the first ratio would not be 1
         self.tokenizer = tokenizer
@@ -57,10 +60,13 @@ class Policy:
         self.shards: Shards | None = None
         # In an environment, what a frozen reflection model says about each observation.
         self.reflect: Callable[[Sequence[str]], list[str]] | None = None
-        self.token_budget = token_budget or (4096 if self.device.type == "cuda" else 1024)
+        self.token_budget = token_budget or _default_budget(model, self.device)
         self.temperature = temperature
         self.bf16 = bf16
         self.gradient_checkpointing = gradient_checkpointing
+        self.fixed_shapes = self.device.type != "cpu"  # in decoding, which then waits for no token
+        self.graphs = Graphs(cuda_graphs and self.device.type == "cuda")
+        self.largest_batch = 0  # in positions, of those packed so far with several samples
         self.version = 0  # optimizer updates so far
         self.stop_ids = _stop_ids(model, tokenizer)
         # A checkpoint's own top-k, penalties and so on must not decide how we sample.
@@ -126,9 +132,12 @@ class Policy:
         """The policy with its weights whole: itself, or under FSDP a copy that all ranks make."""
         if self.shards is None:
             return self
-        whole = copy.copy(self)
-        whole.model, whole.shards = self.shards.gather(device, dtype), None
-        return whole
+        return self._around(self.shards.gather(device, dtype))
+
+    def _around(self, model: PreTrainedModel) -> "Policy":
+        other = copy.copy(self)
+        other.model, other.shards, other.graphs = model, None, Graphs(self.graphs.switch.is_on)
+        return other
 
     def for_sampling(self) -> "Policy":
         """Gathered once, as FSDP would send every layer round again for each token."""
@@ -158,15 +167,13 @@ class Policy:
             else torch.nn.Parameter(weight.detach().to(dtype=dtype, copy=True), trainable)
             for name, weight in self.model.named_parameters()
         }
-        other = copy.copy(self)
-        other.model = copy.deepcopy(self.model, weights)
-        return other
+        return self._around(copy.deepcopy(self.model, weights))
 
     @torch.no_grad()
     def copy_from(self, source: "Policy") -> None:
-        for mine, theirs in zip(self.model.parameters(), source.model.parameters(), strict=True):
-            if mine is not theirs:
-                mine.copy_(theirs)
+        pairs = zip(self.model.parameters(), source.model.parameters(), strict=True)
+        if apart := [(local(mine), local(theirs)) for mine, theirs in pairs if mine is not theirs]:
+            torch._foreach_copy_([mine for mine, _ in apart], [theirs for _, theirs in apart])
         self.version = source.version
 
     def pack(self, samples: Sequence[Sample], keep: Tensor | None = None) -> list[Batch]:
@@ -178,14 +185,19 @@ class Policy:
         if ranks.count() > 1:
             shares = cut_evenly([samples[index].input_ids for index in kept], ranks.count())
             kept = [kept[i] for i in shares[ranks.rank()]]
+        cut = (
+            cut_between_branches if self.uses_trie else partial(cut_by_budget, share_prefixes=False)
+        )
         batches = []
         for is_free in (True, False):  # an episode may have both free text and labels
             alike = [index for index in kept if (samples[index].candidates is None) == is_free]
             inputs = [samples[index].input_ids for index in alike]
             batches += [
                 build_batch(samples, [alike[i] for i in group], self.uses_trie, self.device)
-                for group in cut_by_budget(inputs, self.token_budget, share_prefixes=self.uses_trie)
+                for group in cut(inputs, self.token_budget)
             ]
+        sizes = (batch.positions for batch in batches if len(batch.samples) > 1)
+        self.largest_batch = max([self.largest_batch, *sizes])
         missing = max(ranks.gather(len(batches))) - len(batches) if self.shards else 0
         return batches + [idle_batch(self.uses_trie, self.device) for _ in range(missing)]
 
@@ -206,9 +218,13 @@ class Policy:
                 states = output.hidden_states[-1].flatten(0, 1) if hidden else None
                 logits = output.logits.flatten(0, 1).index_select(0, batch.nodes)
                 rows = torch.arange(len(logits), device=self.device)
-                return self._score(logits, rows, batch.targets, batch.candidates, entropy), states
-            states = self._run_trie(batch.trie)
-            return self._chunked_scores(states, batch, entropy), states
+                picks = rows, batch.targets, batch.candidates
+                return score_logits(logits, *picks, self.temperature, entropy), states
+            vocabulary = self.model.config.get_text_config().vocab_size
+            logits_per_chunk = LOGITS_PER_CHUNK * (4 if self.device.type == "cuda" else 1)
+            chunks = Chunks(batch, max(1, logits_per_chunk // vocabulary))
+            states, _ = self.run_trie(batch.trie)
+            return chunks.score(self.model, states, self.temperature, entropy), states
 
         with self.computing():
             scores, states = self._as_forward(run)
@@ -222,7 +238,7 @@ class Policy:
             if batch.trie is None:
                 output = self.model.base_model(**self._padded_inputs(batch))
                 return output.last_hidden_state.flatten(0, 1).index_select(0, batch.nodes)
-            return self._run_trie(batch.trie).index_select(0, batch.nodes)
+            return self.run_trie(batch.trie)[0].index_select(0, batch.nodes)
 
         with self.computing():
             return self._as_forward(run)
@@ -231,11 +247,34 @@ class Policy:
         return self.shards.run(run) if self.shards else run()
 
     def log_distribution(self, logits: Tensor) -> Tensor:
-        logits = logits.float()
-        return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
+        return log_distribution(logits, self.temperature)
 
-    def _run_trie(self, trie: Trie) -> Tensor:
-        return run_nodes(self.model, trie.tokens, trie.positions, trie_layout(trie, self.device))
+    def run_trie(self, trie: Trie, keep_cache: bool = False) -> tuple[Tensor, KVCache | None]:
+        """Each node's last hidden state, and if asked for, its keys and values."""
+        recomputes = self.gradient_checkpointing and torch.is_grad_enabled()
+        may_replay = self.graphs.switch.is_on and not (self.shards or recomputes)
+        if may_replay and (replayed := passes.replay(self.model, self.graphs, trie, keep_cache)):
+            return replayed
+        cache = KVCache(len(trie)) if keep_cache else None
+        layout = trie_layout(trie, self.device, cache)
+        return run_nodes(self.model, trie.tokens, trie.positions, layout), cache
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Call `work`, which changes nothing, with half the token budget each time it runs out."""
+        budget = self.token_budget
+        while True:
+            try:
+                result = work()
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or self.token_budget == 1 or self.shards:
+                    self.token_budget = budget
+                    raise
+                self.token_budget //= 2
+                self.graphs.forget()
+                continue
+            if self.token_budget < budget:
+                warn(f"out of memory: going on with a token budget of {self.token_budget}")
+            return result
 
     def _padded_inputs(self, batch: Batch) -> dict[str, Any]:
         # Padding on the right comes after every real token, so it shifts no position.
@@ -244,55 +283,13 @@ class Policy:
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
         return {"input_ids": input_ids, "attention_mask": mask.to(self.device), "use_cache": False}
 
-    def _chunked_scores(self, hidden: Tensor, batch: Batch, entropy: bool) -> Tensor:
-        """Run the output layer once per node that predicts a token, a bounded chunk at a time."""
-        nodes, rows = batch.nodes.unique(return_inverse=True)
-        hidden = hidden.index_select(0, nodes)
-        size = max(1, LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size)
 
-        def score(chunk: Tensor, tokens: Tensor | slice) -> Tensor:
-            logits = node_logits(self.model, chunk)
-            candidates = None if batch.candidates is None else batch.candidates[tokens]
-            return self._score(
-                logits, rows[tokens] % size, batch.targets[tokens], candidates, entropy
-            )
-
-        if len(nodes) <= size:
-            return score(hidden, slice(None))
-        scores = torch.zeros(2, len(rows), device=self.device)
-        for number, chunk in enumerate(hidden.split(size)):
-            tokens = (rows // size == number).nonzero()[:, 0]
-            # Recomputed in the backward pass, so one chunk's logits exist at a time.
-            picked = checkpoint(score, chunk, tokens, use_reentrant=False)
-            scores = scores.index_copy(1, tokens, picked)
-        return scores
-
-    def _score(
-        self,
-        logits: Tensor,
-        rows: Tensor,
-        targets: Tensor,
-        candidates: Tensor | None,
-        entropy: bool,
-    ) -> Tensor:
-        """[2, T] log-probs and entropies, where `rows` says which logits are each token's own."""
-        if candidates is not None:
-            logits = _entries(logits, rows[:, None], candidates.clamp(min=0))
-            logits = logits.masked_fill(candidates < 0, -torch.inf)
-            rows = torch.arange(len(rows), device=self.device)
-            targets = (candidates == targets[:, None]).byte().argmax(dim=1)
-        log_distribution = self.log_distribution(logits)
-        logprobs = _entries(log_distribution, rows, targets)
-        if not entropy:
-            return torch.stack([logprobs, torch.zeros_like(logprobs)])
-        finite = log_distribution.clamp(min=-1e4)  # an impossible token adds 0, not NaN
-        return torch.stack([logprobs, -(finite.exp() * finite).sum(-1).index_select(0, rows)])
-
-
-def _entries(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """table[rows, columns], with a backward pass that is deterministic on CPU."""
-    cells = rows * table.shape[1] + columns
-    return table.flatten().index_select(0, cells.flatten()).view(cells.shape)
+def _default_budget(model: PreTrainedModel, device: torch.device) -> int:
+    if device.type == "cuda":
+        return 4096
+    config = model.config.get_text_config()
+    states = getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
+    return min(1024, max(512, 128 * round(1e9 / (90 * states) / 128)))  # 1 GB of activations
 
 
 def _stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -1,26 +1,26 @@
 """From prompts to samples."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import nullcontext
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from trierl.core import ranks
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, join_shares
 from trierl.core.seeds import generator
 from trierl.core.trie import Indices, Tokens, cut_by_budget
-from trierl.model.decoding import Draws, decode_on_trie, decode_padded
+from trierl.model.cpu import few_rows
+from trierl.model.decoding import BUDGETS_CACHED, decode_on_trie
+from trierl.model.draws import Drawn, Request, Rule
+from trierl.model.generating import decode_padded
 from trierl.model.memory import Memory
 from trierl.model.policy import Policy
-
-# Decoding keeps no activations, so a wave holds this many token budgets of keys and values.
-BUDGETS_PER_WAVE = 4
-BUDGETS_REMEMBERED = 16  # between the turns of a batch of episodes
-PATH_COPIES = 16  # one layer at a time copies each sample's path: at most this many times its cache
-LOGITS_PER_WAVE = 2**26
 
 
 def check_prompts(
@@ -38,28 +38,19 @@ def check_prompts(
             )
 
 
-def _cut_into_waves(
-    policy: Policy, prompts: list[Tokens], max_new_tokens: int, budgets: int = BUDGETS_PER_WAVE
-) -> list[list[int]]:
-    """Bound the cache, and also what each sample costs even when it shares its whole prompt."""
-    budget = budgets * policy.token_budget
-    most_by_logits = LOGITS_PER_WAVE // policy.model.config.get_text_config().vocab_size
-    waves = []
-    for group in cut_by_budget(
-        prompts, budget, share_prefixes=policy.uses_trie, reserve=max_new_tokens
-    ):
-        depth = max(len(prompts[index]) for index in group) + max_new_tokens
-        size = max(1, min(most_by_logits, PATH_COPIES * budget // depth))
-        waves += [group[start : start + size] for start in range(0, len(group), size)]
-    return waves
+@lru_cache(maxsize=1)  # by tokenizer, as under FSDP each step samples from a new policy
+def _line_ends(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    return [token for token, text in enumerate(texts) if "\n" in text]
 
 
-def _fits(memory: Memory, policy: Policy, prompts: list[Tokens], max_new_tokens: int) -> bool:
-    """If not, the turn is run from its beginning, in waves."""
-    fits = len(_cut_into_waves(policy, prompts, max_new_tokens, BUDGETS_REMEMBERED)) == 1
-    copied = len(prompts) * (max(map(len, prompts)) + max_new_tokens)
-    fits &= copied <= PATH_COPIES * BUDGETS_PER_WAVE * policy.token_budget
-    if not fits or memory.cache.length > BUDGETS_REMEMBERED * policy.token_budget:
+def _fits(memory: Memory, policy: Policy, prompts: list[Tokens]) -> bool:
+    """If not, the turn is run from its beginning."""
+    budget = BUDGETS_CACHED * policy.token_budget
+    fits = len(cut_by_budget(prompts, budget, share_prefixes=True)) == 1
+    # One layer at a time copies each episode's history.
+    fits &= len(prompts) * max(map(len, prompts)) <= 4 * budget
+    if not fits or memory.cache.length > budget:
         memory.forget()
     return fits
 
@@ -120,41 +111,54 @@ def complete(
 
     `choices` are [prompts, k] tokens, padded with -1, to draw a single one from.
     """
-    if memory and policy.uses_trie and _fits(memory, policy, prompt_ids, max_new_tokens):
-        waves, decode = [list(range(len(prompt_ids)))], partial(decode_on_trie, memory=memory)
-    else:
-        waves = _cut_into_waves(policy, prompt_ids, max_new_tokens)
-        decode = partial(decode_on_trie if policy.uses_trie else decode_padded)
-    samples: dict[int, Sample] = {}
-    for wave in tqdm(waves, desc=progress, leave=False, disable=None) if progress else waves:
-        uniforms = np.stack([uniforms_of(index) for index in wave]) if uniforms_of else None
-        own_choices = None if choices is None else choices[wave]
-        draws = Draws(policy, (len(wave), max_new_tokens), uniforms, top_k, own_choices, one_line)
-        with policy.computing():
-            decode(policy, [prompt_ids[index] for index in wave], draws)
-        if not np.isfinite(draws.logprobs).all():
-            raise UserError(
-                "the model's outputs are not finite: its weights are damaged, or training "
-                "diverged (lower --learning_rate)"
-            )
-        for row, index in enumerate(wave):
-            samples[index] = _finish(policy, prompt_ids[index], draws, row)
-    return [samples[index] for index in range(len(prompt_ids))]
+    rule = Rule(
+        max_new_tokens,
+        vocabulary=policy.model.config.get_text_config().vocab_size,
+        stop_ids=(*policy.stop_ids, *(_line_ends(policy.tokenizer) if one_line else ())),
+        temperature=policy.temperature,
+        is_greedy=uniforms_of is None,
+        top_k=top_k,
+        menu_size=0 if choices is None else choices.shape[1],
+    )
+    is_on_cpu = policy.device.type == "cpu" and not policy.bf16
+    request = Request(prompt_ids, uniforms_of, choices)
+
+    def decode() -> list[Drawn]:
+        if policy.uses_trie:
+            fits = memory and prompt_ids and _fits(memory, policy, prompt_ids)
+            drawn = decode_on_trie(policy, request, rule, memory if fits else None)
+        else:
+            drawn = decode_padded(policy, request, rule)
+        if progress:
+            drawn = iter(tqdm(drawn, progress, len(prompt_ids), leave=False, disable=None))
+        with policy.computing(), few_rows(policy.model) if is_on_cpu else nullcontext():
+            return sorted(drawn)
+
+    drawn = policy.within_memory(decode)
+    if not all(math.isfinite(sum(x.logprobs)) for x in drawn):
+        policy.graphs.forget()  # their caches hold NaN
+        raise UserError(
+            "the model's outputs are not finite: its weights are damaged, or training "
+            "diverged (lower --learning_rate)"
+        )
+    texts: dict[Tokens, str] = {}
+    return [_finish(policy, prompt_ids[x.place], x, rule, texts) for x in drawn]
 
 
-def _finish(policy: Policy, prompt_ids: Tokens, draws: Draws, row: int) -> Sample:
-    length = draws.lengths[row]
-    ids = draws.tokens[row, :length].tolist()
-    stopped = ids[-1] in policy.stop_ids
-    # Stray special tokens stay in the text, so the reward sees what the model really wrote.
-    text = policy.tokenizer.decode(ids[:-1] if stopped else ids, clean_up_tokenization_spaces=False)
+def _finish(
+    policy: Policy, prompt_ids: Tokens, drawn: Drawn, rule: Rule, texts: dict[Tokens, str]
+) -> Sample:
+    if (ids := tuple(drawn.tokens)) not in texts:
+        shown = drawn.tokens[:-1] if ids[-1] in policy.stop_ids else drawn.tokens
+        # Stray special tokens stay in the text, so the reward sees what the model really wrote.
+        texts[ids] = str(policy.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
     return Sample(
         prompt_ids,
-        tuple(ids),
-        str(text),
-        logprobs=tuple(draws.logprobs[row, :length].tolist()),
-        entropy=float(draws.entropy[row]),
-        stop_reason="stop" if ids[-1] in draws.stop_ids or draws.choices is not None else "length",
+        ids,
+        texts[ids],
+        logprobs=tuple(drawn.logprobs),
+        entropy=drawn.entropy,
+        stop_reason="stop" if rule.menu_size or ids[-1] in rule.stop_ids else "length",
         policy_version=policy.version,
-        candidates=None if draws.candidates is None else draws.candidates[row, :length],
+        candidates=drawn.candidates,
     )

@@ -65,7 +65,7 @@ def add_model(
         help="trie runs each shared prefix once; none is the plain padded path")
     add("--token_budget", type=at_least(1), default=token_budget,
         help="positions per micro-batch; it changes memory, not the gradient"
-             + ("" if token_budget else " (default: 4096 on CUDA, else 1024)"))
+             + ("" if token_budget else " (default: 4096 on CUDA, else 512 to 1024 by size)"))
 
 
 def add_data(parser: ArgumentParser) -> None:

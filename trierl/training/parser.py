@@ -10,6 +10,11 @@ from trierl.core import ranks
 from trierl.core.errors import exit_with
 from trierl.training.config import expand_config
 
+MODEL_SWITCHES = {
+    "--fsdp": (False, "under torchrun, shard the weights and optimizer state over the ranks"),
+    "--cuda_graphs": (False, "on CUDA, replay decoding steps and small passes as checked graphs"),
+}
+
 
 class _Help(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
@@ -56,10 +61,10 @@ class Parser(ArgumentParser):
         if self._reads_config:
             about = "a YAML file of flags, which the command line overrides (default: none)"
             self.add_argument("--config", action=_Unrecorded, default=argparse.SUPPRESS, help=about)
-        if "--token_budget" in declared and "--fsdp" not in declared:
-            about = "under torchrun, shard the weights and optimizer state over the ranks"
-            switch = argparse.BooleanOptionalAction
-            self.add_argument("--fsdp", action=switch, default=False, help=about)
+        for flag, (default, about) in MODEL_SWITCHES.items():
+            if "--token_budget" in declared and flag not in declared:
+                switch = argparse.BooleanOptionalAction
+                self.add_argument(flag, action=switch, default=default, help=about)
 
     def error(self, message: str) -> NoReturn:
         if ranks.count() > 1:

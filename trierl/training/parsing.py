@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trierl.core.errors import UserError, note, on_main
+from trierl.core.errors import UserError, note, on_main, restart_flags
 from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
 
 
@@ -24,9 +24,9 @@ def parse_training(
     change the flags in `parser.fixed`, which decide what a checkpoint holds. Those in
     `task_options` default to what --sft_model_path was trained with.
     """
-    argv = sys.argv[1:] if argv is None else argv
+    argv = [*(sys.argv[1:] if argv is None else argv), *restart_flags]
     args = parser.parse_args(argv)
-    if args.resume and args.overwrite:
+    if args.resume and args.overwrite and not restart_flags:
         parser.error("--resume and --overwrite contradict each other")
     named = args.output_dir or on_main(lambda: _numbered_output_dir(parser, args.resume))
     output_dir = Path(named).expanduser()
@@ -36,7 +36,8 @@ def parse_training(
         saved = _saved_flags(output_dir, set(vars(args)))
         # Not those that are given again: a flag that collects values would add to the saved ones.
         kept = {flag: value for flag, value in saved.items() if given[flag] is None}
-        args = parser.parse_args(argv, Namespace(**{**kept, "overwrite": False}))
+        args = parser.parse_args(argv, Namespace(**kept))
+        args.overwrite = False
         for flag in getattr(parser, "fixed", ()):
             if (old := saved.get(flag, parser.get_default(flag))) != getattr(args, flag):
                 raise UserError(f"--resume: {output_dir} has --{flag} {old}, which cannot change")

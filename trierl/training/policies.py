@@ -12,6 +12,7 @@ from trierl.core.run_folder import list_checkpoints, read_origin
 from trierl.data.tasks import Task
 from trierl.episodes.reflection import REFLECTION_TOKENS, Reflector
 from trierl.model import lora
+from trierl.model.cpu import keep_freed_memory
 from trierl.model.loading import load_policy
 from trierl.model.policy import Policy
 from trierl.model.recompute import recomputable_layers
@@ -30,6 +31,8 @@ def policy_to_train(args: Namespace, task: Task) -> Policy:
     """With its adapter, shards, gradient checkpointing and reflection model, as the flags ask."""
     source = latest_model(args)
     policy = _trained_policy(args, task, stay_on_cpu=_is_sharded(args))
+    if policy.device.type == "cpu":
+        keep_freed_memory()
     if ranks.count() > 1:
         ends = (
             w.detach().flatten()[-64:].cpu().numpy().tobytes() for w in policy.model.parameters()
@@ -125,4 +128,5 @@ def _load(args: Namespace, task: Task, source: str, stay_on_cpu: bool) -> Policy
         temperature=getattr(args, "temperature", 1.0),
         vocabulary=task.vocabulary,
         stay_on_cpu=stay_on_cpu,
+        cuda_graphs=getattr(args, "cuda_graphs", False),
     )

@@ -12,7 +12,16 @@ from typing import Any
 from tqdm import tqdm
 
 from trierl.core import ranks
-from trierl.core.errors import SharedError, UserError, note, on_main, together, warn
+from trierl.core.errors import (
+    Restart,
+    SharedError,
+    UserError,
+    is_out_of_memory,
+    note,
+    on_main,
+    together,
+    warn,
+)
 from trierl.core.run_folder import Origin, list_checkpoints, read_origin
 from trierl.core.seeds import generator
 from trierl.data.files import Row
@@ -101,6 +110,12 @@ class Run(StepLog):
                 warn(str(save_error))
         finally:
             self._cleanup.__exit__(*error)
+        # The script's own variables hold the failed pass, and half its gradient may be in. So the
+        # run is resumed, which is exact, and not patched up where it stands.
+        budget = min(self.policy.token_budget, self.policy.largest_batch) // 2
+        if is_out_of_memory(error[1]) and budget and ranks.count() == 1:
+            warn(f"out of memory: going on from the last checkpoint with --token_budget {budget}")
+            raise Restart("--resume", f"--output_dir={self.dir}", f"--token_budget={budget}")
 
     def steps(self) -> Iterator[tuple[int, list[Row]]]:
         """Yield (step, its training rows), counting from 1."""

@@ -1,0 +1,184 @@
+"""CUDA graphs against the stock model. Other files have GPU tests of their own parts."""
+
+import json
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    COUNTDOWN,
+    CUSTOM,
+    GRPO,
+    assert_matches_stock,
+    packed_logprobs,
+    random_samples,
+    read_jsonl,
+    run_script,
+    stock_logprobs,
+    tiny_model,
+    values_and_gradient,
+    write_noisy_task,
+)
+
+import trierl
+from trierl.model import lora
+from trierl.model.presets import character_tokenizer
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+KINDS = ["gpt2", "llama", "qwen3", "gpt_neox", "mistral", "gemma2", "gemma3_text"]
+PROMPTS = ["a shared start", "a shared start, and more", "x"]
+
+
+def gpu_policy(kind="llama", stop_every=40, cuda_graphs=True, **options):
+    model = tiny_model(kind).cuda()
+    model.generation_config.eos_token_id = list(range(0, 256, stop_every))
+    return trierl.Policy(model, character_tokenizer(), cuda_graphs=cuda_graphs, **options)
+
+
+def recordings(policy):
+    return policy.graphs.kept(policy.model)["passes"][1]
+
+
+def assert_sampled_as_stock(policy, tolerance=2e-4, oracle=None):
+    samples = trierl.sample(policy, PROMPTS, max_new_tokens=80, samples_per_prompt=6)
+    with torch.no_grad():
+        expected = torch.cat([stock_logprobs((oracle or policy).model, x) for x in samples]).cpu()
+    recorded = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
+    assert (recorded - expected).abs().max() < tolerance
+
+
+def train_a_little(policy):
+    packed_logprobs(policy, random_samples(1)).sum().backward()
+    trierl.Optimizer(policy, grad_clip=1, weight_decay=0).step(0.05)
+
+
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_values_gradients_and_samples_follow_the_weights(kind, cuda_graphs, capsys):
+    policy = gpu_policy(kind, token_budget=300, cuda_graphs=cuda_graphs)
+    for _ in range(2):
+        assert_matches_stock(policy, random_samples(7, 16, longest=200))  # every forward pass first
+        assert_sampled_as_stock(policy)
+        train_a_little(policy)
+    assert "without CUDA graphs" not in capsys.readouterr().err
+    assert not cuda_graphs or {kind for kind, *_ in recordings(policy)} == {"train", "read"}
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2"])
+def test_bf16_replays_cast_the_current_weights(kind):
+    policy = gpu_policy(kind, bf16=True, token_budget=40)
+    frozen, samples = policy.frozen_copy(), random_samples(2)
+    for _ in range(2):
+        frozen.copy_from(policy)
+        for sampler in (frozen, policy):
+            assert_sampled_as_stock(sampler, tolerance=0.3, oracle=policy)
+        stock = torch.cat([stock_logprobs(policy.model, sample) for sample in samples])
+        ours = values_and_gradient(policy, packed_logprobs(policy, samples))
+        for actual, expected in zip(ours, values_and_gradient(policy, stock), strict=True):
+            assert (actual - expected).norm() < 0.08 * expected.norm()
+        train_a_little(policy)
+    assert policy.graphs.switch.is_on
+    assert frozen.graphs.switch.is_on
+
+
+def test_gradients_add_up_over_replays_and_a_second_backward_pass():
+    gradients = []
+    for cuda_graphs in (True, False):
+        policy = gpu_policy(token_budget=60, cuda_graphs=cuda_graphs)
+        for batch in policy.pack(random_samples(3)):
+            logprobs = policy.logprobs(batch)
+            trierl.sample(policy, PROMPTS, max_new_tokens=2)
+            logprobs.sum().backward(retain_graph=True)
+            logprobs.square().mean().backward()
+        gradients.append([weight.grad for weight in policy.model.parameters()])
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+
+
+def test_replays_follow_weights_that_move_and_adapters_that_are_added():
+    pytest.importorskip("peft")
+    policy = gpu_policy()
+    assert_sampled_as_stock(policy)
+    for weight in policy.model.parameters():
+        weight.data = weight.data * 1.5
+    assert_sampled_as_stock(policy)
+    lora.add_lora(policy.model, 2, 4, [], 0)
+    train_a_little(policy)
+    assert_sampled_as_stock(policy)
+    assert_matches_stock(policy, random_samples(0))
+    assert policy.graphs.switch.is_on
+
+
+@pytest.mark.parametrize("fault", ["waits for the GPU", "counts on the host", "experts"])
+@pytest.mark.parametrize("first", ["sampling", "training"])
+def test_a_model_that_cannot_be_replayed_runs_eagerly_and_says_so(fault, first, capsys):
+    policy = gpu_policy("mixtral" if fault == "experts" else "llama")
+
+    def hook(module, inputs, output):
+        if fault == "waits for the GPU":
+            output.sum().item()
+        return output * (2 if torch.cuda.is_current_stream_capturing() else 1)
+
+    if fault != "experts":
+        policy.model.model.norm.register_forward_hook(hook)
+    if first == "sampling":
+        policy.graphs.kept(policy.model)["passes"] = None  # as for a large model
+        assert_sampled_as_stock(policy)
+    assert_matches_stock(policy, random_samples(0))
+    said = capsys.readouterr().err.count("without CUDA graphs")
+    assert said == (not policy.graphs.switch.is_on)
+    assert said or fault == "experts"  # whether these wait depends on transformers' version
+
+
+def test_the_host_waits_neither_for_each_token_nor_for_each_sample():
+    policy = gpu_policy()
+
+    def step():
+        samples = trierl.sample(policy, ["a", "b"], max_new_tokens=400, samples_per_prompt=64)
+        for batch in policy.pack(
+            [trierl.Sample(x.prompt_ids, x.completion_ids[:9]) for x in samples]
+        ):
+            (policy.logprobs(batch) * batch.per_token(torch.ones(128))).sum().backward()
+
+    policy.model.generation_config.eos_token_id = policy.stop_ids = [999]
+    step()
+    with warnings.catch_warnings(record=True) as waits:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert 0 < len(waits) < 128
+
+
+def test_a_run_that_really_runs_out_of_memory_goes_on(capsys):
+    write_noisy_task()
+    flags = (
+        "--task task.py --model_name gpt-mini --max_steps 2 --max_new_tokens 200 --batch_size 32"
+    )
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1e9) / total)
+    try:
+        run_script(GRPO, flags, "--token_budget 50000 --report_to none --output_dir run")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "out of memory: going on from" in capsys.readouterr().err
+    assert json.loads(Path("run/run.json").read_text())["flags"]["token_budget"] < 50000
+    assert [line["train/grad_norm"] > 0 for line in read_jsonl("run/metrics.jsonl")] == [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("script", "own"), [(GRPO, ""), (CUSTOM, "--kl_coef 0.1"), (COUNTDOWN, "--max_staleness 0")]
+)
+def test_scripts_train_resume_and_evaluate(script, own, capsys):
+    write_noisy_task()
+    flags = "--task task.py --model_name gpt-nano --max_steps 3 --batch_size 4 --report_to none"
+    run_script(script, flags, own, "--cuda_graphs --output_dir run")
+    run_script(script, "--resume --max_steps 5 --output_dir run")
+    run_script("eval.py", "run --task task.py")
+    metrics = read_jsonl("run/metrics.jsonl")
+    assert [line["train/grad_norm"] > 0 for line in metrics] == [True] * 5
+    assert max(line["train/kl"] for line in metrics) < 0.05
+    assert "without CUDA graphs" not in capsys.readouterr().err

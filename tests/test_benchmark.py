@@ -7,11 +7,15 @@ import pytest
 from helpers import command, run_script
 
 
+def json_of(script, *flags):
+    argv = [sys.executable, *command(script, *flags, "--json")]
+    return json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout)
+
+
 @pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")
 def test_both_sides_do_the_same_work(sft_run):
-    flags = ["--sft_model_path", sft_run, "--steps 3 --device cpu --json"]
-    argv = [sys.executable, *command("benchmarks/against_trl.py", *flags)]
-    result = json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout)
+    flags = ["--sft_model_path", sft_run, "--steps 3 --device cpu --no_breakdown"]
+    result = json_of("benchmarks/against_trl.py", *flags)
     ours, theirs = result["trierl"], result["trl"]
     assert [len(side[key]) for side in (ours, theirs) for key in ("seconds", "rewards")] == [4] * 4
     assert min(ours["rewards"]) > 0
@@ -25,3 +29,21 @@ def test_gradients_equal_trls(capsys):
     run_script("benchmarks/gradients_against_trl.py")  # it fails on a difference over 1e-5
     lines = capsys.readouterr().out.splitlines()[-8:]
     assert all(float(line.split()[-2]) < 1e-5 and line.split()[-1] != "0%" for line in lines)
+
+
+def test_the_gpu_command_runs_on_a_cpu():
+    flags = "--device cpu --layers 1 --batch_size 2 --steps 1 --warmup_steps 0 --vocabulary 500"
+    result = json_of("benchmarks/gpu.py", flags, "--shape names")
+    sides = [result["names"][side] for side in ("graphs", "eager", "plain")]
+    assert {(side["prompt_tokens"], side["completion_tokens"]) for side in sides} == {(13, 10)}
+    assert sides[0]["no_signal_share"] == [0]
+    assert result["device"] == "cpu"
+
+
+def test_the_overhead_is_a_share_of_the_step(sft_run):
+    result = json_of(
+        "benchmarks/scaling.py", "--check overhead --steps 2 --sft_model_path", sft_run
+    )
+    side = result["trierl"]
+    assert len(side["model_seconds"]) == len(side["seconds"]) == 3
+    assert 0 < result["share_outside_model"] < 1

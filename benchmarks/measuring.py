@@ -1,0 +1,165 @@
+"""One side of a speed benchmark, in a process of its own so that its peak memory is its own."""
+
+import json
+import os
+import resource
+import runpy
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from workloads import GROUP, LEARNING_RATE, Shape
+
+import trierl
+from trierl.core.trie import build_trie
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What every side of a comparison is given."""
+
+    folder: Path  # with model/ and rows.json
+    task: str
+    shape: Shape
+    device: str
+    steps: int
+    warmup_steps: int
+    precision: str = "fp32"
+
+    @property
+    def all_steps(self) -> int:
+        return self.warmup_steps + self.steps
+
+    def mean(self, per_step: Sequence[float]) -> float:
+        return fmean(per_step[self.warmup_steps :])
+
+
+def measure(side: Callable[..., Result], trial: Trial, **options: Any) -> Result:
+    """Call `side` in a new process. It returns `seconds` for each step, and any `phases`."""
+    # One GPU for every side: TRL would spread over all that it sees.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    report = trial.folder / "result.json"
+    process = get_context("spawn").Process(target=_measure, args=(side, trial, options, report))
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise trierl.UserError(f"{side.__name__} ended with status {process.exitcode}; see above")
+    return json.loads(report.read_text())
+
+
+def _measure(side: Callable[..., Result], trial: Trial, options: Result, report: Path) -> None:
+    os.dup2(2, 1)  # stdout is for the benchmark's result
+    result = side(trial, **options)
+    phases = {name: trial.mean(seconds) for name, seconds in result.pop("phases", {}).items()}
+    summary = {"seconds_per_step": trial.mean(result["seconds"]), "seconds_per_phase": phases}
+    memory = {"peak_memory_gb": _peak_bytes(trial.device) / 1e9}
+    report.write_text(json.dumps({**summary, **memory, **result}))
+
+
+def _peak_bytes(device: str) -> int:
+    if device == "cuda":
+        return torch.cuda.max_memory_reserved()
+    if (status := Path("/proc/self/status")).exists():  # ru_maxrss would include the parent's peak
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS
+
+
+def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) -> Result:
+    """grpo_name_reversal.py as users run it. Without `skip`, zero advantages are run too."""
+    shape, output = trial.shape, trial.folder / "run"
+    settings = {
+        "task": trial.task,
+        "sft_model_path": trial.folder / "model",
+        "data": trial.folder / "rows.json",
+        "output_dir": output,
+        "device": trial.device,
+        "precision": trial.precision,
+        "max_steps": trial.all_steps,
+        "batch_size": shape.prompts,
+        "num_samples_per_prompt": GROUP,
+        "ppo_epochs": shape.passes,
+        "max_new_tokens": shape.completion_tokens,
+        "learning_rate": LEARNING_RATE,
+        "eval_interval": 0,
+        "report_to": "none",
+    }
+    script, pack, seen = str(trierl.bundled("grpo_name_reversal.py")), trierl.Policy.pack, []
+
+    def watched_pack(policy: trierl.Policy, samples: Any, keep: Any = None) -> list[trierl.Batch]:
+        batches = pack(policy, samples, keep if skip else None)
+        seen.append((policy, samples, [sample for batch in batches for sample in batch.samples]))
+        return batches
+
+    sys.argv = [
+        script,
+        "--overwrite",
+        *flags,
+        *(f"--{flag}={value}" for flag, value in settings.items()),
+    ]
+    with patch.object(trierl.Policy, "pack", watched_pack):
+        runpy.run_path(script, run_name="__main__")
+    steps = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    return {
+        "seconds": [step["time/step"] for step in steps],
+        "phases": {
+            x: [step[f"time/{x}"] for step in steps] for x in ("sample", "reward", "update")
+        },
+        "rewards": [step["train/reward"] for step in steps],
+        "no_signal_share": [step["train/no_signal_share"] for step in steps],
+        "prompt_tokens": fmean(len(x.prompt_ids) for _, drawn, _ in seen for x in drawn),
+        "completion_tokens": fmean(len(x.completion_ids) for _, drawn, _ in seen for x in drawn),
+        "needed_gflop": [
+            _forward_gflop(policy, drawn) + 3 * shape.passes * _forward_gflop(policy, trained)
+            for policy, drawn, trained in seen
+        ],
+    }
+
+
+def _forward_gflop(policy: trierl.Policy, samples: Sequence[trierl.Sample]) -> float:
+    """In products with weights, if each distinct prefix runs once. Attention is not counted."""
+    if not samples:
+        return 0.0
+    trie = build_trie([sample.input_ids for sample in samples])
+    paths = zip(trie.paths, samples, strict=True)
+    predicting = {node for path, x in paths for node in path[-len(x.completion_ids) :].tolist()}
+    layers = [x for x in policy.model.base_model.modules() if not isinstance(x, torch.nn.Embedding)]
+    body = sum(w.numel() for x in layers for w in x.parameters(recurse=False) if w.dim() > 1)
+    head = policy.model.get_output_embeddings().weight.numel()
+    return 2 * (body * len(trie) + head * len(predicting)) / 1e9
+
+
+def matrix_rate(device: str) -> float:
+    """This machine's best GFLOP/s on a large fp32 product."""
+    size = 8192 if device == "cuda" else 2048
+    matrix, seconds = torch.randn(size, size, device=device), []
+    for _ in range(6):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds) / 1e9
+
+
+def run_command(*words: str | Path) -> None:
+    if subprocess.run([sys.executable, *words], stdout=sys.stderr).returncode:
+        raise trierl.UserError(f"python {' '.join(map(str, words[:2]))} failed; see above")
+
+
+def table(sides: Mapping[str, Result], figures: Mapping[str, float]) -> str:
+    lines = [f"{'':14}{'s/step':>8}{'GB':>7}  seconds by phase"]
+    for name, side in sides.items():
+        phases = ", ".join(f"{x} {time:.3f}" for x, time in side["seconds_per_phase"].items())
+        lines += [
+            f"{name:14}{side['seconds_per_step']:8.3f}{side['peak_memory_gb']:7.2f}  {phases}"
+        ]
+    lines += [f"{name.replace('_', ' ')}: {figure:.2f}" for name, figure in figures.items()]
+    return "\n".join(lines)

@@ -1,0 +1,72 @@
+"""The shapes that the speed benchmarks time, and a task that has any shape."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+import trierl
+from trierl.core.run_folder import read_origin
+
+GROUP, LEARNING_RATE = 8, 1e-5
+
+
+@dataclass(frozen=True)
+class Shape:
+    prompts: int  # per step, with GROUP samples of each
+    prompt_tokens: int
+    completion_tokens: int
+    passes: int = 1  # updates per step
+    template_tokens: int = 0  # those that all prompts start with
+
+
+SHAPES = {
+    "names": Shape(16, 13, 10, passes=3, template_tokens=5),
+    "long_prompt": Shape(2, 512, 16),
+    "balanced": Shape(2, 100, 64),
+    "long_completion": Shape(2, 100, 256),
+}
+
+# A hash for a reward: all samples differ in it, so none is left out of an update.
+TASK = trierl.Task(
+    source=__file__,
+    fields=("prompt",),
+    prompt=lambda row: row["prompt"],
+    reward=lambda row, completion: zlib.crc32(completion.encode()) / 2**32,
+)
+
+
+def write_names(
+    folder: Path, source: str, model_name: str | None = None, data: str | None = None
+) -> None:
+    """Write model/ and rows.json for name reversal, from a checkpoint and its training names."""
+    task, origin = trierl.load_task("name_reversal"), read_origin(source)
+    splits = trierl.load_splits(task, data or origin.data, origin.split_seed or 0)
+    (folder / "rows.json").write_text(json.dumps({"train": splits.train}))
+    policy = trierl.load_policy(
+        source, model_name=model_name, special_tokens=task.special_tokens, device="cpu"
+    )
+    policy.model.save_pretrained(folder / "model")
+    policy.tokenizer.save_pretrained(folder / "model")
+
+
+def write_workload(
+    folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, shape: Shape
+) -> None:
+    """Write model/, whose completions run to the limit, and rows.json, of random words."""
+    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    letters = [text for text in texts if text.isascii() and text.strip().isalpha()]
+    words = [text for text in letters if text.startswith(" ")] or letters
+    rng = trierl.generator(0, "workload")
+    prompts = rng.choice(words, size=(16 * shape.prompts, shape.prompt_tokens))
+    prompts[:, : shape.template_tokens] = prompts[0, : shape.template_tokens]
+    rows = [{"prompt": "".join(prompt)} for prompt in prompts]
+    (folder / "rows.json").write_text(json.dumps({"train": rows}))
+
+    # The stop token is one past the model's last, so it is never drawn.
+    tokenizer.add_special_tokens({"eos_token": "<|never|>", "pad_token": texts[0]})
+    model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
+    model.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")

@@ -14,6 +14,8 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -124,7 +126,16 @@ def run_plain(trial: Trial) -> Result:
     }
 
 
-def compare(args: Namespace, name: str, folder: Path) -> dict[str, Result]:
+@contextmanager
+def going_on(problems: list[str]) -> Iterator[None]:
+    """Time on a GPU is dear, so a part that fails does not cost the rest."""
+    try:
+        yield
+    except trierl.UserError as error:
+        problems.append(str(error))
+
+
+def compare(args: Namespace, name: str, folder: Path, problems: list[str]) -> dict[str, Result]:
     torch.manual_seed(0)
     shape = replace(SHAPES[name], prompts=args.batch_size)
     sizes = {"num_hidden_layers": args.layers, "vocab_size": args.vocabulary}
@@ -136,28 +147,34 @@ def compare(args: Namespace, name: str, folder: Path) -> dict[str, Result]:
     trial = Trial(
         folder, workloads.__file__, shape, args.device, steps, args.warmup_steps, precision
     )
-    return {
-        "graphs": measure(run_trierl, trial, flags=["--cuda_graphs"]),
-        "eager": measure(run_trierl, trial, flags=["--no-cuda_graphs"]),
-        "plain": measure(run_plain, trial),
-    }
+    sides = {"plain": measure(run_plain, trial)}
+    sides["eager"] = measure(run_trierl, trial, flags=["--no-cuda_graphs"])
+    if args.device == "cuda":
+        with going_on(problems):
+            replayed = measure(run_trierl, trial, flags=["--cuda_graphs"])
+            if not replayed["used_graphs"]:
+                raise trierl.UserError(f"{name} fell back from CUDA graphs")
+            sides["graphs"] = replayed
+    return sides
 
 
 def main() -> None:
     args, start = parse_flags(), time.perf_counter()
     choose_device(args.device)
+    problems: list[str] = []
     os.environ["HF_HUB_OFFLINE"] = "1"
     if args.only != "benchmark":
         require("pytest", "the GPU tests")
         workers = ["-n", "6"] if args.device == "cuda" and find_spec("xdist") else []
         chosen = "gpu" if args.device == "cuda" else "fixed_steps"
-        run_command("-m", "pytest", TESTS, "-q", "--tb=short", "-k", chosen, *workers)
+        with going_on(problems):
+            run_command("-m", "pytest", TESTS, "-q", "--tb=short", "-k", chosen, *workers)
     results = {}
     for name in args.shape if args.only != "tests" else ():
         with tempfile.TemporaryDirectory() as folder:
-            sides = compare(args, name, Path(folder))
+            sides = compare(args, name, Path(folder), problems)
         seconds = {side: result["seconds_per_step"] for side, result in sides.items()}
-        speedups = {f"speedup_{x}": seconds["plain"] / seconds[x] for x in ("graphs", "eager")}
+        speedups = {f"speedup_{x}": seconds["plain"] / seconds[x] for x in [*sides][1:]}
         results[name] = {**speedups, **sides}
         if not args.json:
             print(name, table(sides, speedups), sep="\n", flush=True)
@@ -168,6 +185,8 @@ def main() -> None:
         "minutes": round((time.perf_counter() - start) / 60, 1),
     }
     print(json.dumps({**results, **about}) if args.json else about)
+    if problems:
+        raise trierl.UserError("; ".join(problems))
 
 
 if __name__ == "__main__":

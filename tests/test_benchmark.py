@@ -34,7 +34,7 @@ def test_gradients_equal_trls(capsys):
 def test_the_gpu_command_runs_on_a_cpu():
     flags = "--device cpu --layers 1 --batch_size 2 --steps 1 --warmup_steps 0 --vocabulary 500"
     result = json_of("benchmarks/gpu.py", flags, "--shape names")
-    sides = [result["names"][side] for side in ("graphs", "eager", "plain")]
+    sides = [result["names"][side] for side in ("eager", "plain")]
     assert {(side["prompt_tokens"], side["completion_tokens"]) for side in sides} == {(13, 10)}
     assert sides[0]["no_signal_share"] == [0]
     assert result["device"] == "cpu"

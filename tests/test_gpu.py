@@ -65,9 +65,10 @@ def test_values_gradients_and_samples_follow_the_weights(kind, cuda_graphs, caps
     assert not cuda_graphs or {kind for kind, *_ in recordings(policy)} == {"train", "read"}
 
 
+@pytest.mark.parametrize("cuda_graphs", [True, False])
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2"])
-def test_bf16_replays_cast_the_current_weights(kind):
-    policy = gpu_policy(kind, bf16=True, token_budget=40)
+def test_bf16_follows_the_current_weights(kind, cuda_graphs):
+    policy = gpu_policy(kind, bf16=True, token_budget=40, cuda_graphs=cuda_graphs)
     frozen, samples = policy.frozen_copy(), random_samples(2)
     for _ in range(2):
         frozen.copy_from(policy)
@@ -78,8 +79,7 @@ def test_bf16_replays_cast_the_current_weights(kind):
         for actual, expected in zip(ours, values_and_gradient(policy, stock), strict=True):
             assert (actual - expected).norm() < 0.08 * expected.norm()
         train_a_little(policy)
-    assert policy.graphs.switch.is_on
-    assert frozen.graphs.switch.is_on
+    assert policy.graphs.switch.is_on == frozen.graphs.switch.is_on == cuda_graphs
 
 
 def test_gradients_add_up_over_replays_and_a_second_backward_pass():

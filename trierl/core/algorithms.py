@@ -110,12 +110,16 @@ def kl_penalty(batch: Batch, logprobs: Tensor, reference_logprobs: Tensor) -> Te
     return ratio * ppo.kl_estimate(reference_logprobs - logprobs)
 
 
-def decouple(batch: Batch, logprobs: Tensor, version: int, cap: float) -> tuple[Batch, Tensor]:
+def decouple(
+    batch: Batch, logprobs: Tensor, version: int, cap: float, *, bf16: bool = False
+) -> tuple[Batch, Tensor]:
     """The batch as if the policy at `version` had sampled it, and [T] weights that correct for it.
 
-    `logprobs` are that policy's. A token whose weight is above `cap` gets 0.
+    `logprobs` are that policy's. A token whose weight is above `cap` gets 0. Under `bf16` no
+    token counts as fresh: the sampler's rounding alone would cross GSPO's narrow bounds.
     """
-    proximal = torch.where(batch.versions == version, batch.old_logprobs, logprobs.detach())
+    is_fresh = (batch.versions == version) & (not bf16)
+    proximal = torch.where(is_fresh, batch.old_logprobs, logprobs.detach())
     weight = (proximal - batch.old_logprobs).exp()
     return replace(batch, old_logprobs=proximal), torch.where(weight > cap, 0, weight)
 

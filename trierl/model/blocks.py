@@ -138,6 +138,7 @@ def cut_blocks(
         rows = np.arange(start, start + own_size).clip(max=len(new) - 1)  # spares repeat the last
         block = new[rows]
         seen = np.flatnonzero(trie.subtree_end[: block[-1] + 1] > block[0])
+        # Where cached nodes lie between the new ones, keep only those with a new one below them.
         seen = seen[block.searchsorted(seen) < block.searchsorted(trie.subtree_end[seen])]
         shape = 0 if size else (own_size, (len(seen) // (2 * BLOCK_NODES)).bit_length())
         stacks[shape].append((rows, seen))

@@ -18,7 +18,7 @@ from trierl.model.stepping import FixedStepper, Room, Stepper
 # In token budgets. Decoding keeps no activations, which take many times the memory of a cache.
 BUDGETS_CACHED = 16
 BUDGETS_READ = 4  # of prompts, in one forward pass
-LOGITS_PER_STEP = 2**25
+LOGITS_PER_STEP = 2**23  # on CUDA, four times as many
 REFILL_AT, SHRINK_AT = 0.75, 0.4  # shares of the slots still running, with and without a queue
 KEPT_SHARE = 1 / 16  # of a GPU's memory, for caches whose graphs are replayed by later calls
 
@@ -62,7 +62,8 @@ def _plan_room(policy: Policy, counts: dict[Tokens, int], rule: Rule) -> Room:
     budget, length = BUDGETS_CACHED * policy.token_budget, max(map(len, counts))
     fit = round_up if policy.fixed_shapes else lambda count, least=1: count
     length, usual = fit(length, 32), Counter(counts.values()).most_common(1)[0][0]
-    most = min(fit(sum(counts.values())), policy.token_budget, LOGITS_PER_STEP // rule.vocabulary)
+    logits = LOGITS_PER_STEP * (4 if policy.device.type == "cuda" else 1)
+    most = min(fit(sum(counts.values())), policy.token_budget, logits // rule.vocabulary)
     for slots in range(max(1, most), 0, -1):
         seats = min(usual, slots)
         groups = sum(math.ceil(count / seats) for count in counts.values())
@@ -94,7 +95,8 @@ def _keep(policy: Policy, stepper: FixedStepper, key: tuple) -> None:
 class _Queue:
     """Samples wait in order, and take slots as they come free. The slots in use are the first.
 
-    A group is samples of one prompt that sit in one row.
+    A sample's ticket is its place in the queue. A group is samples of one prompt, which is stored
+    in one row, and a seat is a place in a group. Slots that hold the same tokens have the same tip.
     """
 
     def __init__(
@@ -109,7 +111,7 @@ class _Queue:
         self.remembered = remembered
         self.prompts = [request.prompts[group[0]] for group in groups]
         self.prompt_lengths = np.array([*map(len, self.prompts)])
-        # By ticket, which is a sample's place in the queue.
+        # By ticket.
         self.index = np.concatenate(groups)
         self.group = np.repeat(np.arange(len(groups)), [*map(len, groups)])
         self.seat = np.concatenate([np.arange(len(group)) for group in groups])

@@ -119,5 +119,6 @@ def _inverse_cdf(probabilities: Tensor, rows: Indices | None, uniforms: Tensor) 
         columns[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
         table = uniforms.new_zeros(len(cdf), columns.max() + 1)
         cells = torch.as_tensor(rows * table.shape[1] + columns, device=cdf.device)
-        found = torch.searchsorted(cdf, table.put_(cells, uniforms), right=True).take(cells)
+        table.view(-1)[cells] = uniforms
+        found = torch.searchsorted(cdf, table, right=True).view(-1)[cells]
     return found.clamp(max=cdf.shape[1] - 1)  # NaN logits search past the end

@@ -92,8 +92,13 @@ def record(work: Callable[[], T], device: torch.device, pool: Any = None) -> tup
     graph = torch.cuda.CUDAGraph()
     # Other threads, such as NCCL's, may go on using the GPU meanwhile.
     capturing = torch.cuda.graph(graph, pool, _stream(device), capture_error_mode="thread_local")
-    with torch.cuda.device(device), _no_cached_casts(), capturing:
-        return graph, work()
+    # As torch.compile does: a cuBLAS workspace from outside the graph's pool may be freed under it.
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        with torch.cuda.device(device), _no_cached_casts(), capturing:
+            return graph, work()
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def check_replay(replayed: Sequence[Tensor], eager: Sequence[Tensor]) -> None:

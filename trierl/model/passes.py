@@ -13,7 +13,7 @@ from trierl.model import graphs
 from trierl.model.attention import run_nodes
 from trierl.model.blocks import KVCache, TrieLayout, cut_blocks
 
-BLOCK_NODES = 128
+FIXED_BLOCK = 128
 MOST_STATES = 2_500_000  # nodes x hidden size; past this the GPU is the slower side anyway
 MOST_RECORDINGS = 32
 WEIGHTS_SHARE = 1 / 24  # of the GPU's memory, at most: replays hold two more gradients
@@ -21,13 +21,13 @@ WEIGHTS_SHARE = 1 / 24  # of the GPU's memory, at most: replays hold two more gr
 
 def fixed_shape(trie: Trie) -> list[Tensor]:
     """Tokens, positions, and one stack's queries and keys. Lone nodes fill up the shape."""
-    nodes = BLOCK_NODES * graphs.round_up(math.ceil(len(trie) / BLOCK_NODES))
+    nodes = FIXED_BLOCK * graphs.round_up(math.ceil(len(trie) / FIXED_BLOCK))
     tokens, positions = (np.pad(x, (0, nodes - len(trie))) for x in (trie.tokens, trie.positions))
     ends = np.concatenate([trie.subtree_end, np.arange(len(trie), nodes) + 1])
     # At least the keys of a block at the deepest node, so that the shape does not vary by chance.
-    width = BLOCK_NODES + graphs.round_up(int(positions.max()) + 1, least=64)
+    width = FIXED_BLOCK + graphs.round_up(int(positions.max()) + 1, least=64)
     (queries,), (keys,) = cut_blocks(
-        Trie(tokens, positions, ends, []), size=BLOCK_NODES, key_multiple=width
+        Trie(tokens, positions, ends, []), size=FIXED_BLOCK, key_multiple=width
     )
     return [torch.from_numpy(x) for x in (tokens, positions, queries, keys)]
 

@@ -67,6 +67,7 @@ class Policy:
         self.fixed_shapes = self.device.type != "cpu"  # in decoding, which then waits for no token
         self.graphs = Graphs(cuda_graphs and self.device.type == "cuda")
         self.largest_batch = 0  # in positions, of those packed so far with several samples
+        self.loaded_from: str | None = None  # of a policy that is to be trained
         self.version = 0  # optimizer updates so far
         self.stop_ids = _stop_ids(model, tokenizer)
         # A checkpoint's own top-k, penalties and so on must not decide how we sample.
@@ -93,6 +94,8 @@ class Policy:
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         """Token ids with no special tokens added: a prompt or its chat template spells them out."""
         rendered = [render(self.tokenizer, text) for text in texts]
+        # JSON can hold half of an emoji, which no tokenizer takes.
+        rendered = [x if x.isascii() else x.encode(errors="replace").decode() for x in rendered]
         encoded = self.tokenizer(rendered, add_special_tokens=False, verbose=False)
         return [tuple(ids) for ids in encoded["input_ids"]]
 

@@ -71,7 +71,7 @@ class SlotLayout(Layout):
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.tips:
             query, key, value = (x.index_select(0, self.tips[0]) for x in (query, key, value))
-        (slots, heads, size), rows = key.shape, len(self.seating.sitters)
+        (slots, heads, size), rows = key.shape, len(self.seating.sitters)  # heads of the keys
         width = self.seating.longest_prompt
         mask, cells, to_seats, to_slots = self._indices(layer.window, heads)
         for states, new in zip(self.completions.layers[layer.number], (key, value), strict=True):
@@ -131,6 +131,6 @@ def _scores(query: Tensor, key: Tensor) -> Tensor:
     if query.dtype == torch.float32:
         return query.bmm(key.mT)
     with torch.autocast(query.device.type, enabled=False):
-        if query.is_cuda:
+        if query.is_cuda and torch.cuda.get_device_capability(query.device) >= (8, 0):
             return torch.bmm(query, key.mT, out_dtype=torch.float32)
         return query.float().bmm(key.mT.float())

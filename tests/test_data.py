@@ -54,7 +54,7 @@ def test_files_as_people_save_them(file, content):
         ("a.json", '{"train": ["a", ""]}', "train row 2: 'name' is missing or empty"),
         ("a.json", '{"train": "a"}', "expected a list"),
         ("a.json", "[]", "no rows"),
-        ("a.json", "[" * 100_000, "not valid JSON"),
+        ("a.json", "[" * 100_000, "nested more than 100 levels"),
         ("a.csv", "first,last\na,b", "no header line names the columns name"),
         ("a.csv", "name,n\na,1\nb,2,3", "line 3: more cells"),
         ("a.csv", 'name\n"a\nb', "not valid CSV"),

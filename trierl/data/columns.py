@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trierl.core.errors import UserError, summarize
+from trierl.data import limits
 
 Row = dict[str, Any]
 
@@ -50,6 +51,7 @@ class Columns:
 
     def row(self, where: str, item: Any) -> Row:
         """`item` as a row. `where` names it in an error."""
+        limits.check_row(where, item)
         is_bare_value = isinstance(item, str) or (self.parse and isinstance(item, list))
         if is_bare_value and len(self.fields) == 1:
             item = {self.fields[0]: item}

@@ -10,6 +10,7 @@ from charset_normalizer import from_bytes
 
 from trierl.core.errors import UserError, summarize, warn
 from trierl.core.extras import require
+from trierl.data import limits
 from trierl.data.columns import Columns as Columns
 from trierl.data.columns import Row as Row
 from trierl.data.tables import table_items
@@ -56,11 +57,10 @@ def read_rows(
     return rows
 
 
-def read_text(path: Path, formats: str = "text, CSV, JSON or JSONL") -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"{path}: cannot read the file ({error.strerror})") from error
+def read_text(
+    path: Path, formats: str = "text, CSV, JSON or JSONL", limit: int = limits.FILE_BYTES
+) -> str:
+    content = limits.read_bounded(path, limit)
     try:
         text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32, BOM or not
     except UnicodeDecodeError:
@@ -89,8 +89,11 @@ def _read_parquet(path: Path) -> list[Row]:
     from pyarrow import ArrowException, parquet
 
     try:
+        about = parquet.read_metadata(path)
+        unpacked = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
+        limits.check_file_size(path, unpacked, limits.FILE_BYTES)
         return plain_rows(parquet.read_table(path).to_pylist())
-    except (ArrowException, OSError) as error:
+    except (ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"{path}: cannot read the data file ({summarize(error)})") from error
 
 
@@ -127,7 +130,9 @@ def _has_tabbed_header(text: str, columns: Columns) -> bool:
 def _parse_json(where: str, text: str) -> Any:
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{where}: {limits.TOO_DEEP}") from None
+    except ValueError as error:
         raise UserError(f"{where}: not valid JSON ({error})") from error
 
 

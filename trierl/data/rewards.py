@@ -4,8 +4,6 @@ import asyncio
 import copy
 import inspect
 import math
-import runpy
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -20,6 +18,7 @@ import torch
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, summarize
 from trierl.data.calls import IN_TURN, Calls, Overdue
+from trierl.data.code_files import run_file
 from trierl.data.files import Row
 from trierl.data.matching import built_in
 from trierl.data.scores import Scores, fault, finite_reward, reward_each, texts_of, thread_hint
@@ -108,13 +107,7 @@ class RewardSet:
         if path not in self._files:
             if not path.is_file():
                 raise UserError(f"--reward {spec}: no such file")
-            sys.path.append(str(path.parent))  # so that it can import its neighbours
-            try:
-                self._files[path] = runpy.run_path(str(path))
-            except Exception as error:
-                raise UserError(
-                    f"--reward {spec}: the file failed to load ({summarize(error)})"
-                ) from error
+            self._files[path] = run_file(path, f"--reward {spec}")
         if not callable(function := self._files[path].get(spec.rpartition(":")[2])):
             raise UserError(f"--reward {spec}: the file has no such function")
         if next(iter(inspect.signature(function).parameters), "") in (

@@ -10,6 +10,7 @@ from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.files import SPLITS, Row, read_rows
 from trierl.data.hub import HUB_PREFIX, read_dataset
 from trierl.data.scores import call
+from trierl.data.task_checks import check_definition, generated_rows
 from trierl.data.tasks import Task
 
 BUNDLED_PREFIX = "bundled:"  # recorded in place of a path, so a run opens in any clone
@@ -56,6 +57,7 @@ def load_splits(
     task: Task, data: str | Path | None = None, split_seed: int = 0, *, quiet: bool = False
 ) -> Splits:
     """Read `data`, or the task's own rows. Those that are not already split go 80/10/10."""
+    check_definition(task)
     defaults = (x for x in task.default_data if str(x).startswith(HUB_PREFIX) or Path(x).is_file())
     data = data or next(defaults, GENERATED)
     content, source = _read(task, str(data), split_seed)
@@ -88,7 +90,11 @@ def load_splits(
 def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str, list[Row]], str]:
     """The rows, and their source as --data takes it from any folder."""
     if data == GENERATED and task.generate is not None:
-        return task.generate(split_seed), data
+        return generated_rows(task, split_seed), data
+    if data == GENERATED and task.default_data:
+        raise UserError(
+            f"the task's default_data, {task.default_data[0]}, is not in this folder: pass --data"
+        )
     if data == GENERATED:
         raise UserError(f"the task {task.name} has no data of its own: pass --data")
     if data.startswith(HUB_PREFIX):

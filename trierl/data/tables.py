@@ -1,15 +1,17 @@
 """CSV and TSV, as spreadsheets save them."""
 
 import csv
-import io
+import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from trierl.core.errors import UserError
+from trierl.data import limits
 from trierl.data.columns import Columns, Row
 
-MAX_CELL_CHARACTERS = 2**24  # the csv module's own limit is below a long prompt
+MAX_CELL_CHARACTERS = limits.ROW_CHARACTERS  # the csv module's own is below a long prompt
 
 
 def table_items(path: Path, text: str, columns: Columns) -> Iterator[tuple[str, Row]]:
@@ -46,7 +48,7 @@ def _find_header(
 ) -> tuple[int, int, str, list[str]] | None:
     """The first line that names the columns, and then the header's line, delimiter and cells."""
     records = (record for record in _records(path, text, delimiter, strict=False) if any(record[1]))
-    for line, cells in records:
+    for line, cells in islice(records, limits.LINES_ABOVE_HEADER + 1):
         if columns.are_among(cells):
             next_line, below = next(records, (0, []))
             is_title = sum(map(bool, cells)) == 1 < sum(map(bool, below))  # such as "Question"
@@ -60,9 +62,8 @@ def _records(
     path: Path, text: str, delimiter: str, strict: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """Each record, with the line that it starts on."""
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
-    )
+    lines = (found[0] for found in re.finditer(r".*\n|.+", text))  # StringIO would copy the text
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = 1
     try:
         for cells in reader:

@@ -1,7 +1,6 @@
 """A task: how a row becomes a prompt, and how a completion is rewarded."""
 
-import runpy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,14 +12,16 @@ from torch import Tensor
 from trierl.core import ranks
 from trierl.core.batch import Sample
 from trierl.core.chat import Chat, Message, read_messages
-from trierl.core.errors import SharedError, UserError, summarize, together
+from trierl.core.errors import SharedError, UserError, together, warn
 from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.calls import IN_TURN, Calls
+from trierl.data.code_files import run_file
 from trierl.data.environments import Environment
 from trierl.data.files import Columns, Row
 from trierl.data.rewards import RewardSet
 from trierl.data.scores import Scores, call, fault, reward_each, texts_of
 from trierl.data.shapes import Shape
+from trierl.data.task_checks import check_definition
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,13 @@ class Task:
     slow_solution: bool = False  # its length is then judged from a few rows, and not from all
     reward_calls: Calls = IN_TURN  # set by --reward_workers and --reward_timeout
     env: Environment | None = None  # of a multi-turn task; see `environment_task`
+
+    def __post_init__(self) -> None:
+        for name in ("fields", "default_data"):  # as ("word") is a string, and not a tuple
+            if isinstance(value := getattr(self, name), str | Path):
+                object.__setattr__(self, name, (value,) if value else ())
+        if isinstance(self.vocabulary, Iterator):  # it is read more than once
+            object.__setattr__(self, "vocabulary", tuple(self.vocabulary))
 
     @property
     def environment(self) -> Environment:
@@ -180,13 +188,13 @@ def load_task(name: str) -> Task:
     if path.suffix != ".py" or not path.is_file():
         choices = ", ".join(bundled_tasks())
         raise UserError(f"--task {name}: not a bundled task ({choices}) or an existing .py file")
-    try:
-        task = runpy.run_path(str(path)).get("TASK")
-    except Exception as error:
-        raise UserError(f"--task {name}: the file failed to load ({summarize(error)})") from error
+    task = run_file(path, f"--task {name}").get("TASK")
     if not isinstance(task, Task):
         raise UserError(
             f"--task {name}: the file must define TASK = trierl.Task(...), or "
             "for an environment TASK = trierl.environment_task(__file__, YourClass)"
         )
+    check_definition(task)
+    if not Path(task.source).is_file():
+        warn(f"--task {name}: set source=__file__, or eval.py will not find the task by itself")
     return task

@@ -9,7 +9,7 @@
 
 A worker samples and scores later steps while this process trains, and AReaL's decoupled loss (Fu
 et al. 2025) corrects for its older weights. Unlike in AReaL, the lag is fixed, so that a run
-repeats exactly, and answers are parsed and never executed. See docs/countdown.md.
+repeats exactly, and answers are parsed and never executed. See docs/tasks.md.
 """
 
 import re
@@ -110,12 +110,7 @@ TASK = trierl.Task(
 
 def parse_flags() -> Namespace:
     parser = flags.Parser(__doc__)
-    add = parser.add_argument_group("GRPO").add_argument
-    group_size = flags.at_least(2, "a sample is judged against the rest of its group")
-    add("--num_samples_per_prompt", type=group_size, default=8, help="group size")
-    add("--ppo_epochs", type=flags.at_least(1), default=1, help="updates per batch of samples")
-    add("--clip_low", type=flags.fraction, default=0.2, help="the ratio is clipped at 1 - this")
-    add("--clip_high", type=flags.non_negative, default=0.2, help="and at 1 + this")
+    flags.add_grpo(parser, ppo_epochs=1, clip=(0.2, 0.2))
     flags.add_rollouts(parser, max_staleness=2)
     flags.add_reward_calls(parser, workers=16, timeout=60)
     flags.add_sampling(parser)

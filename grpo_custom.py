@@ -11,13 +11,13 @@ trierl/core/algorithms.py. docs/custom.md is the guide, and docs/algorithms.md h
 
 from argparse import BooleanOptionalAction, Namespace
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import trierl
 from trierl import Policy, Row, Run, Sample, Scores, algorithms, flags, ppo
-from trierl.core.algorithms import Algorithm
 
 TASK = trierl.custom_task(__file__)
 SETTINGS = ("clip_low", "clip_high", "resample_rounds", "overlong_share", "mask_truncated")
@@ -28,12 +28,10 @@ def parse_flags() -> Namespace:
     flags.add_task(parser)
     flags.add_data(parser)
     flags.add_custom_task(parser)
+    flags.add_grpo(parser, ppo_epochs=1, clip=None)
     add = parser.add_argument_group("algorithm").add_argument
     add("--algorithm", choices=algorithms.ALGORITHMS, default="grpo", help="see docs/algorithms.md")
-    group_size = flags.at_least(2, "a sample is judged against the rest of its group")
-    add("--num_samples_per_prompt", type=group_size, default=8, help="group size")
-    add("--ppo_epochs", type=flags.at_least(1), default=1, help="updates per batch of samples")
-    add("--kl_coef", type=flags.non_negative, default=0.0, help="of the KL from the starting model")
+    add("--kl_coef", type=flags.non_negative, default=0.0, help="of a loss term: KL from the start")
     add = parser.add_argument_group("parts of the algorithm (None is its own setting)").add_argument
     add("--clip_low", type=flags.fraction, help="the ratio is clipped at 1 - this")
     add("--clip_high", type=flags.non_negative, help="and at 1 + this")
@@ -102,7 +100,7 @@ def collect(
 
 
 def weigh(
-    algorithm: Algorithm, samples: list[Sample], rewards: Tensor, limit: int
+    algorithm: algorithms.Algorithm, samples: list[Sample], rewards: Tensor, limit: int
 ) -> tuple[Tensor, Tensor]:
     """[prompts, group] advantages, and the weight in the loss of each of a sample's tokens."""
     lengths = torch.tensor([len(s.completion_ids) for s in samples]).view_as(rewards)
@@ -115,6 +113,7 @@ def weigh(
 def train(args: Namespace, task: trierl.Task, splits: trierl.Splits, policy: Policy) -> None:
     given = {name: getattr(args, name) for name in SETTINGS if getattr(args, name) is not None}
     algorithm = replace(algorithms.ALGORITHMS[args.algorithm], **given)
+    decouple = partial(algorithms.decouple, cap=args.max_behaviour_weight, bf16=policy.bf16)
     rollouts = trierl.Rollouts(args, task, policy)  # from a frozen old policy
     reference = trierl.Reference(args, task, policy) if args.kl_coef else None
     optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
@@ -132,14 +131,12 @@ def train(args: Namespace, task: trierl.Task, splits: trierl.Splits, policy: Pol
                 batches = policy.pack(samples, keep=has_gradient)
                 ref_logprobs = [reference.policy.logprobs(b) for b in batches] if reference else []
                 run.log_sum(loss=0.0)  # logged even when no sample is run
-                decoupled, cap = [], args.max_behaviour_weight
+                decoupled = []
                 for epoch in range(args.ppo_epochs):
                     for number, batch in enumerate(batches):  # their gradients add up
                         logprobs, advantage = policy.logprobs(batch), batch.per_token(advantages)
                         if epoch == 0:  # a stale token's ratio is to the policy as the step began
-                            decoupled.append(
-                                algorithms.decouple(batch, logprobs, policy.version, cap)
-                            )
+                            decoupled.append(decouple(batch, logprobs, policy.version))
                         proximal, behaviour_weight = decoupled[number]  # 1 for a fresh token
                         token_loss, is_clipped = algorithm.token_loss(
                             proximal, logprobs, advantage, algorithm.clip_low, algorithm.clip_high

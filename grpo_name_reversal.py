@@ -7,7 +7,7 @@
 
 Unlike the GRPO paper, advantages are divided by the whole batch's spread, the ratio may rise
 to 2, and there is no KL penalty. Flags and default file names follow the published script
-that this replaces (see docs/name_reversal.md); unlike it, sampling has no hidden top-k, nothing
+that this replaces (see docs/migrating.md); unlike it, sampling has no hidden top-k, nothing
 after the end-of-text token is trained, and no name is on two sides of a split.
 """
 
@@ -49,12 +49,7 @@ TASK = trierl.Task(
 
 def parse_flags() -> Namespace:
     parser = flags.Parser(__doc__)
-    add = parser.add_argument_group("GRPO").add_argument
-    group_size = flags.at_least(2, "a sample is judged against the rest of its group")
-    add("--num_samples_per_prompt", type=group_size, default=8, help="group size")
-    add("--ppo_epochs", type=flags.at_least(1), default=3, help="updates per batch of samples")
-    add("--clip_low", type=flags.fraction, default=0.2, help="the ratio is clipped at 1 - this")
-    add("--clip_high", type=flags.non_negative, default=1.0, help="and at 1 + this")
+    flags.add_grpo(parser, ppo_epochs=3, clip=(0.2, 1.0))  # the ratio is kept from 0.8 to 2
     flags.add_sampling(parser, sft_model_path="model_sft.pt")
     flags.add_optimizer(parser, batch_size=16, learning_rate=1e-5, num_epochs=3)
     flags.add_model(parser, model_name="HuggingFaceTB/SmolLM2-135M")

@@ -7,7 +7,7 @@
     python eval.py checkpoints/24_sft checkpoints/24_ppo
     python eval.py checkpoints/24_ppo --ask "4 8 9 3"
 
-Unlike the published script that this replaces (see docs/24game.md), it checks answers by
+Unlike the published script that this replaces (see docs/tasks.md), it checks answers by
 arithmetic and chooses best/ on dev hands. It trains on hands up to 20, with a token per number,
 as a small model learns a few hundred hands by heart.
 """
@@ -124,13 +124,14 @@ def estimate_advantages(
 def main() -> None:
     args = parse_flags()
     task = replace(TASK, reward=plain_reward) if args.reward == "plain" else TASK
+    if args.task and args.reward == "plain":
+        trierl.note("warning: --reward does not apply, as --task brings its own")
     task = trierl.chosen_task(args, task)
     splits, policy = trierl.prepare(args, task)
     old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)
     critic = trierl.Critic(policy, args.critic)
     optimizer = trierl.Optimizer.from_flags(args, policy, critic)
-    adaptive = args.kl_control == "adaptive"
-    kl_control = ppo.KLController(args.kl_coef, args.kl_target, args.kl_horizon, adaptive=adaptive)
+    kl_control = ppo.KLController.from_flags(args)
     saved = {"reference": reference, "critic": critic, "kl_control": kl_control}
 
     with trierl.Run(args, task, splits, optimizer, saved, full_batches=True) as run:

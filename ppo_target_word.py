@@ -5,7 +5,7 @@
     python eval.py openai-community/gpt2 checkpoints/word --top_k 50 --limit 400 --examples 3 \\
         --reference openai-community/gpt2
 
-The defaults suit a GPU; docs/target_word.md has flags for a CPU. Unlike in the published script
+The defaults suit a GPU; docs/tasks.md has flags for a CPU. Unlike in the published script
 that this replaces, a token is scored among the top k that it was drawn from, and prompts are cut
 between words, so that they are the same for every tokenizer.
 """
@@ -155,14 +155,15 @@ def log_game(run: Run, prompts: list[str], samples: list[Sample], scores: Tensor
 def main() -> None:
     args = parse_flags()
     task = make_task(args.target_word, args.target_regex, args.prompt_length, args.min_chars)
+    if args.task and (args.target_word != "it" or args.target_regex):
+        trierl.note("warning: --target_word and --target_regex do not apply with --task")
     task = trierl.chosen_task(args, task)
     is_ppo = args.algorithm == "ppo"
     splits, policy = trierl.prepare(args, task)
     old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)
     critic = Critic(policy, args.critic if is_ppo else "off")
     optimizer = trierl.Optimizer.from_flags(args, policy, critic)
-    adaptive = args.kl_control == "adaptive"
-    kl_control = ppo.KLController(args.kl_coef, args.kl_target, args.kl_horizon, adaptive=adaptive)
+    kl_control = ppo.KLController.from_flags(args)
     saved = {"reference": reference, "critic": critic, "kl_control": kl_control}
 
     with Run(args, task, splits, optimizer, saved, full_batches=True) as run:

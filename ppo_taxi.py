@@ -7,7 +7,7 @@
 
 Each turn is a sample: the model reads the state and a numbered menu, and answers with one label.
 Unlike in Reflect-RL (Zhou et al. 2024), every start can be solved in time, the first move is as
-dangerous as the rest, and replayed episodes are weighted by their ratio. See docs/taxi.md.
+dangerous as the rest, and replayed episodes are weighted by their ratio. See docs/tasks.md.
 """
 
 from argparse import Namespace
@@ -154,8 +154,8 @@ TASK = trierl.environment_task(
 def parse_flags() -> Namespace:
     parser = flags.Parser(__doc__)
     add = parser.add_argument_group("update").add_argument
-    add("--trainer", choices=["pg", "ppo"], default="ppo", help="pg: one pass and no clip")
-    add("--ppo_epochs", type=flags.at_least(1), default=3, help="updates per batch of episodes")
+    add("--trainer", "--algorithm", choices=["pg", "ppo"], default="ppo", help="pg has no clip")
+    add("--ppo_epochs", type=flags.at_least(1), default=3, help="passes over a step's turns")
     add("--clip_low", type=flags.fraction, default=0.1, help="the ratio is clipped at 1 - this")
     add("--clip_high", type=flags.non_negative, default=0.1, help="and at 1 + this")
     # Wandering for ever costs 1 / (1 - gamma). Above a crash's 10, a lost taxi seeks a wall.

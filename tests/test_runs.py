@@ -46,11 +46,9 @@ def straight(sft_run, tmp_path_factory):
 @pytest.mark.parametrize(
     ("script", "stop", "after_steps"),
     [
-        (GRPO, signal.SIGKILL, 2),  # before the first checkpoint
-        (GRPO, signal.SIGKILL, 16),
-        ("sft_train.py", signal.SIGKILL, 14),  # as a checkpoint is being written
+        (GRPO, signal.SIGKILL, 2),  # before the first checkpoint; test_faults.py has more
         (GRPO, signal.SIGINT, 9),
-        (GRPO, signal.SIGTERM, 9),
+        ("sft_train.py", signal.SIGTERM, 9),
     ],
 )
 def test_a_stopped_run_resumes_to_the_straight_runs_end(
@@ -142,11 +140,6 @@ def test_resume_refuses_what_it_cannot_continue(straight, capsys):
     assert "is at step 40" in error_of(capsys, GRPO, resume, "--max_steps 10")
     with FileLock("run/.lock"):
         assert "in use by another run" in error_of(capsys, GRPO, resume)
-    os.truncate("run/checkpoint-40/state.pt", 1000)
-    assert "checkpoint-40/state.pt: damaged" in error_of(capsys, GRPO, resume)
-    assert_same_run(Path("run"), straight[GRPO])
-    shutil.rmtree("run/checkpoint-40")
-    run_script(GRPO, resume)
     assert_same_run(Path("run"), straight[GRPO])
 
 

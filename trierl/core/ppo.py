@@ -1,5 +1,7 @@
 """PPO's formulas. A table is [samples, tokens], and its `mask` marks the trained tokens."""
 
+from argparse import Namespace
+
 import torch
 from torch import Tensor
 
@@ -70,6 +72,12 @@ class KLController:
     def __init__(self, initial: float, target: float, horizon: int, *, adaptive: bool) -> None:
         self.initial, self.target, self.horizon, self.adaptive = initial, target, horizon, adaptive
         self.scale = 1.0  # kept apart from `initial`, so that a resume can change that
+
+    @classmethod
+    def from_flags(cls, args: Namespace) -> "KLController":
+        """From the flags of `flags.add_ppo`."""
+        adaptive = args.kl_control == "adaptive"
+        return cls(args.kl_coef, args.kl_target, args.kl_horizon, adaptive=adaptive)
 
     @property
     def coefficient(self) -> float:

@@ -35,7 +35,7 @@ class Origin:
 def read_record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"{path}: missing or damaged ({summarize(error)})") from error
     if not isinstance(record, dict) or not isinstance(record.get("format_version", 0), int):
         raise UserError(f"{path}: damaged (not a record that trierl wrote)")

@@ -39,7 +39,7 @@ def preflight(args: Namespace, task: Task, splits: Splits, policy: Policy) -> di
         "rows": len(splits.as_read),
         "splits": {name: len(getattr(splits, name)) for name in ("train", "dev", "test")},
         "columns": shape.describe(first) if shape else {"fields": ", ".join(task.fields)},
-        "all_columns": list(first),
+        "all_columns": _columns_of(first),
         "examples": examples,
         "rendered_prompt": policy.tokenizer.decode(list(policy.encode(task.prompts([first]))[0])),
         "max_new_tokens": args.max_new_tokens,
@@ -59,6 +59,10 @@ def preflight(args: Namespace, task: Task, splits: Splits, policy: Policy) -> di
     return findings
 
 
+def _columns_of(row: Any) -> list[str]:
+    return list(row) if isinstance(row, dict) else []  # a task may generate other things
+
+
 def _data_warnings(task: Task, splits: Splits) -> list[str]:
     rows, answers = splits.as_read, defaultdict(set)
     for prompt, row in zip(task.prompts(rows), rows, strict=True):
@@ -67,7 +71,7 @@ def _data_warnings(task: Task, splits: Splits) -> list[str]:
         return []
     return [
         f"{unsettled:,} of {len(answers):,} prompts come with several answers: if the model needs "
-        f"another of the columns {list(rows[0])}, put it in --prompt_template"
+        f"another of the columns {_columns_of(rows[0])}, put it in --prompt_template"
     ]
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from trierl.core import ranks
 from trierl.core.errors import UserError, on_main, summarize
@@ -57,7 +56,7 @@ def atomic(path: Path) -> Iterator[Path]:
             path.rename(previous)  # a folder cannot be replaced in one step; see `recover`
         partial.replace(path)
         _delete(previous)
-    except (OSError, RuntimeError, SafetensorError) as error:
+    except Exception as error:  # on a full disk, tokenizers raises a bare Exception
         raise UserError(f"could not write {path} ({summarize(error)})") from error
     finally:
         _delete(partial)
@@ -101,6 +100,19 @@ def _whole_on_main(policy: Policy) -> Policy:
     return policy.gathered(torch.device("cpu" if ranks.is_main() else "meta"))
 
 
+@torch.no_grad()
+def _refuse_diverged(policy: Policy) -> None:
+    """A finite gradient can still leave weights that are not, or that overflow in use."""
+    model = policy.model
+    probe = torch.ones(1, 2, dtype=torch.long, device=model.device)
+    logits = model(input_ids=probe, attention_mask=probe, use_cache=False).logits
+    if not torch.stack([logits.max(), *map(torch.sum, model.parameters())]).isfinite().all():
+        raise UserError(
+            "training has diverged: the model's outputs are not finite, so it is not saved. Go on "
+            "from the last checkpoint with --resume and a lower --learning_rate"
+        )
+
+
 def _write_model(
     folder: Path,
     policy: Policy,
@@ -108,6 +120,7 @@ def _write_model(
     state: dict[str, Any] | None,
     logs: dict[str, list[str]],
 ) -> None:
+    _refuse_diverged(policy)
     with atomic(folder) as partial:
         policy.model.save_pretrained(partial, state_dict=lora.merged_weights(policy.model))
         if lora.has_lora(policy.model):
@@ -127,6 +140,7 @@ def save_state_dict(path: Path, policy: Policy, origin: Origin, info: dict[str, 
 
 
 def _write_state_dict(path: Path, policy: Policy, origin: Origin, info: dict[str, Any]) -> None:
+    _refuse_diverged(policy)
     weights = lora.merged_weights(policy.model)
     # Moved once per storage, so that tied weights stay one tensor in the file.
     on_cpu = {weight.data_ptr(): weight.cpu() for weight in weights.values()}

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from trierl.core.errors import UserError
+from trierl.data import limits
 from trierl.data.files import read_text
 
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -66,7 +67,8 @@ def _is_negation(action: argparse.Action, name: str) -> bool:
 def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     """Nodes, and not values: YAML would make text of 1e-5, and False of `critic: off`."""
     try:
-        root = yaml.compose(read_text(Path(path).expanduser(), "YAML"), yaml.SafeLoader)
+        text = read_text(Path(path).expanduser(), "YAML", limits.CONFIG_BYTES)
+        root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{path}, line {line}: not valid YAML ({error.problem})") from error

@@ -199,6 +199,21 @@ def add_environment(parser: Parser, *, curriculum: str = "off") -> None:
         help="success: the rate that ends each stage but the last (default: 0.8 each)")
 
 
+def _add_clip(add: Callable[..., Any], low: float, high: float) -> None:
+    add("--clip_low", type=fraction, default=low, help="the ratio is clipped at 1 - this")
+    add("--clip_high", type=non_negative, default=high, help="and at 1 + this")
+
+
+def add_grpo(parser: ArgumentParser, *, ppo_epochs: int, clip: tuple[float, float] | None) -> None:
+    """With no `clip`, the script declares --clip_low and --clip_high itself."""
+    add = parser.add_argument_group("GRPO").add_argument
+    add("--num_samples_per_prompt", default=8, help="group size",
+        type=at_least(2, "a sample is judged against the rest of its group"))
+    add("--ppo_epochs", type=at_least(1), default=ppo_epochs, help="passes over a step's samples")
+    if clip:
+        _add_clip(add, *clip)
+
+
 def add_ppo(
     parser: Parser, *, minibatch_size: int, ppo_epochs: int, value_coef: float,
     kl_coef: float, kl_control: str = "fixed", entropy_coef: float = 0.0,
@@ -210,8 +225,7 @@ def add_ppo(
     add("--ppo_epochs", type=at_least(1), default=ppo_epochs, help="passes over a step's samples")
     add("--minibatch_size", type=at_least(1), default=minibatch_size,
         help="most samples per update")
-    add("--clip_low", type=fraction, default=0.2, help="the ratio is clipped at 1 - this")
-    add("--clip_high", type=non_negative, default=0.2, help="and at 1 + this")
+    _add_clip(add, 0.2, 0.2)
     add("--stop_kl", type=positive, help="end a step's updates at the first minibatch whose KL "
         "from the old policy, per token, is above this (default: never)")
     add("--entropy_coef", type=non_negative, default=entropy_coef, help="weight of the bonus")
@@ -223,7 +237,7 @@ def add_ppo(
     add("--value_clip", type=non_negative, default=0.2,
         help="how far a value gains from moving in one step; 0 is no limit")
     add("--kl_coef", type=non_negative, default=kl_coef,
-        help="penalty per nat of KL from the starting model; if adaptive, its first value")
+        help="cost in reward per nat of KL from the starting model; if adaptive, its first value")
     add("--kl_control", choices=["fixed", "adaptive"], default=kl_control, help="of --kl_coef")
     add("--kl_target", type=positive, default=6.0, help="adaptive: nats per completion to aim at")
     add("--kl_horizon", type=at_least(1), default=10_000,

@@ -1,10 +1,11 @@
 """A run folder at the start of a new or resumed run, and at its end."""
 
 import json
+import os
 import platform
 import uuid
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ import torch
 import transformers
 from filelock import FileLock, Timeout
 
-from trierl.core.errors import UserError, warn
+from trierl.core.errors import UserError, summarize
 from trierl.core.run_folder import RUN_FILE, Origin, list_checkpoints, read_record
 from trierl.core.version import __version__
+from trierl.training.changes import warn_of_changes
 from trierl.training.checkpoints import recover, remove, write_record
+from trierl.training.damage import set_damaged_aside
 
 LOG_FILES = ("metrics.jsonl", "samples.jsonl")
 
@@ -63,29 +66,41 @@ def check_destination(args: Namespace, start: str) -> None:
             raise UserError(f"--save_path {save_path} exists: {advice}")
 
 
+def _lock(run_dir: Path, stack: ExitStack) -> None:
+    try:
+        stack.enter_context(FileLock(run_dir / ".lock", timeout=0))
+    except Timeout:
+        raise UserError(f"--output_dir {run_dir} is in use by another run") from None
+
+
+def check_unused(run_dir: Path) -> None:
+    """Early, before a model is loaded or a preflight is written. `claim_folder` decides."""
+    if (run_dir / ".lock").exists():
+        with ExitStack() as stack:
+            _lock(run_dir, stack)
+
+
 def claim_folder(args: Namespace, stack: ExitStack) -> None:
     """Make the run folder, lock it until `stack` closes, and clear up after any kill."""
     run_dir = Path(args.output_dir)
     run_dir.mkdir(parents=True, exist_ok=True)
     if args.save_path:
         Path(args.save_path).parent.mkdir(parents=True, exist_ok=True)
-    try:
-        stack.enter_context(FileLock(run_dir / ".lock", timeout=0))
-    except Timeout:
-        raise UserError(f"--output_dir {run_dir} is in use by another run") from None
+    _lock(run_dir, stack)
     recover(run_dir)
+    if args.resume:
+        set_damaged_aside(run_dir)
 
 
-def open_run(args: Namespace, task: str, data_hash: str, log_sizes: dict[str, int]) -> str:
+def open_run(
+    args: Namespace, task: str, data_hash: str, log_sizes: dict[str, int], **facts: Any
+) -> str:
     """Write run.json, cut the logs back to `log_sizes`, and return the run's id."""
-    run_dir = Path(args.output_dir)
+    run_dir, work = Path(args.output_dir), {"task": task, "data_hash": data_hash, **facts}
     if args.resume:
         record = read_record(run_dir / RUN_FILE)
         run_id = str(record.get("id"))
-        for flag, old in record["flags"].items():
-            new = getattr(args, flag)
-            if new != old and flag not in ("resume", "overwrite", "output_dir"):
-                warn(f"--{flag} was {old}, and from here on is {new}")
+        warn_of_changes(args, record, work)
     else:
         run_id = uuid.uuid4().hex[:12]
         if _holds_work(run_dir) and not args.overwrite:
@@ -98,7 +113,7 @@ def open_run(args: Namespace, task: str, data_hash: str, log_sizes: dict[str, in
         "torch": torch.__version__,
         "transformers": transformers.__version__,
     }
-    about = {"id": run_id, "task": task, "data_hash": data_hash}
+    about = {"id": run_id, **work}
     write_record(run_dir / RUN_FILE, {**about, "flags": vars(args), "versions": versions})
     for name in LOG_FILES:  # lines after the checkpoint are about to be written again
         with (run_dir / name).open("ab") as file:
@@ -107,14 +122,22 @@ def open_run(args: Namespace, task: str, data_hash: str, log_sizes: dict[str, in
 
 
 def measure_logs(run_dir: Path) -> dict[str, int]:
-    return {name: (run_dir / name).stat().st_size for name in LOG_FILES}
+    paths = {name: run_dir / name for name in LOG_FILES}
+    return {name: path.stat().st_size if path.exists() else 0 for name, path in paths.items()}
 
 
 def append_logs(run_dir: Path, step: int, *records: list[dict[str, Any]]) -> None:
-    """A list of records for each of LOG_FILES."""
+    """A list of records for each of LOG_FILES. All are written or none, as a resume tries again."""
+    sizes = measure_logs(run_dir)
     for name, lines in zip(LOG_FILES, records, strict=True):
-        with (run_dir / name).open("a") as file:
-            file.writelines(json.dumps({"step": step, **line}) + "\n" for line in lines)
+        try:
+            with (run_dir / name).open("a") as file:
+                file.writelines(json.dumps({"step": step, **line}) + "\n" for line in lines)
+        except OSError as error:
+            for log, size in sizes.items():
+                with suppress(FileNotFoundError):
+                    os.truncate(run_dir / log, size)
+            raise UserError(f"could not write {run_dir / name} ({summarize(error)})") from error
 
 
 def keep_latest(run_dir: Path, count: int) -> None:
@@ -126,7 +149,8 @@ def describe_best(run_dir: Path, best: Origin) -> str:
     """The end of a run's last message: its best dev score, beside the one that it started at."""
     if not best.step:
         return ""
-    with (run_dir / "metrics.jsonl").open() as file:
-        start = json.loads(file.readline() or "{}").get("dev/start_accuracy")
+    start = None
+    with (run_dir / "metrics.jsonl").open() as file, suppress(ValueError):
+        start = json.loads(file.readline()).get("dev/start_accuracy")
     started = "" if start is None else f" (it started at {start:.1%})"
     return f"; best on dev is {best.dev_accuracy:.1%}, at step {best.step}{started}"

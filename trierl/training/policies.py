@@ -8,7 +8,7 @@ import torch
 
 from trierl.core import ranks
 from trierl.core.errors import UserError, check_ranks_agree
-from trierl.core.run_folder import list_checkpoints, read_origin
+from trierl.core.run_folder import read_origin
 from trierl.data.tasks import Task
 from trierl.episodes.reflection import REFLECTION_TOKENS, Reflector
 from trierl.model import lora
@@ -16,6 +16,7 @@ from trierl.model.cpu import keep_freed_memory
 from trierl.model.loading import load_policy
 from trierl.model.policy import Policy
 from trierl.model.recompute import recomputable_layers
+from trierl.training.damage import newest_whole_checkpoint
 
 
 def starting_model(args: Namespace) -> str:
@@ -23,14 +24,15 @@ def starting_model(args: Namespace) -> str:
 
 
 def latest_model(args: Namespace) -> str:
-    checkpoints = list_checkpoints(Path(args.output_dir)) if args.resume else []
-    return str(checkpoints[-1]) if checkpoints else starting_model(args)
+    checkpoint = newest_whole_checkpoint(Path(args.output_dir)) if args.resume else None
+    return str(checkpoint or starting_model(args))
 
 
 def policy_to_train(args: Namespace, task: Task) -> Policy:
     """With its adapter, shards, gradient checkpointing and reflection model, as the flags ask."""
     source = latest_model(args)
     policy = _trained_policy(args, task, stay_on_cpu=_is_sharded(args))
+    policy.loaded_from = source
     if policy.device.type == "cpu":
         keep_freed_memory()
     if ranks.count() > 1:

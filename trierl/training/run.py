@@ -34,6 +34,7 @@ from trierl.model.optimizer import Optimizer, cosine_schedule
 from trierl.model.sampling import sample
 from trierl.model.sharding import cut_like
 from trierl.training import checkpoints, lifecycle
+from trierl.training.changes import describe_work
 from trierl.training.metrics import StepMetrics
 from trierl.training.order import count_steps, full_rows_for_step, rows_for_step
 from trierl.training.reference import AdapterState
@@ -87,12 +88,13 @@ class Run(StepLog):
             on_main(lambda: lifecycle.claim_folder(args, stack))
             self._signals = stack.enter_context(deferred_stop())
             log_sizes = together(self._restore)[0] if args.resume else {}
-            run_id = on_main(
-                lambda: lifecycle.open_run(args, task.name, self.splits.hash, log_sizes)
-            )
+            work = describe_work(task, self.splits)
+            run_id = on_main(lambda: lifecycle.open_run(args, log_sizes=log_sizes, **work))
             self._tracker = Tracker(args, run_id, self.step + 1)
             stack.push(lambda error_type, *_: self._tracker.close(failed=error_type is not None))
             note(f"run: {self.dir} ({self.total_steps:,} steps)")
+            if args.warmup_steps > self.total_steps:
+                warn(f"--warmup_steps {args.warmup_steps} outlasts the run: the rate never peaks")
             self._cleanup = stack.pop_all()
         return self
 
@@ -103,7 +105,7 @@ class Run(StepLog):
             # Ranks save together, so they must all be here.
             is_everyones = isinstance(error[1], SharedError if ranks.count() > 1 else Exception)
             if is_everyones and is_whole and self.step > self._saved_step:
-                self._save_checkpoint()
+                self._save_checkpoint(spare=1)  # the error may lie in these weights
                 note(f"saved step {self.step} in {self.dir}; --resume continues from there")
         except UserError as save_error:
             if str(save_error) != str(error[1]):
@@ -255,7 +257,7 @@ class Run(StepLog):
             reflect_model_path=getattr(self.policy.reflect, "source", None),
         )
 
-    def _save_checkpoint(self) -> None:
+    def _save_checkpoint(self, spare: int = 0) -> None:
         if self._saved_step == self.step:
             return
         state = {
@@ -271,7 +273,7 @@ class Run(StepLog):
         folder = self.dir / f"checkpoint-{self.step}"
         checkpoints.save_model(folder, self.policy, self._origin(), state, self._take_files())
         self._saved_step = self.step
-        on_main(lambda: lifecycle.keep_latest(self.dir, self.args.keep_checkpoints))
+        on_main(lambda: lifecycle.keep_latest(self.dir, self.args.keep_checkpoints + spare))
 
     def _export(self) -> None:
         if self.args.save_path:
@@ -284,6 +286,8 @@ class Run(StepLog):
         """Take up the last checkpoint, whose weights the policy has. Returns its log sizes."""
         log_sizes = {}
         if saved := list_checkpoints(self.dir):
+            if self.policy.loaded_from not in (None, str(saved[-1])):
+                raise UserError(f"--resume: another run has just saved in {self.dir}; try again")
             state = read_tensors(saved[-1] / "state.pt", mmap=self.policy.shards is not None)
             try:
                 self.optimizer.load_state_dict(state["optimizer"])

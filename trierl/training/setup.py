@@ -1,11 +1,13 @@
 """From flags to data and a model, with every check that can be made before training."""
 
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from trierl.core import ranks
-from trierl.core.errors import UserError, check_ranks_agree, note, warn
+from trierl.core.errors import UserError, check_ranks_agree, note, on_main, warn
 from trierl.core.run_folder import RUN_FILE, read_origin, read_record
 from trierl.data.files import Row
 from trierl.data.options import REWARD_FLAGS, apply_options, has_option_flags, with_reward_flags
@@ -14,12 +16,14 @@ from trierl.data.tasks import Task, load_task
 from trierl.model.loading import choose_device
 from trierl.model.policy import Policy
 from trierl.model.sampling import check_prompts
-from trierl.training.lifecycle import check_destination
+from trierl.training.changes import check_same_work
+from trierl.training.lifecycle import check_destination, check_unused
 from trierl.training.policies import latest_model, policy_to_train
 from trierl.training.policies import load_start as load_start
 from trierl.training.policies import policy_from_flags as policy_from_flags
 from trierl.training.policies import starting_model as starting_model
 
+T = TypeVar("T")
 PER_MACHINE_FLAGS = (
     *("data", "task", "model_name", "sft_model_path", "reflect_model_path"),
     *("output_dir", "save_path", "device", "rollout_device", "token_budget"),
@@ -55,6 +59,7 @@ def prepare(args: Namespace, task: Task, *, multi_turn: bool = False) -> tuple[S
             f"the task {task.name} takes several turns: train it with ppo_taxi.py --env"
         )
     output_dir = Path(args.output_dir)
+    on_main(lambda: check_unused(output_dir))
     check_destination(args, starting_model(args))
     if getattr(args, "rollout_device", None) and "rollout_timeout" in args:
         choose_device(args.rollout_device, flag="--rollout_device")
@@ -73,7 +78,7 @@ def prepare(args: Namespace, task: Task, *, multi_turn: bool = False) -> tuple[S
     if args.stop_at_accuracy is not None and not (args.eval_interval and splits.dev):
         raise UserError("--stop_at_accuracy needs dev rows, and an --eval_interval above 0")
     if args.resume:
-        _check_same_work(output_dir, task, splits)
+        check_same_work(args, read_record(output_dir / RUN_FILE), task, splits)
     elif origin.data_hash not in (None, splits.hash):
         if origin.task != task.name:
             note(f"{source} was trained on the task {origin.task}; other prompts split differently")
@@ -113,24 +118,16 @@ def fit_max_new_tokens(
         return limit
     solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
     if longest := [max(found, key=len) for found in map(task.right_answers, solved) if found]:
-        lengths = [len(ids) + 1 for ids in policy.encode(longest)]
+        lengths = [len(ids) + 1 for part in _in_parts(longest) for ids in policy.encode(part)]
         if requested is None:
             limit = max(limit, *lengths)
         elif too_long := sum(length - 1 > limit for length in lengths):
             warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(solved)} right answers")
-    prompts = task.prompts(rows)
-    check_prompts(policy, prompts, policy.encode(prompts), limit)
+    for prompts in map(task.prompts, _in_parts(rows)):
+        check_prompts(policy, prompts, policy.encode(prompts), limit)
     return limit
 
 
-def _check_same_work(output_dir: Path, task: Task, splits: Splits) -> None:
-    record = read_record(output_dir / RUN_FILE)
-    if record.get("task") != task.name:
-        raise UserError(
-            f"--resume: {output_dir} ran the task {record.get('task')}, not {task.name}"
-        )
-    if record.get("data_hash") != splits.hash:
-        raise UserError(
-            f"--resume: the rows or the split of {splits.source} differ from those {output_dir} "
-            "was trained on; restore them, or start a new run from that folder's model"
-        )
+def _in_parts(items: list[T]) -> Iterator[list[T]]:
+    """A tokenizer's output is many times the size of its text."""
+    return (items[start : start + 1024] for start in range(0, len(items), 1024))

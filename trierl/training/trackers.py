@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class Tracker:
     def __init__(self, args: Namespace, run_id: str, first_step: int) -> None:
         self.wandb_run: Any = None
         self.tensorboard: Any = None
+        self._has_failed = False
         self._name = args.report_to if ranks.is_main() else "none"
         self.tables: dict[str, Mapping[str, Sequence[Any]]] = {}  # sent with the next metrics
         self.histograms: dict[str, np.ndarray] = {}
@@ -54,6 +55,11 @@ class Tracker:
                 self.wandb_run.finish(exit_code=int(failed))
             if self.tensorboard is not None:
                 self.tensorboard.close()
+        if self._has_failed and self._name == "wandb":
+            with suppress(Exception):  # or else it fails again at exit, with a traceback
+                import wandb
+
+                wandb.teardown()
 
     @contextmanager
     def _giving_up_on_failure(self) -> Iterator[None]:
@@ -62,6 +68,7 @@ class Tracker:
         except Exception as error:
             warn(f"{self._name} failed ({summarize(error)}); metrics go on in metrics.jsonl")
             self.wandb_run = self.tensorboard = None
+            self._has_failed = True
 
 
 def _wandb_media(

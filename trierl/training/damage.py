@@ -1,0 +1,73 @@
+"""Finding checkpoints that a crash, a bad disk or a half-finished copy has damaged."""
+
+import json
+import zipfile
+from itertools import count
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from trierl.core.errors import UserError, warn
+from trierl.core.run_folder import ORIGIN_FILE, list_checkpoints
+
+MODEL_FILES = ("config.json", "tokenizer_config.json", ORIGIN_FILE)
+# These vary with the model, but are the same in all the checkpoints of a run.
+VARYING_FILES = ("model*.safetensors*", "tokenizer.json", "generation_config.json", "*.jinja")
+
+
+def _is_whole(file: Path) -> bool:
+    """It reads only the ends of the large files, which is where a cut shows."""
+    try:
+        if file.suffix == ".json":
+            json.loads(file.read_bytes())
+        elif file.suffix == ".safetensors":
+            safe_open(file, "pt")
+        elif file.suffix == ".pt":
+            zipfile.ZipFile(file).close()
+        elif file.suffix == ".jinja":  # any start of a template may be a template
+            copies = file.parents[1].glob(f"checkpoint-*/{file.name}")
+            return all(file.stat().st_size >= copy.stat().st_size for copy in copies)
+        return True
+    except (OSError, ValueError, RecursionError, SafetensorError, zipfile.BadZipFile):
+        return False
+
+
+def find_damage(folder: Path) -> str | None:
+    """What is wrong with a checkpoint or with best/, if anything."""
+    peers = [folder, *list_checkpoints(folder.parent)]
+    names = {file.name for peer in peers for kind in VARYING_FILES for file in peer.glob(kind)}
+    if not any(name.endswith(".safetensors") for name in names):
+        names.add("model.safetensors")
+    for name in sorted([*names, *MODEL_FILES, *["state.pt"] * (folder.name != "best")]):
+        if not _is_whole(folder / name):
+            return f"{folder / name} is {'damaged' if (folder / name).exists() else 'missing'}"
+    return None
+
+
+def newest_whole_checkpoint(run_dir: Path) -> Path | None:
+    """None if the run has saved none. Starting again would replace its logs, so is never silent."""
+    saved = list_checkpoints(run_dir)
+    whole = next((folder for folder in reversed(saved) if not find_damage(folder)), None)
+    if saved and not whole:
+        raise UserError(
+            f"--resume: {find_damage(saved[-1])}, and no earlier checkpoint is whole: restore it, "
+            "or start a new run"
+        )
+    return whole
+
+
+def set_damaged_aside(run_dir: Path) -> None:
+    """Rename them, so that they neither count among the kept checkpoints nor are deleted."""
+    saved, whole = list_checkpoints(run_dir), newest_whole_checkpoint(run_dir)
+    newer = saved[saved.index(whole) + 1 :] if whole else []
+    found = {folder: find_damage(folder) for folder in [*newer, *run_dir.glob("best")]}
+    for folder in filter(found.get, found):
+        then = f"going back to {whole}" if folder in newer else "later evaluations choose a new one"
+        warn(f"{found[folder]}: {then}; the folder is kept as {_rename(folder, 'damaged')}")
+    if newer and (run_dir / "final").exists():  # it may be the only copy of the newest weights
+        warn(f"{run_dir / 'final'} is kept as {_rename(run_dir / 'final', 'earlier')}")
+
+
+def _rename(folder: Path, prefix: str) -> str:
+    paths = (folder.with_name(f"{prefix}-{folder.name}{'+' * n}") for n in count())
+    return folder.rename(next(path for path in paths if not path.exists())).name

@@ -1,0 +1,5 @@
+"""`python -m trierl`, which is how torchrun starts the launcher."""
+
+from trierl.launcher import main
+
+main()

@@ -311,9 +311,13 @@ def test_the_file_tree_expert_succeeds_after_a_bad_command_and_a_detour():
 
 def test_rl_learns_an_environment_from_a_file(capsys):
     flags = "--max_steps 25 --batch_size 16 --learning_rate 2e-3 --gamma 0.5 --eval_interval 0"
-    run_script(TAXI, TINY, flags, "--curriculum steps --stage_steps 99 --output_dir run")
-    success = [line["train/accuracy"] for line in read_jsonl("run/metrics.jsonl")]
-    assert sum(success[-5:]) / 5 > success[0] + 0.15
+    gains = []
+    for seed in range(3):  # one batch of 16 is a noisy measure of the start
+        run = f"--seed {seed} --output_dir run{seed}"
+        run_script(TAXI, TINY, flags, "--curriculum steps --stage_steps 99", run)
+        success = [line["train/accuracy"] for line in read_jsonl(f"run{seed}/metrics.jsonl")]
+        gains.append(sum(success[-5:]) / 5 - success[0])
+    assert sum(gains) / 3 > 0.25
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def run_nodes(
 
 
 def node_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
-    """The output layer alone, in fp32, with the softcap that the model's forward would apply."""
+    """The output layer alone, cast to fp32, with the softcap of the model's own forward pass."""
     logits = model.get_output_embeddings()(hidden).float()
     cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
     return cap * torch.tanh(logits / cap) if cap else logits

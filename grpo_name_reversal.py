@@ -41,6 +41,7 @@ TASK = trierl.Task(
     prompt=prompt,
     solution=solution,
     reward=reward,
+    # For a task of your own, replace or drop these two. The first file that exists is read.
     default_data=("names_split.json", trierl.bundled("data/names.txt")),
     special_tokens={"pad_token": "<|pad|>", "bos_token": "<|startoftext|>", "sep_token": "<|sep|>"},
     max_new_tokens=10,

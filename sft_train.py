@@ -43,7 +43,7 @@ def main() -> None:
         raise trierl.UserError(f"--task {args.task} has no `solution` for SFT to train on")
     splits, policy = trierl.prepare(args, task, multi_turn=True)
     if task.env is None:
-        task.solutions(splits.train)  # a row that has none is reported now, and not mid-run
+        task.check_solutions(splits.train)
     optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
 
     with trierl.Run(args, task, splits, optimizer) as run:

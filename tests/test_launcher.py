@@ -32,6 +32,8 @@ def test_a_copy_runs_as_the_original_does_and_replaces_nothing(trierl_command):
     trierl_command(f"my_grpo_name_reversal.py {TINY}")
     original, copied = (read_jsonl(run / "samples.jsonl") for run in Path("checkpoints").iterdir())
     assert original == copied
+    text = Path("my_grpo_name_reversal.py").read_text()
+    assert "trierl my_grpo_name_reversal.py --" in text and "python " not in text
 
     trierl_command(f"copy {GRPO} tasks/mine")
     Path("tasks/mine.py").write_text("edited")

@@ -33,7 +33,9 @@ def write(top="", **changes):
         ({"source": "None"}, "`source` must be __file__"),
         ({"fields": "3"}, "`fields` must be column names"),
         ({"prompt": '"Sort {word}"'}, "`prompt` must be a function"),
-        ({"prompt": 'lambda row: row["name"]'}, "KeyError"),
+        ({"prompt": 'lambda row: row["name"]'}, "KeyError: 'name' (mine.py, line 7)"),
+        ({"reward": "lambda row, text: 1 / 0"}, "(mine.py, line 9), given the completion 'w"),
+        ({"generate": "lambda seed: [1 / 0]"}, "`generate` raised ZeroDivisionError"),
         ({"reward": "None"}, "`reward` must be a function"),
         ({"reward": "lambda text: 1"}, "TypeError"),
         ({"max_new_tokens": '"10"'}, "`max_new_tokens` must be a whole number"),
@@ -69,3 +71,18 @@ def test_what_was_plainly_meant_works(changes, capsys):
     write(**changes)
     run_script(CUSTOM, FLAGS)
     assert eval_json(capsys, "run")[0]["accuracy"] == 1
+
+
+@pytest.mark.parametrize("solution", ['row["word"]', 'list(row["word"])'])
+def test_sft_warns_of_solutions_that_the_tasks_own_reward_rejects(solution, capsys):
+    write(solution=f"lambda row: {solution}", reward='lambda row, text: text == row["word"]')
+    run_script("sft_train.py", FLAGS)
+    is_warned = "the task's solution 'w' earns 0" in capsys.readouterr().err
+    assert is_warned == ("list" in solution)
+
+
+def test_resuming_a_finished_run_says_how_to_go_on(capsys):
+    write()
+    run_script("sft_train.py", FLAGS)
+    run_script("sft_train.py", "--resume --output_dir run")
+    assert "after step 1, the last: raise --max_steps" in capsys.readouterr().err

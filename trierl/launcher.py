@@ -98,7 +98,11 @@ def copy(words: list[str]) -> None:
         shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
         print(f"wrote {target}/")
     else:
-        shutil.copyfile(source, target)
+        text = source.read_text(encoding="utf-8")
+        for name, path in scripts().items():  # the commands in its help must work from here
+            command = target.name if path == source else name
+            text = text.replace(f"python {path.name}", f"trierl {command}")
+        target.write_text(text, encoding="utf-8")
         print(f"wrote {target}: edit it, and run it as `trierl {shlex.quote(str(target))} --help`")
 
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -48,6 +49,15 @@ class Scores:
         return joined
 
 
+def place_in(function: Callable[..., Any], error: BaseException | None = None) -> str:
+    """The last line that the error passed in the function's file, or else its own first line."""
+    if (code := getattr(function, "__code__", None)) is None:
+        return ""
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    lines = [frame.lineno for frame in frames if frame.filename == code.co_filename]
+    return f" ({code.co_filename}, line {lines[-1] if lines else code.co_firstlineno})"
+
+
 def fault(function: Callable[..., Any], row: Row, problem: str) -> UserError:
     name = getattr(function, "__name__", repr(function))
     return UserError(f"on the row {row!r:.200}, the task's function `{name}` {problem}")
@@ -57,7 +67,9 @@ def call(function: Callable[..., Any], row: Row, *arguments: str) -> Any:
     try:
         return function(row, *arguments)
     except Exception as error:
-        raise fault(function, row, f"raised {summarize(error)}{thread_hint(error)}") from error
+        given = f", given the completion {arguments[0]!r:.200}" if arguments else ""
+        problem = f"raised {summarize(error)}{place_in(function, error)}{given}{thread_hint(error)}"
+        raise fault(function, row, problem) from error
 
 
 def thread_hint(error: Exception) -> str:

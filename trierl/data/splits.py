@@ -96,7 +96,7 @@ def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str,
             f"the task's default_data, {task.default_data[0]}, is not in this folder: pass --data"
         )
     if data == GENERATED:
-        raise UserError(f"the task {task.name} has no data of its own: pass --data")
+        raise UserError(f"the task {task.name} has no data of its own: pass --data, or --task")
     if data.startswith(HUB_PREFIX):
         return read_dataset(data, task.columns)
     rows = read_rows(data_path(data), task.columns)

@@ -74,10 +74,13 @@ def _records(
 
 
 def _no_header(path: Path, text: str, columns: Columns) -> str:
+    first = text.strip().partition("\n")[0]
     if columns.is_header is None:
         wanted = ", ".join([*columns.fields, *columns.verbatim])
-        return f"{path}: no header line names the columns {wanted}; add one"
-    first = text.strip().partition("\n")[0]
+        return (
+            f"{path}: no header line names the columns {wanted} (the file starts {first!r:.100}): "
+            "rename its columns, or add a header"
+        )
     return (
         f"{path}: no header line names the prompt's column (the file starts {first!r:.100}): "
         "check --prompt_column or --prompt_template, or add a header"

@@ -1,6 +1,7 @@
 """Checks on what a task's file defines, so that a slip there gets a message and no traceback."""
 
 import json
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from tokenizers import AddedToken
 from trierl.core.errors import UserError, summarize
 from trierl.data import limits
 from trierl.data.files import SPLIT_ALIASES, SPLITS, Row
+from trierl.data.scores import place_in
 
 OPTIONAL_FUNCTIONS = ("solution", "parse", "keep", "generate", "variants", "question")
 SPECIAL_TOKENS = [f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -67,9 +69,10 @@ def generated_rows(task: Any, split_seed: int) -> list[Row] | dict[str, list[Row
     except UserError:
         raise
     except Exception as error:
-        raise UserError(
-            f"{about} must take a seed and return a list of rows ({summarize(error)})"
-        ) from error
+        cause = f"{summarize(error)}{place_in(task.generate, error)}"
+        is_inside = traceback.extract_tb(error.__traceback__)[-1].filename != __file__
+        problem = "raised" if is_inside else "must take a seed and return a list of rows:"
+        raise UserError(f"{about} {problem} {cause}") from error
     for alias in sorted(SPLIT_ALIASES.keys() & lists.keys()):
         if "dev" not in lists:
             lists["dev"] = lists.pop(alias)

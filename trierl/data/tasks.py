@@ -1,6 +1,7 @@
 """A task: how a row becomes a prompt, and how a completion is rewarded."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -118,6 +119,21 @@ class Task:
                 )
             chosen.append(answers[rng.integers(len(answers)) if rng else 0])
         return chosen
+
+    def check_solutions(self, rows: Sequence[Row]) -> None:
+        """Before SFT: every row has a solution, and the task's own reward accepts a few of them."""
+        pairs = list(zip(rows, self.solutions(rows), strict=True))[:8]
+        if self.shape:  # its reward is chosen later, by flags
+            return
+        with suppress(UserError):  # SFT needs no reward, and evaluation reports a broken one
+            for row, answer in pairs:
+                if not (scores := self._assess([row], [answer])).correct.item():
+                    warn(
+                        f"on the row {row!r:.200}, the task's solution {answer!r:.200} earns "
+                        f"{scores.rewards.item():g}, and is not correct: check its `solution`, "
+                        "`reward` and `correct_reward`"
+                    )
+                    return
 
     def variants_of(self, row: Row) -> list[Row]:
         if self.variants is None:

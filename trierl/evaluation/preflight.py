@@ -48,7 +48,7 @@ def preflight(args: Namespace, task: Task, splits: Splits, policy: Policy) -> di
     }
     findings["warnings"] = [
         *_data_warnings(task, splits),
-        *_reward_warnings(findings["reward"]),
+        *_reward_warnings(task, findings["reward"]),
         *findings.pop("stalls"),
     ]
     on_main(lambda: Path(args.output_dir).mkdir(parents=True, exist_ok=True))
@@ -95,21 +95,22 @@ def _probe_reward(task: Task, rows: Sequence[Row], policy: Policy, seed: int) ->
     return results
 
 
-def _reward_warnings(reward: dict[str, Any]) -> list[str]:
+def _reward_warnings(task: Task, reward: dict[str, Any]) -> list[str]:
     gold, empty, shuffled = (
         reward[n] and reward[n]["correct"] for n in ("gold", "empty", "shuffled")
     )
-    warnings = []
+    warnings, paying = [], "--reward" if task.shape else "the task's `reward`"
+    rest = ", --answer_column and --correct_reward" if task.shape else " and `solution`"
     if gold is not None and gold < 0.95:
         warnings.append(
             f"only {gold:.0%} of the data's own answers count as correct: unless the reward wants "
-            "another format, check --reward, --answer_column and --correct_reward"
+            f"another format, check {paying}{rest}"
         )
     if empty > 0.05:
-        warnings.append(f"an empty answer is correct for {empty:.0%} of rows: check --reward")
+        warnings.append(f"an empty answer is correct for {empty:.0%} of rows: check {paying}")
     if shuffled is not None and shuffled > 0.6:
         warnings.append(
-            f"another row's answer is correct for {shuffled:.0%} of rows: check --reward"
+            f"another row's answer is correct for {shuffled:.0%} of rows: check {paying}"
         )
     return warnings
 

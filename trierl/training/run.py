@@ -303,7 +303,10 @@ class Run(StepLog):
                 raise UserError(f"{saved[-1]}: state.pt does not belong to this model") from error
         if self.step > self.total_steps:
             raise UserError(f"--resume: {self.dir} is at step {self.step}; raise --max_steps")
-        note(f"resuming after step {self.step}")
+        is_last = self.step == self.total_steps
+        note(
+            f"resuming after step {self.step}" + ", the last: raise --max_steps to go on" * is_last
+        )
         if (self.dir / "best").is_dir():
             self._best = read_origin(str(self.dir / "best"))
         if not self._is_finished() and ranks.is_main():

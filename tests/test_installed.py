@@ -61,7 +61,7 @@ def test_the_wheel_holds_the_product_alone_and_runs_every_script_from_an_empty_f
         trierl copy grpo_custom mine.py
         trierl copy examples
         python examples/make_orders.py
-        trierl mine.py {tiny} --data orders.csv --test_limit 2
+        WANDB_MODE=offline trierl mine.py {tiny} --data orders.csv --test_limit 2
         trierl grpo_custom {tiny} --data orders.csv --check
         torchrun --standalone --nproc_per_node 2 -m trierl eval checkpoints/sft_train --limit 4
     """

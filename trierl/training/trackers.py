@@ -1,5 +1,6 @@
 """Copies of the metrics in wandb or TensorBoard. A tracker that fails never ends a run."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -86,6 +87,8 @@ def _wandb_media(
 def _start_wandb(args: Namespace, run_id: str) -> Any:
     import wandb
 
+    for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):  # or else it writes in the home folder
+        os.environ.setdefault(name, str(Path(args.output_dir, "wandb").resolve()))
     mode = wandb.setup().settings.mode
     if mode == "disabled":
         return None

@@ -4,6 +4,7 @@ import gc
 import io
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from typing import Any, NoReturn
@@ -89,6 +90,12 @@ def summarize(error: BaseException) -> str:
     """The first line of another library's exception, to quote as a cause."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def last_line_in(file: str, error: BaseException) -> int | None:
+    """The last line of `file` that the error passed through, if any."""
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((frame.lineno for frame in frames if frame.filename == file), None)
 
 
 def exit_with(problem: str) -> NoReturn:

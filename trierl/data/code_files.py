@@ -2,11 +2,10 @@
 
 import runpy
 import sys
-import traceback
 from pathlib import Path
 from typing import Any
 
-from trierl.core.errors import UserError, summarize
+from trierl.core.errors import UserError, last_line_in, summarize
 from trierl.core.paths import BUNDLED_ROOT
 
 
@@ -19,7 +18,6 @@ def run_file(path: Path, flag: str) -> dict[str, Any]:
     try:
         return runpy.run_path(str(path))
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-        where = f" at line {lines[-1]}" if lines else ""  # a SyntaxError names its own
+        line = last_line_in(str(path), error)
+        where = f" at line {line}" if line else ""  # a SyntaxError names its own
         raise UserError(f"{flag}: the file failed to load{where} ({summarize(error)})") from error

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trierl.core.batch import Sample
-from trierl.core.errors import UserError, summarize
+from trierl.core.errors import UserError, last_line_in, summarize
 from trierl.data.calls import IN_TURN, Calls, Overdue
 from trierl.data.files import Row, plain_rows
 
@@ -49,13 +48,12 @@ class Scores:
         return joined
 
 
-def place_in(function: Callable[..., Any], error: BaseException | None = None) -> str:
+def place_in(function: Callable[..., Any], error: BaseException) -> str:
     """The last line that the error passed in the function's file, or else its own first line."""
     if (code := getattr(function, "__code__", None)) is None:
         return ""
-    frames = traceback.extract_tb(error.__traceback__) if error else []
-    lines = [frame.lineno for frame in frames if frame.filename == code.co_filename]
-    return f" ({code.co_filename}, line {lines[-1] if lines else code.co_firstlineno})"
+    line = last_line_in(code.co_filename, error) or code.co_firstlineno
+    return f" ({code.co_filename}, line {line})"
 
 
 def fault(function: Callable[..., Any], row: Row, problem: str) -> UserError:

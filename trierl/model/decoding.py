@@ -32,7 +32,8 @@ def decode_on_trie(
         samples_of[prompt].append(index)
     remembered = None
     if memory:
-        remembered = memory.read(policy.model, [*samples_of]), [*samples_of]
+        places = {prompt: place for place, prompt in enumerate(samples_of)}
+        remembered = memory.read(policy.model, [*places]), places
     for prompts in _by_length([*samples_of], rule.max_new_tokens):
         room = _plan_room(policy, {prompt: len(samples_of[prompt]) for prompt in prompts}, rule)
         groups = [
@@ -105,7 +106,7 @@ class _Queue:
         stepper: Stepper,
         request: Request,
         groups: list[list[int]],
-        remembered: tuple[Reading, list[Tokens]] | None,
+        remembered: tuple[Reading, dict[Tokens, int]] | None,
     ) -> None:
         self.policy, self.stepper, self.request = policy, stepper, request
         self.remembered = remembered
@@ -178,7 +179,7 @@ class _Queue:
     def _reading(self, prompts: list[Tokens]) -> Reading:
         if self.remembered:
             (cache, paths, hidden), known = self.remembered
-            places = [known.index(prompt) for prompt in prompts]
+            places = [known[prompt] for prompt in prompts]
             return Reading(cache, [paths[place] for place in places], hidden[places])
         trie = build_trie(prompts)
         hidden, kept = self.policy.run_trie(trie, keep_cache=True)

@@ -1,0 +1,72 @@
+"""A release's scripts and examples, unedited, on today's package. See released/README.md."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+from every_script import TRAINING, flags_of, write_model, write_task
+from helpers import QUIET, ROOT, read_jsonl, run_script
+
+import trierl
+
+RELEASED = ROOT / "tests/released"
+SCRIPTS, EXAMPLES = RELEASED / "a7691d6", RELEASED / "a7691d6/examples"
+TINY = f"{QUIET} --model_name gpt-nano --max_steps 1 --batch_size 2 --eval_limit 2"
+
+
+def train_released(script):
+    write_task(script)
+    write_model()
+    run_script(SCRIPTS / script, *flags_of(script, "--max_steps 2 --learning_rate 1e-3"))
+    return read_jsonl("run/metrics.jsonl")
+
+
+def test_the_files_are_unedited():
+    sums = [line.split() for line in (RELEASED / "SHA256SUMS").read_text().splitlines()]
+    assert len(sums) == 14
+    for digest, name in sums:
+        assert hashlib.sha256((RELEASED / name).read_bytes()).hexdigest() == digest, name
+
+
+@pytest.mark.parametrize("script", TRAINING)
+def test_a_released_script_logs_what_it_logged_then(script, capsys):
+    then = json.loads((RELEASED / "a7691d6.json").read_text())[script]
+    for new, old in zip(train_released(script), then, strict=True):
+        assert {name: new[name] for name in old} == pytest.approx(old, rel=1e-3, abs=1e-4)
+    capsys.readouterr()
+    run_script(SCRIPTS / "eval.py", "run --task task.py --json --device cpu")
+    assert json.loads(capsys.readouterr().out)["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("script", "more"),
+    [
+        ("grpo_name_reversal.py", ""),
+        ("ppo_24game.py", "--data hands.txt"),
+        ("ppo_target_word.py", ""),
+        ("ppo_taxi.py", ""),
+        ("ppo_taxi.py", f"--env {EXAMPLES}/file_tree.py"),
+        ("grpo_countdown.py", f"--config {EXAMPLES}/countdown_preset.yaml --data puzzles.jsonl"),
+        ("grpo_custom.py", f"--task {EXAMPLES}/gsm8k.py --data sums.jsonl"),
+        ("grpo_custom.py", f"--data orders.csv --reward {EXAMPLES}/orders_reward.py:short_answer"),
+    ],
+    ids=lambda words: Path(words.split(" --")[0]).stem,
+)
+def test_a_released_task_trains(script, more):
+    Path("hands.txt").write_text("\n".join(f"1 2 3 {n}" for n in range(20)))
+    puzzles = [{"numbers": [1, 2, n], "target": 3 + n} for n in range(20)]
+    sums = [{"question": f"{n} + 1?", "answer": f"So\n#### {n + 1}"} for n in range(20)]
+    for name, rows in [("puzzles", puzzles), ("sums", sums)]:
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run_script(EXAMPLES / "make_orders.py")
+    run_script(SCRIPTS / script, more, TINY, "--max_new_tokens 4 --output_dir run")
+    (metrics,) = read_jsonl("run/metrics.jsonl")
+    assert {"train/reward", "dev/accuracy"} <= metrics.keys()
+
+
+def test_the_released_generated_task_pays_its_own_solutions():
+    pytest.importorskip("reasoning_gym")
+    task = trierl.load_task(str(EXAMPLES / "leg_counting.py"))
+    rows = trierl.load_splits(task).test
+    assert task.assess(rows, task.solutions(rows)).correct.all()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import runpy
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from workloads import GROUP, LEARNING_RATE, Shape
 
 import trierl
 from trierl.core.trie import build_trie
+from trierl.training.metrics import peak_bytes
 
 Result = dict[str, Any]
 
@@ -62,16 +62,8 @@ def _measure(side: Callable[..., Result], trial: Trial, options: Result, report:
     result = side(trial, **options)
     phases = {name: trial.mean(seconds) for name, seconds in result.pop("phases", {}).items()}
     summary = {"seconds_per_step": trial.mean(result["seconds"]), "seconds_per_phase": phases}
-    memory = {"peak_memory_gb": peak_bytes(trial.device) / 1e9}
+    memory = {"peak_memory_gb": peak_bytes(torch.device(trial.device)) / 1e9}
     report.write_text(json.dumps({**summary, **memory, **result}))
-
-
-def peak_bytes(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.max_memory_reserved()
-    if (status := Path("/proc/self/status")).exists():  # ru_maxrss would include the parent's peak
-        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS
 
 
 def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) -> Result:
@@ -114,7 +106,7 @@ def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) ->
         "phases": {
             x: [step[f"time/{x}"] for step in steps] for x in ("sample", "reward", "update")
         },
-        "used_graphs": seen[-1][0].graphs.switch.is_on,
+        "kernels": seen[-1][0].kernels.parts,
         "rewards": [step["train/reward"] for step in steps],
         "no_signal_share": [step["train/no_signal_share"] for step in steps],
         "prompt_tokens": fmean(len(x.prompt_ids) for _, drawn, _ in seen for x in drawn),

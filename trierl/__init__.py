@@ -14,6 +14,7 @@ from trierl.data.matching import final_number
 from trierl.data.scores import Scores
 from trierl.data.splits import Splits, load_splits, shuffle_key
 from trierl.data.tasks import Task, load_task
+from trierl.engine.sampler import Sampler, SamplingParams
 from trierl.episodes.expert import demonstrate
 from trierl.episodes.playing import play
 from trierl.episodes.tasks import curriculum_from_flags, environment_task, in_role
@@ -47,6 +48,8 @@ __all__ = [
     "Row",
     "Run",
     "Sample",
+    "Sampler",
+    "SamplingParams",
     "Scores",
     "Splits",
     "Task",

@@ -30,6 +30,7 @@ class Origin:
     model_name: str | None = None
     task_options: dict | None = None
     reflect_model_path: str | None = None
+    load_in_4bit: bool | None = None
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -14,10 +14,10 @@ from trierl.core.trie import Tokens
 from trierl.data.environments import Game
 from trierl.data.files import Row
 from trierl.data.tasks import Task
+from trierl.engine.kv_cache import KVCache
 from trierl.episodes.transcript import label_ids, new_transcripts, read_turns, turn_prompt
-from trierl.model.memory import Memory
 from trierl.model.policy import Policy
-from trierl.model.sampling import complete
+from trierl.model.sampling import complete, sampling_from
 
 
 def play(
@@ -36,10 +36,11 @@ def play(
     Random numbers depend on (seed, step, the row's place) alone. Under torchrun each rank plays
     a share of the rows, and all get every episode.
     """
-    policy, own = policy.for_sampling(), ranks.share(len(rows))
+    own = ranks.share(len(rows))
     streams = [generator(seed, "episode", step, index) for index in range(len(rows))[own]]
-    play_own = partial(_play, policy, task, rows[own], streams, max_new_tokens, stage, greedy)
-    return join_shares(play_own, Episode)
+    with sampling_from(policy) as fast:
+        play_own = partial(_play, fast, task, rows[own], streams, max_new_tokens, stage, greedy)
+        return join_shares(play_own, Episode)
 
 
 def _play(
@@ -57,8 +58,7 @@ def _play(
         raise UserError(f"{task.name}: each episode needs a new environment, and they all got one")
     episodes = [Episode(row) for row in rows]
     transcripts = new_transcripts(policy, len(rows), task.environment.history, max_new_tokens)
-    # One for choosing and one for writing, which are decoded apart.
-    memories = [Memory() if task.environment.history else None for _ in range(2)]
+    kv_cache = KVCache() if task.environment.history else None  # so that history is run once
     live = list(range(len(rows)))
     while live:
         observations = [games[i].observation for i in live]
@@ -73,11 +73,11 @@ def _play(
         live = [i for i in live if not games[i].truncated]
         choosing = [i for i in live if games[i].actions]
         writing = [i for i in live if not games[i].actions]
-        for group, memory in zip((choosing, writing), memories, strict=True):
+        for group in (choosing, writing):
             counts = [len(games[i].actions) for i in group]
             rngs = None if greedy else [streams[i] for i in group]
             samples = _act(
-                policy, [contexts[i] for i in group], counts, rngs, max_new_tokens, memory
+                policy, [contexts[i] for i in group], counts, rngs, max_new_tokens, kv_cache
             )
             for i, sample in zip(group, samples, strict=True):
                 action = _action_of(sample, games[i].actions)
@@ -97,7 +97,7 @@ def _act(
     counts: list[int],  # of valid actions: all 0 for free text
     rngs: list[np.random.Generator] | None,
     max_new_tokens: int,
-    memory: Memory | None,
+    kv_cache: KVCache | None,
 ) -> list[Sample]:
     if not contexts:
         return []
@@ -113,8 +113,8 @@ def _act(
         max_new_tokens,
         uniforms_of,
         choices=choices,
-        memory=memory,
-        one_line=choices is None,
+        kv_cache=kv_cache,
+        stop=["\n"],
     )
 
 

@@ -35,6 +35,7 @@ INCIDENTAL_FLAGS = {
         "keep_checkpoints",
     ),
     *("report_to", "wandb_project", "wandb_run_name", "device", "token_budget"),
+    *("kernels", "cuda_graphs"),
 }
 SAMPLES_OF_EACH_KIND = 3
 LONGEST_TEXT = 2000

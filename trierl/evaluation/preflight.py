@@ -15,6 +15,7 @@ from trierl.core.seeds import generator
 from trierl.data.files import Row
 from trierl.data.splits import Splits
 from trierl.data.tasks import Task
+from trierl.engine.kernels import COMPILE
 from trierl.model.policy import Policy
 from trierl.model.sampling import sample
 from trierl.training.checkpoints import write_record
@@ -54,6 +55,8 @@ def preflight(args: Namespace, task: Task, splits: Splits, policy: Policy) -> di
     on_main(lambda: Path(args.output_dir).mkdir(parents=True, exist_ok=True))
     on_main(lambda: write_record(Path(args.output_dir) / "preflight.json", findings))
     note(_format(findings))
+    if policy.memory_plan:
+        note(policy.memory_plan.describe())
     for warning in findings["warnings"]:
         warn(warning)
     return findings
@@ -119,6 +122,8 @@ def _probe_model(args: Namespace, task: Task, splits: Splits, policy: Policy) ->
     """One step's work on training rows, timed, with no update."""
     rows = full_rows_for_step(splits.train, args.batch_size, args.seed, step=1)
     prompts, limit, group = task.prompts(rows), args.max_new_tokens, args.num_samples_per_prompt
+    if COMPILE in policy.kernels:  # so that compiling is not timed
+        sample(policy, prompts, max_new_tokens=min(2, limit), samples_per_prompt=group)
     start = time.perf_counter()
     samples = sample(
         policy, prompts, max_new_tokens=limit, samples_per_prompt=group, seed=args.seed
@@ -149,7 +154,7 @@ def _pass_seconds(policy: Policy, samples: list[Sample]) -> float:
     """A training pass over all the samples, scaled up from its first micro-batch."""
     if not (batches := policy.pack(samples)):  # the other ranks have them all
         return 0.0
-    for _ in range(1 + policy.graphs.switch.is_on):  # the first pass of a shape records a graph
+    for _ in range(1 + (COMPILE in policy.kernels)):  # the first pass compiles
         start = time.perf_counter()
         loss = policy.logprobs(batches[0]).sum()
         try:

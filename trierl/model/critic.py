@@ -45,9 +45,10 @@ class Critic(nn.Module):
             self.bias = nn.Parameter(torch.zeros((), device=policy.device))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Without the base weights that a LoRA critic shares with the policy."""
+        """Without the base weights that a LoRA critic shares with the policy, or their scales."""
         frozen = {name for name, weight in self.named_parameters() if not weight.requires_grad}
-        return {k: v for k, v in super().state_dict(*args, **kwargs).items() if k not in frozen}
+        state = super().state_dict(*args, **kwargs)
+        return {k: v for k, v in state.items() if k not in frozen and ".weight." not in k}
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         frozen = {

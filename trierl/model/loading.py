@@ -16,9 +16,9 @@ from transformers import (
 )
 
 from trierl.core import ranks
-from trierl.core.errors import UserError, summarize
-from trierl.core.run_folder import locate_model
-from trierl.model import lora
+from trierl.core.errors import UserError, is_out_of_memory, summarize
+from trierl.core.run_folder import locate_model, read_origin
+from trierl.model import lora, quantization
 from trierl.model.policy import Policy
 from trierl.model.presets import PRESETS, build_preset
 
@@ -42,6 +42,11 @@ def choose_device(name: str = "auto", *, flag: str = "--device") -> torch.device
     return torch.device(kind, int(index)) if index else torch.device(kind)
 
 
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    return precision == "bf16" or (precision == "auto" and has_bf16)
+
+
 def load_policy(
     source: str,
     *,
@@ -55,19 +60,35 @@ def load_policy(
     temperature: float = 1.0,
     vocabulary: Sequence[str] = (),
     stay_on_cpu: bool = False,
-    cuda_graphs: bool = False,
+    cuda_graphs: bool = True,
+    kernels: str = "auto",
+    frozen: bool = False,
+    load_in_4bit: bool = False,
 ) -> Policy:
     """Load `source` with fp32 weights. `model_name` is the architecture of a raw state dict.
 
     `special_tokens` are added in order when the tokenizer lacks them. `seed` fixes new weights.
     `vocabulary` is added to a preset's tokenizer, and to no other. With `stay_on_cpu`, the caller
     shards or narrows the model before it goes to the device, where it might not fit.
+
+    Weights that will not be trained may be smaller: `frozen` stores them in the precision of
+    compute, and `load_in_4bit` stores the linear layers in 4 bits.
     """
     chosen_device = choose_device(device)
     if chosen_device.type == "cuda" and ranks.count() > 1:
         torch.cuda.set_device(chosen_device)
     transformers.logging.disable_progress_bar()
     location = locate_model(source)
+    bf16 = uses_bf16(precision, chosen_device)
+    dtype = torch.bfloat16 if bf16 and (frozen or load_in_4bit) else torch.float32
+    options: dict[str, Any] = {"dtype": dtype}
+    if load_in_4bit:
+        if not Path(location).is_dir() and (source in PRESETS or Path(location).is_file()):
+            raise UserError(f"--load_in_4bit needs a model folder or a hub id, and not {source}")
+        options |= quantization.loading_options(dtype, chosen_device)
+        # Merged weights, rounded to 4 bits again, would lose most of what such a run has learned.
+        if read_origin(source).load_in_4bit and (Path(location) / "adapter").is_dir():
+            source = str(Path(location) / "adapter")
     weights = None
     if source not in PRESETS and Path(location).is_file():
         weights = _read_state_dict(location)
@@ -76,7 +97,7 @@ def load_policy(
     with torch.random.fork_rng(devices=[]), _quiet_transformers():
         torch.default_generator.manual_seed(seed)
         name = source if weights is None else str(model_name)
-        model, tokenizer = _load_pretrained(name, vocabulary)
+        model, tokenizer = _load_pretrained(name, vocabulary, options)
         # A state dict may have been saved before or after the task's tokens were added.
         if weights is not None and _mismatch(model, weights) is None:
             model.load_state_dict(weights, strict=False)
@@ -91,46 +112,43 @@ def load_policy(
     if not all(weight.detach().sum().isfinite() for weight in model.parameters()):
         raise UserError(f"{location}: damaged (some weights are not finite)")
 
-    has_bf16 = chosen_device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     return Policy(
-        model if stay_on_cpu else model.to(chosen_device),
+        model if stay_on_cpu or load_in_4bit else model.to(chosen_device),
         tokenizer,
         device=chosen_device if stay_on_cpu else None,
         packing=packing,
         token_budget=token_budget,
         temperature=temperature,
         cuda_graphs=cuda_graphs,
-        bf16=precision == "bf16" or (precision == "auto" and has_bf16),
+        kernels=kernels,
+        bf16=bf16,
     )
 
 
-def _load_pretrained(
-    name: str, vocabulary: Sequence[str]
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    if name in PRESETS and not Path(name).is_dir():
-        return build_preset(name, vocabulary)
-    location = locate_model(name)
+def load_skeleton(source: str, model_name: str | None) -> PreTrainedModel:
+    """The model on the meta device: its shapes, from its config alone."""
+    location = locate_model(source)
+    if source not in PRESETS and Path(location).is_file():
+        if model_name is None:
+            raise UserError(f"{source} holds weights alone: name its model with --model_name")
+        return load_skeleton(model_name, None)
     if base := lora.adapter_base(Path(location)):
-        model, tokenizer = _load_pretrained(base, vocabulary)
-        if (Path(location) / "tokenizer_config.json").is_file():  # it may have added tokens
-            tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
-        if len(tokenizer) > model.config.get_text_config().vocab_size:
-            model.resize_token_embeddings(len(tokenizer))
-        return lora.merge_adapter(model, Path(location)), tokenizer
+        return load_skeleton(base, None)
+    with torch.device("meta"), _quiet_transformers():
+        if source in PRESETS and not Path(source).is_dir():
+            return build_preset(source)[0]
+        with _reading(location):
+            config = AutoConfig.from_pretrained(location, trust_remote_code=False)
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
+@contextmanager
+def _reading(location: str) -> Iterator[None]:
     try:
-        config = AutoConfig.from_pretrained(location, trust_remote_code=False)
-        # Fused attention has no softcap: some versions raise, and others silently drop it.
-        softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            location,
-            dtype=torch.float32,
-            attn_implementation="eager" if softcap else None,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        yield
     except Exception as error:  # each file format and the hub client raise their own types
+        if is_out_of_memory(error):
+            raise
         problem = (
             "the model folder is damaged or incomplete"
             if Path(location).is_dir()
@@ -138,7 +156,38 @@ def _load_pretrained(
         )
         raise UserError(f"{location}: {problem} ({summarize(error)})") from error
 
+
+def _load_pretrained(
+    name: str, vocabulary: Sequence[str], options: dict[str, Any]
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    if name in PRESETS and not Path(name).is_dir():
+        preset, characters = build_preset(name, vocabulary)
+        return preset.to(options["dtype"]), characters
+    location = locate_model(name)
+    if base := lora.adapter_base(Path(location)):
+        model, tokenizer = _load_pretrained(base, vocabulary, options)
+        if (Path(location) / "tokenizer_config.json").is_file():  # it may have added tokens
+            tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        if len(tokenizer) > model.config.get_text_config().vocab_size:
+            model.resize_token_embeddings(len(tokenizer))
+        merge = not quantization.is_quantized(model)
+        return lora.load_adapter(model, Path(location), merge=merge), tokenizer
+    with _reading(location):
+        config = AutoConfig.from_pretrained(location, trust_remote_code=False)
+        # Fused attention has no softcap: some versions raise, and others silently drop it.
+        softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            location,
+            attn_implementation="eager" if softcap else None,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+
     model, report = loaded
+    quantization.keep_trainable(model)
     # transformers would fill these with random numbers and carry on.
     if unfilled := sorted(
         [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]

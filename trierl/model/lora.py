@@ -1,18 +1,22 @@
 """LoRA through peft, inside the stock model, so that everything else runs on it unchanged."""
 
+import copy
 import json
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from trierl.core.errors import UserError, summarize
 from trierl.core.extras import require
+from trierl.model.cpu import decoding_layout
+from trierl.model.quantization import dequantized
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -45,6 +49,9 @@ def add_lora(
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     if any(hasattr(layer, "base_layer") for layer in ends):
         raise UserError("--lora_targets: the embeddings and the output layer cannot be adapted")
+    for name, weight in model.named_parameters():
+        if is_adapter_weight(name):  # peft gave them the type of the base
+            weight.data = weight.data.float()
     model.eval()
 
 
@@ -60,6 +67,15 @@ def adapter_weights(model: PreTrainedModel) -> dict[str, Tensor]:
     return {name: weight for name, weight in model.state_dict().items() if is_adapter_weight(name)}
 
 
+def _adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "base_layer")}
+
+
+def _merged(layer: Any) -> Tensor:
+    """In fp32: in bf16, the sum would round away much of a small update."""
+    return dequantized(layer.base_layer.weight).float() + layer.get_delta_weight("default")
+
+
 @torch.no_grad()
 def merged_weights(model: PreTrainedModel) -> dict[str, Tensor]:
     """The state dict of a stock model that computes the same. `model` is not changed."""
@@ -69,12 +85,41 @@ def merged_weights(model: PreTrainedModel) -> dict[str, Tensor]:
     modules: dict[str, Any] = dict(model.named_modules())
     merged = {}
     for name, weight in weights.items():
-        owner, is_wrapped, leaf = name.partition(".base_layer.")
-        if is_wrapped and leaf == "weight":
-            weight = (weight + modules[owner].get_delta_weight("default")).cpu()
-        if not is_adapter_weight(name):
-            merged[name.replace(".base_layer.", ".")] = weight
+        if is_adapter_weight(name) or ".weight." in name:  # the second is a 4-bit weight's scales
+            continue
+        owner, _, leaf = name.rpartition(".")
+        if leaf == "weight" and owner.endswith(".base_layer"):
+            weight = _merged(modules[owner.removesuffix(".base_layer")]).cpu()
+        elif leaf == "weight" and hasattr(modules[owner].weight, "quant_state"):
+            weight = dequantized(modules[owner].weight).cpu()
+        if leaf == "weight" and getattr(modules[owner], "source_cls", None) is Conv1D:
+            weight = weight.T.contiguous()  # 4-bit loading turned it into a linear layer
+        merged[name.replace(".base_layer.", ".")] = weight
     return merged
+
+
+def can_merge(model: PreTrainedModel) -> bool:
+    layers = _adapted_layers(model).values()
+    return bool(layers) and all(type(x.base_layer) in (nn.Linear, Conv1D) for x in layers)
+
+
+def without_adapters(model: PreTrainedModel) -> PreTrainedModel:
+    """A stock model with its own copy of each adapted weight, for `adapted_weights` to fill."""
+    shared: dict[int, Any] = {id(weight): weight for weight in model.parameters()}
+    for layer in _adapted_layers(model).values():
+        base, weight = layer.base_layer, layer.base_layer.weight
+        values = decoding_layout(weight.detach()) if type(base) is nn.Linear else weight.clone()
+        shared[id(layer)] = copy.deepcopy(base, {**shared, id(weight): nn.Parameter(values, False)})
+    stock = copy.deepcopy(model, shared)
+    del stock.peft_config
+    return stock
+
+
+@torch.no_grad()
+def adapted_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
+    """Each adapted weight under its stock name, merged from the clean base, one at a time."""
+    for name, layer in _adapted_layers(model).items():
+        yield f"{name}.weight", _merged(layer)
 
 
 def save_adapter(model: Any, folder: Path) -> None:
@@ -104,13 +149,34 @@ def adapter_base(folder: Path) -> str | None:
     return base
 
 
-def merge_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+def load_adapter(model: PreTrainedModel, folder: Path, *, merge: bool) -> PreTrainedModel:
+    """The model with the adapter merged in, or else beside its weights and ready to train."""
     require("peft", f"the adapter in {folder}")
     from peft import PeftModel
 
+    if has_lora(model):
+        raise UserError(f"{folder}: its base is an adapter too, and 4-bit weights take only one")
     try:
-        merged = PeftModel.from_pretrained(model, str(folder)).merge_and_unload()
+        adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=not merge)
+        model = adapted.merge_and_unload() if merge else adapted.get_base_model()
     except Exception as error:  # peft and each file format raise their own types
         raise UserError(f"{folder}: the adapter does not load ({summarize(error)})") from error
-    vars(merged).pop("peft_config", None)
-    return merged.requires_grad_(True)
+    if merge:
+        vars(model).pop("peft_config", None)
+        return model.requires_grad_(True)
+    trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
+    if not all(".lora_A." in name or ".lora_B." in name for name in trained):
+        raise UserError(f"{folder}: --load_in_4bit takes plain LoRA adapters only")
+    return model
+
+
+def check_same_shape(model: Any, rank: int, alpha: float | None, targets: list[str]) -> None:
+    """A 4-bit model's adapter is trained further, as merging would round it away."""
+    config = model.peft_config["default"]
+    adapted = {name.rpartition(".")[2] for name in _adapted_layers(model)}
+    has_targets = not targets or {name.rpartition(".")[2] for name in targets} == adapted
+    if rank != config.r or alpha not in (None, config.lora_alpha) or not has_targets:
+        raise UserError(
+            "--load_in_4bit goes on training the starting model's adapter: pass its --lora_rank "
+            f"{config.r}, and no other --lora_alpha or --lora_targets"
+        )

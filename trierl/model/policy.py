@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -16,20 +15,23 @@ from trierl.core import ranks
 from trierl.core.batch import Batch, Sample, build_batch, idle_batch
 from trierl.core.errors import UserError, is_out_of_memory, warn
 from trierl.core.trie import Tokens, Trie, cut_between_branches, cut_by_budget, cut_evenly
-from trierl.model import lora, passes
-from trierl.model.attention import run_nodes
-from trierl.model.blocks import KVCache, trie_layout
-from trierl.model.exactness import why_trie_is_inexact
-from trierl.model.graphs import Graphs
-from trierl.model.recompute import recomputing
-from trierl.model.scoring import Chunks, log_distribution, score_logits
+from trierl.engine import limits
+from trierl.engine.attention import computing
+from trierl.engine.builtin import BuiltinSampler
+from trierl.engine.kernels import choose_kernels
+from trierl.engine.kv_cache import KVCache, bytes_per_token
+from trierl.engine.logprobs import Chunks, log_distribution, score_logits
+from trierl.engine.model_runner import ModelRunner
+from trierl.engine.probe import Unsupported, attention_specs
+from trierl.engine.sampler import Sampler
+from trierl.model import lora
+from trierl.model.copies import copy_model
+from trierl.model.memory_plan import MemoryPlan, default_budget
+from trierl.model.meter import Meter
 from trierl.model.sharding import Shards, local
 from trierl.model.templates import end_of_turn, is_templated, render
 
 T = TypeVar("T")
-LOGITS_PER_CHUNK = 2**24  # 64 MB in fp32; on CUDA, four times as many
-# Not cuDNN's, which builds a slow plan for each new shape, and our shapes seldom repeat.
-ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Outputs(NamedTuple):
@@ -52,7 +54,8 @@ class Policy:
         bf16: bool = False,
         gradient_checkpointing: bool = False,
         device: torch.device | None = None,  # where the model is going, if it is not there yet
-        cuda_graphs: bool = False,
+        cuda_graphs: bool = True,
+        kernels: str = "auto",
     ) -> None:
         self.model = model.eval()  # with dropout on, the first ratio would not be 1
         self.tokenizer = tokenizer
@@ -60,12 +63,16 @@ class Policy:
         self.shards: Shards | None = None
         # In an environment, what a frozen reflection model says about each observation.
         self.reflect: Callable[[Sequence[str]], list[str]] | None = None
-        self.token_budget = token_budget or _default_budget(model, self.device)
+        self.token_budget = token_budget or default_budget(model.config, self.device.type == "cuda")
         self.temperature = temperature
         self.bf16 = bf16
         self.gradient_checkpointing = gradient_checkpointing
-        self.fixed_shapes = self.device.type != "cpu"  # in decoding, which then waits for no token
-        self.graphs = Graphs(cuda_graphs and self.device.type == "cuda")
+        self.memory_plan: MemoryPlan | None = None
+        self.merges_lora = False  # into a copy, for sampling
+        self._merged: list[
+            ModelRunner
+        ] = []  # that copy, once made; all copies of a policy share it
+        self.meter = Meter()
         self.largest_batch = 0  # in positions, of those packed so far with several samples
         self.loaded_from: str | None = None  # of a policy that is to be trained
         self.version = 0  # optimizer updates so far
@@ -77,10 +84,19 @@ class Policy:
             if tokenizer.pad_token is None
             else tokenizer.pad_token_id,
         )
-        self.uses_trie = packing == "trie"
-        if self.uses_trie and (reason := why_trie_is_inexact(model)):
+        try:
+            specs = attention_specs(model) if packing == "trie" else []
+        except Unsupported as reason:
             warn(f"{type(model).__name__} falls back to the slower --packing none: {reason}")
-            self.uses_trie = False
+            specs = []
+        self.uses_trie = bool(specs)
+        dtype = torch.bfloat16 if bf16 else model.dtype
+        self.kernels = choose_kernels(kernels, cuda_graphs, specs, dtype, self.device)
+        self.runner = ModelRunner(model, specs, self.kernels)
+        self._token_bytes = bytes_per_token(specs, dtype)
+        self.cache_tokens: int | None = None  # the most; None follows the token budget
+        if self.device.type == "cuda" and specs and not token_budget:
+            self.cache_tokens = limits.free_bytes(self.device) // self._token_bytes
 
     @property
     def context_length(self) -> int | None:
@@ -117,14 +133,8 @@ class Policy:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """The precision, attention kernels and gradient checkpointing of every forward pass."""
-        kernels = partial(sdpa_kernel, ATTENTION_KERNELS)
-        recomputes = self.gradient_checkpointing and torch.is_grad_enabled()
-        with (
-            self.autocast(),
-            kernels(),
-            recomputing(self.model, kernels) if recomputes else nullcontext(),
-        ):
+        """The precision and attention kernels of every forward pass."""
+        with computing(self.device, self.bf16):
             yield
 
     def shard(self) -> None:
@@ -137,14 +147,35 @@ class Policy:
             return self
         return self._around(self.shards.gather(device, dtype))
 
-    def _around(self, model: PreTrainedModel) -> "Policy":
+    def _around(self, model: PreTrainedModel, runner: ModelRunner | None = None) -> "Policy":
         other = copy.copy(self)
-        other.model, other.shards, other.graphs = model, None, Graphs(self.graphs.switch.is_on)
+        other.model, other.shards = model, None
+        other.runner = runner or ModelRunner(model, self.runner.specs, self.kernels)
         return other
 
     def for_sampling(self) -> "Policy":
-        """Gathered once, as FSDP would send every layer round again for each token."""
-        return self.gathered(self.device, torch.bfloat16 if self.bf16 else None)
+        """The policy in the form that decodes fastest.
+
+        Under FSDP that is gathered, as every layer would be sent round again for each token.
+        """
+        if self.shards or not (self.merges_lora and lora.can_merge(self.model)):
+            return self.gathered(self.device, torch.bfloat16 if self.bf16 else None)
+        if not self._merged:
+            self._merged.append(self._around(lora.without_adapters(self.model)).runner)
+        merged = self._around(self._merged[0].model, self._merged[0])
+        merged.sampler().load_weights(lora.adapted_weights(self.model), self.version)
+        return merged
+
+    def sampler(self, kv_cache: KVCache | None = None) -> Sampler:
+        """The built-in engine on these weights. A `kv_cache` keeps prefixes between its calls."""
+        cache_tokens, is_cuda = self.cache_tokens, self.device.type == "cuda"
+        if cache_tokens is not None and is_cuda:
+            free = limits.free_bytes(self.device) + (kv_cache.nbytes if kv_cache else 0)
+            cache_tokens = min(cache_tokens, int(limits.CACHE_SHARE * free / self._token_bytes))
+        vocabulary = self.model.config.get_text_config().vocab_size
+        sizes = limits.sampling_limits(self.token_budget, vocabulary, is_cuda, cache_tokens)
+        state: dict[str, Any] = {"bf16": self.bf16, "version": self.version, "kv_cache": kv_cache}
+        return BuiltinSampler(self.runner, self.tokenizer, sizes, **state)
 
     def frozen_copy(self) -> "Policy":
         """A copy that is never trained. Under bf16 it stores bf16 weights."""
@@ -157,20 +188,13 @@ class Policy:
         return self._copy(None, trainable=True)
 
     def _copy(self, dtype: torch.dtype | None, trainable: bool) -> "Policy":
-        """With LoRA only the adapters are copied: the base weights never change, so are shared."""
         if self.shards:
             other = self.gathered(torch.device("cpu"), dtype)
             if not trainable:
                 other.model.requires_grad_(False)
             other.shard()
             return other
-        weights: dict[int, Any] = {
-            id(weight): weight
-            if lora.has_lora(self.model) and not lora.is_adapter_weight(name)
-            else torch.nn.Parameter(weight.detach().to(dtype=dtype, copy=True), trainable)
-            for name, weight in self.model.named_parameters()
-        }
-        return self._around(copy.deepcopy(self.model, weights))
+        return self._around(copy_model(self.model, dtype, trainable))
 
     @torch.no_grad()
     def copy_from(self, source: "Policy") -> None:
@@ -224,13 +248,14 @@ class Policy:
                 picks = rows, batch.targets, batch.candidates
                 return score_logits(logits, *picks, self.temperature, entropy), states
             vocabulary = self.model.config.get_text_config().vocab_size
-            logits_per_chunk = LOGITS_PER_CHUNK * (4 if self.device.type == "cuda" else 1)
-            chunks = Chunks(batch, max(1, logits_per_chunk // vocabulary))
+            size = max(1, limits.logits_per_chunk(self.token_budget) // vocabulary)
+            chunks = Chunks(batch, size, self.temperature, entropy)
             states, _ = self.run_trie(batch.trie)
-            return chunks.score(self.model, states, self.temperature, entropy), states
+            return chunks.score(self.model, states), states
 
-        with self.computing():
-            scores, states = self._as_forward(run)
+        scores, states = self._as_forward(run, batch)
+        if scores.requires_grad:
+            self.meter.add_gap(batch, scores[0], self.version)
         states = states.index_select(0, batch.nodes) if hidden and states is not None else None
         return Outputs(scores[0], scores[1], states)
 
@@ -243,37 +268,36 @@ class Policy:
                 return output.last_hidden_state.flatten(0, 1).index_select(0, batch.nodes)
             return self.run_trie(batch.trie)[0].index_select(0, batch.nodes)
 
-        with self.computing():
-            return self._as_forward(run)
+        return self._as_forward(run, batch)
 
-    def _as_forward(self, run: Callable[[], T]) -> T:
-        return self.shards.run(run) if self.shards else run()
+    @property
+    def _recomputes(self) -> bool:
+        return self.gradient_checkpointing and torch.is_grad_enabled()
+
+    def _as_forward(self, run: Callable[[], T], batch: Batch) -> T:
+        recomputes_padded = self._recomputes and batch.trie is None
+        with self.computing(), self.runner.recomputing() if recomputes_padded else nullcontext():
+            return self.shards.run(run) if self.shards else run()
 
     def log_distribution(self, logits: Tensor) -> Tensor:
         return log_distribution(logits, self.temperature)
 
     def run_trie(self, trie: Trie, keep_cache: bool = False) -> tuple[Tensor, KVCache | None]:
         """Each node's last hidden state, and if asked for, its keys and values."""
-        recomputes = self.gradient_checkpointing and torch.is_grad_enabled()
-        may_replay = self.graphs.switch.is_on and not (self.shards or recomputes)
-        if may_replay and (replayed := passes.replay(self.model, self.graphs, trie, keep_cache)):
-            return replayed
-        cache = KVCache(len(trie)) if keep_cache else None
-        layout = trie_layout(trie, self.device, cache)
-        return run_nodes(self.model, trie.tokens, trie.positions, layout), cache
+        return self.runner.run_trie(trie, self._recomputes, keep_cache)
 
     def within_memory(self, work: Callable[[], T]) -> T:
         """Call `work`, which changes nothing, with half the token budget each time it runs out."""
-        budget = self.token_budget
+        budget, cache_tokens = self.token_budget, self.cache_tokens
         while True:
             try:
                 result = work()
             except RuntimeError as error:
                 if not is_out_of_memory(error) or self.token_budget == 1 or self.shards:
-                    self.token_budget = budget
+                    self.token_budget, self.cache_tokens = budget, cache_tokens
                     raise
                 self.token_budget //= 2
-                self.graphs.forget()
+                self.cache_tokens = self.cache_tokens and self.cache_tokens // 2
                 continue
             if self.token_budget < budget:
                 warn(f"out of memory: going on with a token budget of {self.token_budget}")
@@ -285,14 +309,6 @@ class Policy:
         input_ids = pad_sequence(rows, batch_first=True).to(self.device)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
         return {"input_ids": input_ids, "attention_mask": mask.to(self.device), "use_cache": False}
-
-
-def _default_budget(model: PreTrainedModel, device: torch.device) -> int:
-    if device.type == "cuda":
-        return 4096
-    config = model.config.get_text_config()
-    states = getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
-    return min(1024, max(512, 128 * round(1e9 / (90 * states) / 128)))  # 1 GB of activations
 
 
 def _stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -86,6 +86,10 @@ class Rollouts:
         run.log(staleness=run.step - rollout.weights_step)
         for phase, seconds in rollout.seconds.items():
             run.log_seconds(phase, seconds)
+        if "sample" in rollout.seconds:  # in the worker, for this rank's share
+            tokens = sum(len(x.completion_ids) for x in rollout.samples) // ranks.count()
+            self._policy.meter.sampled_tokens += tokens
+            self._policy.meter.sampling_seconds += rollout.seconds["sample"]
         return rollout.samples, rollout.scores
 
     def _sampling(self, step: int) -> dict[str, Any]:
@@ -129,6 +133,8 @@ class Rollouts:
                     "precision": precision,
                 },
                 "threads": threads,
+                "cache_tokens": policy.cache_tokens,
+                "merges_lora": policy.merges_lora,
                 "sizes": self._slots.sizes,
                 "task": task.name,
                 "options": dict(task.options),

@@ -68,6 +68,9 @@ def _serve(channel: Channel, weights_file: int) -> None:
     torch.set_num_threads(setup["threads"])
     task = _load_task(setup, args)
     policy = sampling_policy(args, task)
+    policy.merges_lora = setup["merges_lora"]
+    if policy.cache_tokens:  # the trainer's plan, as they may share a GPU
+        policy.cache_tokens = setup["cache_tokens"] or policy.cache_tokens
     slots = WeightSlots(weights_file, policy, args.max_staleness + 1)
     if slots.sizes != setup["sizes"]:
         raise UserError(

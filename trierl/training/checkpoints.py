@@ -20,7 +20,7 @@ from trierl.core.run_folder import (
     Origin,
     state_dict_origins,
 )
-from trierl.model import lora, sharding
+from trierl.model import lora, quantization, sharding
 from trierl.model.policy import Policy
 
 
@@ -106,7 +106,8 @@ def _refuse_diverged(policy: Policy) -> None:
     model = policy.model
     probe = torch.ones(1, 2, dtype=torch.long, device=model.device)
     logits = model(input_ids=probe, attention_mask=probe, use_cache=False).logits
-    if not torch.stack([logits.max(), *map(torch.sum, model.parameters())]).isfinite().all():
+    sums = [logits.max(), *map(torch.sum, model.parameters())]
+    if not torch.stack([x.float() for x in sums]).isfinite().all():
         raise UserError(
             "training has diverged: the model's outputs are not finite, so it is not saved. Go on "
             "from the last checkpoint with --resume and a lower --learning_rate"
@@ -122,7 +123,9 @@ def _write_model(
 ) -> None:
     _refuse_diverged(policy)
     with atomic(folder) as partial:
-        policy.model.save_pretrained(partial, state_dict=lora.merged_weights(policy.model))
+        is_4bit = quantization.is_quantized(policy.model)
+        stock = quantization.stock_skeleton(policy.model) if is_4bit else policy.model
+        stock.save_pretrained(partial, state_dict=lora.merged_weights(policy.model))
         if lora.has_lora(policy.model):
             lora.save_adapter(policy.model, partial / "adapter")
         policy.tokenizer.save_pretrained(partial)

@@ -60,12 +60,13 @@ def add_model(
         help=f"hub id, folder or preset ({', '.join(PRESETS)}); also the model that a raw .pt fits")
     add("--device", default="auto", help="cuda, cuda:N, mps or cpu; auto takes the first there is")
     add("--precision", default="auto", choices=["auto", "fp32", "bf16"],
-        help="of compute, as master weights are fp32; auto is bf16 on a CUDA GPU that has it")
+        help="of compute, as trained weights are fp32; auto is bf16 on a CUDA GPU that has it")
     add("--packing", default="trie", choices=["trie", "none"],
         help="trie runs each shared prefix once; none is the plain padded path")
     add("--token_budget", type=at_least(1), default=token_budget,
-        help="positions per micro-batch; it changes memory, not the gradient"
-             + ("" if token_budget else " (default: 4096 on CUDA, else 512 to 1024 by size)"))
+        help="positions per micro-batch, and a sixteenth of the KV cache; it changes memory, not "
+             "the gradient"
+             + ("" if token_budget else " (default: by free memory on CUDA, else 512 to 1024)"))
 
 
 def add_data(parser: ArgumentParser) -> None:
@@ -115,8 +116,9 @@ def add_memory(parser: Parser, *, lora_learning_rate: float | None = None) -> No
         help="adapters are scaled by this over the rank (default: 2 x rank)")
     add("--lora_targets", nargs="+", default=[],
         help="names of the layers to adapt (default: every linear layer but the output)")
-    add("--gradient_checkpointing", action=argparse.BooleanOptionalAction, default=False,
-        help="keep no activations, and run each layer again in the backward pass")
+    add("--gradient_checkpointing", action=argparse.BooleanOptionalAction,
+        help="keep no activations, and run each layer again in the backward pass (default: only "
+             "if the update would not fit without it)")
     parser.fixed += ["lora_rank", "lora_alpha", "lora_targets"]
     parser.lora_learning_rate = lora_learning_rate
 

@@ -1,10 +1,12 @@
 """What one step measured, and the warnings that a few steps together give."""
 
 import math
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -41,11 +43,14 @@ class StepMetrics:
 
     def add_mean(self, name: str, values: Tensor | float) -> None:
         if isinstance(values, Tensor):
-            self._counts[name] += values.numel()
-            values = values.detach().sum()
+            self.add_total(name, values.detach().sum(), values.numel())
         else:
-            self._counts[name] += 1
-        self._sums[name] += values
+            self.add_total(name, values, 1)
+
+    def add_total(self, name: str, total: Tensor | float, count: int) -> None:
+        """Like `add_mean`, for `count` values that have been summed already."""
+        self._sums[name] += total
+        self._counts[name] += count
 
     def add_sum(self, name: str, value: Tensor | float) -> None:
         self._sums[name] += value.detach() if isinstance(value, Tensor) else value
@@ -74,6 +79,19 @@ class StepMetrics:
                 max(totals) if name in self._unshared else sum(totals) / (sum(counts) or 1)
             )
         return values
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that this process has held: of a CUDA GPU, or else of the host. 0 on Windows."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "linux":  # its ru_maxrss would include the parent's peak
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS
 
 
 def rollout_metrics(

@@ -8,11 +8,33 @@ from typing import Any, NoReturn
 
 from trierl.core import ranks
 from trierl.core.errors import exit_with
+from trierl.engine.kernels import MODES
 from trierl.training.config import expand_config
 
-MODEL_SWITCHES = {
-    "--fsdp": (False, "under torchrun, shard the weights and optimizer state over the ranks"),
-    "--cuda_graphs": (False, "on CUDA, replay decoding steps and small passes as checked graphs"),
+_SWITCH = argparse.BooleanOptionalAction
+# For any script that loads a model.
+MODEL_FLAGS: dict[str, dict[str, Any]] = {
+    "--kernels": {
+        "choices": MODES,
+        "default": "auto",
+        "help": "fused is Triton attention, and on CUDA compiled layers and graphs; auto is fused "
+        "on CUDA, and plain elsewhere",
+    },
+    "--cuda_graphs": {
+        "action": _SWITCH,
+        "default": True,
+        "help": "with fused kernels, replay each decoding step as a CUDA graph",
+    },
+    "--load_in_4bit": {
+        "action": _SWITCH,
+        "default": False,
+        "help": "keep frozen weights in 4 bits; training then needs --lora_rank",
+    },
+    "--fsdp": {
+        "action": _SWITCH,
+        "default": False,
+        "help": "under torchrun, shard the weights and optimizer state over the ranks",
+    },
 }
 
 
@@ -61,10 +83,15 @@ class Parser(ArgumentParser):
         if self._reads_config:
             about = "a YAML file of flags, which the command line overrides (default: none)"
             self.add_argument("--config", action=_Unrecorded, default=argparse.SUPPRESS, help=about)
-        for flag, (default, about) in MODEL_SWITCHES.items():
+        for flag, settings in MODEL_FLAGS.items():
             if "--token_budget" in declared and flag not in declared:
-                switch = argparse.BooleanOptionalAction
-                self.add_argument(flag, action=switch, default=default, help=about)
+                self.add_argument(flag, **settings)
+        if "--resume" in declared and "--load_in_4bit" in declared:
+            self.fixed.append("load_in_4bit")
+        if "--resume" in declared and "--check" not in declared:
+            about = "check the data and the model, print the memory plan, and stop"
+            unrecorded: dict[str, Any] = {"dest": "plan_only", "default": argparse.SUPPRESS}
+            self.add_argument("--check", action="store_true", help=about, **unrecorded)
 
     def error(self, message: str) -> NoReturn:
         if ranks.count() > 1:

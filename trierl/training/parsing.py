@@ -49,6 +49,10 @@ def parse_training(
             "nothing to start from: pass --sft_model_path (sft_train.py makes one), or "
             "--model_name to train a model that has had no SFT"
         )
+    if vars(args).get("load_in_4bit") and not vars(args).get("lora_rank"):
+        parser.error(
+            "--load_in_4bit freezes the model's weights: also pass --lora_rank, such as 16"
+        )
     lora_rate = getattr(parser, "lora_learning_rate", None)
     if lora_rate and args.lora_rank and not (args.resume or given["learning_rate"]):
         args.learning_rate = lora_rate  # adapters start at zero, and need a larger step

@@ -7,31 +7,39 @@ from argparse import Namespace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trierl.core.errors import UserError
 from trierl.data.tasks import Task
 from trierl.model import lora, sharding
 from trierl.model.policy import Policy
-from trierl.training.policies import load_start, starting_model
+from trierl.model.quantization import dequantized
+from trierl.training.policies import load_start, start_on_cpu, starting_model
+
+
+def _norms(policy: Policy) -> Tensor:
+    named = policy.model.named_parameters()
+    weights = (
+        sharding.whole(dequantized(weight)).cpu()
+        for name, weight in named
+        if not lora.is_adapter_weight(name)
+    )
+    return torch.stack([weight.norm(dtype=torch.float64) for weight in weights])
 
 
 class _Fingerprinted:
-    def __init__(self, args: Namespace, policy: Policy) -> None:
-        self._source = starting_model(args)
-        named = policy.model.named_parameters()
-        weights = (
-            sharding.whole(weight.detach()).cpu()
-            for name, weight in named
-            if not lora.is_adapter_weight(name)
-        )
-        self._norms = torch.stack([weight.norm(dtype=torch.float64) for weight in weights])
+    def __init__(self, args: Namespace, task: Task, policy: Policy) -> None:
+        self._args, self._task, self._source = args, task, starting_model(args)
+        self._norms, self._is_bf16 = _norms(policy), policy.model.dtype == torch.bfloat16
 
     def state_dict(self) -> dict[str, Any]:
-        return {"norms": self._norms}
+        return {"norms": self._norms, "bf16": self._is_bf16}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        saved = state["norms"]
-        if saved.shape != self._norms.shape or not saved.allclose(self._norms, rtol=1e-7):
+        saved, norms, was_bf16 = state["norms"], self._norms, state.get("bf16", False)
+        if was_bf16 != self._is_bf16:  # rounding changes the norms, so compare like with like
+            norms = _norms(start_on_cpu(self._args, self._task, was_bf16))
+        if saved.shape != norms.shape or not saved.allclose(norms, rtol=1e-7):
             raise UserError(
                 f"--resume: {self._source} is no longer the model that the run started from: pass "
                 "that model as --sft_model_path (in SFT, as --model_name)"
@@ -45,15 +53,15 @@ class Reference(_Fingerprinted):
         """`policy` is as `prepare` returned it. On a resume only LoRA's is still the start."""
         if args.resume and not lora.has_lora(policy.model):
             policy = load_start(args, task)
-        super().__init__(args, policy)
+        super().__init__(args, task, policy)
         self.policy = policy.frozen_copy()
 
 
 class AdapterState(_Fingerprinted):
     """What resumes a LoRA run exactly: merged weights cannot be taken apart again."""
 
-    def __init__(self, args: Namespace, policy: Policy) -> None:
-        super().__init__(args, policy)
+    def __init__(self, args: Namespace, task: Task, policy: Policy) -> None:
+        super().__init__(args, task, policy)
         self._model = policy.model
 
     def state_dict(self) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from trierl.episodes.playing import play
 from trierl.model.loading import read_tensors
 from trierl.model.lora import has_lora
 from trierl.model.optimizer import Optimizer, cosine_schedule
+from trierl.model.quantization import is_quantized
 from trierl.model.sampling import sample
 from trierl.model.sharding import cut_like
 from trierl.training import checkpoints, lifecycle
@@ -63,7 +64,7 @@ class Run(StepLog):
         self._take_rows = full_rows_for_step if full_batches else rows_for_step
         self._saved = dict(saved or {})
         if has_lora(optimizer.policy.model):
-            self._saved["adapter"] = AdapterState(args, optimizer.policy)
+            self._saved["adapter"] = AdapterState(args, task, optimizer.policy)
         self.args, self.splits = args, splits
         self.optimizer, self.policy = optimizer, optimizer.policy
         self.dir = Path(args.output_dir)
@@ -140,7 +141,7 @@ class Run(StepLog):
                 step = self.step + 1
                 self.learning_rate = args.learning_rate * self._schedule(step)
                 self.task.tell_reward_the_step(self.step, self.total_steps)
-                with self.timer("step"):
+                with self.metering(self.policy.meter), self.timer("step"):
                     yield step, self.rows(step)
                 self._finish_step(step)
                 # Saved before anything is drawn: Ctrl-C may have closed the pipe behind stderr.
@@ -255,6 +256,7 @@ class Run(StepLog):
             model_name=self.args.model_name,
             task_options=dict(self.task.options) or None,
             reflect_model_path=getattr(self.policy.reflect, "source", None),
+            load_in_4bit=is_quantized(self.policy.model) or None,
         )
 
     def _save_checkpoint(self, spare: int = 0) -> None:

@@ -18,6 +18,7 @@ from trierl.model.policy import Policy
 from trierl.model.sampling import check_prompts
 from trierl.training.changes import check_same_work
 from trierl.training.lifecycle import check_destination, check_unused
+from trierl.training.planning import Planner
 from trierl.training.policies import latest_model, policy_to_train
 from trierl.training.policies import load_start as load_start
 from trierl.training.policies import policy_from_flags as policy_from_flags
@@ -91,14 +92,21 @@ def prepare(args: Namespace, task: Task, *, multi_turn: bool = False) -> tuple[S
     own = {f"--{k}": x for k, x in vars(args).items() if k not in PER_MACHINE_FLAGS}
     plain = {name: x for name, x in own.items() if isinstance(x, str | int | float | None)}
     check_ranks_agree({"the rows of --data": splits.hash[:8], "their step": origin.step, **plain})
+    planner = Planner(args, args.max_new_tokens or task.max_new_tokens)
     policy = policy_to_train(args, task)
-    args.max_new_tokens = fit_max_new_tokens(policy, task, splits.all, args.max_new_tokens)
-    path = "trie" if policy.uses_trie else "padded"
+    longest_prompt, args.max_new_tokens = _fit_lengths(
+        policy, task, splits.all, args.max_new_tokens
+    )
+    plan = planner.apply(policy, longest_prompt, args.max_new_tokens)
+    path = ", ".join(["trie" if policy.uses_trie else "padded", *policy.kernels.parts])
     if ranks.count() > 1:
         path += f", {'sharded over' if policy.shards else 'on each of'} {ranks.count()} ranks"
     note(f"model: {source} ({policy.device}, {'bf16' if policy.bf16 else 'fp32'}, {path})")
     if getattr(args, "fsdp", False) and not policy.shards:
         note("--fsdp does nothing in one process: start several with torchrun")
+    if "plan_only" in args:
+        note(plan.describe())
+        raise SystemExit(0)
 
     # Recorded so that a resume works from any folder.
     args.data = splits.source
@@ -113,9 +121,16 @@ def fit_max_new_tokens(
     policy: Policy, task: Task, rows: list[Row], requested: int | None, default_floor: int = 0
 ) -> int:
     """The completion limit, once every prompt is known to leave room for it."""
-    limit = requested or max(task.max_new_tokens, default_floor)
+    return _fit_lengths(policy, task, rows, requested, default_floor)[1]
+
+
+def _fit_lengths(
+    policy: Policy, task: Task, rows: list[Row], requested: int | None, default_floor: int = 0
+) -> tuple[int, int]:
+    """The longest prompt, and the completion limit."""
+    limit, longest_prompt = requested or max(task.max_new_tokens, default_floor), 1
     if task.env:  # its prompts are checked as they come
-        return limit
+        return longest_prompt, limit
     solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
     if longest := [max(found, key=len) for found in map(task.right_answers, solved) if found]:
         lengths = [len(ids) + 1 for part in _in_parts(longest) for ids in policy.encode(part)]
@@ -124,8 +139,9 @@ def fit_max_new_tokens(
         elif too_long := sum(length - 1 > limit for length in lengths):
             warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(solved)} right answers")
     for prompts in map(task.prompts, _in_parts(rows)):
-        check_prompts(policy, prompts, policy.encode(prompts), limit)
-    return limit
+        check_prompts(policy, prompts, encoded := policy.encode(prompts), limit)
+        longest_prompt = max(longest_prompt, *map(len, encoded))
+    return longest_prompt, limit
 
 
 def _in_parts(items: list[T]) -> Iterator[list[T]]:

@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from statistics import fmean
 from typing import Any
 
@@ -16,7 +16,8 @@ from trierl.core.episode import Episode, samples_of
 from trierl.data.files import Row, plain_rows
 from trierl.data.scores import Scores
 from trierl.data.tasks import Task
-from trierl.training.metrics import StallWatch, StepMetrics, rollout_metrics
+from trierl.model.meter import Meter
+from trierl.training.metrics import StallWatch, StepMetrics, peak_bytes, rollout_metrics
 from trierl.training.trackers import Tracker
 
 
@@ -35,6 +36,20 @@ class StepLog:
 
     def timer(self, phase: str) -> AbstractContextManager[None]:
         return self._metrics.timer(phase)
+
+    @contextmanager
+    def metering(self, meter: Meter) -> Iterator[None]:
+        """Log what the engine measures in here. Figures that no rerun repeats go under time/."""
+        meter.reset()
+        yield
+        metrics = self._metrics
+        if fresh_tokens := int(meter.fresh_tokens):
+            metrics.add_total("train/sampler_gap", meter.gap_sum, fresh_tokens)
+        if meter.sampled_tokens:
+            rate = meter.sampled_tokens / meter.sampling_seconds
+            metrics.add_sum("time/sampled_tokens_per_second", rate)
+        if peak := peak_bytes(metrics.device):
+            metrics.add_unshared("time/peak_memory_gb", peak / 1e9)
 
     def log_seconds(self, phase: str, seconds: float) -> None:
         """Like `timer`, for time that was measured elsewhere."""

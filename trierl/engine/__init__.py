@@ -1,0 +1,1 @@
+"""The fast path: sampling and log-probs on a stock transformers model. See docs/engine.md."""

@@ -1,0 +1,106 @@
+"""Our attention function, registered with transformers.
+
+The model's own layers run once per trie node. Only attention needs to know how the nodes are
+related. It learns that from a `Layout`, a tuple of tensors that is passed to each layer.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface, PreTrainedModel
+
+# Not cuDNN's, which builds a slow plan for each new shape, and our shapes seldom repeat.
+SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class AttentionSpec(NamedTuple):
+    """The shape and settings of one layer's attention."""
+
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class Layout(Protocol):
+    """Which keys each node sees in one forward pass. A forward pass never changes it."""
+
+    def attend(
+        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: Any
+    ) -> Tensor:
+        """States are [nodes, heads or kv_heads, D]. `kv_cache` is this layer's part, if any."""
+
+
+def layout_attention(
+    module: torch.nn.Module,
+    query: Tensor,  # [1, heads, nodes, D]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout,
+    kv_cache: Any = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
+    spec = AttentionSpec(*sizes, scaling or query.shape[3] ** -0.5, sliding_window, softcap)
+    # Under autocast, rotary embedding leaves queries and keys in fp32.
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    return layout.attend(spec, query, key, value, kv_cache).contiguous()[None], None
+
+
+# With no mask function under this name, transformers builds no mask of its own.
+AttentionInterface.register("trie", layout_attention)
+
+
+@contextmanager
+def attention_named(model: PreTrainedModel, name: str) -> Iterator[None]:
+    if (before := model.config._attn_implementation) == name:
+        yield
+        return
+    model.config._attn_implementation = name
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = before
+
+
+@contextmanager
+def computing(device: torch.device, bf16: bool) -> Iterator[None]:
+    """The precision and the stock attention kernels of every forward pass."""
+    with torch.autocast(device.type, torch.bfloat16, enabled=bf16), sdpa_kernel(SDPA_BACKENDS):
+        yield
+
+
+def compute_dtype(model: PreTrainedModel) -> torch.dtype:
+    """The type of the model's matrix products, here and now."""
+    kind = model.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
+
+
+def softcapped(scores: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(scores / cap) if cap else scores
+
+
+def masked_attention(
+    spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> Tensor:
+    """[batch, kv_heads, rows, D] states, under an additive mask.
+
+    Query heads that share a key head come as extra rows, so keys are never repeated.
+    """
+    if not spec.softcap:
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(query, key, value, mask, scale=spec.scale)
+    scores = softcapped(query @ key.mT * spec.scale, spec.softcap) + mask
+    return scores.float().softmax(-1).to(value.dtype) @ value

@@ -1,0 +1,187 @@
+"""The layouts that call the Triton kernels, as custom operators that torch.compile can trace."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trierl.core.trie import Indices, Trie
+from trierl.engine.attention import AttentionSpec
+from trierl.engine.kv_cache import LayerCache
+
+
+class FusedDecodeLayout(NamedTuple):
+    """One new token per sequence.
+
+    A layer's `kv_cache` is a row of `cache_addresses`, and not the tensors themselves. So a CUDA
+    graph outlives the cache, whose memory the update needs.
+    """
+
+    block_table: Tensor  # [sequences, width] int32
+    positions: Tensor  # [sequences] of the new token
+
+    def attend(
+        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor
+    ) -> Tensor:
+        return _decode(query, key, value, kv_cache, *self, *_settings(spec))
+
+
+def cache_addresses(layers: Sequence[LayerCache]) -> Tensor:
+    """[layers, 2] on the host. The caller keeps the cache alive for as long as they are in use."""
+    return torch.tensor([[states.data_ptr() for states in layer] for layer in layers])
+
+
+class FusedTrieLayout(NamedTuple):
+    """The trie, and for each block of queries the blocks of keys that it may see. All int32."""
+
+    query_nodes: Tensor
+    positions: Tensor  # [nodes]
+    subtree_end: Tensor  # [nodes]
+    offsets: Tensor  # block i's part of `key_blocks` is from offsets[i] to offsets[i + 1]
+    key_blocks: Tensor
+    block: int
+
+    def attend(
+        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: Any = None
+    ) -> Tensor:
+        states = (x.contiguous() for x in (query, key, value))
+        return _trie_forward(*states, *self, *_settings(spec))[0]
+
+
+def fused_trie_layout(
+    trie: Trie,
+    specs: Sequence[AttentionSpec],
+    dtype: torch.dtype,
+    device: torch.device,
+    new: Indices | None = None,  # the nodes that have queries, when the others are in a cache
+) -> FusedTrieLayout:
+    new = np.arange(len(trie)) if new is None else new
+    block = block_size(max(spec.key_size for spec in specs), dtype)
+    key_starts, query_starts = np.arange(0, len(trie), block), np.arange(0, len(new), block)
+    first, last = new[query_starts], np.maximum.reduceat(new, query_starts)
+    reach = np.maximum.reduceat(trie.subtree_end, key_starts)
+    sees = (key_starts <= last[:, None]) & (reach > first[:, None])
+    offsets = np.concatenate([[0], sees.sum(1).cumsum()])
+    # One entry more, as torch.compile would make a graph of its own for a tensor of length 1.
+    key_blocks = np.append(sees.nonzero()[1], 0)
+    arrays = new, trie.positions, trie.subtree_end, offsets, key_blocks
+    tensors = (torch.as_tensor(x.astype(np.int32), device=device) for x in arrays)
+    return FusedTrieLayout._make([*tensors, block])
+
+
+def _settings(spec: AttentionSpec) -> tuple[float, int, float]:
+    return spec.scale, spec.window or 0, float(spec.softcap or 0)
+
+
+def _padded(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())  # Triton's matrices are powers of two, from 16
+
+
+def block_size(head_size: int, dtype: torch.dtype) -> int:
+    """Nodes in a block, so that a kernel fits the 99 KB of shared memory of a consumer GPU."""
+    most = (
+        64 if dtype.itemsize < 4 else 32
+    )  # fp32 products take no tensor cores, and many registers
+    return max(16, min(most, 2**14 // (_padded(head_size) * dtype.itemsize)))
+
+
+def kernel_options(
+    query: Tensor, key: Tensor, window: int, softcap: float, block: int
+) -> dict[str, Any]:
+    """What a kernel is compiled for."""
+    heads, kv_heads, size = query.shape[1], key.shape[1], key.shape[2]
+    shape = {"HEADS": heads, "KV_HEADS": kv_heads, "D": size, "PADDED": _padded(size)}
+    launch = {"num_warps": 4 if size <= 64 else 8, "num_stages": 2}
+    return {**shape, "WINDOW": window, "SOFTCAP": softcap, "BLOCK": block, **launch}
+
+
+def _launch(name: str, grid: tuple[int, int], *args: Any, **options: Any) -> None:
+    from trierl.engine import triton_kernels  # Triton is there only where it is needed
+
+    with torch.cuda.device_of(args[0]):  # Triton launches on the current GPU
+        getattr(triton_kernels, name)[grid](*args, **options)
+
+
+# fmt: off
+@torch.library.custom_op("trierl::decode", mutates_args=())
+def _decode(
+    query: Tensor, key: Tensor, value: Tensor, addresses: Tensor, block_table: Tensor,
+    positions: Tensor, scale: float, window: int, softcap: float,
+) -> Tensor:
+    """It also writes to the cache, which no other operator in the same step reads."""
+    query, key, value = (x.contiguous() for x in (query, key, value))
+    output = torch.empty_like(query)
+    _launch(
+        "decode_kernel", (len(query), key.shape[1]), query, key, value, output, addresses,
+        block_table, positions, block_table.stride(0), scale,
+        ROWS=_padded(query.shape[1] // key.shape[1]),
+        **kernel_options(query, key, window, softcap, block_size(key.shape[2], key.dtype)),
+    )
+    return output
+
+
+@torch.library.custom_op("trierl::trie_forward", mutates_args=())
+def _trie_forward(
+    query: Tensor, key: Tensor, value: Tensor, query_nodes: Tensor, positions: Tensor, ends: Tensor,
+    offsets: Tensor, key_blocks: Tensor, block: int, scale: float, window: int, softcap: float,
+) -> tuple[Tensor, Tensor]:
+    query, key, value = (x.contiguous() for x in (query, key, value))
+    output, logsumexp = _forward_outputs(query)
+    _launch(
+        "trie_forward_kernel", (len(offsets) - 1, query.shape[1]), query, key, value, output,
+        logsumexp, query_nodes, positions, ends, offsets, key_blocks, len(query), len(key), scale,
+        **kernel_options(query, key, window, softcap, block),
+    )
+    return output, logsumexp
+
+
+@torch.library.custom_op("trierl::trie_backward", mutates_args=())
+def _trie_backward(
+    query: Tensor, key: Tensor, value: Tensor, upstream: Tensor, logsumexp: Tensor, delta: Tensor,
+    positions: Tensor, ends: Tensor, offsets: Tensor, key_blocks: Tensor, block: int, scale: float,
+    window: int, softcap: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients by query head, also those of keys and values."""
+    inputs = [x.contiguous() for x in (query, key, value, upstream, logsumexp, delta)]
+    gradients = _backward_outputs(query)
+    _launch(
+        "trie_backward_kernel", (len(offsets) - 1, query.shape[1]), *inputs, *gradients, positions,
+        ends, offsets, key_blocks, len(key), scale,
+        **kernel_options(query, key, window, softcap, block),
+    )
+    return gradients
+# fmt: on
+
+
+def _like_query(query: Tensor, *unused: Any) -> Tensor:
+    return query.new_empty(query.shape)
+
+
+def _forward_outputs(query: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
+    return _like_query(query), query.new_empty(query.shape[:2], dtype=torch.float32)
+
+
+def _backward_outputs(query: Tensor, *unused: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _like_query(query), _like_query(query), _like_query(query)
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[4:8])
+    ctx.settings = inputs[8:]
+
+
+def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    query, key, value, output, logsumexp, *tables = ctx.saved_tensors
+    delta = (upstream.float() * output.float()).sum(2)
+    of_query, *by_head = _trie_backward(
+        query, key, value, upstream, logsumexp, delta, *tables, *ctx.settings
+    )
+    return of_query, *(x.unflatten(1, (key.shape[1], -1)).sum(2) for x in by_head), *[None] * 9
+
+
+_decode.register_fake(_like_query)
+_trie_forward.register_fake(_forward_outputs)
+_trie_backward.register_fake(_backward_outputs)
+_trie_forward.register_autograd(_backward, setup_context=_save)

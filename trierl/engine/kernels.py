@@ -1,0 +1,118 @@
+"""Which fused parts are in use. Each is compared with the plain path, and is dropped if it fails."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from trierl.core.errors import UserError, is_out_of_memory, summarize, warn
+from trierl.core.trie import build_trie
+from trierl.engine.attention import AttentionSpec, Layout
+from trierl.engine.fused_attention import FusedDecodeLayout, cache_addresses, fused_trie_layout
+from trierl.engine.kv_cache import LayerCache
+from trierl.engine.paged_attention import GatherLayout
+from trierl.engine.trie_attention import trie_layout
+
+MODES = ("auto", "fused", "plain")
+DECODE, TRIE = "fused decode attention", "fused trie attention"
+COMPILE, GRAPHS = "compiled layers", "CUDA graphs"
+
+
+class Kernels:
+    """A policy and its copies share one, so a part that fails is reported once."""
+
+    def __init__(self, *parts: str) -> None:
+        self.parts = list(parts)
+
+    def __contains__(self, part: str) -> bool:
+        return part in self.parts
+
+    @contextmanager
+    def trying(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # compilers and drivers raise their own types
+            if is_out_of_memory(error):
+                raise
+            self.parts.remove(part)
+            warn(f"going on without {part}, and so more slowly: {summarize(error)}")
+
+
+def choose_kernels(
+    mode: str,
+    cuda_graphs: bool,
+    specs: Sequence[AttentionSpec],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Kernels:
+    """Attention is checked here. Compiled layers and graphs are checked when they are made."""
+    if mode not in MODES:
+        raise UserError(f"kernels must be one of {', '.join(MODES)}, and is {mode!r}")
+    is_cuda = device.type == "cuda"
+    if not specs or mode == "plain" or (mode == "auto" and not is_cuda):
+        return Kernels()
+    if obstacle := _obstacle(specs, device):
+        warn(f"going on with --kernels plain: {obstacle}")
+        return Kernels()
+    kernels = Kernels(DECODE, TRIE, *[COMPILE] * is_cuda, *[GRAPHS] * (is_cuda and cuda_graphs))
+    for part, check in [(DECODE, _check_decode), (TRIE, _check_trie)]:
+        with kernels.trying(part), torch.autocast(device.type, enabled=False):
+            for spec in {spec._replace(scale=spec.key_size**-0.5) for spec in specs}:
+                check(spec, dtype, device)
+    if GRAPHS in kernels and DECODE not in kernels:
+        kernels.parts.remove(GRAPHS)
+    return kernels
+
+
+def _obstacle(specs: Sequence[AttentionSpec], device: torch.device) -> str | None:
+    if not find_spec("triton"):
+        return "the fused kernels need Triton (pip install triton)"
+    if device.type != "cuda" and (device.type, os.environ.get("TRITON_INTERPRET")) != ("cpu", "1"):
+        return "the fused kernels need a CUDA GPU, or a CPU and TRITON_INTERPRET=1"
+    if any(spec.key_size != spec.value_size for spec in specs):
+        return "the fused kernels need keys and values of one size"
+    return None
+
+
+def check_close(fused: Tensor, plain: Tensor, dtype: torch.dtype, floor: float = 0.0) -> None:
+    """Raise if they differ by more than computing in `dtype` explains, plus `floor`."""
+    tolerance = 1e-3 if dtype == torch.float32 else 0.05
+    gap, size = (fused.float() - plain.float()).norm().item(), plain.float().norm().item()
+    if not gap <= tolerance * size + floor:
+        raise RuntimeError(f"it is off from the plain path by {gap / (size or 1):.2g} of its norm")
+
+
+def _random_states(
+    spec: AttentionSpec, nodes: int, dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    """Queries, keys and values. The process's random state is left as it was."""
+    rng, heads = torch.Generator().manual_seed(nodes), (spec.heads, spec.kv_heads, spec.kv_heads)
+    return [torch.randn(nodes, x, spec.key_size, generator=rng).to(device, dtype) for x in heads]
+
+
+def _check_decode(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> None:
+    table = torch.arange(1, 141, device=device).view(2, 70)
+    positions, states = torch.tensor([69, 3], device=device), _random_states(spec, 2, dtype, device)
+    caches = [LayerCache(*_random_states(spec, 141, dtype, device)[1:]) for _ in range(2)]
+    addresses = cache_addresses(caches[:1])[0].to(device)
+    fused = FusedDecodeLayout(table.int(), positions).attend(spec, *states, addresses)
+    check_close(fused, GatherLayout(table, positions).attend(spec, *states, caches[1]), dtype)
+    if not all(map(torch.equal, *caches)):
+        raise RuntimeError("it stores other keys than the plain path")
+
+
+@torch.enable_grad()
+def _check_trie(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> None:
+    trie = build_trie([(0,) * 30, (0,) * 20 + (1,) * 30, (1,) * 10])
+    states = [x.requires_grad_() for x in _random_states(spec, len(trie), dtype, device)]
+
+    def run(layout: Layout) -> list[Tensor]:
+        output = layout.attend(spec, *states, None)  # type: ignore[call-arg]
+        return [output.detach(), *torch.autograd.grad(output, states, states[0].detach())]
+
+    results = (run(make(trie, [spec], dtype, device)) for make in (fused_trie_layout, trie_layout))
+    for fused, plain in zip(*results, strict=True):
+        check_close(fused, plain, dtype)

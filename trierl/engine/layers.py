@@ -1,0 +1,130 @@
+"""How the stock model's decoder layers are called: compiled, recomputed, or as they are."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer, PreTrainedModel
+
+from trierl.engine.attention import SDPA_BACKENDS, attention_named
+from trierl.engine.kernels import COMPILE, Kernels, check_close
+
+BACKEND: Any = "inductor"
+# One graph for each kind of layer, in each of: decoding, training, scoring, and their precisions.
+MAX_GRAPHS = 64
+
+
+def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
+    return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+@contextmanager
+def calling(layers: list[nn.Module], call: Callable[..., Any]) -> Iterator[None]:
+    """In here, calling layers[i] runs `call(i, *args, **kwargs)`.
+
+    It uses the slot that `nn.Module.compile` fills. Afterwards the model is stock again.
+    """
+    before = [layer._compiled_call_impl for layer in layers]
+    for number, layer in enumerate(layers):
+        vars(layer)["_compiled_call_impl"] = partial(call, number)
+    try:
+        yield
+    finally:
+        for layer, old in zip(layers, before, strict=True):
+            vars(layer)["_compiled_call_impl"] = old
+
+
+def recomputed(model: PreTrainedModel, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Gradient checkpointing: `run` keeps no activations, and runs again in the backward pass.
+
+    transformers' own switch needs train mode, and so dropout. And by the backward pass the model
+    has its stock attention again, so this remembers the one that it ran with.
+    """
+    attention = model.config._attn_implementation
+
+    def again(*args: Any) -> Any:
+        with attention_named(model, attention), sdpa_kernel(SDPA_BACKENDS):
+            return run(*args, **kwargs)
+
+    return checkpoint(again, *args, use_reentrant=False)
+
+
+def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return layer.forward(*args, **kwargs)
+
+
+@cache
+def _compiled_forward(backend: Any) -> Callable[..., Any]:
+    """Weights are inputs of the graph, so all layers of one kind share it."""
+    return torch.compile(_forward, backend=backend, fullgraph=True, dynamic=False)
+
+
+class CompiledLayers:
+    """Runs layers through torch.compile, once each has given the result that it gives eagerly."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._checked: set[tuple] = set()
+
+    def choose(
+        self, layer: nn.Module, dtype: torch.dtype, args: tuple, kwargs: dict[str, Any]
+    ) -> Callable[..., Any]:
+        """What to call with these arguments: the compiled layer if that works, else the stock."""
+        has_hooks = layer._forward_hooks or layer._forward_pre_hooks  # such as FSDP's
+        if COMPILE in self._kernels and not has_hooks and args[0].shape[1] > 1:
+            use = id(layer), type(kwargs["layout"]), torch.is_grad_enabled(), dtype
+            with self._kernels.trying(COMPILE):
+                if use not in self._checked:
+                    _check(layer, dtype, args, kwargs)
+                    self._checked.add(use)
+                return partial(self._run, layer)
+        return layer._call_impl
+
+    def _run(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if COMPILE in self._kernels:
+            with self._kernels.trying(COMPILE):  # a new shape may yet need a graph of its own
+                return _run_compiled(layer, *args, **kwargs)
+        return layer._call_impl(*args, **kwargs)
+
+
+def _run_compiled(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Only the number of nodes and the layout's sizes vary, so they alone are made symbolic."""
+    nodes = args[0].shape[1]
+    for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):
+        if tensor.shape[:2] == (1, nodes):
+            torch._dynamo.maybe_mark_dynamic(tensor, 1)
+    for tensor in filter(torch.is_tensor, kwargs["layout"]):
+        torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim())))
+    # Buffers that are not donated allow a second backward pass, as in a loss with `retain_graph`.
+    with (
+        torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS),
+        torch._functorch.config.patch(donated_buffer=False),
+    ):
+        return _compiled_forward(BACKEND)(layer, *args, **kwargs)
+
+
+def _check(layer: nn.Module, dtype: torch.dtype, args: tuple, kwargs: dict[str, Any]) -> None:
+    """Compare what the layer adds to its input, and its gradients, compiled and eager."""
+    hidden = args[0].detach().clone().requires_grad_(args[0].requires_grad)
+    inputs = [x for x in (hidden, *layer.parameters()) if x.requires_grad]
+
+    def results(run: Callable[..., Any]) -> list[Tensor]:
+        output = tree_leaves(run(hidden, *args[1:], **kwargs))[0]
+        found = [output.detach().float() - hidden.detach()]
+        if output.requires_grad:
+            with torch.autocast(hidden.device.type, enabled=False):
+                upstream = hidden.detach().cos().to(output.dtype)  # any will do
+                parts = torch.autograd.grad(output, inputs, upstream, materialize_grads=True)
+            found.append(torch.cat([part.flatten().float() for part in parts]))
+        return found
+
+    compiled, eager = results(partial(_run_compiled, layer)), results(layer._call_impl)
+    rounding = 2 * torch.finfo(hidden.dtype).eps * hidden.detach().float().norm().item()
+    for ours, plain, floor in zip(compiled, eager, (rounding, 0.0), strict=False):
+        check_close(ours, plain, dtype, floor)

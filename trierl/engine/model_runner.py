@@ -1,0 +1,130 @@
+"""Forward passes of a stock transformers model: over a trie, a prefill or a decoding step."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from trierl.core.trie import Indices, Trie
+from trierl.engine.attention import AttentionSpec, Layout, attention_named, compute_dtype
+from trierl.engine.fused_attention import FusedDecodeLayout, FusedTrieLayout, fused_trie_layout
+from trierl.engine.graphs import DecodeGraphs
+from trierl.engine.kernels import DECODE, TRIE, Kernels
+from trierl.engine.kv_cache import KVCache
+from trierl.engine.layers import CompiledLayers, calling, decoder_layers, recomputed
+from trierl.engine.paged_attention import GatherLayout, PrefillLayout, sparse_layout
+from trierl.engine.scheduler import Decode, Prefill
+from trierl.engine.trie_attention import trie_layout
+
+
+class ModelRunner:
+    """Outside its calls the model is stock. `specs` has an entry for each layer that attends."""
+
+    def __init__(
+        self, model: PreTrainedModel, specs: Sequence[AttentionSpec], kernels: Kernels
+    ) -> None:
+        self.model, self.specs, self.kernels = model, specs, kernels
+        self._layers = decoder_layers(model)
+        self._compiled = CompiledLayers(kernels)
+        self._graphs: DecodeGraphs | None = None
+
+    def forward(
+        self,
+        tokens: Indices | Tensor,
+        positions: Indices | Tensor,
+        layout: Layout,
+        kv_caches: Any = None,  # one for each spec
+        recompute: bool = False,
+    ) -> Tensor:
+        """The last hidden state of each node, [nodes, hidden]."""
+        model, device, order = self.model, self.model.device, count()
+        dtype = (
+            compute_dtype(model)
+            if isinstance(layout, FusedDecodeLayout | FusedTrieLayout)
+            else None
+        )
+
+        def call(number: int, *args: Any, **kwargs: Any) -> Any:
+            kwargs["layout"], layer = layout, self._layers[number]
+            if kv_caches is not None:
+                kwargs["kv_cache"] = kv_caches[next(order)]
+            run = self._compiled.choose(layer, dtype, args, kwargs) if dtype else layer._call_impl
+            return recomputed(model, run, *args, **kwargs) if recompute else run(*args, **kwargs)
+
+        with attention_named(model, "trie"), calling(self._layers, call):
+            output = model.base_model(
+                input_ids=torch.as_tensor(tokens, device=device)[None],
+                position_ids=torch.as_tensor(positions, device=device)[None],
+                use_cache=False,
+            )
+        return output.last_hidden_state.squeeze(0)
+
+    def recomputing(self) -> AbstractContextManager[None]:
+        """Gradient checkpointing for the model's own forward pass."""
+
+        def call(number: int, *args: Any, **kwargs: Any) -> Any:
+            return recomputed(self.model, self._layers[number]._call_impl, *args, **kwargs)
+
+        return calling(self._layers, call)
+
+    def _trie_layout(self, trie: Trie, new: Indices | None = None) -> Layout:
+        make = fused_trie_layout if TRIE in self.kernels else trie_layout
+        return make(trie, self.specs, compute_dtype(self.model), self.model.device, new)
+
+    def run_trie(
+        self, trie: Trie, recompute: bool = False, keep_cache: bool = False
+    ) -> tuple[Tensor, KVCache | None]:
+        """Each node's last hidden state, and if asked for, a cache with node i in slot i + 1."""
+        if not keep_cache:
+            layout = self._trie_layout(trie)
+            return self.forward(trie.tokens, trie.positions, layout, None, recompute), None
+        cache, nodes = KVCache(), np.arange(len(trie))
+        cache.grow(len(trie), self.specs, compute_dtype(self.model), self.model.device)
+        return self.prefill(Prefill([], trie, nodes + 1, nodes), cache), cache
+
+    def prefill(self, batch: Prefill, kv_cache: KVCache) -> Tensor:
+        """Run the new nodes, and store their keys and values. Returns their hidden states."""
+        trie, new = batch.trie, batch.new
+        slots, has_cached = (
+            torch.as_tensor(batch.slots, device=self.model.device),
+            len(new) < len(trie),
+        )
+        layout = PrefillLayout(
+            self._trie_layout(trie, new if has_cached else None),
+            slots[new] if has_cached else slots,
+            slots if has_cached else None,
+        )
+        return self.forward(trie.tokens[new], trie.positions[new], layout, kv_cache.layers)
+
+    def prepare_decoding(self, rows: int, width: int, kv_cache: KVCache) -> None:
+        """Call it whenever the cache's tensors are new, with the largest block table to come."""
+        if DECODE in self.kernels:
+            self._graphs = self._graphs or DecodeGraphs(self.kernels, self.model.device)
+            # A graph holds the weights' addresses.
+            weights = [weight.data_ptr() for weight in self.model.parameters()]
+            self._graphs.prepare(rows, width, kv_cache, (weights, compute_dtype(self.model)))
+
+    def decoder(self, batch: Decode, kv_cache: KVCache) -> Callable[[Tensor], Tensor]:
+        """A function from each row's next token to its hidden state, to call `batch.steps` times."""
+        device, dtype, offsets = self.model.device, kv_cache.layers[0].keys.dtype, count()
+        if graphs := self._graphs:
+            graphs.load(batch)
+            return lambda tokens: graphs.step(self.forward, tokens, dtype)
+        table, start = (
+            torch.as_tensor(x, device=device) for x in (batch.block_table, batch.positions)
+        )
+
+        def step(tokens: Tensor) -> Tensor:
+            positions = start + next(offsets)
+            layout: Layout = GatherLayout(table, positions)
+            if device.type == "cpu" and dtype == torch.float32:
+                slots = kv_cache.blocks.slots
+                layout = sparse_layout(batch.block_table, positions.numpy(), self.specs, slots)
+            return self.forward(tokens, positions, layout, kv_cache.layers)
+
+        return step

@@ -1,0 +1,67 @@
+"""The plain path of sampling: left-padded rows through stock `generate`, which fits any model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
+
+from trierl.core.trie import cut_by_budget
+from trierl.engine.draws import draw
+from trierl.engine.requests import Request, Requests
+
+
+class _ForceDraws(LogitsProcessor):
+    """Leaves greedy `generate` one choice per row: the token that we drew."""
+
+    def __init__(self, requests: Requests, batch: list[Request]) -> None:
+        self.requests, self.batch = requests, batch
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        requests, batch, rows = self.requests, self.batch, torch.arange(len(scores))
+        how = requests.params, requests.uniforms(batch, 1)[0], requests.choices(batch)
+        drawn = draw(scores, rows.to(scores.device), *how)
+        requests.append(batch, [drawn])
+        return torch.zeros_like(scores).scatter_(1, drawn.tokens[:, None], 1.0)
+
+
+class _HasEnded(StoppingCriteria):
+    def __init__(self, batch: list[Request]) -> None:
+        self.batch = batch
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
+        return torch.tensor([bool(x.stop_reason) for x in self.batch], device=input_ids.device)
+
+
+def decode_padded(
+    model: PreTrainedModel, requests: Requests, cache_tokens: int, max_sequences: int
+) -> Iterator[int]:
+    """Run the requests to their ends, and yield how many have just ended."""
+    limit, pad = requests.params.max_new_tokens, model.generation_config.pad_token_id
+    budget = cache_tokens // 2  # `generate` copies its cache to add a token
+    prompts = [request.prompt for request in requests.all]
+    for group in cut_by_budget(prompts, budget, share_prefixes=False, reserve=limit):
+        for start in range(0, len(group), max_sequences):
+            batch = [requests.all[index] for index in group[start : start + max_sequences]]
+            width = max(len(request.prompt) for request in batch)
+            input_ids = [[pad] * (width - len(x.prompt)) + list(x.prompt) for x in batch]
+            mask = [[0] * (width - len(x.prompt)) + [1] * len(x.prompt) for x in batch]
+            model.generate(
+                input_ids=torch.tensor(input_ids, device=model.device),
+                attention_mask=torch.tensor(mask, device=model.device),
+                max_new_tokens=limit,
+                # An id that no token has. With one, `generate` pads the rows that have ended.
+                eos_token_id=model.config.get_text_config().vocab_size,
+                do_sample=False,
+                synced_gpus=False,  # ranks decode apart
+                logits_processor=LogitsProcessorList([_ForceDraws(requests, batch)]),
+                stopping_criteria=StoppingCriteriaList([_HasEnded(batch)]),
+            )
+            yield len(batch)

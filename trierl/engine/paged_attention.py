@@ -1,0 +1,120 @@
+"""Plain attention on the paged KV cache. Each layout first stores the new keys and values."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trierl.core.trie import Indices
+from trierl.engine.attention import AttentionSpec, Layout, masked_attention, softcapped
+from trierl.engine.kv_cache import LayerCache
+
+GATHERED_ELEMENTS = 2**26  # of keys, in one copy
+
+
+class PrefillLayout(NamedTuple):
+    """A trie of prompts, of which some nodes may be in the cache already."""
+
+    trie: Layout
+    new_slots: Tensor  # of the nodes that run
+    slots: Tensor | None  # of every node; None if they all run
+
+    def attend(
+        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: LayerCache
+    ) -> Tensor:
+        kv_cache.store(self.new_slots, key, value)
+        if self.slots is not None:
+            key, value = (states.index_select(0, self.slots) for states in kv_cache)
+        return self.trie.attend(spec, query, key, value, None)
+
+
+class GatherLayout(NamedTuple):
+    """One new token per sequence. It copies each sequence's keys, and runs on any device."""
+
+    block_table: Tensor  # [sequences, longest]
+    positions: Tensor  # [sequences] of the new token
+
+    def attend(
+        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: LayerCache
+    ) -> Tensor:
+        positions, width = self.positions[:, None], self.block_table.shape[1]
+        new_slots = self.block_table.gather(1, positions)
+        kv_cache.store(new_slots[:, 0], key, value)
+        distances = positions - torch.arange(width, device=query.device)
+        visible = (distances >= 0) & (distances < (spec.window or width))
+        slots = torch.where(visible, self.block_table, new_slots)  # unwritten slots may hold NaN
+        masks = torch.where(visible, 0.0, -math.inf).to(value.dtype)[:, None, None]
+        query = query.unflatten(1, (spec.kv_heads, -1))
+        size, outputs = max(1, GATHERED_ELEMENTS // (width * key[0].numel())), []
+        for queries, part, mask in zip(
+            *(x.split(size) for x in (query, slots, masks)), strict=True
+        ):
+            keys, values = (states[part].transpose(1, 2) for states in kv_cache)
+            outputs.append(masked_attention(spec, queries, keys, values, mask))
+        return torch.cat(outputs).flatten(1, 2)
+
+
+class SparseLayout(NamedTuple):
+    """One new token per sequence, for fp32 on a CPU, where a copy of the keys would cost the most.
+
+    Scores are a sparse matrix, with a row for each query head and a column for each cached key.
+    """
+
+    new_slots: Tensor  # [sequences]
+    patterns: dict[tuple[int, int, int | None], tuple[Tensor, Tensor]]  # see `_pattern`
+
+    def attend(
+        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: LayerCache
+    ) -> Tensor:
+        kv_cache.store(self.new_slots, key, value)
+        pattern, rows = self.patterns[spec.heads, spec.kv_heads, spec.window]
+        offsets, columns = pattern.crow_indices(), pattern.col_indices()
+        keys, values = (states.flatten(0, 1) for states in kv_cache)
+        scores = torch.sparse.sampled_addmm(pattern, query.flatten(0, 1), keys.T, alpha=spec.scale)
+        scores = softcapped(scores.values(), spec.softcap)
+        highest = torch.segment_reduce(scores, "max", offsets=offsets, unsafe=True)
+        weights = (scores - highest.index_select(0, rows)).exp_()
+        totals = torch.segment_reduce(weights, "sum", offsets=offsets, unsafe=True)
+        sums = F.embedding_bag(
+            columns, values, offsets[:-1], mode="sum", per_sample_weights=weights
+        )
+        return sums.div_(totals[:, None]).view(len(query), spec.heads, -1)
+
+
+def sparse_layout(
+    block_table: Indices, positions: Indices, specs: Sequence[AttentionSpec], slots: int
+) -> SparseLayout:
+    new_slots = torch.from_numpy(block_table[np.arange(len(positions)), positions])
+    kinds = {(spec.heads, spec.kv_heads, spec.window) for spec in specs}
+    return SparseLayout(new_slots, {x: _pattern(block_table, positions, slots, *x) for x in kinds})
+
+
+def _pattern(
+    block_table: Indices,
+    positions: Indices,
+    slots: int,
+    heads: int,
+    kv_heads: int,
+    window: int | None,
+) -> tuple[Tensor, Tensor]:
+    """A CSR matrix with a zero wherever a query sees a key, and the row of each such entry."""
+    distances = positions[:, None] - np.arange(block_table.shape[1])
+    visible = (distances >= 0) & (distances < (window or block_table.shape[1]))
+    seen, counts = np.sort(np.where(visible, block_table, slots)), visible.sum(1).repeat(heads)
+    kv_head = np.arange(heads)[:, None] // (heads // kv_heads)
+    columns = (seen[:, None] * kv_heads + kv_head).reshape(len(counts), -1)
+    entries = np.concatenate([[0], counts.cumsum()]), columns[columns < slots * kv_heads]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse")  # that the format is in beta
+        pattern = torch.sparse_csr_tensor(
+            *map(torch.from_numpy, entries),
+            torch.zeros(len(entries[1])),
+            size=(len(counts), slots * kv_heads),
+            check_invariants=False,
+        )
+    return pattern, torch.from_numpy(np.arange(len(counts)).repeat(counts))

@@ -1,0 +1,213 @@
+"""The Triton kernels: flash attention on the paged cache, and on a trie with its backward pass.
+
+States are contiguous [nodes, heads, D]. PADDED is D rounded up to a power of two, and a WINDOW or
+SOFTCAP of 0 is none. Importing this file needs Triton.
+"""
+
+import triton
+import triton.language as tl
+
+Pointer = Block = tl.tensor
+HIDDEN = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet makes no NaN
+
+
+@triton.jit
+def _dot(left: Block, right: Block) -> Block:
+    return tl.dot(left.to(right.dtype), right, input_precision="ieee")  # fp32 is not cut to TF32
+
+
+@triton.jit
+def _softcapped(scores: Block, SOFTCAP: tl.constexpr) -> Block:
+    if SOFTCAP > 0:
+        scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh
+    return scores
+
+
+@triton.jit
+def _rows(
+    states: Pointer, rows: Block, is_real: Block, D: tl.constexpr, PADDED: tl.constexpr
+) -> tuple:
+    """Pointers to these rows of a [rows, D] matrix, and their mask."""
+    columns = tl.arange(0, PADDED)[None, :]
+    return states + rows[:, None].to(tl.int64) * D + columns, is_real[:, None] & (columns < D)
+
+
+@triton.jit
+def _load(
+    states: Pointer, rows: Block, is_real: Block, D: tl.constexpr, PADDED: tl.constexpr
+) -> Block:
+    pointers, mask = _rows(states, rows, is_real, D, PADDED)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def _store(
+    states: Pointer, rows: Block, is_real: Block, new: Block, D: tl.constexpr, PADDED: tl.constexpr
+) -> None:
+    pointers, mask = _rows(states, rows, is_real, D, PADDED)
+    tl.store(pointers, new.to(states.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def _softmax_step(
+    scores: Block, visible: Block, values: Block, highest: Block, total: Block, result: Block
+) -> tuple:
+    """Add a block of keys to an online softmax: its running maximum, sum and weighted values."""
+    scores = tl.where(visible, scores, HIDDEN)
+    higher = tl.maximum(highest, tl.max(scores, 1))
+    weights = tl.where(visible, tl.exp(scores - higher[:, None]), 0.0)
+    shrink = tl.exp(highest - higher)
+    result = result * shrink[:, None] + _dot(weights, values)
+    return higher, total * shrink + tl.sum(weights, 1), result
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["width"])
+def decode_kernel(
+    query: Pointer, key: Pointer, value: Pointer, output: Pointer, addresses: Pointer,
+    block_table: Pointer, positions: Pointer, width: tl.int32, scale: tl.float32,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:
+    """For one sequence and key head: store the new key and value, and attend to its slots."""
+    sequence, kv_head = tl.program_id(0), tl.program_id(1)
+    cached_keys = tl.multiple_of(tl.load(addresses).to(key.dtype), 16)
+    cached_values = tl.multiple_of(tl.load(addresses + 1).to(value.dtype), 16)
+    slots, position = block_table + sequence * width, tl.load(positions + sequence).to(tl.int32)
+
+    one = tl.zeros([1], tl.int32)
+    own, new = one + sequence * KV_HEADS + kv_head, one + tl.load(slots + position) * KV_HEADS
+    new_key, new_value = _load(key, own, one == 0, D, PADDED), _load(value, own, one == 0, D, PADDED)
+    _store(cached_keys, new + kv_head, one == 0, new_key, D, PADDED)
+    _store(cached_values, new + kv_head, one == 0, new_value, D, PADDED)
+
+    # The query heads that share this key head are the rows. The softmax starts from the new key.
+    is_head = tl.arange(0, ROWS) < HEADS // KV_HEADS
+    heads = sequence * HEADS + kv_head * (HEADS // KV_HEADS) + tl.arange(0, ROWS)
+    queries = _load(query, heads, is_head, D, PADDED)
+    highest = _softcapped(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * scale, SOFTCAP)
+    total = tl.full([ROWS], 1.0, tl.float32)
+    result = tl.zeros([ROWS, PADDED], tl.float32) + new_value.to(tl.float32)
+    first = tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else 0
+    for start in range(first, position, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        is_past = places < position
+        rows = tl.load(slots + places, mask=is_past, other=0) * KV_HEADS + kv_head
+        keys = _load(cached_keys, rows, is_past, D, PADDED)
+        values = _load(cached_values, rows, is_past, D, PADDED)
+        scores = _softcapped(_dot(queries, tl.trans(keys)) * scale, SOFTCAP)
+        highest, total, result = _softmax_step(
+            scores, is_past[None, :], values, highest, total, result
+        )
+    _store(output, heads, is_head, result / total[:, None], D, PADDED)
+
+
+@triton.jit
+def _visible(
+    nodes: Block, keys: Block, positions: Pointer, ends: Pointer, count: tl.int32,
+    WINDOW: tl.constexpr,
+) -> Block:
+    """[queries, keys]: in depth-first order, node i sees node j when j <= i < ends[j]."""
+    end = tl.load(ends + keys, mask=keys < count, other=0)
+    visible = (keys[None, :] <= nodes[:, None]) & (nodes[:, None] < end[None, :])
+    if WINDOW > 0:
+        own = tl.load(positions + nodes, mask=nodes < count, other=0)
+        theirs = tl.load(positions + keys, mask=keys < count, other=0)
+        visible = visible & (own[:, None] < theirs[None, :] + WINDOW)
+    return visible
+
+
+@triton.jit(do_not_specialize=["query_count", "count"])
+def trie_forward_kernel(
+    query: Pointer, key: Pointer, value: Pointer, output: Pointer, logsumexp: Pointer,
+    query_nodes: Pointer, positions: Pointer, ends: Pointer, offsets: Pointer, key_blocks: Pointer,
+    query_count: tl.int32, count: tl.int32, scale: tl.float32,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """For one head and block of queries: attend to the blocks of keys that are listed for it."""
+    block, head = tl.program_id(0), tl.program_id(1)
+    places = block * BLOCK + tl.arange(0, BLOCK)
+    rows, is_query = places * HEADS + head, places < query_count
+    nodes = tl.load(query_nodes + places, mask=is_query, other=count)
+    queries = _load(query, rows, is_query, D, PADDED)
+    highest, total = tl.full([BLOCK], HIDDEN, tl.float32), tl.zeros([BLOCK], tl.float32)
+    result = tl.zeros([BLOCK, PADDED], tl.float32)
+    for entry in range(tl.load(offsets + block), tl.load(offsets + block + 1)):
+        seen = tl.load(key_blocks + entry) * BLOCK + tl.arange(0, BLOCK)
+        kv_rows = seen * KV_HEADS + head // (HEADS // KV_HEADS)
+        keys = _load(key, kv_rows, seen < count, D, PADDED)
+        values = _load(value, kv_rows, seen < count, D, PADDED)
+        scores = _softcapped(_dot(queries, tl.trans(keys)) * scale, SOFTCAP)
+        visible = _visible(nodes, seen, positions, ends, count, WINDOW)
+        highest, total, result = _softmax_step(scores, visible, values, highest, total, result)
+    total = tl.where(is_query, total, 1.0)
+    _store(output, rows, is_query, result / total[:, None], D, PADDED)
+    tl.store(logsumexp + rows, highest + tl.log(total), mask=is_query)
+
+
+@triton.jit
+def _slopes(
+    queries: Block, keys: Block, values: Block, upstream: Block, logsumexp: Block, delta: Block,
+    visible: Block, scale: tl.float32, SOFTCAP: tl.constexpr,
+) -> tuple:
+    """[queries, keys] attention weights, and the gradient of the dot products under them."""
+    scores = _softcapped(_dot(queries, tl.trans(keys)) * scale, SOFTCAP)
+    weights = tl.exp(tl.where(visible, scores - logsumexp[:, None], HIDDEN))
+    slopes = weights * (_dot(upstream, tl.trans(values)) - delta[:, None]) * scale
+    if SOFTCAP > 0:
+        slopes = slopes * (1 - (scores / SOFTCAP) * (scores / SOFTCAP))
+    return weights, slopes
+
+
+@triton.jit(do_not_specialize=["count"])
+def trie_backward_kernel(
+    query: Pointer, key: Pointer, value: Pointer, upstream: Pointer, logsumexp: Pointer,
+    delta: Pointer, of_query: Pointer, of_key: Pointer, of_value: Pointer, positions: Pointer,
+    ends: Pointer, offsets: Pointer, key_blocks: Pointer, count: tl.int32, scale: tl.float32,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """For one head and block of nodes: the gradients of its keys and values, then of its queries.
+
+    Each is written by one program, with no atomics, so the result repeats exactly.
+    """
+    block, head = tl.program_id(0), tl.program_id(1)
+    own, kv_head = block * BLOCK + tl.arange(0, BLOCK), head // (HEADS // KV_HEADS)
+    own_rows, is_own = own * HEADS + head, own < count
+
+    own_keys = _load(key, own * KV_HEADS + kv_head, is_own, D, PADDED)
+    own_values = _load(value, own * KV_HEADS + kv_head, is_own, D, PADDED)
+    key_sum, value_sum = tl.zeros([BLOCK, PADDED], tl.float32), tl.zeros([BLOCK, PADDED], tl.float32)
+    for start in range(block * BLOCK, tl.max(tl.load(ends + own, mask=is_own, other=0)), BLOCK):
+        below = start + tl.arange(0, BLOCK)
+        rows, is_below = below * HEADS + head, below < count
+        queries = _load(query, rows, is_below, D, PADDED)
+        incoming = _load(upstream, rows, is_below, D, PADDED)
+        weights, slopes = _slopes(
+            queries, own_keys, own_values, incoming,
+            tl.load(logsumexp + rows, mask=is_below, other=0.0),
+            tl.load(delta + rows, mask=is_below, other=0.0),
+            _visible(below, own, positions, ends, count, WINDOW), scale, SOFTCAP,
+        )
+        key_sum += _dot(tl.trans(slopes), queries)
+        value_sum += _dot(tl.trans(weights), incoming)
+    _store(of_key, own_rows, is_own, key_sum, D, PADDED)
+    _store(of_value, own_rows, is_own, value_sum, D, PADDED)
+
+    own_queries = _load(query, own_rows, is_own, D, PADDED)
+    own_incoming = _load(upstream, own_rows, is_own, D, PADDED)
+    own_logsumexp = tl.load(logsumexp + own_rows, mask=is_own, other=0.0)
+    own_delta = tl.load(delta + own_rows, mask=is_own, other=0.0)
+    query_sum = tl.zeros([BLOCK, PADDED], tl.float32)
+    for entry in range(tl.load(offsets + block), tl.load(offsets + block + 1)):
+        seen = tl.load(key_blocks + entry) * BLOCK + tl.arange(0, BLOCK)
+        keys = _load(key, seen * KV_HEADS + kv_head, seen < count, D, PADDED)
+        values = _load(value, seen * KV_HEADS + kv_head, seen < count, D, PADDED)
+        _, slopes = _slopes(
+            own_queries, keys, values, own_incoming, own_logsumexp, own_delta,
+            _visible(own, seen, positions, ends, count, WINDOW), scale, SOFTCAP,
+        )
+        query_sum += _dot(slopes, keys)
+    _store(of_query, own_rows, is_own, query_sum, D, PADDED)
+# fmt: on

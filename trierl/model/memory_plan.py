@@ -1,0 +1,228 @@
+"""What a run will need of its device's memory, worked out before the model is loaded."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from trierl.core.errors import UserError
+from trierl.engine.limits import CACHE_SHARE, free_bytes, logits_per_chunk, sampling_limits
+from trierl.model.quantization import BYTES_PER_WEIGHT
+
+GPU_BUDGETS = [2**power for power in range(14, 7, -1)]  # larger ones are no faster
+UPDATE_SHARE = 0.85  # of the spare memory; the rest is for the allocator's gaps
+MERGE_SHARE = 1 / 3  # of the spare memory, at most, for a merged copy under LoRA
+
+
+class ModelSize(NamedTuple):
+    parameters: int
+    linear_parameters: int  # of the layers that LoRA adapts and 4-bit loading quantizes
+    linear_widths: int  # their inputs plus outputs, which is an adapter's size per rank
+    layers: int
+    hidden: int
+    mlp_width: int  # that one token passes through
+    kv_width: int  # keys plus values of one token, in one layer
+    vocabulary: int
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "ModelSize":
+        """The model may be on the meta device."""
+        config, head = model.config.get_text_config(), model.get_output_embeddings()
+
+        def setting(*names: str, default: int = 1) -> int:
+            found = (getattr(config, name, None) for name in names)
+            return next((x for x in found if isinstance(x, int) and x), default)
+
+        linear = [x for x in model.modules() if isinstance(x, nn.Linear | Conv1D) and x is not head]
+        hidden, heads = setting("hidden_size"), setting("num_attention_heads")
+        mlp = setting("moe_intermediate_size", "intermediate_size", "n_inner", default=4 * hidden)
+        head_size = setting("head_dim", default=hidden // heads)
+        return cls(
+            sum(weight.numel() for weight in model.parameters()),
+            sum(layer.weight.numel() for layer in linear),
+            sum(sum(layer.weight.shape) for layer in linear),
+            setting("num_hidden_layers"),
+            hidden,
+            mlp * setting("num_experts_per_tok"),
+            2 * setting("num_key_value_heads", default=heads) * head_size,
+            setting("vocab_size"),
+        )
+
+    def activation_bytes(self, itemsize: int, recomputes: bool) -> int:
+        """What the backward pass keeps for one token: an estimate, for layers that run eagerly."""
+        layer = 16 * self.hidden + itemsize * (10 * self.hidden + 4 * self.mlp_width)
+        return 4 * self.layers * self.hidden + 2 * layer if recomputes else self.layers * layer
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a run does, as far as memory goes."""
+
+    device_bytes: float
+    is_cuda: bool
+    bf16: bool
+    prompt_tokens: int
+    new_tokens: int
+    samples: bool = True  # False in SFT
+    lora_rank: int = 0
+    load_in_4bit: bool = False
+    gradient_checkpointing: bool | None = None  # None is on only if one sequence needs it
+    token_budget: int | None = None
+    has_reference: bool = False
+    has_separate_critic: bool = False
+    shares_with_worker: bool = False
+    shards: int = 1
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """In bytes. The cache and the update's activations take turns in the same memory."""
+
+    job: Job
+    weights: float
+    optimizer: float  # gradients and AdamW's two moments
+    copies: float  # the old policy, the reference, a merged copy, a worker's
+    activations: float
+    cache: float
+    token_budget: int
+    cache_tokens: int
+    samples_at_once: int
+    gradient_checkpointing: bool
+    merges_lora: bool
+
+    @property
+    def needed(self) -> float:
+        return self.weights + self.optimizer + self.copies + self.activations
+
+    @property
+    def fits(self) -> bool:
+        """Compiled layers may keep as little as half the estimate, so a close call is tried."""
+        return self.needed - self.activations / 2 <= self.job.device_bytes
+
+    def describe(self) -> str:
+        job, recomputes = self.job, ", with gradient checkpointing" * self.gradient_checkpointing
+        stored = "4-bit" if job.load_in_4bit else "bf16" if job.bf16 and job.lora_rank else "fp32"
+        rows = {
+            "weights": (self.weights, stored + " base and adapters" * bool(job.lora_rank)),
+            "optimizer": (self.optimizer, "gradients and AdamW's moments"),
+            "copies": (self.copies, "frozen models" + ", one with LoRA merged" * self.merges_lora),
+            "update": (
+                self.activations,
+                f"micro-batches of {self.token_budget:,} tokens{recomputes}",
+            ),
+            "cache": (
+                self.cache,
+                f"at most {self.cache_tokens:,} tokens: {self.samples_at_once:,} samples at once, "
+                f"of {job.prompt_tokens:,} + {job.new_tokens:,} tokens; given back for the update",
+            ),
+        }
+        lines = [f"  {name:12}{size / 1e9:5.1f} GB  {text}" for name, (size, text) in rows.items()]
+        return "\n".join([f"memory plan, for {job.device_bytes / 1e9:.1f} GB", *lines])
+
+
+def device_bytes(device: torch.device) -> float:
+    """What a GPU has free. Elsewhere, all the machine's memory."""
+    if device.type == "cuda":
+        return free_bytes(device)
+    if not hasattr(os, "sysconf"):  # Windows
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def default_budget(config: PreTrainedConfig, is_cuda: bool) -> int:
+    """For a policy that has no plan."""
+    config = config.get_text_config()
+    layers, hidden = getattr(config, "num_hidden_layers", 1), getattr(config, "hidden_size", 1)
+    return 4096 if is_cuda else _cpu_budget(layers, hidden)
+
+
+def _cpu_budget(layers: int, hidden: int) -> int:
+    """It does not follow free memory, as larger batches are no faster on a CPU."""
+    return min(1024, max(512, 128 * round(1e9 / (90 * layers * hidden) / 128)))  # about 1 GB
+
+
+def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
+    item, sequence = 2 if job.bf16 else 4, job.prompt_tokens + job.new_tokens
+    trained = job.lora_rank * size.linear_widths or size.parameters
+    base = item * size.parameters if job.lora_rank else 0.0
+    if job.load_in_4bit:
+        base -= (item - BYTES_PER_WEIGHT) * size.linear_parameters
+    models = 1 + job.has_separate_critic
+    weights, optimizer = (
+        (base + 4 * trained * models) / job.shards,
+        12 * trained * models / job.shards,
+    )
+    # Under LoRA, copies in this process share the base. FSDP gathers a whole one to sample from.
+    frozen = item * trained + (base if job.shards > 1 else 0)
+    copies = frozen * (job.samples + job.has_reference) / job.shards
+    copies += (base + item * trained) * (job.shards > 1 or (job.shares_with_worker and job.samples))
+    spare = job.device_bytes - weights - optimizer - copies
+    merged = item * size.linear_parameters * (1 + job.shares_with_worker)
+    can_merge = bool(job.lora_rank) and job.samples and not job.load_in_4bit and job.shards == 1
+    if merges := can_merge and merged <= MERGE_SHARE * spare:
+        copies, spare = copies + merged, spare - merged
+    # A worker samples during the update, so each gets half.
+    for_update = spare / 2 if job.shares_with_worker else spare
+    for_cache = spare / 2 if job.shares_with_worker else spare + optimizer / 3  # with no gradients
+
+    def activations(budget: int, recomputes: bool) -> float:
+        # A sequence is never split, and a long shared prompt has half a budget more under it.
+        tokens = max(budget, sequence, job.prompt_tokens + budget // 2)
+        logits = 16 * min(logits_per_chunk(budget), tokens * size.vocabulary)
+        casts = 2 * trained * models if job.bf16 and not recomputes else 0  # autocast's weights
+        return tokens * models * size.activation_bytes(item, recomputes) + logits + casts
+
+    budgets = GPU_BUDGETS if job.is_cuda else [_cpu_budget(size.layers, size.hidden)]
+    budgets = [job.token_budget] if job.token_budget else budgets
+    room, recomputes = UPDATE_SHARE * for_update, job.gradient_checkpointing
+    if recomputes is None:
+        recomputes = activations(budgets[-1], False) > room
+    budget = next((x for x in budgets if activations(x, recomputes) <= room), budgets[-1])
+
+    token_bytes = item * size.layers * size.kv_width
+    by_memory = max(sequence, int(CACHE_SHARE * for_cache / token_bytes)) if job.is_cuda else None
+    limits = sampling_limits(
+        budget, size.vocabulary, job.is_cuda, None if job.token_budget else by_memory
+    )
+    return MemoryPlan(
+        job,
+        weights,
+        optimizer,
+        copies,
+        activations(budget, recomputes),
+        limits.cache_tokens * token_bytes,
+        budget,
+        limits.cache_tokens,
+        max(1, min(limits.max_sequences, limits.cache_tokens // sequence)),
+        recomputes,
+        merges,
+    )
+
+
+def check_fits(size: ModelSize, job: Job, name: str) -> MemoryPlan:
+    """The plan, or an error with the least drastic flags that would make it fit."""
+    if (plan := plan_memory(size, job)).fits:
+        return plan
+    rank, adapt = job.lora_rank or 16, "" if job.lora_rank else "--lora_rank 16 "
+    free = replace(job, gradient_checkpointing=None, token_budget=None)
+    tries = {
+        "--gradient_checkpointing": replace(job, gradient_checkpointing=True),
+        "--token_budget 256": replace(job, token_budget=256),
+        "--max_staleness 0": replace(job, shares_with_worker=False),
+        adapt.strip(): replace(job, lora_rank=rank),
+        f"{adapt}--load_in_4bit": replace(job, lora_rank=rank, load_in_4bit=True),
+        "a lower --max_new_tokens, or shorter prompts": replace(
+            free, prompt_tokens=1, new_tokens=1
+        ),
+    }
+    fitting = (flags for flags, other in tries.items() if plan_memory(size, other).fits)
+    raise UserError(
+        f"{name} does not fit: the run needs about {plan.needed / 1e9:.1f} GB (weights "
+        f"{plan.weights / 1e9:.1f}, optimizer {plan.optimizer / 1e9:.1f}), and the device has "
+        f"{job.device_bytes / 1e9:.1f}. Try {next(fitting, 'a smaller model, or --fsdp on more GPUs')}"
+    )

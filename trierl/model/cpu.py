@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.backends import mkl
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # from malloc.h
 LARGE_WEIGHT = 2**16
 
 
@@ -22,6 +22,7 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
+        libc.mallopt(M_MXFAST, 0)  # small freed pieces would keep large ones from joining up
 
 
 def decoding_layout(weight: Tensor) -> Tensor:

@@ -117,7 +117,7 @@ def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:
         gradient_checkpointing=False,
         pad_to_multiple_of=None,
         disable_dropout=True,
-        bf16=False,
+        bf16=trial.precision == "bf16",
         use_cpu=trial.device == "cpu",
         shuffle_dataset=False,
         save_strategy="no",

@@ -1,190 +1,188 @@
-"""Run the GPU tests, and time GRPO steps against `generate` plus a plain padded update.
+"""Run the GPU tests, and then time GRPO steps against TRL, the most important row first.
 
+    pip install -e ".[dev,trl]"
     python benchmarks/gpu.py
-    python benchmarks/gpu.py --device cpu --layers 1 --batch_size 2 --steps 1   # only to try it
+    python benchmarks/gpu.py --only plan --gpu_gb 24    # the memory plans, with no GPU
+    python benchmarks/gpu.py --device cpu --tiny         # only to try the command
 
-It needs no network: the model is of SmolLM2-135M's size, with random weights. So samples share
-their prompts and nothing else, and all run to their length limit. No advantage is zero.
+It needs no network: the models have real sizes and random weights. So samples share their prompts
+and nothing else, all run to their length limit, and no advantage is zero. Without TRL, the baseline
+is --packing none, which is `generate` and a padded update.
 """
 
-import copy
 import json
 import os
 import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a plain clone too
 
 import torch
 import transformers
 import workloads
-from measuring import Result, Trial, measure, run_command, run_trierl, table
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from workloads import GROUP, LEARNING_RATE, SHAPES
+from against_trl import run_trl
+from measuring import Result, Trial, measure, run_command, run_trierl
+from workloads import GROUP, SHAPES, Shape
 
 import trierl
 from trierl import flags
 from trierl.core.extras import require
-from trierl.model.loading import choose_device
-from trierl.model.policy import ATTENTION_KERNELS
-from trierl.training.order import rows_for_step
+from trierl.model.loading import choose_device, uses_bf16
+from trierl.model.memory_plan import Job, ModelSize, plan_memory
 
-SMOLLM2 = {
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": True,
-}
 TESTS = Path(__file__).resolve().parents[1] / "tests"
+MATHS = Shape(32, 128, 512)
+TINY = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "vocab_size": 500}
+FIGURES = [
+    *("seconds_per_step", "seconds_per_phase", "peak_memory_gb", "kernels", "sampler_gap"),
+    *("prompt_tokens", "completion_tokens", "no_signal_share"),
+]
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str  # of workloads.MODELS
+    shape: Shape
+    steps: int  # timed
+    target: str
+    trl_micro_batch: int = 0  # 0 runs no baseline
+    lora_rank: int = 0
+
+
+ROWS = {
+    "maths": Row("0.5B", MATHS, 2, "6 times TRL", trl_micro_batch=16),
+    "names": Row("135M", SHAPES["names"], 8, "5 times TRL", trl_micro_batch=128),
+    "lora": Row("7B", MATHS, 1, "8,000 sampled tokens a second on an H100", lora_rank=16),
+}
 
 
 def parse_flags() -> Namespace:
     parser = flags.Parser(__doc__)
-    add, count = parser.add_argument, flags.at_least(1)
-    add("--device", default="cuda", choices=["cuda", "cpu"], help="cpu skips the GPU tests")
-    add("--shape", nargs="+", choices=SHAPES, default=["names", "long_completion"], help="to time")
-    add("--batch_size", type=count, default=16, help="prompts per step")
-    add("--steps", type=count, help="timed steps (default: 10 for names, else 2)")
-    add("--warmup_steps", type=flags.at_least(0), default=2, help="steps before those, not timed")
-    add("--layers", type=count, default=30, help="of the model")
-    add("--vocabulary", type=flags.at_least(100), default=49152, help="of the model")
-    add("--only", choices=["tests", "benchmark"], help="(default: both)")
-    add("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument
+    add("--device", default="cuda", choices=["cuda", "cpu"], help="of the tests and the timings")
+    add("--rows", nargs="+", choices=ROWS, default=[*ROWS], help="to time")
+    add("--only", choices=["tests", "benchmark", "plan"], help="(default: tests, then benchmark)")
+    add("--minutes", type=flags.positive, default=7.75, help="whatever runs then is ended")
+    add("--gpu_gb", type=flags.positive, default=24.0, help="the memory that --only plan assumes")
+    add("--tiny", action="store_true", help="shrink every model and shape")
+    add("--json", action="store_true", help="print one JSON object for each result")
     return parser.parse_args()
 
 
-def word_tokenizer(size: int) -> transformers.PreTrainedTokenizerFast:
-    """Each token is a space and a made-up word."""
-    letters = str.maketrans("0123456789", "abcdefghij")
-    words = {f" {number}".translate(letters): number for number in range(size)}
-    tokenizer = Tokenizer(models.WordLevel(words, unk_token=" a"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(" [a-z]+"), "isolated")
-    tokenizer.decoder = decoders.Fuse()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
-
-
-def run_plain(trial: Trial) -> Result:
-    """The same step with no trie: the same precision, kernels and fused AdamW, in one batch."""
-    shape, device, task = trial.shape, torch.device(trial.device), workloads.TASK
-    train = trierl.load_splits(task, str(trial.folder / "rows.json")).train
-    tokenizer = transformers.AutoTokenizer.from_pretrained(trial.folder / "model")
-    model = transformers.AutoModelForCausalLM.from_pretrained(trial.folder / "model")
-    is_bf16, length = trial.precision == "bf16", shape.completion_tokens
-    torch.nn.Module.to(model, device)
-    old = copy.deepcopy(model).to(torch.bfloat16 if is_bf16 else torch.float32)
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
-
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    def update(ids: torch.Tensor, advantages: torch.Tensor) -> None:
-        old_logprobs = None  # the first pass gives them
-        for _ in range(shape.passes):
-            with torch.autocast(device.type, torch.bfloat16, enabled=is_bf16):
-                logits = model(ids[:, :-1], use_cache=False, logits_to_keep=length).logits
-            logprobs = logits.float().log_softmax(-1).gather(2, ids[:, -length:, None])[:, :, 0]
-            old_logprobs = logprobs.detach() if old_logprobs is None else old_logprobs
-            ratio = (logprobs - old_logprobs).exp()
-            (-torch.minimum(ratio * advantages, ratio.clamp(0.8, 2) * advantages)).mean().backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-
-    clock = []
-    with torch.nn.attention.sdpa_kernel(ATTENTION_KERNELS):
-        for step in range(1, trial.all_steps + 1):
-            start, rows = now(), rows_for_step(train, shape.prompts, 0, step)
-            torch._foreach_copy_(
-                [x.data for x in old.parameters()], [x.data for x in model.parameters()]
-            )
-            prompts = tokenizer(task.prompts(rows), return_tensors="pt").to(device)
-            sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP}
-            ids = old.generate(**prompts, **sampling, max_new_tokens=length)
-            texts, sampled = tokenizer.batch_decode(ids[:, -length:].tolist()), now()
-            rewards = torch.tensor([task.reward({}, text) for text in texts]).view(-1, GROUP)
-            advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std() + 1e-4)
-            scored = now()
-            update(ids, advantages.view(-1, 1).to(device))
-            clock.append([start, sampled, scored, now()])
-    spans = torch.tensor(clock, dtype=torch.float64).diff()
-    return {
-        "seconds": spans.sum(1).tolist(),
-        "phases": dict(zip(("sample", "reward", "update"), spans.T.tolist(), strict=True)),
-        "prompt_tokens": ids.shape[1] - length,
-        "completion_tokens": length,
-    }
+def print_plans(gigabytes: float) -> None:
+    job = Job(gigabytes * 1e9, is_cuda=True, bf16=True, prompt_tokens=128, new_tokens=1024)
+    adapted = replace(job, lora_rank=16)
+    for title, own in [
+        ("0.5B, all weights", job),
+        ("7B, LoRA", adapted),
+        ("7B, LoRA in 4 bits", replace(adapted, load_in_4bit=True)),
+    ]:
+        with torch.device("meta"):
+            config = workloads.model_config(title.partition(",")[0])
+            model = transformers.AutoModelForCausalLM.from_config(config)
+        plan = plan_memory(ModelSize.of(model), own)
+        print(f"{title}: {plan.describe() if plan.fits else 'does not fit'}")
 
 
 @contextmanager
-def going_on(problems: list[str]) -> Iterator[None]:
-    """Time on a GPU is dear, so a part that fails does not cost the rest."""
-    try:
-        yield
-    except trierl.UserError as error:
-        problems.append(str(error))
-
-
-def compare(args: Namespace, name: str, folder: Path, problems: list[str]) -> dict[str, Result]:
-    torch.manual_seed(0)
-    shape = replace(SHAPES[name], prompts=args.batch_size)
-    sizes = {"num_hidden_layers": args.layers, "vocab_size": args.vocabulary}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_dict({**SMOLLM2, **sizes}))
-    workloads.write_workload(folder, model, word_tokenizer(args.vocabulary), shape)
-    steps, precision = args.steps or (10 if name == "names" else 2), "fp32"
-    if args.device == "cuda" and torch.cuda.get_device_capability() >= (8, 0):
+def trial_of(args: Namespace, row: Row, deadline: float, **sizes: int) -> Iterator[Trial]:
+    shape, steps, warmup_steps = row.shape, row.steps, 2 if row.steps > 2 else 1
+    if args.tiny:
+        sizes, steps, warmup_steps = {**TINY, "num_hidden_layers": 1}, 1, 0
+        shape = replace(shape, prompts=2, prompt_tokens=13, completion_tokens=10)
+    config, precision = workloads.model_config(row.model, **sizes), "fp32"
+    if uses_bf16("auto", torch.device(args.device)):
         precision = "bf16"
-    trial = Trial(
-        folder, workloads.__file__, shape, args.device, steps, args.warmup_steps, precision
-    )
-    sides = {"plain": measure(run_plain, trial)}
-    sides["eager"] = measure(run_trierl, trial, flags=["--no-cuda_graphs"])
-    if args.device == "cuda":
-        with going_on(problems):
-            replayed = measure(run_trierl, trial, flags=["--cuda_graphs"])
-            if not replayed["used_graphs"]:
-                raise trierl.UserError(f"{name} fell back from CUDA graphs")
-            sides["graphs"] = replayed
-    return sides
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        workloads.write_workload(folder, config, workloads.word_tokenizer(config.vocab_size), shape)
+        how = args.device, steps, warmup_steps, precision
+        yield Trial(folder, workloads.__file__, shape, *how, random_weights=True, deadline=deadline)
+
+
+def fill_compiler_cache(args: Namespace, row: Row, deadline: float) -> None:
+    """Two layers compile the graphs that all of them use, while the tests run."""
+    small = replace(row, shape=replace(row.shape, prompts=2, completion_tokens=4))
+    with trial_of(args, small, deadline, num_hidden_layers=2) as trial:
+        own = [f"--lora_rank={row.lora_rank}", "--token_budget=2048"]
+        measure(run_trierl, replace(trial, steps=1, warmup_steps=0), flags=own)
+
+
+def time_row(args: Namespace, name: str, deadline: float, report: Callable[..., None]) -> None:
+    row = ROWS[name]
+
+    def summary(side: Result) -> Result:
+        tokens = trial.shape.prompts * GROUP * trial.shape.completion_tokens
+        rate = tokens / side["seconds_per_phase"]["sample"]
+        return {"sampled_tokens_per_second": rate, **{x: side[x] for x in FIGURES if x in side}}
+
+    with trial_of(args, row, deadline) as trial:
+        ours = measure(run_trierl, trial, flags=[f"--lora_rank={row.lora_rank}"])
+        report(row=name, side="trierl", **summary(ours), target=row.target)
+        if not row.trl_micro_batch:
+            return
+        if find_spec("trl"):
+            micro_batch = min(row.trl_micro_batch, trial.shape.prompts * GROUP)
+            side, theirs = "trl", measure(run_trl, trial, micro_batch=micro_batch)
+        else:
+            side, theirs = "packing_none", measure(run_trierl, trial, flags=["--packing=none"])
+        speedup = theirs["seconds_per_step"] / ours["seconds_per_step"]
+        report(row=name, side=side, **summary(theirs), our_speedup=speedup)
+
+
+def run_tests(args: Namespace, deadline: float) -> None:
+    require("pytest", "the GPU tests")
+    workers = ["-n", "8"] if args.device == "cuda" and find_spec("xdist") else []
+    chosen = "gpu or test_kernels" if args.device == "cuda" else "skips_the_blocks"
+    words = TESTS, "-q", "--tb=short", "-k", f"({chosen}) and not (compiles_for or on_a_cpu)"
+    # At most half the time, so that the first row is always reached.
+    run_command("-m", "pytest", *words, *workers, timeout=(deadline - time.time()) / 2)
 
 
 def main() -> None:
-    args, start = parse_flags(), time.perf_counter()
+    args = parse_flags()
+    if args.only == "plan":
+        return print_plans(args.gpu_gb)
     choose_device(args.device)
-    problems: list[str] = []
     os.environ["HF_HUB_OFFLINE"] = "1"
-    if args.only != "benchmark":
-        require("pytest", "the GPU tests")
-        workers = ["-n", "6"] if args.device == "cuda" and find_spec("xdist") else []
-        chosen = "gpu" if args.device == "cuda" else "fixed_steps"
-        with going_on(problems):
-            run_command("-m", "pytest", TESTS, "-q", "--tb=short", "-k", chosen, *workers)
-    results = {}
-    for name in args.shape if args.only != "tests" else ():
-        with tempfile.TemporaryDirectory() as folder:
-            sides = compare(args, name, Path(folder), problems)
-        seconds = {side: result["seconds_per_step"] for side, result in sides.items()}
-        speedups = {f"speedup_{x}": seconds["plain"] / seconds[x] for x in [*sides][1:]}
-        results[name] = {**speedups, **sides}
-        if not args.json:
-            print(name, table(sides, speedups), sep="\n", flush=True)
-    about = {
-        "device": torch.cuda.get_device_name() if args.device == "cuda" else "cpu",
-        "torch": torch.__version__,
-        "transformers": transformers.__version__,
-        "minutes": round((time.perf_counter() - start) / 60, 1),
-    }
-    print(json.dumps({**results, **about}) if args.json else about)
+    start, problems = time.time(), []
+    deadline, rows = start + 60 * args.minutes, [] if args.only == "tests" else args.rows
+
+    def report(**figures: Any) -> None:
+        rounded = json.loads(json.dumps(figures), parse_float=lambda x: float(f"{float(x):.4g}"))
+        lines = (f"  {name}: {value}" for name, value in rounded.items())
+        print(json.dumps(figures) if args.json else "\n".join(lines).strip(), flush=True)
+
+    def attempt(part: str, work: Callable[..., None], *given: Any) -> None:
+        """Time on a GPU is dear, so a part that fails does not cost the rest."""
+        try:
+            work(*given)
+        except trierl.UserError as error:
+            problems.append(f"{part}: {error}")
+
+    with ThreadPoolExecutor() as pool:
+        for name in rows if args.device == "cuda" else ():
+            pool.submit(attempt, name, fill_compiler_cache, args, ROWS[name], deadline)
+        if args.only != "benchmark":
+            attempt("tests", run_tests, args, deadline)
+            report(tests="failed" if any(x.startswith("tests") for x in problems) else "passed")
+    for name in rows:
+        attempt(name, time_row, args, name, deadline, report)
+    report(
+        device=torch.cuda.get_device_name() if args.device == "cuda" else "cpu",
+        torch=torch.__version__,
+        transformers=transformers.__version__,
+        minutes=(time.time() - start) / 60,
+    )
     if problems:
         raise trierl.UserError("; ".join(problems))
 

@@ -6,7 +6,8 @@ import runpy
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 from workloads import GROUP, LEARNING_RATE, Shape
 
 import trierl
@@ -35,6 +37,8 @@ class Trial:
     steps: int
     warmup_steps: int
     precision: str = "fp32"
+    random_weights: bool = False  # model/ then has a config alone, and nothing is saved
+    deadline: float | None = None  # by time.time()
 
     @property
     def all_steps(self) -> int:
@@ -51,7 +55,10 @@ def measure(side: Callable[..., Result], trial: Trial, **options: Any) -> Result
     report = trial.folder / "result.json"
     process = get_context("spawn").Process(target=_measure, args=(side, trial, options, report))
     process.start()
-    process.join()
+    process.join(trial.deadline and max(0, trial.deadline - time.time()))
+    if process.is_alive():
+        process.kill()
+        raise trierl.UserError(f"{side.__name__} ran out of time")
     if process.exitcode:
         raise trierl.UserError(f"{side.__name__} ended with status {process.exitcode}; see above")
     return json.loads(report.read_text())
@@ -59,11 +66,32 @@ def measure(side: Callable[..., Result], trial: Trial, **options: Any) -> Result
 
 def _measure(side: Callable[..., Result], trial: Trial, options: Result, report: Path) -> None:
     os.dup2(2, 1)  # stdout is for the benchmark's result
-    result = side(trial, **options)
+    with _without_weight_files(trial.device) if trial.random_weights else nullcontext():
+        result = side(trial, **options)
     phases = {name: trial.mean(seconds) for name, seconds in result.pop("phases", {}).items()}
     summary = {"seconds_per_step": trial.mean(result["seconds"]), "seconds_per_phase": phases}
     memory = {"peak_memory_gb": peak_bytes(torch.device(trial.device)) / 1e9}
     report.write_text(json.dumps({**summary, **memory, **result}))
+
+
+@contextmanager
+def _without_weight_files(device: str) -> Iterator[None]:
+    """Writing and reading a 7B model would take longer than the steps that are timed."""
+
+    def build(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
+        torch.manual_seed(0)
+        with torch.device(device):
+            model = AutoModelForCausalLM.from_config(
+                AutoConfig.from_pretrained(folder), dtype=dtype
+            )
+        report: dict[str, list[str]] = {"missing_keys": [], "mismatched_keys": []}
+        return (model, report) if options.get("output_loading_info") else model
+
+    with (
+        patch.object(AutoModelForCausalLM, "from_pretrained", build),
+        patch("trierl.training.checkpoints.save_model"),
+    ):
+        yield
 
 
 def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) -> Result:
@@ -107,6 +135,7 @@ def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) ->
             x: [step[f"time/{x}"] for step in steps] for x in ("sample", "reward", "update")
         },
         "kernels": seen[-1][0].kernels.parts,
+        "sampler_gap": max(step.get("train/sampler_gap", 0) for step in steps),
         "rewards": [step["train/reward"] for step in steps],
         "no_signal_share": [step["train/no_signal_share"] for step in steps],
         "prompt_tokens": fmean(len(x.prompt_ids) for _, drawn, _ in seen for x in drawn),
@@ -142,9 +171,12 @@ def matrix_rate(device: str) -> float:
     return 2 * size**3 / min(seconds) / 1e9
 
 
-def run_command(*words: str | Path) -> None:
-    if subprocess.run([sys.executable, *words], stdout=sys.stderr).returncode:
-        raise trierl.UserError(f"python {' '.join(map(str, words[:2]))} failed; see above")
+def run_command(*words: str | Path, timeout: float | None = None) -> None:
+    try:
+        subprocess.run([sys.executable, *words], stdout=sys.stderr, timeout=timeout, check=True)
+    except subprocess.SubprocessError as error:
+        ending = "ran out of time" if isinstance(error, subprocess.TimeoutExpired) else "failed"
+        raise trierl.UserError(f"python {words[0]} {words[1]} {ending}; see above") from None
 
 
 def table(sides: Mapping[str, Result], figures: Mapping[str, float]) -> str:

@@ -5,7 +5,14 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 
 import trierl
 from trierl.core.run_folder import read_origin
@@ -29,6 +36,16 @@ SHAPES = {
     "long_completion": Shape(2, 100, 256),
 }
 
+SIZES = [
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "vocab_size", "tie_word_embeddings"),
+]
+MODELS = {  # SmolLM2-135M, and Qwen2.5's two sizes
+    "135M": ("llama", 576, 1536, 30, 9, 3, 49152, True),
+    "0.5B": ("qwen2", 896, 4864, 24, 14, 2, 151936, True),
+    "7B": ("qwen2", 3584, 18944, 28, 28, 4, 152064, False),
+}
+
 # A hash for a reward: all samples differ in it, so none is left out of an update.
 TASK = trierl.Task(
     source=__file__,
@@ -36,6 +53,22 @@ TASK = trierl.Task(
     prompt=lambda row: row["prompt"],
     reward=lambda row, completion: zlib.crc32(completion.encode()) / 2**32,
 )
+
+
+def model_config(name: str, **changes: int) -> PreTrainedConfig:
+    kind, *sizes = MODELS[name]
+    settings = {**dict(zip(SIZES, sizes, strict=True)), "max_position_embeddings": 8192, **changes}
+    return AutoConfig.for_model(str(kind), **settings)
+
+
+def word_tokenizer(size: int) -> PreTrainedTokenizerFast:
+    """Each token is a space and a made-up word."""
+    letters = str.maketrans("0123456789", "abcdefghij")
+    words = {f" {number}".translate(letters): number for number in range(size)}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token=" a"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(" [a-z]+"), "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 def write_names(
@@ -53,7 +86,10 @@ def write_names(
 
 
 def write_workload(
-    folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, shape: Shape
+    folder: Path,
+    model: PreTrainedModel | PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    shape: Shape,
 ) -> None:
     """Write model/, whose completions run to the limit, and rows.json, of random words."""
     texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
@@ -67,6 +103,8 @@ def write_workload(
 
     # The stop token is one past the model's last, so it is never drawn.
     tokenizer.add_special_tokens({"eos_token": "<|never|>", "pad_token": texts[0]})
-    model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
+    is_config = isinstance(model, PreTrainedConfig)
+    for config in [model] if is_config else [model.config, model.generation_config]:
+        config.eos_token_id = tokenizer.eos_token_id
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")

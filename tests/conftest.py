@@ -5,6 +5,10 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and tiny models g
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
+
 from helpers import QUIET, ROOT, run_script
 
 

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from trierl import Policy, Sample
+from trierl.engine.scheduler import Scheduler
 from trierl.model.presets import character_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -90,6 +92,59 @@ def fixed_policy(logits, stop_ids=(256,), vocab_size=257, **options):
             model.lm_head.weight[token, 0] = value
     model.generation_config.eos_token_id = list(stop_ids)
     return Policy(model, character_tokenizer(), **options)
+
+
+def watch_preemptions(monkeypatch):
+    """How many requests each decoding step has sent back to wait."""
+    counts, schedule = [], Scheduler.schedule_decode
+
+    def watched(scheduler):
+        before, batch = len(scheduler.running), schedule(scheduler)
+        counts.append(before - len(batch.requests))
+        return batch
+
+    monkeypatch.setattr(Scheduler, "schedule_decode", watched)
+    return counts
+
+
+def stopping_policy(kind="llama", every=20, device="cpu", **options):
+    """Its samples end at many lengths."""
+    model = tiny_model(kind).to(device)
+    model.generation_config.eos_token_id = list(range(0, 256, every))
+    return Policy(model, character_tokenizer(), **options)
+
+
+def watch_widths(policy):
+    """The number of positions in each forward pass from now on."""
+    widths, embedding = [], policy.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].numel()))
+    return widths
+
+
+def assert_same_samples(ours, plain):
+    for first, second in zip(ours, plain, strict=True):
+        assert (first.completion_ids, first.text) == (second.completion_ids, second.text)
+        assert first.stop_reason == second.stop_reason
+        assert first.logprobs == pytest.approx(second.logprobs, abs=1e-3)
+        assert first.entropy == pytest.approx(second.entropy, abs=1e-2)
+        np.testing.assert_array_equal(first.candidates, second.candidates)
+
+
+class Operations(TorchDispatchMode):
+    """Notes each operation that runs, and the largest tensor that one makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest_made = [], 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.names.append(str(function).split(".")[1])
+        returned = function._schema.returns
+        if torch.is_tensor(result) and returned[0].alias_info is None:
+            size = result.numel() if result.layout == torch.strided else result.values().numel()
+            self.largest_made = max(self.largest_made, size)
+        return result
 
 
 def random_samples(seed, count=24, longest=30):

@@ -32,12 +32,14 @@ def test_gradients_equal_trls(capsys):
 
 
 def test_the_gpu_command_runs_on_a_cpu():
-    flags = "--device cpu --layers 1 --batch_size 2 --steps 1 --warmup_steps 0 --vocabulary 500"
-    result = json_of("benchmarks/gpu.py", flags, "--shape names")
-    sides = [result["names"][side] for side in ("eager", "plain")]
-    assert {(side["prompt_tokens"], side["completion_tokens"]) for side in sides} == {(13, 10)}
-    assert sides[0]["no_signal_share"] == [0]
-    assert result["device"] == "cpu"
+    words = command("benchmarks/gpu.py", "--device cpu --tiny --json --rows maths lora")
+    lines = subprocess.check_output([sys.executable, *words]).splitlines()
+    tests, ours, baseline, adapted, about = map(json.loads, lines)
+    assert (tests, about["device"], adapted["row"]) == ({"tests": "passed"}, "cpu", "lora")
+    for side in (ours, adapted, baseline)[: 2 if find_spec("trl") else 3]:
+        assert (side["prompt_tokens"], side["completion_tokens"]) == (13, 10)
+        assert side["no_signal_share"] == [0]
+    assert baseline["our_speedup"] == baseline["seconds_per_step"] / ours["seconds_per_step"]
 
 
 def test_the_overhead_is_a_share_of_the_step(sft_run):

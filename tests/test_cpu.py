@@ -7,20 +7,20 @@ import torch
 from helpers import ROOT, stock_logprobs, tiny_model
 
 import trierl
-from trierl.model import cpu
 from trierl.model.presets import character_tokenizer
 
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="it applies to MKL alone")
 @pytest.mark.parametrize("samples", [3, 200])
-def test_large_layers_decode_weight_first_and_are_stock_afterwards(samples, monkeypatch):
+def test_a_frozen_copy_keeps_large_layers_column_major_and_follows_the_policy(samples):
     model = tiny_model("llama", intermediate_size=2048, mlp_bias=True, initializer_range=0.05)
-    torch.nn.init.normal_(model.model.layers[0].mlp.up_proj.bias)
-    policy, calls, product = trierl.Policy(model, character_tokenizer()), [], cpu._weight_first
-    monkeypatch.setattr(cpu, "_weight_first", lambda *args: calls.append(1) or product(*args))
-    drawn = trierl.sample(policy, ["ab"], max_new_tokens=5, samples_per_prompt=samples)
-    assert calls
-    assert not any("forward" in vars(layer) for layer in model.modules())
+    policy = trierl.Policy(model, character_tokenizer())
+    frozen = policy.frozen_copy()
+    for weight in model.model.layers[0].mlp.up_proj.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    frozen.copy_from(policy)
+    drawn = trierl.sample(frozen, ["ab"], max_new_tokens=5, samples_per_prompt=samples)
+    assert frozen.model.model.layers[0].mlp.up_proj.weight.stride() == (1, 2048)
     for sample in drawn[:10]:
         expected = stock_logprobs(model, sample).tolist()
         assert sample.logprobs == pytest.approx(expected, abs=2e-5)

@@ -66,7 +66,7 @@ def test_a_critic_works_on_models_that_fall_back(kind):
 @pytest.mark.parametrize("top_k", [0, 5])
 @pytest.mark.parametrize("packing", ["trie", "none"])
 def test_sampled_tokens_match_the_stock_model_in_chunks(packing, top_k, mode, monkeypatch):
-    monkeypatch.setattr("trierl.model.policy.LOGITS_PER_CHUNK", 257 * 7)
+    monkeypatch.setattr("trierl.engine.limits.logits_per_chunk", lambda budget: 257 * 7)
     policy = tiny_policy("gpt2", packing=packing, temperature=1.3)
     samples = trierl.sample(policy, PROMPTS, max_new_tokens=5, samples_per_prompt=4, top_k=top_k)
     assert_ppo_outputs_match_stock(policy, samples, mode)

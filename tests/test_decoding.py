@@ -1,44 +1,58 @@
-"""The decoder's slots and rows, with steps of the needed shape and of a fixed one."""
-
-from collections import Counter
+"""The scheduler and the paged KV cache, on the plain kernels."""
 
 import numpy as np
 import pytest
 import torch
-from helpers import EXACT, fixed_policy, stock_logprobs, tiny_model, tiny_policy
-from torch.utils._python_dispatch import TorchDispatchMode
+from helpers import (
+    EXACT,
+    Operations,
+    assert_same_samples,
+    fixed_policy,
+    stock_logprobs,
+    stopping_policy,
+    tiny_model,
+    tiny_policy,
+    watch_preemptions,
+    watch_widths,
+)
 
 import trierl
+from trierl import SamplingParams
+from trierl.engine import builtin, model_runner
+from trierl.engine.block_manager import BlockManager
+from trierl.engine.builtin import BuiltinSampler
+from trierl.engine.kv_cache import KVCache
+from trierl.engine.paged_attention import GatherLayout
+from trierl.engine.scheduler import Scheduler
 from trierl.model.presets import character_tokenizer
-from trierl.model.stepping import FixedStepper, Stepper
-
-both_shapes = pytest.mark.parametrize("fixed", [False, True])
 
 
-def stopping_policy(kind="llama", fixed=False, every=20, **options):
-    model = tiny_model(kind)
-    model.generation_config.eos_token_id = list(range(0, 256, every))
-    policy = trierl.Policy(model, character_tokenizer(), **options)
-    policy.fixed_shapes = fixed
-    return policy
+def as_on_a_gpu(monkeypatch):
+    """What --kernels plain does off a CPU: several tokens at a time, and gathered keys."""
+
+    def gather(table, positions, *unused):
+        return GatherLayout(torch.from_numpy(table), torch.from_numpy(positions))
+
+    monkeypatch.setattr(builtin, "Scheduler", lambda *x, **y: Scheduler(*x, **y | {"lookahead": 5}))
+    monkeypatch.setattr(model_runner, "sparse_layout", gather)
+    monkeypatch.setattr("trierl.engine.paged_attention.GATHERED_ELEMENTS", 2000)
 
 
-def watch_steppers(monkeypatch):
-    made, init = [], Stepper.__init__
-    monkeypatch.setattr(Stepper, "__init__", lambda x, *args: made.append(x) or init(x, *args))
-    return made
+@pytest.fixture(params=["cpu", "gpu"])
+def either_schedule(request, monkeypatch):
+    if request.param == "gpu":
+        as_on_a_gpu(monkeypatch)
 
 
-def watch_widths(policy):
-    widths, embedding = [], policy.model.get_input_embeddings()
-    embedding.register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].numel()))
-    return widths
+def watch_capacities(monkeypatch):
+    sizes, grow = [], BlockManager.grow
+    monkeypatch.setattr(BlockManager, "grow", lambda x, size: sizes.append(size) or grow(x, size))
+    return sizes
 
 
-@both_shapes
 @pytest.mark.parametrize("kind", EXACT)
-def test_refilled_slots_record_the_stock_logprobs(kind, fixed):
-    policy = stopping_policy(kind, fixed, token_budget=16, temperature=0.8)
+def test_refilled_slots_record_the_stock_logprobs(kind, either_schedule):
+    policy = stopping_policy(kind, token_budget=16, temperature=0.8)
     prompts = ["a shared start", "a shared start, and more", "x", "yz"]
     samples = trierl.sample(policy, prompts, max_new_tokens=16, samples_per_prompt=5)
     assert {sample.stop_reason for sample in samples} == {"stop", "length"}
@@ -48,7 +62,7 @@ def test_refilled_slots_record_the_stock_logprobs(kind, fixed):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_queue_gives_the_samples_of_generate(seed):
+def test_any_queue_gives_the_samples_of_generate(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     lengths = rng.choice([1, 2, 5, 30, 150], size=rng.integers(1, 12))
     prompts = ["".join(rng.choice(["a", "b"], size=length)) for length in lengths]
@@ -58,101 +72,124 @@ def test_any_queue_gives_the_samples_of_generate(seed):
         "samples_per_prompt": int(rng.integers(1, 7)),
         "top_k": int(rng.choice([0, 0, 4])),
         "greedy": seed % 6 == 5,
+        "top_p": 0.8 if seed % 4 == 1 else 1,
+        "stop": ["e", "T"] if seed % 3 == 1 else [],
     }
     options = {"every": int(rng.choice([5, 40])), "temperature": float(rng.choice([0.1, 1]))}
     expected = trierl.sample(stopping_policy(packing="none", **options), prompts, **how)
-    budget = int(rng.choice([1, 8, 30, 1000]))
-    for fixed in (False, True):
-        policy = stopping_policy(fixed=fixed, token_budget=budget, **options)
-        for ours, plain in zip(trierl.sample(policy, prompts, **how), expected, strict=True):
-            assert (ours.completion_ids, ours.text) == (plain.completion_ids, plain.text)
-            assert ours.logprobs == pytest.approx(plain.logprobs, abs=1e-3)
-            assert ours.entropy == pytest.approx(plain.entropy, abs=1e-2)
-            np.testing.assert_array_equal(ours.candidates, plain.candidates)
+    policy = stopping_policy(token_budget=int(rng.choice([1, 8, 30, 1000])), **options)
+    assert_same_samples(trierl.sample(policy, prompts, **how), expected)
+    as_on_a_gpu(monkeypatch)
+    assert_same_samples(trierl.sample(policy, prompts, **how), expected)
 
 
-@both_shapes
+@pytest.mark.parametrize("seed", range(4))
+def test_preemption_changes_no_sample(seed, either_schedule, monkeypatch):
+    preempted, policy = watch_preemptions(monkeypatch), stopping_policy("mistral", every=12)
+    prompts, how = ["shared a", "shared b", "c"], {"max_new_tokens": 60, "samples_per_prompt": 20}
+    expected = trierl.sample(policy, prompts, seed=seed, top_k=99, **how)
+    assert not any(preempted)
+    policy.cache_tokens = 75
+    assert_same_samples(trierl.sample(policy, prompts, seed=seed, top_k=99, **how), expected)
+    assert any(preempted)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_kept_cache_gives_the_samples_of_an_empty_one_and_leaks_no_slot(seed, either_schedule):
+    """Turns extend, cut and repeat earlier ones, in a cache that grows and has to evict."""
+    rng, policy, cache = np.random.default_rng(seed), stopping_policy(every=9), KVCache()
+    policy.cache_tokens, known = int(rng.choice([1, 60, 5000])), [(1,)]
+    params = SamplingParams(6, stop_token_ids=tuple(policy.stop_ids))
+    for _ in range(6):
+        stems = [known[i] for i in rng.integers(len(known), size=rng.integers(1, 9))]
+        stems = [x[: rng.integers(1, 2 * len(x) + 1)] for x in stems]
+        prompts = [x + tuple(rng.integers(3, size=rng.integers(4)).tolist()) for x in stems]
+        uniforms = rng.random((len(prompts), 6), "f4").__getitem__
+        samples = policy.sampler(cache).generate(prompts, params, uniforms)
+        assert_same_samples(samples, policy.sampler().generate(prompts, params, uniforms))
+        assert cache.blocks.available == cache.blocks.capacity > 0
+        known += [x.prompt_ids + x.completion_ids for x in samples]
+
+
+def test_a_later_turn_runs_only_its_new_tokens_until_the_weights_change():
+    policy, params = tiny_policy(), SamplingParams(4)
+    sampler, widths = policy.sampler(KVCache()), watch_widths(policy)
+    (first,) = sampler.generate([(5,) * 50], params)
+    turn, widths[:] = first.prompt_ids + first.completion_ids + (7, 8), []
+    sampler.generate([turn], params)
+    assert widths == [3, 1, 1, 1]
+
+    other = tiny_model("llama", initializer_range=0.3)
+    sampler.load_weights(other.named_parameters(), version=9)
+    (sample,) = sampler.generate([turn], params)
+    assert (widths[4], sample.policy_version) == (56, 9)
+    assert sample.logprobs == pytest.approx(stock_logprobs(other, sample).tolist(), abs=1e-4)
+
+
+def test_the_cache_is_given_back_after_sampling(monkeypatch):
+    sampler, sizes = tiny_policy().sampler(), watch_capacities(monkeypatch)
+    sampler.generate([(1, 2, 3)] * 4, SamplingParams(5))
+    assert (sizes, sampler._kv_cache.nbytes) == ([3 + 4 * 5], 0)
+
+
 @pytest.mark.parametrize("prompts", [30, 300])
-def test_the_cache_keeps_to_the_budget_for_any_batch(monkeypatch, prompts, fixed):
-    made, policy = watch_steppers(monkeypatch), stopping_policy(fixed=fixed, token_budget=40)
+def test_the_cache_keeps_to_the_budget_for_any_batch(monkeypatch, prompts, either_schedule):
+    sizes, policy = watch_capacities(monkeypatch), stopping_policy(token_budget=40)
     widths, texts = watch_widths(policy), [f"{number:03} and so on" for number in range(prompts)]
     assert len(trierl.sample(policy, texts, max_new_tokens=8, samples_per_prompt=4)) == 4 * prompts
-    (stepper,) = made
-    keys = [shelf.layers[0][0] for shelf in (stepper.prompts, stepper.completions)]
-    assert 8 * 40 < sum(x.shape[0] * x.shape[2] for x in keys) <= 16 * 40
+    assert 8 * 40 < sum(sizes) <= 16 * 40
     assert max(widths) <= 4 * 40
 
 
-def test_a_long_prompt_is_run_and_stored_once(monkeypatch):
-    made, policy = watch_steppers(monkeypatch), tiny_policy(token_budget=200)
+@pytest.mark.parametrize("budget", [200, 10])
+def test_a_long_prompt_is_run_and_stored_once(monkeypatch, budget):
+    sizes, policy = watch_capacities(monkeypatch), tiny_policy(token_budget=budget)
     widths = watch_widths(policy)
     assert len(trierl.sample(policy, ["a" * 398], max_new_tokens=2, samples_per_prompt=100)) == 100
     assert widths[0] == 398
-    assert sum(widths[1:]) <= 100
-    assert made[0].prompts.layers[0][0].shape == (1, 2, 398, 8)
+    assert sum(widths[1:]) <= 100 + 100 // budget  # each refill runs the prompt's last token
+    assert sum(sizes) <= 398 + 2 * 100
 
 
-def test_one_long_prompt_does_not_pad_the_others(monkeypatch):
-    made = watch_steppers(monkeypatch)
-    trierl.sample(tiny_policy(), [*"abcdefgh", "z" * 400], max_new_tokens=2)
-    assert [(x.room.rows, x.room.prompt_length) for x in made] == [(8, 1), (1, 400)]
-
-
-def test_waiting_samples_do_not_wait_for_the_longest(monkeypatch):
-    made = watch_steppers(monkeypatch)
-    policy = fixed_policy({**dict.fromkeys(range(30), 0.0), 256: 1.0}, token_budget=160)
-    widths = watch_widths(policy)
+def test_waiting_samples_do_not_wait_for_the_longest():
+    policy = fixed_policy({**dict.fromkeys(range(30), 0.0), 256: 1.0}, token_budget=25)
+    policy.cache_tokens, widths = 2560, watch_widths(policy)
     samples = trierl.sample(policy, [f"{n}" for n in range(400)], max_new_tokens=100)
-    lengths, slots = [len(x.completion_ids) for x in samples], made[0].room.slots
-    in_waves = sum(max(lengths[start : start + slots]) for start in range(0, 400, slots))
-    assert slots < 30
+    lengths = [len(x.completion_ids) for x in samples]
+    in_waves = sum(max(lengths[start : start + 25]) for start in range(0, 400, 25))
     assert len(widths) < 0.5 * in_waves
 
 
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen, self.largest_made = [], 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        self.seen.append((str(function), *(x.shape for x in args if torch.is_tensor(x))))
-        if torch.is_tensor(result) and function._schema.returns[0].alias_info is None:
-            self.largest_made = max(self.largest_made, result.numel())
-        return result
+def test_blocks_are_taken_as_tokens_come():
+    """The cache has room for 4 samples at their limit, and they are mostly much shorter."""
+    policy = fixed_policy({**dict.fromkeys(range(30), 0.0), 256: 1.0})
+    policy.cache_tokens, widths = 2000, watch_widths(policy)
+    trierl.sample(policy, ["a"], max_new_tokens=490, samples_per_prompt=400)
+    assert max(widths) > 60
 
 
 def watch_steps(monkeypatch):
-    steps, step = [], Stepper._step
+    steps, decode = [], BuiltinSampler._decode
 
     def watched(*args):
         with Operations() as operations:
             steps.append(operations)
-            return step(*args)
+            return decode(*args)
 
-    monkeypatch.setattr(Stepper, "_step", watched)
+    monkeypatch.setattr(BuiltinSampler, "_decode", watched)
     return steps
 
 
-@both_shapes
-def test_no_step_copies_the_cache(monkeypatch, fixed):
-    made, steps = watch_steppers(monkeypatch), watch_steps(monkeypatch)
+def test_no_step_on_a_cpu_copies_the_cache(monkeypatch):
+    sizes, steps = watch_capacities(monkeypatch), watch_steps(monkeypatch)
     model = tiny_model("llama", head_dim=64, eos_token_id=999)
     policy = trierl.Policy(model, character_tokenizer())
-    policy.fixed_shapes = fixed
     trierl.sample(policy, ["a" * 60, "b" * 60], max_new_tokens=40, samples_per_prompt=4)
-    shelves = made[0].prompts, made[0].completions
     assert len(steps) >= 30
-    assert max(x.largest_made for x in steps) < min(x.layers[0][0].numel() for x in shelves) / 3
+    assert max(x.largest_made for x in steps) < sizes[0] * 2 * 64 / 10  # one layer's keys
 
 
-def test_fixed_steps_are_all_alike_and_read_nothing_back(monkeypatch):
-    steps, looks, advance = watch_steps(monkeypatch), [], FixedStepper.advance
-    monkeypatch.setattr(FixedStepper, "advance", lambda *args: looks.append(1) or advance(*args))
-    policy = stopping_policy(fixed=True, token_budget=40)
-    trierl.sample(policy, ["ab", "cde", "f"], max_new_tokens=48, samples_per_prompt=9, top_k=50)
-    assert len(steps) >= 3 * len(looks) > 10
-    assert len({tuple(step.seen) for step in steps}) == 1
-    names = Counter(name.split(".")[1] for name, *_ in steps[0].seen)
-    assert names["bmm"] >= 8
-    assert not names.keys() & {"_local_scalar_dense", "nonzero", "lift_fresh", "masked_select"}
+def test_one_long_prompt_does_not_pad_the_others(monkeypatch):
+    steps = watch_steps(monkeypatch)
+    trierl.sample(tiny_policy(), [*"abcdefgh", "z" * 500], max_new_tokens=2)
+    assert max(x.largest_made for x in steps) < 9 * 4 * 500 / 3  # padded scores

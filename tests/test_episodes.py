@@ -5,11 +5,10 @@ from random import Random
 import numpy as np
 import pytest
 import torch
-from helpers import EXACT, fixed_policy, packed_logprobs, stock_logprobs, tiny_policy
+from helpers import EXACT, fixed_policy, packed_logprobs, stock_logprobs, tiny_policy, watch_widths
 
 import trierl
 from trierl import Curriculum, Episode
-from trierl.model import memory
 
 
 class Maze:
@@ -71,18 +70,13 @@ def test_packing_and_the_budget_change_no_episode(options):
     assert ids[0] == ids[1]
 
 
-def test_shared_history_runs_once_in_sampling_and_in_training(monkeypatch):
+def test_shared_history_runs_once_in_sampling_and_in_training():
     class Menus(Maze):
         def info(self):
             return {"actions": ["a", "b"]}
 
-    run_nodes, ran = memory.run_nodes, []
-    monkeypatch.setattr(
-        memory,
-        "run_nodes",
-        lambda model, ids, *rest: ran.append(len(ids)) or run_nodes(model, ids, *rest),
-    )
     policy = tiny_policy(token_budget=9999)
+    ran = watch_widths(policy)
     turns = trierl.samples_of(play(policy, task_of(Menus)))
     prefixes = {x.prompt_ids[:n] for x in turns for n in range(1, len(x.prompt_ids) + 1)}
     (batch,) = policy.pack(turns)

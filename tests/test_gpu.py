@@ -1,4 +1,4 @@
-"""CUDA graphs against the stock model. Other files have GPU tests of their own parts."""
+"""What only a GPU can show: compiled layers and CUDA graphs, bf16, and real memory."""
 
 import json
 import warnings
@@ -16,28 +16,25 @@ from helpers import (
     read_jsonl,
     run_script,
     stock_logprobs,
-    tiny_model,
+    stopping_policy,
     values_and_gradient,
     write_noisy_task,
 )
 
 import trierl
+from trierl.engine.kernels import COMPILE, DECODE, GRAPHS, TRIE
 from trierl.model import lora
-from trierl.model.presets import character_tokenizer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-KINDS = ["gpt2", "llama", "qwen3", "gpt_neox", "mistral", "gemma2", "gemma3_text"]
 PROMPTS = ["a shared start", "a shared start, and more", "x"]
 
 
-def gpu_policy(kind="llama", stop_every=40, cuda_graphs=True, **options):
-    model = tiny_model(kind).cuda()
-    model.generation_config.eos_token_id = list(range(0, 256, stop_every))
-    return trierl.Policy(model, character_tokenizer(), cuda_graphs=cuda_graphs, **options)
-
-
-def recordings(policy):
-    return policy.graphs.kept(policy.model)["passes"][1]
+def gpu_policy(kind="llama", compiled=False, **options):
+    """Compiling takes most of a minute for each model, so only some tests ask for it."""
+    policy = stopping_policy(kind, every=40, device="cuda", **options)
+    if not compiled and COMPILE in policy.kernels:
+        policy.kernels.parts.remove(COMPILE)
+    return policy
 
 
 def assert_sampled_as_stock(policy, tolerance=2e-4, oracle=None):
@@ -53,22 +50,30 @@ def train_a_little(policy):
     trierl.Optimizer(policy, grad_clip=1, weight_decay=0).step(0.05)
 
 
-@pytest.mark.parametrize("cuda_graphs", [True, False])
-@pytest.mark.parametrize("kind", KINDS)
-def test_values_gradients_and_samples_follow_the_weights(kind, cuda_graphs, capsys):
-    policy = gpu_policy(kind, token_budget=300, cuda_graphs=cuda_graphs)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"compiled": True}),
+        ("qwen3", {"kernels": "plain"}),
+        ("gemma2", {"kernels": "plain"}),
+        ("mistral", {"cuda_graphs": False}),
+        *((kind, {}) for kind in ("gpt2", "gpt_neox", "gemma2", "gemma3_text")),
+    ],
+    ids=str,
+)
+def test_values_gradients_and_samples_follow_the_weights(kind, options, capsys):
+    policy = gpu_policy(kind, token_budget=300, **options)
     for _ in range(2):
-        assert_matches_stock(policy, random_samples(7, 16, longest=200))  # every forward pass first
+        assert_matches_stock(policy, random_samples(7, 16, longest=200))
         assert_sampled_as_stock(policy)
         train_a_little(policy)
-    assert "without CUDA graphs" not in capsys.readouterr().err
-    assert not cuda_graphs or {kind for kind, *_ in recordings(policy)} == {"train", "read"}
+    assert "going on with" not in capsys.readouterr().err
+    assert "compiled" not in options or policy.kernels.parts == [DECODE, TRIE, COMPILE, GRAPHS]
 
 
-@pytest.mark.parametrize("cuda_graphs", [True, False])
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2"])
-def test_bf16_follows_the_current_weights(kind, cuda_graphs):
-    policy = gpu_policy(kind, bf16=True, token_budget=40, cuda_graphs=cuda_graphs)
+def test_bf16_follows_the_current_weights(kind, capsys):
+    policy = gpu_policy(kind, compiled=kind == "llama", bf16=True, token_budget=40)
     frozen, samples = policy.frozen_copy(), random_samples(2)
     for _ in range(2):
         frozen.copy_from(policy)
@@ -79,20 +84,7 @@ def test_bf16_follows_the_current_weights(kind, cuda_graphs):
         for actual, expected in zip(ours, values_and_gradient(policy, stock), strict=True):
             assert (actual - expected).norm() < 0.08 * expected.norm()
         train_a_little(policy)
-    assert policy.graphs.switch.is_on == frozen.graphs.switch.is_on == cuda_graphs
-
-
-def test_gradients_add_up_over_replays_and_a_second_backward_pass():
-    gradients = []
-    for cuda_graphs in (True, False):
-        policy = gpu_policy(token_budget=60, cuda_graphs=cuda_graphs)
-        for batch in policy.pack(random_samples(3)):
-            logprobs = policy.logprobs(batch)
-            trierl.sample(policy, PROMPTS, max_new_tokens=2)
-            logprobs.sum().backward(retain_graph=True)
-            logprobs.square().mean().backward()
-        gradients.append([weight.grad for weight in policy.model.parameters()])
-    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+    assert "going on with" not in capsys.readouterr().err
 
 
 def test_replays_follow_weights_that_move_and_adapters_that_are_added():
@@ -106,12 +98,11 @@ def test_replays_follow_weights_that_move_and_adapters_that_are_added():
     train_a_little(policy)
     assert_sampled_as_stock(policy)
     assert_matches_stock(policy, random_samples(0))
-    assert policy.graphs.switch.is_on
+    assert GRAPHS in policy.kernels
 
 
 @pytest.mark.parametrize("fault", ["waits for the GPU", "counts on the host", "experts"])
-@pytest.mark.parametrize("first", ["sampling", "training"])
-def test_a_model_that_cannot_be_replayed_runs_eagerly_and_says_so(fault, first, capsys):
+def test_a_model_that_cannot_be_replayed_runs_eagerly_and_says_so(fault, capsys):
     policy = gpu_policy("mixtral" if fault == "experts" else "llama")
 
     def hook(module, inputs, output):
@@ -121,12 +112,9 @@ def test_a_model_that_cannot_be_replayed_runs_eagerly_and_says_so(fault, first, 
 
     if fault != "experts":
         policy.model.model.norm.register_forward_hook(hook)
-    if first == "sampling":
-        policy.graphs.kept(policy.model)["passes"] = None  # as for a large model
-        assert_sampled_as_stock(policy)
-    assert_matches_stock(policy, random_samples(0))
+    assert_sampled_as_stock(policy)
     said = capsys.readouterr().err.count("without CUDA graphs")
-    assert said == (not policy.graphs.switch.is_on)
+    assert said == (GRAPHS not in policy.kernels)
     assert said or fault == "experts"  # whether these wait depends on transformers' version
 
 
@@ -152,6 +140,18 @@ def test_the_host_waits_neither_for_each_token_nor_for_each_sample():
     assert 0 < len(waits) < 128
 
 
+def test_the_cache_is_given_back_and_its_graphs_are_kept():
+    policy = gpu_policy()
+    how = {"max_new_tokens": 400, "samples_per_prompt": 256}
+    trierl.sample(policy, ["a"], **how)
+    held, kept = torch.cuda.memory_allocated(), dict(policy.runner._graphs._graphs)
+    torch.cuda.reset_peak_memory_stats()
+    trierl.sample(policy, ["a"], **how)
+    assert torch.cuda.max_memory_allocated() > held + 256 * 400 * 256 > held
+    assert torch.cuda.memory_allocated() == held
+    assert kept and policy.runner._graphs._graphs == kept
+
+
 def test_a_run_that_really_runs_out_of_memory_goes_on(capsys):
     write_noisy_task()
     flags = (
@@ -161,7 +161,9 @@ def test_a_run_that_really_runs_out_of_memory_goes_on(capsys):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1e9) / total)
     try:
-        run_script(GRPO, flags, "--token_budget 50000 --report_to none --output_dir run")
+        run_script(
+            GRPO, flags, "--token_budget 50000 --kernels plain --report_to none --output_dir run"
+        )
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "out of memory: going on from" in capsys.readouterr().err
@@ -175,10 +177,11 @@ def test_a_run_that_really_runs_out_of_memory_goes_on(capsys):
 def test_scripts_train_resume_and_evaluate(script, own, capsys):
     write_noisy_task()
     flags = "--task task.py --model_name gpt-nano --max_steps 3 --batch_size 4 --report_to none"
-    run_script(script, flags, own, "--cuda_graphs --output_dir run")
+    run_script(script, flags, own, "--output_dir run")
     run_script(script, "--resume --max_steps 5 --output_dir run")
     run_script("eval.py", "run --task task.py")
     metrics = read_jsonl("run/metrics.jsonl")
     assert [line["train/grad_norm"] > 0 for line in metrics] == [True] * 5
     assert max(line["train/kl"] for line in metrics) < 0.05
-    assert "without CUDA graphs" not in capsys.readouterr().err
+    assert max(line["train/sampler_gap"] for line in metrics) < 0.05
+    assert "going on with" not in capsys.readouterr().err

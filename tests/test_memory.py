@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    EXACT,
     GRPO,
     QUIET,
-    assert_matches_stock,
     error_of,
     random_samples,
     read_jsonl,
@@ -23,10 +21,9 @@ from helpers import (
 import trierl
 from trierl import Sample
 from trierl.core.trie import build_trie, cut_between_branches, shared_length
-from trierl.model import passes
-from trierl.model.blocks import TrieLayout, cut_blocks
+from trierl.engine.paged_attention import SparseLayout
+from trierl.engine.trie_attention import TrieLayout, cut_blocks
 from trierl.model.presets import character_tokenizer
-from trierl.model.slots import SlotLayout
 
 
 @pytest.mark.parametrize(
@@ -39,20 +36,6 @@ def test_attention_costs_what_the_branches_really_see(prompt, completions):
     scored = sum(queries[0].size * keys.shape[2] for queries, keys in stacks)
     assert scored < 2 * (trie.positions + 1).sum() + 64 * len(trie)
     assert sum(keys[0].size for _, keys in stacks) < 6 * len(trie)
-
-
-@pytest.mark.parametrize("kind", EXACT)
-def test_a_pass_padded_to_a_fixed_shape_matches_the_stock_model(kind, monkeypatch):
-    policy, shapes = tiny_policy(kind, token_budget=300), set()
-
-    def run_padded(trie):
-        inputs = passes.fixed_shape(trie)
-        shapes.add(len(inputs[0]))
-        return passes.run_fixed_shape(policy.model, inputs), None
-
-    monkeypatch.setattr(policy, "run_trie", run_padded)
-    assert_matches_stock(policy, random_samples(7, 10, longest=150))
-    assert shapes == {128, 256}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -85,15 +68,16 @@ def test_no_logits_are_kept_for_the_backward_pass(entropy):
 
 def run_out_above(monkeypatch, nodes, when=lambda: True):
     """The backward pass of a larger trie runs out half-way, with some of its gradient added."""
-    attend = TrieLayout.attend
+    attend, calls = TrieLayout.attend, []
 
     def fail(_):
         torch.empty(2**60, dtype=torch.uint8)
 
-    def limited(layout, layer, query, *rest):
-        if len(query) > nodes and layer.number == 1 and query.requires_grad and when():
+    def limited(layout, spec, query, *rest):
+        calls[:] = [*(x for x in calls if x is layout), layout]
+        if len(query) > nodes and len(calls) == 2 and query.requires_grad and when():
             query.register_hook(fail)
-        return attend(layout, layer, query, *rest)
+        return attend(layout, spec, query, *rest)
 
     monkeypatch.setattr(TrieLayout, "attend", limited)
 
@@ -126,14 +110,14 @@ def test_when_one_sample_is_too_much_the_error_says_what_else_helps(capsys, monk
 
 def test_running_out_in_sampling_halves_the_cache_and_changes_no_sample(capsys, monkeypatch):
     policy, how = tiny_policy(), {"max_new_tokens": 9, "samples_per_prompt": 20}
-    expected, attend = trierl.sample(policy, ["ab", "c"], **how), SlotLayout.attend
+    expected, attend = trierl.sample(policy, ["ab", "c"], **how), SparseLayout.attend
 
-    def limited(layout, *args):
-        if layout.length > 3 and layout.completions.rows > 10:
+    def limited(layout, spec, query, key, value, kv_cache):
+        if layout.new_slots.max() > 30 and len(kv_cache.keys) > 100:
             raise torch.OutOfMemoryError
-        return attend(layout, *args)
+        return attend(layout, spec, query, key, value, kv_cache)
 
-    monkeypatch.setattr(SlotLayout, "attend", limited)
+    monkeypatch.setattr(SparseLayout, "attend", limited)
     samples = trierl.sample(policy, ["ab", "c"], **how)
     assert [x.completion_ids for x in samples] == [x.completion_ids for x in expected]
     assert capsys.readouterr().err.count("out of memory") == 1

@@ -5,6 +5,7 @@ from helpers import (
     INEXACT,
     LLAMA_SHAPE,
     assert_matches_stock,
+    fixed_policy,
     packed_logprobs,
     random_samples,
     stock_logprobs,
@@ -13,7 +14,8 @@ from helpers import (
 )
 
 import trierl
-from trierl.model.blocks import trie_layout
+from trierl.engine.logprobs import OutputLayer
+from trierl.engine.trie_attention import cut_blocks
 from trierl.model.optimizer import cosine_schedule
 from trierl.model.presets import character_tokenizer
 
@@ -31,7 +33,7 @@ def test_both_paths_match_the_stock_model_in_values_and_gradients(kind, packing,
 def test_tries_of_several_attention_blocks(kind):
     policy, samples = tiny_policy(kind, token_budget=5000), random_samples(7, 16, longest=200)
     (batch,) = policy.pack(samples)
-    assert len(trie_layout(batch.trie, policy.device).queries) > 1
+    assert len(cut_blocks(batch.trie)[0]) > 1
     assert_matches_stock(policy, samples)
 
 
@@ -44,11 +46,11 @@ def test_any_token_budget_gives_the_same_gradient(budget, packing):
 
 
 def test_logits_are_computed_in_chunks_and_only_where_needed(monkeypatch):
-    monkeypatch.setattr("trierl.model.policy.LOGITS_PER_CHUNK", 257 * 7)
+    monkeypatch.setattr("trierl.engine.limits.logits_per_chunk", lambda budget: 257 * 7)
     policy, samples = tiny_policy("gemma2"), random_samples(4)
     assert_matches_stock(policy, samples)
-    rows = []
-    policy.model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
+    rows, linear = [], OutputLayer.linear
+    monkeypatch.setattr(OutputLayer, "linear", lambda x, h: rows.append(len(h)) or linear(x, h))
     packed_logprobs(policy, samples)
     predicting = {
         s.prompt_ids + s.completion_ids[:i] for s in samples for i in range(len(s.completion_ids))
@@ -62,6 +64,31 @@ def test_models_that_a_trie_gets_wrong_fall_back_and_say_so(kind, capsys):
     assert not policy.uses_trie
     assert "falls back to the slower --packing none" in capsys.readouterr().err
     assert_matches_stock(policy, random_samples(0, count=6))
+
+
+@pytest.mark.parametrize("kind", [*EXACT, *INEXACT])
+def test_bf16_weights_take_the_path_that_fp32_weights_take(kind):
+    policy = trierl.Policy(tiny_model(kind).bfloat16(), character_tokenizer(), bf16=True)
+    assert policy.uses_trie == (kind in EXACT)
+
+
+def test_an_output_layer_with_a_bias_gets_its_gradient():
+    policy = tiny_policy("phi")
+    torch.nn.init.normal_(policy.model.lm_head.bias)
+    assert policy.uses_trie
+    assert_matches_stock(policy, random_samples(0))
+
+
+def test_logits_are_not_rounded_to_bf16():
+    """Both are -100 in bf16, and they are the sum of two numbers that bf16 holds exactly."""
+    policy = fixed_policy({1: -100.0, 2: -100.0}, bf16=True)
+    with torch.no_grad():
+        policy.model.transformer.ln_f.bias[1] = 1
+        policy.model.lm_head.weight[:, 1] = 0
+        policy.model.lm_head.weight[2, 1] = 0.125
+    (sample,) = trierl.sample(policy.frozen_copy(), ["a"], max_new_tokens=1, greedy=True)
+    assert (sample.completion_ids, sample.logprobs) == ((2,), pytest.approx([-0.632599], abs=1e-5))
+    assert policy.logprobs(policy.pack([sample])[0]).item() == pytest.approx(-0.632599, abs=1e-5)
 
 
 def test_a_window_that_only_the_stock_mask_applies_is_not_lost():

@@ -7,6 +7,7 @@ import torch
 from helpers import EXACT, INEXACT, fixed_policy, stock_logprobs, tiny_model, tiny_policy
 
 import trierl
+from trierl.engine.draws import draw
 from trierl.model.presets import character_tokenizer
 
 PROMPTS = ["shared start, one", "shared start, another", "x", "shared", "x"]
@@ -135,3 +136,56 @@ def test_the_bf16_sampler_stays_close_to_the_policy(kind, packing):
 def test_impossible_prompts(prompt, message):
     with pytest.raises(trierl.UserError, match=message):
         trierl.sample(tiny_policy(), ["fine", prompt], max_new_tokens=3)
+
+
+@both_paths
+def test_top_p_draws_from_the_nucleus_and_records_what_the_trainer_scores(packing):
+    shares = {1: 0.5, 2: 0.3, 3: 0.15, 4: 0.05}
+    policy = fixed_policy({token: math.log(x) for token, x in shares.items()}, packing=packing)
+    samples = trierl.sample(policy, ["a"], max_new_tokens=1, samples_per_prompt=2000, top_p=0.7)
+    counts = Counter(sample.completion_ids[0] for sample in samples)
+    assert counts.keys() == {1, 2}
+    assert counts[1] / 2000 == pytest.approx(0.625, abs=0.035)
+    (batch,) = policy.pack(samples[:20])
+    torch.testing.assert_close(policy.logprobs(batch), batch.old_logprobs)
+
+
+@both_paths
+@pytest.mark.parametrize("stop", ["ab", ["bb", "aba"], "é"])
+def test_a_sample_ends_with_the_token_that_completes_a_stop_string(packing, stop):
+    tokens = character_tokenizer()("abé", add_special_tokens=False)["input_ids"]  # é is two
+    policy = fixed_policy(dict.fromkeys(tokens, 0.0), packing=packing)
+    strings = [stop] if isinstance(stop, str) else stop
+    how = {"max_new_tokens": 9, "samples_per_prompt": 60}
+    samples, whole = (trierl.sample(policy, ["a"], **how, stop=x) for x in (stop, ()))
+    assert {sample.stop_reason for sample in samples} == {"stop", "length"}
+    for sample, ids in zip(samples, (x.completion_ids for x in whole), strict=True):
+        texts = (policy.tokenizer.decode(ids[:end]) for end in range(1, 10))
+        end = next((n for n, text in enumerate(texts, 1) if any(x in text for x in strings)), None)
+        assert (sample.completion_ids, sample.stop_reason) == (
+            ids[:end],
+            "stop" if end else "length",
+        )
+        assert sample.text == policy.tokenizer.decode(ids[:end])
+        assert sample.entropy == pytest.approx(len(sample.logprobs) * math.log(4), abs=1e-4)
+
+
+@pytest.mark.parametrize("vocabulary", [5, 513, 1024, 50_257])
+def test_draws_invert_the_cdf_and_never_give_an_impossible_token(vocabulary):
+    logits = 3 * torch.randn(1, vocabulary)
+    logits[0, ::2] = logits[0, -1] = -torch.inf
+    uniforms = torch.cat([torch.tensor([0, 1 - 2**-24]), torch.rand(3000)])
+    rows = torch.zeros(len(uniforms), dtype=torch.long)
+    tokens = draw(logits, rows, trierl.SamplingParams(1), uniforms).tokens
+    shares = logits[0].double().softmax(0)
+    assert (shares[tokens] > 0).all()
+    assert (shares.cumsum(0)[tokens] > uniforms - 1e-5).all()
+    assert ((shares.cumsum(0) - shares)[tokens] < uniforms + 1e-5).all()
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"max_new_tokens": 0}, {"top_p": 0}, {"top_p": 1.5}, {"top_k": -1}, {"stop": [""]}]
+)
+def test_impossible_sampling_params(wrong):
+    with pytest.raises(trierl.UserError, match=f"{next(iter(wrong))} must be"):
+        trierl.sample(tiny_policy(), ["a"], **{"max_new_tokens": 3, **wrong})

@@ -16,7 +16,17 @@ from helpers import ROOT
 
 from trierl import flags
 
-LAYERS = ["core", "data", "model", "episodes", "training", "rollouts", "evaluation", "launcher"]
+LAYERS = [
+    "core",
+    "data",
+    "engine",
+    "model",
+    "episodes",
+    "training",
+    "rollouts",
+    "evaluation",
+    "launcher",
+]
 SCRIPTS = sorted(ROOT.glob("*.py"))
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("*/*.md"))]
 PAGES = [page for page in PAGES if not page.parent.name.startswith(".") or page.parent == ROOT]
@@ -49,7 +59,7 @@ def test_imports_point_one_way():
 def test_a_script_imports_no_other_and_never_sees_the_trie(script):
     imported = set(imports_of(script))
     assert imported.isdisjoint(other.stem for other in SCRIPTS)
-    assert not [name for name in imported if re.match(r"trierl\.(model|core\.trie)", name)]
+    assert not [name for name in imported if re.match(r"trierl\.(engine|model|core\.trie)", name)]
 
 
 @cache

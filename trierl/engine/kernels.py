@@ -1,4 +1,4 @@
-"""Which fused parts are in use. Each is compared with the plain path, and is dropped if it fails."""
+"""Which fused parts are in use. Each is compared with the plain path, and dropped if it fails."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -31,10 +31,12 @@ class Kernels:
         return part in self.parts
 
     @contextmanager
-    def trying(self, part: str) -> Iterator[None]:
+    def trying(self, part: str, *kinds: type[Exception]) -> Iterator[None]:
+        """Drop `part` on an error of these kinds, or of any: compilers each have their own."""
+        caught = kinds or (Exception,)
         try:
             yield
-        except Exception as error:  # compilers and drivers raise their own types
+        except caught as error:
             if is_out_of_memory(error):
                 raise
             self.parts.remove(part)

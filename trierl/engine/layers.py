@@ -88,7 +88,13 @@ class CompiledLayers:
 
     def _run(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if COMPILE in self._kernels:
-            with self._kernels.trying(COMPILE):  # a new shape may yet need a graph of its own
+            # A new shape may yet need a graph of its own. Only the compiler's errors are caught,
+            # as gradient checkpointing ends its second pass by raising one.
+            kinds = (
+                torch._dynamo.exc.TorchDynamoException,
+                torch._dynamo.exc.FailOnRecompileLimitHit,
+            )
+            with self._kernels.trying(COMPILE, *kinds):
                 return _run_compiled(layer, *args, **kwargs)
         return layer._call_impl(*args, **kwargs)
 

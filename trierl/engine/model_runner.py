@@ -110,7 +110,7 @@ class ModelRunner:
             self._graphs.prepare(rows, width, kv_cache, (weights, compute_dtype(self.model)))
 
     def decoder(self, batch: Decode, kv_cache: KVCache) -> Callable[[Tensor], Tensor]:
-        """A function from each row's next token to its hidden state, to call `batch.steps` times."""
+        """A function from each row's next token to its hidden state, to call for each step."""
         device, dtype, offsets = self.model.device, kv_cache.layers[0].keys.dtype, count()
         if graphs := self._graphs:
             graphs.load(batch)

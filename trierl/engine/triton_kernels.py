@@ -77,7 +77,8 @@ def decode_kernel(
 
     one = tl.zeros([1], tl.int32)
     own, new = one + sequence * KV_HEADS + kv_head, one + tl.load(slots + position) * KV_HEADS
-    new_key, new_value = _load(key, own, one == 0, D, PADDED), _load(value, own, one == 0, D, PADDED)
+    new_key = _load(key, own, one == 0, D, PADDED)
+    new_value = _load(value, own, one == 0, D, PADDED)
     _store(cached_keys, new + kv_head, one == 0, new_key, D, PADDED)
     _store(cached_values, new + kv_head, one == 0, new_value, D, PADDED)
 
@@ -85,7 +86,8 @@ def decode_kernel(
     is_head = tl.arange(0, ROWS) < HEADS // KV_HEADS
     heads = sequence * HEADS + kv_head * (HEADS // KV_HEADS) + tl.arange(0, ROWS)
     queries = _load(query, heads, is_head, D, PADDED)
-    highest = _softcapped(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * scale, SOFTCAP)
+    own_scores = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1)
+    highest = _softcapped(own_scores * scale, SOFTCAP)
     total = tl.full([ROWS], 1.0, tl.float32)
     result = tl.zeros([ROWS, PADDED], tl.float32) + new_value.to(tl.float32)
     first = tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else 0
@@ -178,7 +180,8 @@ def trie_backward_kernel(
 
     own_keys = _load(key, own * KV_HEADS + kv_head, is_own, D, PADDED)
     own_values = _load(value, own * KV_HEADS + kv_head, is_own, D, PADDED)
-    key_sum, value_sum = tl.zeros([BLOCK, PADDED], tl.float32), tl.zeros([BLOCK, PADDED], tl.float32)
+    key_sum = tl.zeros([BLOCK, PADDED], tl.float32)
+    value_sum = tl.zeros([BLOCK, PADDED], tl.float32)
     for start in range(block * BLOCK, tl.max(tl.load(ends + own, mask=is_own, other=0)), BLOCK):
         below = start + tl.arange(0, BLOCK)
         rows, is_below = below * HEADS + head, below < count

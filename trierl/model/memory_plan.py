@@ -121,6 +121,8 @@ class MemoryPlan:
                 f"of {job.prompt_tokens:,} + {job.new_tokens:,} tokens; given back for the update",
             ),
         }
+        if not job.samples:
+            del rows["cache"], rows["copies"]
         lines = [f"  {name:12}{size / 1e9:5.1f} GB  {text}" for name, (size, text) in rows.items()]
         return "\n".join([f"memory plan, for {job.device_bytes / 1e9:.1f} GB", *lines])
 
@@ -221,8 +223,9 @@ def check_fits(size: ModelSize, job: Job, name: str) -> MemoryPlan:
         ),
     }
     fitting = (flags for flags, other in tries.items() if plan_memory(size, other).fits)
+    advice = next(fitting, "a smaller model, or --fsdp on more GPUs")
     raise UserError(
         f"{name} does not fit: the run needs about {plan.needed / 1e9:.1f} GB (weights "
         f"{plan.weights / 1e9:.1f}, optimizer {plan.optimizer / 1e9:.1f}), and the device has "
-        f"{job.device_bytes / 1e9:.1f}. Try {next(fitting, 'a smaller model, or --fsdp on more GPUs')}"
+        f"{job.device_bytes / 1e9:.1f}. Try {advice}"
     )

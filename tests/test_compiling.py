@@ -1,0 +1,183 @@
+"""Compiled layers and CUDA graphs, as far as a CPU can show them."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    Operations,
+    assert_matches_stock,
+    assert_same_samples,
+    random_samples,
+    tiny_model,
+)
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import trierl
+from trierl.engine import builtin, fused_attention, graphs, kernels, layers
+from trierl.engine.kernels import COMPILE, GRAPHS
+from trierl.engine.requests import Requests
+from trierl.model import lora
+from trierl.model.presets import character_tokenizer
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py does this for real")
+HOST_WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "unique_consecutive", "equal"}
+
+
+@pytest.fixture(autouse=True)
+def counter(monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(layers, "BACKEND", counting := CompileCounterWithBackend("aot_eager"))
+    monkeypatch.setattr(graphs, "MIN_BATCH", 2)
+    for name in ("_check_decode", "_check_trie"):  # slow in the interpreter; see test_kernels.py
+        monkeypatch.setattr(kernels, name, lambda *args: None)
+    return counting
+
+
+@pytest.fixture
+def no_launches(monkeypatch):
+    """For tests of shapes alone: every kernel's outputs are zeros."""
+    monkeypatch.setattr(fused_attention, "_launch", lambda *args, **options: None)
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    monkeypatch.setattr(torch, "empty_like", torch.zeros_like)
+
+
+def fused_policy(kind="llama", parts=(COMPILE,), adapter=False, **options):
+    model = tiny_model(kind, num_attention_heads=2, num_key_value_heads=1, eos_token_id=999)
+    policy = trierl.Policy(model, character_tokenizer(), kernels="fused", **options)
+    policy.kernels.parts += parts
+    if adapter:
+        pytest.importorskip("peft")
+        lora.add_lora(model, 2, 4, [], 0)
+        for weight in lora.adapter_weights(model).values():
+            weight.normal_(std=0.1)
+    return policy
+
+
+def assert_samples_as_plain(policy, prompts=("ab", "cde"), **how):
+    plain = trierl.Policy(policy.model, policy.tokenizer, packing="none")
+    how = {"max_new_tokens": 4, **how}
+    assert_same_samples(*(trierl.sample(x, prompts, **how) for x in (policy, plain)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"kind": "gemma2"}, {"kind": "gpt2"}, {"adapter": True, "gradient_checkpointing": True}],
+    ids=str,
+)
+def test_compiled_layers_match_the_stock_model_and_leave_it_stock(options, counter):
+    policy = fused_policy(**options)
+    assert_matches_stock(policy, random_samples(0, count=3))
+    assert_samples_as_plain(policy)
+    assert COMPILE in policy.kernels  # a graph break would have dropped it
+    assert counter.frame_count >= 2
+    for module in policy.model.modules():
+        assert "forward" not in vars(module) and module._compiled_call_impl is None
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_twenty_steps_of_varied_lengths_compile_two_graphs(bf16, counter, no_launches):
+    policy, rng = fused_policy(bf16=bf16, token_budget=200), np.random.default_rng(0)
+    old, optimizer = policy.frozen_copy(), trierl.Optimizer(policy, grad_clip=1, weight_decay=0)
+    for step in range(20):
+        old.copy_from(policy)
+        prompts = [f"{n}" * rng.integers(1, 90) for n in range(rng.integers(1, 6))]
+        how = {"max_new_tokens": int(rng.integers(2, 12)), "samples_per_prompt": 1 + step % 5}
+        for batch in policy.pack(trierl.sample(old, prompts, step=step, **how)):
+            policy.logprobs(batch).sum().backward()
+        optimizer.step(1e-4)
+        assert counter.frame_count == 2  # one decodes and one trains, in every layer
+    assert COMPILE in policy.kernels
+
+
+def test_neither_decoding_nor_a_training_pass_waits_for_the_host(monkeypatch, no_launches):
+    policy, looks, decode = fused_policy(parts=()), [], builtin.BuiltinSampler._decode
+
+    def watched(*args):
+        with Operations() as operations:
+            looks.append(operations.names)
+            decode(*args)
+
+    monkeypatch.setattr(builtin.BuiltinSampler, "_decode", watched)
+    samples = trierl.sample(policy, ["ab", "c"], max_new_tokens=49, top_k=50, top_p=0.9)
+    assert [Counter(names)["decode"] for names in looks] == [2 * 16] * 3  # layers, and tokens
+    (batch,) = policy.pack(samples)
+    with Operations() as training:
+        policy.logprobs(batch).sum().backward()
+    assert "trie_backward" in training.names
+    assert HOST_WAITS.isdisjoint(sum(looks, training.names))
+
+
+def test_the_host_reads_tokens_back_once_for_sixteen(monkeypatch, no_launches):
+    reads, append = [], Requests.append
+    monkeypatch.setattr(Requests, "append", lambda *x: reads.append(len(x[2])) or append(*x))
+    trierl.sample(fused_policy(parts=()), ["ab"], max_new_tokens=40, samples_per_prompt=3)
+    assert reads == [1, 16, 16, 7]
+
+
+@pytest.mark.parametrize("fault", ["no compiler", "wrong values", "wrong gradient"])
+def test_a_compiler_that_fails_or_differs_is_dropped_in_one_line(fault, monkeypatch, capsys):
+    def backend(graph, inputs):
+        if fault == "no compiler":
+            raise RuntimeError("no working C++ compiler")
+        if fault == "wrong values":
+            return lambda *args: [1.1 * x for x in graph(*args)]
+        return lambda *args: [2 * x - x.detach() for x in graph(*args)]
+
+    monkeypatch.setattr(layers, "BACKEND", backend)
+    policy = fused_policy()
+    assert_matches_stock(policy, random_samples(0, count=2))
+    assert_samples_as_plain(policy)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("warning: going on without compiled layers")
+
+
+class TracedGraph:
+    """Like a CUDA graph, it repeats fixed operations on the tensors that it was captured with."""
+
+    def __init__(self, run):
+        self.traced = make_fx(run)()
+        self.output = torch.zeros_like(self.traced())
+
+    def replay(self):
+        self.output.copy_(self.traced())
+
+    def pool(self):
+        return None
+
+
+@pytest.fixture
+def captured(monkeypatch):
+    made = []
+
+    def capture(run, device, pool):
+        made.append(TracedGraph(run))
+        return made[-1], made[-1].output
+
+    monkeypatch.setattr(graphs, "warm_up", lambda run, device: run())
+    monkeypatch.setattr(graphs, "capture", capture)
+    return made
+
+
+def test_a_graph_outlives_the_cache_and_follows_the_weights(captured):
+    policy = fused_policy(parts=[GRAPHS])
+    assert_samples_as_plain(policy)
+    with torch.no_grad():
+        policy.model.model.layers[0].mlp.up_proj.weight.mul_(2)
+    assert_samples_as_plain(policy, ["wxyz"])
+    assert len(captured) == 1
+    for weight in policy.model.parameters():
+        weight.data = weight.data * 1.5  # at a new address
+    assert_samples_as_plain(policy)
+    assert_samples_as_plain(policy, ["a longer prompt", "b", "c"])
+    assert len(captured) == 3 and GRAPHS in policy.kernels
+
+
+def test_a_graph_that_differs_is_dropped_in_one_line(captured, monkeypatch, capsys):
+    monkeypatch.setattr(TracedGraph, "replay", lambda graph: None)
+    assert_samples_as_plain(fused_policy(parts=[GRAPHS]))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("warning: going on without CUDA graphs")

@@ -14,10 +14,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a plain clone too
 
-from measuring import peak_bytes
+import torch
 
 import trierl
 from trierl import flags
+from trierl.training.metrics import peak_bytes
 
 
 def parse_flags() -> Namespace:
@@ -39,9 +40,9 @@ def write_rows(path: Path, count: int) -> None:
 def load(path: Path) -> tuple[float, int]:
     """Seconds, and the growth of the process's peak memory."""
     task = trierl.load_task("custom")
-    start, before = time.perf_counter(), peak_bytes("cpu")
+    start, before = time.perf_counter(), peak_bytes(torch.device("cpu"))
     trierl.load_splits(task, path)
-    return time.perf_counter() - start, peak_bytes("cpu") - before
+    return time.perf_counter() - start, peak_bytes(torch.device("cpu")) - before
 
 
 def main() -> None:

@@ -5,16 +5,15 @@ It is a process of its own, as the other tests import the kernels for Triton's i
 
 import json
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from trierl.engine import fused_attention, triton_kernels
 from trierl.engine.attention import AttentionSpec
 
-TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int32: "i32", torch.int64: "i64"}
 CASES = [  # head size, type, window, softcap
     (64, torch.bfloat16, None, None),
     (80, torch.bfloat16, 9, None),
@@ -24,24 +23,19 @@ CASES = [  # head size, type, window, softcap
 shared = {}
 
 
-def compile_launch(name, grid, *args, num_warps, num_stages, **constants):
-    """It stands in for a launch, so the types and options are those that the product passes."""
-    kernel = getattr(triton_kernels, name)
-    types = [
-        f"*{TYPES[x.dtype]}" if torch.is_tensor(x) else "i32" if isinstance(x, int) else "fp32"
-        for x in args
-    ]
-    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    aligned = {(i,): [["tt.divisibility", 16]] for i, x in enumerate(args) if torch.is_tensor(x)}
-    compiled = triton.compile(
-        ASTSource(kernel, signature, constants, aligned),
-        target=GPUTarget("cuda", int(sys.argv[1]), 32),
-        options={"num_warps": num_warps, "num_stages": num_stages},
-    )
+def compile_launch(name, grid, *args, **options):
+    """All of a launch but the run, so the types and options are those that the product passes."""
+    compiled = getattr(triton_kernels, name).warmup(*args, grid=grid, **options)
     assert compiled.asm["cubin"]
-    shared[f"{name} {constants['D']}"] = compiled.metadata.shared
+    shared[f"{name} {options['D']}"] = compiled.metadata.shared
 
 
+no_gpu = SimpleNamespace(
+    get_current_device=lambda: 0,
+    get_current_stream=lambda device: 0,
+    get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32),
+)
+triton.runtime.driver.set_active(no_gpu)
 fused_attention._launch = compile_launch
 for size, dtype, window, softcap in CASES:
     spec = AttentionSpec(14, 2, size, size, 0.1, window, softcap)

@@ -152,11 +152,11 @@ def test_a_long_prompt_is_run_and_stored_once(monkeypatch, budget):
 
 
 def test_waiting_samples_do_not_wait_for_the_longest():
-    policy = fixed_policy({**dict.fromkeys(range(30), 0.0), 256: 1.0}, token_budget=25)
-    policy.cache_tokens, widths = 2560, watch_widths(policy)
+    policy = fixed_policy({**dict.fromkeys(range(30), 0.0), 256: 1.0}, token_budget=160)
+    widths, room = watch_widths(policy), 16 * 160 // 103  # for samples at their limit
     samples = trierl.sample(policy, [f"{n}" for n in range(400)], max_new_tokens=100)
     lengths = [len(x.completion_ids) for x in samples]
-    in_waves = sum(max(lengths[start : start + 25]) for start in range(0, 400, 25))
+    in_waves = sum(max(lengths[start : start + room]) for start in range(0, 400, room))
     assert len(widths) < 0.5 * in_waves
 
 

@@ -29,6 +29,7 @@ from trierl.engine import fused_attention, kernels
 from trierl.engine.attention import AttentionSpec
 from trierl.engine.kernels import DECODE, TRIE
 from trierl.engine.kv_cache import KVCache, LayerCache
+from trierl.engine.scheduler import Scheduler
 from trierl.model.presets import character_tokenizer
 
 pytest.importorskip("triton")
@@ -138,6 +139,7 @@ def test_a_model_on_the_fused_kernels_matches_the_stock_one(kind, unchecked):
 def test_preemption_refills_and_turns_on_the_fused_kernels(unchecked, monkeypatch):
     monkeypatch.setattr("trierl.engine.builtin.LOOKAHEAD", 3)
     monkeypatch.setattr("trierl.engine.graphs.MIN_BATCH", 2)
+    monkeypatch.setattr(Scheduler, "_usual_length", 1)  # so that it admits too many
     model = tiny_model("mistral", num_hidden_layers=1, num_key_value_heads=1).to(DEVICE)
     fused, plain = (
         trierl.Policy(model, character_tokenizer(), kernels=x) for x in kernels.MODES[1:]

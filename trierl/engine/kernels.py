@@ -97,11 +97,13 @@ def _random_states(
 
 def _check_decode(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> None:
     table = torch.arange(1, 141, device=device).view(2, 70)
-    positions, states = torch.tensor([69, 3], device=device), _random_states(spec, 2, dtype, device)
+    positions = torch.tensor([69, 3], device=device)
+    query, key, value = _random_states(spec, 2, dtype, device)
     caches = [LayerCache(*_random_states(spec, 141, dtype, device)[1:]) for _ in range(2)]
     addresses = cache_addresses(caches[:1])[0].to(device)
-    fused = FusedDecodeLayout(table.int(), positions).attend(spec, *states, addresses)
-    check_close(fused, GatherLayout(table, positions).attend(spec, *states, caches[1]), dtype)
+    fused = FusedDecodeLayout(table.int(), positions).attend(spec, query, key, value, addresses)
+    plain = GatherLayout(table, positions).attend(spec, query, key, value, caches[1])
+    check_close(fused, plain, dtype)
     if not all(map(torch.equal, *caches)):
         raise RuntimeError("it stores other keys than the plain path")
 
@@ -112,7 +114,7 @@ def _check_trie(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -
     states = [x.requires_grad_() for x in _random_states(spec, len(trie), dtype, device)]
 
     def run(layout: Layout) -> list[Tensor]:
-        output = layout.attend(spec, *states, None)  # type: ignore[call-arg]
+        output = layout.attend(spec, states[0], states[1], states[2], None)
         return [output.detach(), *torch.autograd.grad(output, states, states[0].detach())]
 
     results = (run(make(trie, [spec], dtype, device)) for make in (fused_trie_layout, trie_layout))

@@ -8,7 +8,6 @@ from torch import Tensor
 from transformers import (
     LogitsProcessor,
     LogitsProcessorList,
-    PreTrainedModel,
     StoppingCriteria,
     StoppingCriteriaList,
 )
@@ -41,7 +40,7 @@ class _HasEnded(StoppingCriteria):
 
 
 def decode_padded(
-    model: PreTrainedModel, requests: Requests, cache_tokens: int, max_sequences: int
+    model: Any, requests: Requests, cache_tokens: int, max_sequences: int
 ) -> Iterator[int]:
     """Run the requests to their ends, and yield how many have just ended."""
     limit, pad = requests.params.max_new_tokens, model.generation_config.pad_token_id

@@ -108,12 +108,13 @@ def _pattern(
     seen, counts = np.sort(np.where(visible, block_table, slots)), visible.sum(1).repeat(heads)
     kv_head = np.arange(heads)[:, None] // (heads // kv_heads)
     columns = (seen[:, None] * kv_heads + kv_head).reshape(len(counts), -1)
-    entries = np.concatenate([[0], counts.cumsum()]), columns[columns < slots * kv_heads]
+    entries = torch.from_numpy(columns[columns < slots * kv_heads])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse")  # that the format is in beta
         pattern = torch.sparse_csr_tensor(
-            *map(torch.from_numpy, entries),
-            torch.zeros(len(entries[1])),
+            torch.from_numpy(np.concatenate([[0], counts.cumsum()])),
+            entries,
+            torch.zeros(len(entries)),
             size=(len(counts), slots * kv_heads),
             check_invariants=False,
         )

@@ -90,16 +90,21 @@ class Scheduler:
             self._blocks.cache_prefix(sequence, slots[path])
         return Prefill(admitted, trie, slots, np.flatnonzero(is_new))
 
+    @property
+    def _usual_length(self) -> int:
+        """Each request is left room to grow by this: the mean so far, or at first the limit."""
+        return self._ended_tokens // self._ended if self._ended else self._limit
+
     def _admit(self) -> tuple[list[Request], list[Tokens], dict[Tokens, Indices]]:
         """The requests, their tokens, and the cached slots that those begin with."""
-        # Room is left for each request to grow by the mean length so far, or at first to the limit.
-        usual = self._ended_tokens // self._ended if self._ended else self._limit
+        usual = self._usual_length
 
         def growth(request: Request) -> int:
             return min(usual, self._limit - len(request.tokens))
 
         room = self._blocks.available - sum(map(growth, self.running))
-        work, previous = 0, ()
+        work = 0
+        previous: Tokens = ()
         admitted: list[Request] = []
         sequences, matches = [], {}
         while self.waiting and len(self.running) + len(admitted) < self._max_sequences:

@@ -4,10 +4,13 @@ States are contiguous [nodes, heads, D]. PADDED is D rounded up to a power of tw
 SOFTCAP of 0 is none. Importing this file needs Triton.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Pointer = Block = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
 HIDDEN = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet makes no NaN
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from trierl.core.errors import UserError, summarize
@@ -120,6 +120,18 @@ def adapted_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
     """Each adapted weight under its stock name, merged from the clean base, one at a time."""
     for name, layer in _adapted_layers(model).items():
         yield f"{name}.weight", _merged(layer)
+
+
+def save_merged(model: PreTrainedModel, folder: Path) -> None:
+    """A folder that stock transformers loads, with any adapter merged in."""
+    stock = model
+    if has_lora(model):  # the config of a bf16 or 4-bit base would round the sum on loading
+        config = copy.deepcopy(model.config)
+        vars(config).pop("quantization_config", None)
+        with torch.device("meta"):
+            stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        stock.generation_config = model.generation_config
+    stock.save_pretrained(folder, state_dict=merged_weights(model))
 
 
 def save_adapter(model: Any, folder: Path) -> None:

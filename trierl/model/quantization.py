@@ -1,11 +1,10 @@
 """A frozen base in 4 bits, through bitsandbytes."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from trierl.core.extras import require
 
@@ -43,13 +42,3 @@ def dequantized(weight: Any) -> Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
     return dequantize_4bit(weight.data, weight.quant_state)
-
-
-def stock_skeleton(model: PreTrainedModel) -> PreTrainedModel:
-    """The same architecture with no quantization and no weights, to save merged weights through."""
-    config = copy.deepcopy(model.config)
-    del config.quantization_config
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, dtype=model.dtype)
-    skeleton.generation_config = model.generation_config
-    return skeleton

@@ -20,7 +20,7 @@ from trierl.core.run_folder import (
     Origin,
     state_dict_origins,
 )
-from trierl.model import lora, quantization, sharding
+from trierl.model import lora, sharding
 from trierl.model.policy import Policy
 
 
@@ -123,9 +123,7 @@ def _write_model(
 ) -> None:
     _refuse_diverged(policy)
     with atomic(folder) as partial:
-        is_4bit = quantization.is_quantized(policy.model)
-        stock = quantization.stock_skeleton(policy.model) if is_4bit else policy.model
-        stock.save_pretrained(partial, state_dict=lora.merged_weights(policy.model))
+        lora.save_merged(policy.model, partial)
         if lora.has_lora(policy.model):
             lora.save_adapter(policy.model, partial / "adapter")
         policy.tokenizer.save_pretrained(partial)

@@ -141,7 +141,7 @@ def run_script(main: Callable[[], None]) -> None:
         if is_out_of_memory(error):
             exit_with(
                 "the device is out of memory: lower --token_budget or --max_new_tokens, or use "
-                "--gradient_checkpointing, --lora_rank or a smaller model"
+                "--gradient_checkpointing, --lora_rank, --load_in_4bit or a smaller model"
             )
         if not ranks.is_lost_connection(error):
             raise

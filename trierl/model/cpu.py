@@ -1,4 +1,4 @@
-"""Two settings that make a CPU's steps faster. docs/speed.md says by how much."""
+"""Two settings that make a CPU's steps faster."""
 
 import ctypes
 import os

@@ -125,6 +125,9 @@ def evaluate_checkpoints(args: Namespace) -> Iterator[Result]:
     first = None
     for name in names:
         policy, limit = load(name)
+        trained = read_origin(name).max_new_tokens
+        if trained and trained < limit and not args.max_new_tokens:
+            trierl.note(f"{name}: scored with --max_new_tokens {limit}, and trained with {trained}")
         items = score_policy(
             task,
             rows,

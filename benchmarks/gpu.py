@@ -41,7 +41,13 @@ from trierl.model.memory_plan import Job, ModelSize, plan_memory
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 MATHS = Shape(32, 128, 512)
-TINY = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "vocab_size": 500}
+TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "vocab_size": 500,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 FIGURES = [
     *("seconds_per_step", "seconds_per_phase", "peak_memory_gb", "kernels", "sampler_gap"),
     *("prompt_tokens", "completion_tokens", "no_signal_share"),

@@ -25,11 +25,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a plai
 import torch
 import workloads
 from measuring import Result, Trial, measure, run_trierl, table
-from transformers import GPT2LMHeadModel
+from transformers import GPT2LMHeadModel, PreTrainedModel
 from workloads import SHAPES, Shape
 
 import trierl
 from trierl import flags
+from trierl.engine.logprobs import OutputLayer
+from trierl.model.meter import Meter
 from trierl.model.presets import PRESETS, build_preset
 
 
@@ -61,21 +63,15 @@ def run_with_clocks(trial: Trial) -> Result:
 
         return run
 
-    def prepare(*args: Any) -> Any:
-        splits, policy = stock_prepare(*args)
-        for part in (policy.model.base_model, policy.model.get_output_embeddings()):
-            kind = type(part)  # a class of its own, which the old policy's copy then has too
-            part.__class__ = type(kind.__name__, (kind,), {"__call__": clocked(kind.__call__)})
-        return splits, policy
-
-    def copy_from(*args: Any) -> None:  # each step begins with it
+    def reset(meter: Meter) -> None:  # each step begins with it
         seconds.append(0.0)
-        stock_copy(*args)
+        stock_reset(meter)
 
-    stock_prepare, stock_copy = trierl.prepare, trierl.Policy.copy_from
+    stock_reset = Meter.reset
     with (
-        patch.object(trierl, "prepare", prepare),
-        patch.object(trierl.Policy, "copy_from", copy_from),
+        patch.object(Meter, "reset", reset),
+        patch.object(PreTrainedModel, "__call__", clocked(PreTrainedModel.__call__)),
+        patch.object(OutputLayer, "linear", clocked(OutputLayer.linear)),
         patch.object(torch.Tensor, "backward", clocked(torch.Tensor.backward)),
         patch.object(trierl.Optimizer, "step", clocked(trierl.Optimizer.step)),
     ):

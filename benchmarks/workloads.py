@@ -40,10 +40,11 @@ SIZES = [
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "vocab_size", "tie_word_embeddings"),
 ]
-MODELS = {  # SmolLM2-135M, and Qwen2.5's two sizes
-    "135M": ("llama", 576, 1536, 30, 9, 3, 49152, True),
-    "0.5B": ("qwen2", 896, 4864, 24, 14, 2, 151936, True),
-    "7B": ("qwen2", 3584, 18944, 28, 28, 4, 152064, False),
+# Llamas of the sizes of SmolLM2 and Qwen2.5. A Qwen2 would be given Qwen2's tokenizer, not ours.
+MODELS = {
+    "135M": (576, 1536, 30, 9, 3, 49152, True),
+    "0.5B": (896, 4864, 24, 14, 2, 151936, True),
+    "7B": (3584, 18944, 28, 28, 4, 152064, False),
 }
 
 # A hash for a reward: all samples differ in it, so none is left out of an update.
@@ -56,9 +57,8 @@ TASK = trierl.Task(
 
 
 def model_config(name: str, **changes: int) -> PreTrainedConfig:
-    kind, *sizes = MODELS[name]
-    settings = {**dict(zip(SIZES, sizes, strict=True)), "max_position_embeddings": 8192, **changes}
-    return AutoConfig.for_model(str(kind), **settings)
+    sizes = dict(zip(SIZES, MODELS[name], strict=True))
+    return AutoConfig.for_model("llama", **{**sizes, "max_position_embeddings": 8192, **changes})
 
 
 def word_tokenizer(size: int) -> PreTrainedTokenizerFast:

@@ -93,8 +93,10 @@ def test_twenty_steps_of_varied_lengths_compile_two_graphs(bf16, counter, no_lau
     assert COMPILE in policy.kernels
 
 
-def test_neither_decoding_nor_a_training_pass_waits_for_the_host(monkeypatch, no_launches):
-    policy, looks, decode = fused_policy(parts=()), [], builtin.BuiltinSampler._decode
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_neither_decoding_nor_a_training_pass_waits_for_the_host(kind, monkeypatch, no_launches):
+    policy, looks, decode = fused_policy(kind, parts=()), [], builtin.BuiltinSampler._decode
+    policy.model.config.pad_token_id = 0
 
     def watched(*args):
         with Operations() as operations:

@@ -193,3 +193,21 @@ def test_one_long_prompt_does_not_pad_the_others(monkeypatch):
     steps = watch_steps(monkeypatch)
     trierl.sample(tiny_policy(), [*"abcdefgh", "z" * 500], max_new_tokens=2)
     assert max(x.largest_made for x in steps) < 9 * 4 * 500 / 3  # padded scores
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"), [("abc", "token ids"), ((), "token ids"), ((1,) * 510, "context of 512")]
+)
+def test_the_sampler_refuses_a_prompt_that_it_cannot_run(prompt, cause):
+    with pytest.raises(trierl.UserError, match=cause):
+        tiny_policy().sampler().generate([(1,), prompt], trierl.SamplingParams(3))
+
+
+def test_one_string_is_not_taken_for_a_list_of_prompts():
+    with pytest.raises(trierl.UserError, match="list of strings"):
+        trierl.sample(tiny_policy(), "abc", max_new_tokens=1)
+
+
+def test_fused_kernels_on_padded_batches_say_that_they_are_off(capsys):
+    assert not tiny_policy(packing="none", kernels="fused").kernels.parts
+    assert "--packing none" in capsys.readouterr().err

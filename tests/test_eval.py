@@ -113,3 +113,10 @@ def test_an_interval_for_a_mean_is_given_only_where_it_means_something():
     mean, interval = mean_interval([0.0, 1.0] * 50)
     assert (mean, *interval) == pytest.approx((0.5, 0.401508, 0.598492), abs=1e-6)
     assert mean_interval([0.0, 1.0])[1] is mean_interval([0.0] * 100)[1] is None
+
+
+def test_a_limit_above_the_trained_one_is_announced(capsys):
+    flags = "--model_name gpt-nano --max_steps 1 --batch_size 1 --eval_interval 0"
+    run_script(GRPO, flags, "--max_new_tokens 2 --output_dir run", QUIET)
+    run_script("eval.py", "run --limit 2")
+    assert "and trained with 2" in capsys.readouterr().err

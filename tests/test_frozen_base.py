@@ -152,3 +152,19 @@ def test_4_bits_where_they_cannot_work(flags, cause, capsys):
     write_task(GRPO)
     assert cause in error_of(capsys, GRPO, *flags_of(GRPO, "--load_in_4bit", flags))
     assert not Path("run").exists()
+
+
+def test_a_4_bit_model_whose_values_stay_fp32_samples_in_bf16():
+    write_model(tiny_model("gpt_neox", hidden_size=64, intermediate_size=128))
+    policy = trierl.load_policy("model", load_in_4bit=True, precision="bf16", device="cpu")
+    for layer in policy.model.gpt_neox.layers:  # CUDA's autocast runs LayerNorm in fp32
+        layer.input_layernorm.register_forward_hook(lambda module, inputs, output: output.float())
+    (sample,) = trierl.sample(policy, ["ab"], max_new_tokens=4)
+    assert packed_logprobs(policy, [sample]).tolist() == pytest.approx(sample.logprobs, abs=0.1)
+
+
+def test_an_adapter_whose_base_is_gone_says_so():
+    train(GRPO, LORA)
+    shutil.rmtree("model")
+    with pytest.raises(trierl.UserError, match=r"the adapter \S+ needs its base model"):
+        trierl.load_policy("run/final/adapter")

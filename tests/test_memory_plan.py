@@ -1,6 +1,7 @@
 """The memory plan, what it decides, and what a step logs of the engine."""
 
 import json
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -33,7 +34,7 @@ def on_gpu(gigabytes, **options):
 
 def test_half_a_billion_on_24_gb_runs_256_samples_of_1024_tokens_at_once():
     plan = plan_memory(size_of("0.5B"), on_gpu(24))
-    assert plan.weights == 4 * 494_032_768
+    assert plan.weights == 4 * 494_005_120
     assert plan.samples_at_once >= 256
     assert plan.needed < 24e9 and not plan.gradient_checkpointing
     assert plan.cache == plan.cache_tokens * 12_288
@@ -167,3 +168,15 @@ def test_a_workers_stale_tokens_give_a_rate_and_no_gap():
     first, second = train(COUNTDOWN, "--max_steps 2 --max_staleness 1")
     assert first["train/sampler_gap"] < 1e-5 and "train/sampler_gap" not in second
     assert second["time/sampled_tokens_per_second"] > 0
+
+
+def test_a_budget_larger_than_the_step_is_planned_at_the_steps_size(capsys):
+    train(GRPO, "--token_budget 100000000")
+    assert "gradient checkpointing" not in capsys.readouterr().err
+
+
+def test_a_refusal_adds_up_and_suggests_nothing_that_cannot_work():
+    with pytest.raises(trierl.UserError, match=r"Try a smaller model$") as refusal:
+        check_fits(size_of("7B"), on_gpu(4, lora_rank=8, load_in_4bit=True), "model")
+    total, *parts, _ = map(float, re.findall(r"\d+\.\d", str(refusal.value)))
+    assert total == pytest.approx(sum(parts), abs=0.2)

@@ -54,8 +54,10 @@ def layout_attention(
 ) -> tuple[Tensor, None]:
     sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
     spec = AttentionSpec(*sizes, scaling or query.shape[3] ** -0.5, sliding_window, softcap)
-    # Under autocast, rotary embedding leaves queries and keys in fp32.
-    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    # Under autocast, rotary embedding and 4-bit layers may leave these in fp32.
+    kind = value.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
     return layout.attend(spec, query, key, value, kv_cache).contiguous()[None], None
 
 

@@ -54,7 +54,7 @@ def choose_kernels(
     if mode not in MODES:
         raise UserError(f"kernels must be one of {', '.join(MODES)}, and is {mode!r}")
     is_cuda = device.type == "cuda"
-    if not specs or mode == "plain" or (mode == "auto" and not is_cuda):
+    if mode == "plain" or (mode == "auto" and not (is_cuda and specs)):
         return Kernels()
     if obstacle := _obstacle(specs, device):
         warn(f"going on with --kernels plain: {obstacle}")
@@ -70,6 +70,8 @@ def choose_kernels(
 
 
 def _obstacle(specs: Sequence[AttentionSpec], device: torch.device) -> str | None:
+    if not specs:
+        return "the fused kernels do not run padded batches (--packing none)"
     if not find_spec("triton"):
         return "the fused kernels need Triton (pip install triton)"
     if device.type != "cuda" and (device.type, os.environ.get("TRITON_INTERPRET")) != ("cpu", "1"):

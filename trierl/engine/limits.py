@@ -1,8 +1,9 @@
-"""How much the engine takes on at once. These change memory and speed, and never a result."""
+"""How much the engine takes on at once, and how long a sequence may be."""
 
 from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 # In token budgets. Sampling keeps no activations, which take many times the memory of a cache.
 BUDGETS_CACHED, BUDGETS_PREFILLED = 16, 4
@@ -33,6 +34,16 @@ def sampling_limits(
 def logits_per_chunk(token_budget: int) -> int:
     """In training. Each chunk reads the output layer, and adds to its gradient, once more."""
     return min(2**28, max(2**23, 2**13 * token_budget))
+
+
+def context_length(model: PreTrainedModel) -> int | None:
+    """The most tokens of a prompt and its completion."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length, a row's log-probs depend on the longest row run beside it.
+        return rope["original_max_position_embeddings"]
+    return getattr(config, "max_position_embeddings", None)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -56,9 +56,12 @@ class ModelRunner:
             run = self._compiled.choose(layer, dtype, args, kwargs) if dtype else layer._call_impl
             return recomputed(model, run, *args, **kwargs) if recompute else run(*args, **kwargs)
 
+        input_ids = torch.as_tensor(tokens, device=device)[None]
         with attention_named(model, "trie"), calling(self._layers, call):
             output = model.base_model(
-                input_ids=torch.as_tensor(tokens, device=device)[None],
+                input_ids=input_ids,
+                # With no mask, GPT-2 looks for padding, which makes the host wait.
+                attention_mask=torch.ones_like(input_ids),
                 position_ids=torch.as_tensor(positions, device=device)[None],
                 use_cache=False,
             )

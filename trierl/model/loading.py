@@ -133,7 +133,10 @@ def load_skeleton(source: str, model_name: str | None) -> PreTrainedModel:
             raise UserError(f"{source} holds weights alone: name its model with --model_name")
         return load_skeleton(model_name, None)
     if base := lora.adapter_base(Path(location)):
-        return load_skeleton(base, None)
+        try:
+            return load_skeleton(base, None)
+        except UserError as error:
+            raise UserError(f"the adapter {location} needs its base model: {error}") from error
     with torch.device("meta"), _quiet_transformers():
         if source in PRESETS and not Path(source).is_dir():
             return build_preset(source)[0]
@@ -165,7 +168,10 @@ def _load_pretrained(
         return preset.to(options["dtype"]), characters
     location = locate_model(name)
     if base := lora.adapter_base(Path(location)):
-        model, tokenizer = _load_pretrained(base, vocabulary, options)
+        try:
+            model, tokenizer = _load_pretrained(base, vocabulary, options)
+        except UserError as error:
+            raise UserError(f"the adapter {location} needs its base model: {error}") from error
         if (Path(location) / "tokenizer_config.json").is_file():  # it may have added tokens
             tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
         if len(tokenizer) > model.config.get_text_config().vocab_size:

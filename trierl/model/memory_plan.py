@@ -69,6 +69,7 @@ class Job:
     prompt_tokens: int
     new_tokens: int
     samples: bool = True  # False in SFT
+    sequences: int | None = None  # in a step, where that is known
     lora_rank: int = 0
     load_in_4bit: bool = False
     gradient_checkpointing: bool | None = None  # None is on only if one sequence needs it
@@ -123,7 +124,7 @@ class MemoryPlan:
         }
         if not job.samples:
             del rows["cache"], rows["copies"]
-        lines = [f"  {name:12}{size / 1e9:5.1f} GB  {text}" for name, (size, text) in rows.items()]
+        lines = [f"  {name:12}{size / 1e9:6.2f} GB  {text}" for name, (size, text) in rows.items()]
         return "\n".join([f"memory plan, for {job.device_bytes / 1e9:.1f} GB", *lines])
 
 
@@ -175,9 +176,11 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
     def activations(budget: int, recomputes: bool) -> float:
         # A sequence is never split, and a long shared prompt has half a budget more under it.
         tokens = max(budget, sequence, job.prompt_tokens + budget // 2)
+        tokens = min(tokens, sequence * job.sequences) if job.sequences else tokens
         logits = 16 * min(logits_per_chunk(budget), tokens * size.vocabulary)
-        casts = 2 * trained * models if job.bf16 and not recomputes else 0  # autocast's weights
-        return tokens * models * size.activation_bytes(item, recomputes) + logits + casts
+        casts = 2 * trained * models if job.bf16 else 0  # autocast's copies of the weights
+        head = 0 if job.lora_rank else 8 * size.vocabulary * size.hidden  # its gradient's parts
+        return tokens * models * size.activation_bytes(item, recomputes) + logits + casts + head
 
     budgets = GPU_BUDGETS if job.is_cuda else [_cpu_budget(size.layers, size.hidden)]
     budgets = [job.token_budget] if job.token_budget else budgets
@@ -223,9 +226,10 @@ def check_fits(size: ModelSize, job: Job, name: str) -> MemoryPlan:
         ),
     }
     fitting = (flags for flags, other in tries.items() if plan_memory(size, other).fits)
-    advice = next(fitting, "a smaller model, or --fsdp on more GPUs")
+    advice = next(fitting, "a smaller model" + ", or --fsdp on more GPUs" * (not job.load_in_4bit))
     raise UserError(
         f"{name} does not fit: the run needs about {plan.needed / 1e9:.1f} GB (weights "
-        f"{plan.weights / 1e9:.1f}, optimizer {plan.optimizer / 1e9:.1f}), and the device has "
+        f"{plan.weights / 1e9:.1f}, optimizer {plan.optimizer / 1e9:.1f}, copies "
+        f"{plan.copies / 1e9:.1f}, update {plan.activations / 1e9:.1f}), and the device has "
         f"{job.device_bytes / 1e9:.1f}. Try {advice}"
     )

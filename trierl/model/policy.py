@@ -100,12 +100,7 @@ class Policy:
 
     @property
     def context_length(self) -> int | None:
-        config = self.model.config.get_text_config()
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            # Past this length, a row's log-probs depend on the longest row run beside it.
-            return rope["original_max_position_embeddings"]
-        return getattr(config, "max_position_embeddings", None)
+        return limits.context_length(self.model)
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         """Token ids with no special tokens added: a prompt or its chat template spells them out."""

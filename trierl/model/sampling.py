@@ -64,6 +64,8 @@ def sample(
 
     Under torchrun each rank makes a share of the samples, and all get the whole list.
     """
+    if isinstance(prompts, str):
+        raise UserError("prompts must be a list of strings, and is one string")
     prompt_ids = policy.encode(prompts)
     check_prompts(policy, prompts, prompt_ids, max_new_tokens)
     prompt_ids = [ids for ids in prompt_ids for _ in range(samples_per_prompt)]

@@ -89,7 +89,7 @@ class Parser(ArgumentParser):
         if "--resume" in declared and "--load_in_4bit" in declared:
             self.fixed.append("load_in_4bit")
         if "--resume" in declared and "--check" not in declared:
-            about = "check the data and the model, print the memory plan, and stop"
+            about = "check the data and model, print the memory plan, and stop (default: False)"
             unrecorded: dict[str, Any] = {"dest": "plan_only", "default": argparse.SUPPRESS}
             self.add_argument("--check", action="store_true", help=about, **unrecorded)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from trierl.core import ranks
 from trierl.core.errors import note
 from trierl.core.run_folder import read_origin
+from trierl.data.tasks import Task
 from trierl.model.loading import choose_device, load_skeleton, uses_bf16
 from trierl.model.memory_plan import Job, MemoryPlan, ModelSize, check_fits, device_bytes
 from trierl.model.policy import Policy
@@ -15,17 +16,19 @@ from trierl.training.policies import is_sharded, latest_model, lora_rank
 class Planner:
     """Made before the model is loaded, when it refuses a run that cannot fit."""
 
-    def __init__(self, args: Namespace, new_tokens: int) -> None:
+    def __init__(self, args: Namespace, task: Task) -> None:
         flags, device, self._source = vars(args), choose_device(args.device), latest_model(args)
         has_worker = flags.get("max_staleness") or flags.get("rollout_device")
         worker_device = choose_device(flags.get("rollout_device") or args.device)
+        group_size = flags.get("num_samples_per_prompt")
         self._job = Job(
             device_bytes(device),
             is_cuda=device.type == "cuda",
             bf16=uses_bf16(args.precision, device),
             prompt_tokens=1,
-            new_tokens=new_tokens,
+            new_tokens=args.max_new_tokens or task.max_new_tokens,
             samples="temperature" in args,
+            sequences=None if task.env else args.batch_size * group_size if group_size else None,
             lora_rank=lora_rank(args),
             load_in_4bit=flags.get("load_in_4bit", False),
             gradient_checkpointing=flags.get("gradient_checkpointing"),

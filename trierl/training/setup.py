@@ -15,6 +15,7 @@ from trierl.data.splits import Splits, load_splits
 from trierl.data.tasks import Task, load_task
 from trierl.model.loading import choose_device
 from trierl.model.policy import Policy
+from trierl.model.quantization import is_quantized
 from trierl.model.sampling import check_prompts
 from trierl.training.changes import check_same_work
 from trierl.training.lifecycle import check_destination, check_unused
@@ -92,13 +93,15 @@ def prepare(args: Namespace, task: Task, *, multi_turn: bool = False) -> tuple[S
     own = {f"--{k}": x for k, x in vars(args).items() if k not in PER_MACHINE_FLAGS}
     plain = {name: x for name, x in own.items() if isinstance(x, str | int | float | None)}
     check_ranks_agree({"the rows of --data": splits.hash[:8], "their step": origin.step, **plain})
-    planner = Planner(args, args.max_new_tokens or task.max_new_tokens)
+    planner = Planner(args, task)
     policy = policy_to_train(args, task)
     longest_prompt, args.max_new_tokens = _fit_lengths(
         policy, task, splits.all, args.max_new_tokens
     )
     plan = planner.apply(policy, longest_prompt, args.max_new_tokens)
     path = ", ".join(["trie" if policy.uses_trie else "padded", *policy.kernels.parts])
+    if is_quantized(policy.model):
+        path += ", 4-bit base"
     if ranks.count() > 1:
         path += f", {'sharded over' if policy.shards else 'on each of'} {ranks.count()} ranks"
     note(f"model: {source} ({policy.device}, {'bf16' if policy.bf16 else 'fp32'}, {path})")

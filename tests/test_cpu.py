@@ -4,26 +4,30 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, stock_logprobs, tiny_model
+from helpers import ROOT, Operations, assert_matches_stock, stock_logprobs, tiny_model
 
 import trierl
+from trierl.engine import cpu_linear
+from trierl.model import lora
 from trierl.model.presets import character_tokenizer
 
 
-@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="it applies to MKL alone")
-@pytest.mark.parametrize("samples", [3, 200])
-def test_a_frozen_copy_keeps_large_layers_column_major_and_follows_the_policy(samples):
-    model = tiny_model("llama", intermediate_size=2048, mlp_bias=True, initializer_range=0.05)
-    policy = trierl.Policy(model, character_tokenizer())
-    frozen = policy.frozen_copy()
-    for weight in model.model.layers[0].mlp.up_proj.parameters():
-        torch.nn.init.normal_(weight, std=0.1)
-    frozen.copy_from(policy)
-    drawn = trierl.sample(frozen, ["ab"], max_new_tokens=5, samples_per_prompt=samples)
-    assert frozen.model.model.layers[0].mlp.up_proj.weight.stride() == (1, 2048)
-    for sample in drawn[:10]:
-        expected = stock_logprobs(model, sample).tolist()
-        assert sample.logprobs == pytest.approx(expected, abs=2e-5)
+@pytest.mark.skipif(not cpu_linear.IS_AVAILABLE, reason="it applies to x86 alone")
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("adapter", [False, True])
+def test_large_layers_through_onednn_match_the_stock_model(adapter, recomputes):
+    sizes = {"intermediate_size": 2048, "vocab_size": 2048, "initializer_range": 0.05}
+    model = tiny_model("llama", mlp_bias=True, **sizes)
+    torch.nn.init.normal_(model.model.layers[0].mlp.up_proj.bias, std=0.1)
+    policy = trierl.Policy(model, character_tokenizer(), gradient_checkpointing=recomputes)
+    if adapter:
+        lora.add_lora(model, 2, 4, [], 0)
+    with Operations() as operations:
+        drawn = trierl.sample(policy.frozen_copy(), ["ab"], max_new_tokens=5, samples_per_prompt=3)
+        assert_matches_stock(policy, drawn)
+    assert "_linear_pointwise" in operations.names
+    for sample in drawn:
+        assert sample.logprobs == pytest.approx(stock_logprobs(model, sample).tolist(), abs=2e-5)
 
 
 PAGE_FAULTS = """

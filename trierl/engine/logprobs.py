@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trierl.core.batch import Batch
+from trierl.engine import cpu_linear
 from trierl.engine.attention import compute_dtype, softcapped
 
 
@@ -41,6 +42,8 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
         is_narrow = left.dtype != torch.float32
         if is_narrow and left.is_cuda and torch.cuda.get_device_capability(left.device) >= (8, 0):
             return torch.mm(left, right, out_dtype=torch.float32)
+        if cpu_linear.suits(left, right):
+            return cpu_linear.product(left, right.T)
         return left.float() @ right.float()
 
 

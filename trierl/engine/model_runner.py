@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel
 
 from trierl.core.trie import Indices, Trie
 from trierl.engine.attention import AttentionSpec, Layout, attention_named, compute_dtype
+from trierl.engine.cpu_linear import call_linear, large_linears
 from trierl.engine.fused_attention import FusedDecodeLayout, FusedTrieLayout, fused_trie_layout
 from trierl.engine.graphs import DecodeGraphs
 from trierl.engine.kernels import DECODE, TRIE, Kernels
@@ -30,6 +32,7 @@ class ModelRunner:
     ) -> None:
         self.model, self.specs, self.kernels = model, specs, kernels
         self._layers = decoder_layers(model)
+        self._linears = [large_linears(layer) for layer in self._layers]
         self._compiled = CompiledLayers(kernels)
         self._graphs: DecodeGraphs | None = None
 
@@ -54,6 +57,8 @@ class ModelRunner:
             if kv_caches is not None:
                 kwargs["kv_cache"] = kv_caches[next(order)]
             run = self._compiled.choose(layer, dtype, args, kwargs) if dtype else layer._call_impl
+            if not dtype and device.type == "cpu" and self._linears[number]:
+                run = partial(self._run_on_cpu, number)
             return recomputed(model, run, *args, **kwargs) if recompute else run(*args, **kwargs)
 
         input_ids = torch.as_tensor(tokens, device=device)[None]
@@ -66,6 +71,11 @@ class ModelRunner:
                 use_cache=False,
             )
         return output.last_hidden_state.squeeze(0)
+
+    def _run_on_cpu(self, number: int, *args: Any, **kwargs: Any) -> Any:
+        linears = self._linears[number]
+        with calling(linears, lambda index, inputs: call_linear(linears[index], inputs)):
+            return self._layers[number]._call_impl(*args, **kwargs)
 
     def recomputing(self) -> AbstractContextManager[None]:
         """Gradient checkpointing for the model's own forward pass."""

@@ -1,15 +1,10 @@
-"""Two settings that make a CPU's steps faster."""
+"""A setting of the allocator that makes a CPU's steps faster."""
 
 import ctypes
 import os
 import platform
 
-import torch
-from torch import Tensor
-from torch.backends import mkl
-
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # from malloc.h
-LARGE_WEIGHT = 2**16
 
 
 def keep_freed_memory() -> None:
@@ -23,11 +18,3 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
         libc.mallopt(M_MXFAST, 0)  # small freed pieces would keep large ones from joining up
-
-
-def decoding_layout(weight: Tensor) -> Tensor:
-    """A copy of a frozen weight. MKL multiplies a few rows faster by a column-major matrix."""
-    is_large = weight.dim() == 2 and weight.numel() >= LARGE_WEIGHT
-    if is_large and weight.is_cpu and weight.dtype == torch.float32 and mkl.is_available():
-        return weight.T.clone(memory_format=torch.contiguous_format).T
-    return weight.clone()

@@ -15,7 +15,6 @@ from transformers.pytorch_utils import Conv1D
 
 from trierl.core.errors import UserError, summarize
 from trierl.core.extras import require
-from trierl.model.cpu import decoding_layout
 from trierl.model.quantization import dequantized
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -108,7 +107,7 @@ def without_adapters(model: PreTrainedModel) -> PreTrainedModel:
     shared: dict[int, Any] = {id(weight): weight for weight in model.parameters()}
     for layer in _adapted_layers(model).values():
         base, weight = layer.base_layer, layer.base_layer.weight
-        values = decoding_layout(weight.detach()) if type(base) is nn.Linear else weight.clone()
+        values = weight.detach().clone()
         shared[id(layer)] = copy.deepcopy(base, {**shared, id(weight): nn.Parameter(values, False)})
     stock = copy.deepcopy(model, shared)
     del stock.peft_config

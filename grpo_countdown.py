@@ -13,14 +13,14 @@ repeats exactly, and answers are parsed and never executed. See docs/tasks.md.
 """
 
 import re
-from argparse import Namespace
+from dataclasses import dataclass
 from random import Random
 
-import torch
 from torch import Tensor
 
 import trierl
-from trierl import Row, algorithms, arithmetic, flags, ppo
+from trierl import Row, algorithms, arithmetic, ppo
+from trierl.config import ClipConfig, GRPOConfig
 
 PUZZLE_SIZES = (3,)  # how many numbers a generated puzzle may have
 LARGEST_NUMBER, LARGEST_TARGET = 20, 99
@@ -80,11 +80,10 @@ def reward(row: Row, completion: str) -> float:
 
 
 TASK = trierl.Task(
-    source=__file__,
+    rows=generate,
     fields=("numbers", "target"),
     aliases={"numbers": ("nums", "metadata.numbers"), "target": ("metadata.target",)},
     parse=parse,
-    generate=generate,
     question=puzzle,
     prompt=prompt,
     solution=solution,
@@ -108,77 +107,75 @@ TASK = trierl.Task(
 )
 
 
-def parse_flags() -> Namespace:
-    parser = flags.Parser(__doc__)
-    flags.add_grpo(parser, ppo_epochs=1, clip=(0.2, 0.2))
-    flags.add_rollouts(parser, max_staleness=2)
-    flags.add_reward_calls(parser, workers=16, timeout=60)
-    flags.add_sampling(parser)
-    flags.add_optimizer(
-        parser, batch_size=16, learning_rate=1e-5, max_steps=900, lr_schedule="constant"
-    )
-    flags.add_model(parser, model_name="HuggingFaceTB/SmolLM2-135M-Instruct")
-    flags.add_memory(parser, lora_learning_rate=1e-4)
-    flags.add_task(parser)
-    flags.add_data(parser)
-    flags.add_run(parser, wandb_project="countdown-grpo", interval=50)
-    return flags.parse_training(parser)
+@dataclass(frozen=True)
+class Config(GRPOConfig, ClipConfig):
+    model_name: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    max_staleness: int = 2
+    reward_workers: int = 16
+    reward_timeout: float = 60
+    max_steps: int | None = 900
+    lr_schedule: str = "constant"
+    save_interval: int = 50
+    eval_interval: int = 50
+    wandb_project: str = "countdown-grpo"
+    lora_learning_rate = 1e-4
+
+
+def parse_flags(argv: list[str] | None = None) -> Config:
+    return trierl.parse_config(Config, __doc__, argv)
 
 
 def decoupled_loss(
-    args: Namespace, current: Tensor, proximal: Tensor, behaviour: Tensor, advantage: Tensor
+    args: Config, current: Tensor, proximal: Tensor, behaviour: Tensor, advantage: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of each token, and what to log, from its log-prob under three policies. All [T].
 
     PPO's clip keeps the current policy near the proximal one, which is the policy as this step
     began. The weight corrects for the older, behaviour policy having sampled the token.
     """
-    clipped, is_clipped = ppo.policy_loss(
-        current - proximal, advantage, args.clip_low, args.clip_high
-    )
-    weight = (proximal - behaviour).exp()
-    is_dropped = weight > args.max_behaviour_weight
+    low, high = args.clip_low, args.clip_high
+    clipped, is_clipped = ppo.policy_loss(current - proximal, advantage, low, high)
+    weight = algorithms.behaviour_weight(proximal, behaviour, args.max_behaviour_weight)
     figures = {"kl": ppo.kl_estimate(current - behaviour), "clip_fraction": is_clipped}
-    return torch.where(is_dropped, 0, weight) * clipped, {**figures, "dropped_share": is_dropped}
+    return weight * clipped, {**figures, "dropped_share": weight == 0}
 
 
-def main() -> None:
-    args = parse_flags()
-    task = trierl.chosen_task(args, TASK)
-    splits, policy = trierl.prepare(args, task)
-    optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
-    rollouts = trierl.Rollouts(args, task, policy)
-    saved = {"rollouts": rollouts}  # those in flight
+def main(args: Config | None = None) -> None:
+    args = args or parse_flags()
+    task = trierl.choose_task(args, TASK)
+    args, splits, policy = trierl.setup(args, task)
+    optimizer = trierl.Optimizer.from_config(args, policy)
+    collector = trierl.Collector(args, task, policy, allow_unscored=True)
+    saved = {"rollouts": collector}  # those in flight
+    run = trierl.TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
 
-    with rollouts, trierl.Run(args, task, splits, optimizer, saved, full_batches=True) as run:
-        for _, rows in run.steps():
-            # The worker's frozen copy sampled and scored `rows` --max_staleness steps ago. `take`
-            # also sends it the newest weights, and the rows of the step that is as far ahead.
-            samples, scores = rollouts.take(run)
-            run.log_rollouts(rows, samples, scores)
+    with collector, run:
+        while not run.is_finished:
+            # The worker made these --max_staleness steps ago. It now gets the newest weights.
+            trajectories = collector.collect(run)
+            run.log_trajectories(trajectories)
 
             with run.timer("update"):
-                advantages = algorithms.group_normalized(scores.rewards)  # (r - mean) / std
+                samples = trajectories.samples
+                advantages = algorithms.group_normalized(trajectories.rewards)  # (r - mean) / std
                 tokens = sum(len(sample.completion_ids) for sample in samples)
                 # Samples with no advantage are not run. Like dropped tokens, they stay in the mean.
                 batches = policy.pack(samples, keep=advantages != 0)
-                proximal = []  # each batch's log-probs as the step begins
+                proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
+                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
                 run.log_sum(loss=0.0)  # logged even when no sample is run
-                for epoch in range(args.ppo_epochs):
-                    for number, batch in enumerate(batches):  # their gradients add up
-                        current = policy.logprobs(batch)
-                        if epoch == 0:  # no update yet, so the proximal policy costs no extra pass
-                            proximal.append(current.detach())
-                        behaviour, advantage = batch.old_logprobs, batch.per_token(advantages)
-                        token_loss, figures = decoupled_loss(
-                            args, current, proximal[number], behaviour, advantage
-                        )
+                for _ in range(args.ppo_epochs):
+                    for batch in batches:  # micro-batches, whose gradients add up
+                        current, advantage = policy.logprobs(batch), batch.per_token(advantages)
+                        older = proximal.decouple(batch, current).old_logprobs, batch.old_logprobs
+                        token_loss, figures = decoupled_loss(args, current, *older, advantage)
                         loss = token_loss.sum() / tokens
                         loss.backward()
 
                         run.log_sum(loss=loss / args.ppo_epochs)
                         run.log(**figures, version_lag=policy.version - batch.versions)
-                    run.log(grad_norm=optimizer.step(run.learning_rate))
+                    run.log(grad_norm=optimizer.step(lr))
+            run.end_step()
 
 
 if __name__ == "__main__":

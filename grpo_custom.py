@@ -9,94 +9,77 @@ Each --algorithm is an advantage, a token loss and a mean, a few lines each in
 trierl/core/algorithms.py. docs/custom.md is the guide, and docs/algorithms.md has the formulas.
 """
 
-from argparse import BooleanOptionalAction, Namespace
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 import trierl
-from trierl import Policy, Row, Run, Sample, Scores, algorithms, flags, ppo
+from trierl import Policy, Row, Sample, TrainingRun, Trajectories, algorithms, ppo
+from trierl.config import CustomTaskConfig, GRPOConfig, at_least, flag, fraction, non_negative
 
-TASK = trierl.custom_task(__file__)
+TASK = trierl.custom_task()  # its columns and rewards come from the flags
 SETTINGS = ("clip_low", "clip_high", "resample_rounds", "overlong_share", "mask_truncated")
+setting = partial(flag, None, unset="the algorithm's own")
 
 
-def parse_flags() -> Namespace:
-    parser = flags.Parser(__doc__)
-    flags.add_task(parser)
-    flags.add_data(parser)
-    flags.add_custom_task(parser)
-    flags.add_grpo(parser, ppo_epochs=1, clip=None)
-    add = parser.add_argument_group("algorithm").add_argument
-    add("--algorithm", choices=algorithms.ALGORITHMS, default="grpo", help="see docs/algorithms.md")
-    add("--kl_coef", type=flags.non_negative, default=0.0, help="of a loss term: KL from the start")
-    add = parser.add_argument_group("parts of the algorithm (None is its own setting)").add_argument
-    add("--clip_low", type=flags.fraction, help="the ratio is clipped at 1 - this")
-    add("--clip_high", type=flags.non_negative, help="and at 1 + this")
-    add("--resample_rounds", type=flags.at_least(0), help="tries to replace groups with no signal")
-    add("--overlong_share", type=flags.fraction, help="penalise this last part of the length limit")
-    add("--mask_truncated", action=BooleanOptionalAction, help="do not train on cut-off samples")
-    add = parser.add_argument_group("before and after").add_argument
-    add("--check", action="store_true", help="run the preflight, and stop")
-    add("--test_limit", type=flags.at_least(0), default=500, help="test rows in the final score")
-    flags.add_sampling(parser)
-    flags.add_rollouts(parser, max_staleness=0)
-    flags.add_reward_calls(parser)
-    flags.add_optimizer(
-        parser, batch_size=8, learning_rate=1e-5, max_steps=100, lr_schedule="cosine"
-    )
-    flags.add_model(parser, model_name="HuggingFaceTB/SmolLM2-135M-Instruct")
-    flags.add_memory(parser, lora_learning_rate=3e-4)
-    flags.add_run(parser, wandb_project="grpo-custom", interval=25)
-    return flags.parse_training(parser, needs_sft=False)
+@dataclass(frozen=True)
+class Config(GRPOConfig, CustomTaskConfig):
+    """Every field is a flag, the inherited ones too. A plain value restates a default."""
+
+    algorithm: str = flag("grpo", "the advantage, loss and mean to use", algorithms.ALGORITHMS)
+    kl_coef: float = flag(0.0, "weight of a KL penalty from the starting model", non_negative)
+    clip_low: float | None = setting("the ratio's lower clip is 1 minus this", fraction)
+    clip_high: float | None = setting("the ratio's upper clip is 1 plus this", non_negative)
+    resample_rounds: int | None = setting("tries to replace groups of equal rewards", at_least(0))
+    overlong_share: float | None = setting("last share of the length limit to penalise", fraction)
+    mask_truncated: bool | None = setting("do not train on samples that the limit cut off")
+    test_limit: int = flag(500, "test rows in the before/after score", at_least(0))
+    model_name: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    batch_size: int = 8
+    max_steps: int | None = 100
+    save_interval: int = 25
+    eval_interval: int = 25
+    wandb_project: str = "grpo-custom"
+    lora_learning_rate = 3e-4  # the default of --learning_rate under LoRA
+    needs_sft = False
+
+
+def parse_flags(argv: list[str] | None = None) -> Config:
+    return trierl.parse_config(Config, __doc__, argv)
 
 
 def collect(
-    args: Namespace,
-    run: Run,
+    args: Config,
+    run: TrainingRun,
     old_policy: Policy,
     rows: list[Row],
     resample_rounds: int,
-    first: tuple[list[Sample], Scores] | None = None,
+    first: Trajectories | None = None,  # those of `rows`, if they have been made already
 ) -> tuple[list[Sample], Tensor]:
-    """A step's samples, and their [prompts, group] rewards.
+    """The samples to train on, and their [prompts, group] rewards.
 
-    With dynamic sampling, groups whose rewards are all equal make way for those of other prompts.
-    `first` is the samples and scores of `rows`, if they have been made already.
+    With DAPO's dynamic sampling, other prompts' groups replace those whose rewards are all equal.
     """
     size, groups = args.num_samples_per_prompt, []
-
-    def roll_out(attempt: int) -> tuple[list[Sample], Scores]:
-        asked = run.extra_rows(attempt) if attempt else rows
-        with run.timer("sample"):
-            samples = trierl.sample(
-                old_policy,
-                run.task.prompts(asked),
-                samples_per_prompt=size,
-                max_new_tokens=args.max_new_tokens,
-                seed=args.seed,
-                step=run.step + 1,
-                first_index=attempt * len(rows) * size,
-            )
-        with run.timer("reward"):
-            return samples, run.task.assess(asked, samples)
-
-    for attempt in range(resample_rounds + 1):
-        samples, scores = first if first and attempt == 0 else roll_out(attempt)
-        if attempt == 0:  # the logs show the model as it is, before any filtering
-            run.log_rollouts(rows, samples, scores)
-            if not resample_rounds:
-                return samples, scores.rewards
-        for i in algorithms.has_signal(scores.rewards).nonzero()[:, 0].tolist():
-            groups.append((samples[i * size : (i + 1) * size], scores.rewards[i]))
+    options = {"max_new_tokens": args.max_new_tokens, "top_k": args.top_k, "seed": args.seed}
+    roll_out = partial(trierl.roll_out, old_policy, run.task, samples_per_prompt=size, **options)
+    latest = first or roll_out(rows, step=run.step + 1)
+    for attempt in range(resample_rounds + 1 if resample_rounds else 0):
+        if attempt:
+            with run.timer("sample"):
+                start = attempt * len(rows) * size  # so that its random numbers are new
+                latest = roll_out(run.extra_rows(attempt), step=run.step + 1, first_index=start)
+        samples, rewards = latest.samples, latest.rewards
+        for i in algorithms.has_signal(rewards).nonzero()[:, 0].tolist():
+            groups.append((samples[i * size : (i + 1) * size], rewards[i]))
         if len(groups) >= len(rows):
             break
-    if not groups:  # they may still differ in length, or in KL
-        return samples, scores.rewards
-    kept, rewards = zip(*groups[: len(rows)], strict=True)
-    return [sample for group in kept for sample in group], torch.stack(rewards)
+    if not groups:  # with equal rewards, they may still differ in length, or in KL
+        return latest.samples, latest.rewards
+    kept, kept_rewards = zip(*groups[: len(rows)], strict=True)
+    return [sample for group in kept for sample in group], torch.stack(kept_rewards)
 
 
 def weigh(
@@ -110,62 +93,62 @@ def weigh(
     return algorithm.advantage(rewards, trained_lengths), algorithm.mean(trained_lengths, limit)
 
 
-def train(args: Namespace, task: trierl.Task, splits: trierl.Splits, policy: Policy) -> None:
+def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy) -> None:
     given = {name: getattr(args, name) for name in SETTINGS if getattr(args, name) is not None}
     algorithm = replace(algorithms.ALGORITHMS[args.algorithm], **given)
-    decouple = partial(algorithms.decouple, cap=args.max_behaviour_weight, bf16=policy.bf16)
-    rollouts = trierl.Rollouts(args, task, policy)  # from a frozen old policy
-    reference = trierl.Reference(args, task, policy) if args.kl_coef else None
-    optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
-    saved = {"rollouts": rollouts, **({"reference": reference} if reference else {})}
+    collector = trierl.Collector(args, task, policy, allow_unscored=True)  # a reward may be None
+    reference = trierl.ReferenceModel(args, task, policy) if args.kl_coef else None
+    optimizer = trierl.Optimizer.from_config(args, policy)
+    saved = {"rollouts": collector, **({"reference": reference} if reference else {})}
 
-    with rollouts, Run(args, task, splits, optimizer, saved, full_batches=True) as run:
-        for _, rows in run.steps():
-            first, rounds = rollouts.take(run), algorithm.resample_rounds
-            samples, rewards = collect(args, run, rollouts.sampler, rows, rounds, first)
+    with collector, TrainingRun(args, task, splits, optimizer, saved, full_batches=True) as run:
+        while not run.is_finished:
+            first = collector.collect(run)  # sampled by a frozen old policy, and scored
+            run.log_trajectories(first)
+            rounds = algorithm.resample_rounds
+            samples, rewards = collect(args, run, collector.old_policy, first.rows, rounds, first)
 
             with run.timer("update"):
-                advantages, weights = weigh(algorithm, samples, rewards, args.max_new_tokens)
+                advantages, weights = weigh(algorithm, samples, rewards, args.token_limit)
                 # With no KL term, a sample with no advantage has no gradient, and is not run.
                 has_gradient = (weights if reference else weights * advantages) != 0
                 batches = policy.pack(samples, keep=has_gradient)
                 ref_logprobs = [reference.policy.logprobs(b) for b in batches] if reference else []
+                proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
+                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
                 run.log_sum(loss=0.0)  # logged even when no sample is run
-                decoupled = []
-                for epoch in range(args.ppo_epochs):
-                    for number, batch in enumerate(batches):  # their gradients add up
-                        logprobs, advantage = policy.logprobs(batch), batch.per_token(advantages)
-                        if epoch == 0:  # a stale token's ratio is to the policy as the step began
-                            decoupled.append(decouple(batch, logprobs, policy.version))
-                        proximal, behaviour_weight = decoupled[number]  # 1 for a fresh token
+                for _ in range(args.ppo_epochs):
+                    for number, sampled in enumerate(batches):  # their gradients add up
+                        logprobs = policy.logprobs(sampled)  # [T] completion tokens
+                        batch = proximal.decouple(sampled, logprobs)  # for --max_staleness
+                        advantage = batch.per_token(advantages)
                         token_loss, is_clipped = algorithm.token_loss(
-                            proximal, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
+                            batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
                         )
                         if reference:
-                            penalty = algorithms.kl_penalty(
-                                proximal, logprobs, ref_logprobs[number]
-                            )
+                            penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
                             token_loss = token_loss + args.kl_coef * penalty
                             run.log(reference_token_kl=penalty)
-                        loss = (behaviour_weight * token_loss * batch.per_token(weights)).sum()
+                        loss = (token_loss * batch.behaviour_weight) @ batch.per_token(weights)
                         loss.backward()
 
                         run.log_sum(loss=loss / args.ppo_epochs)
-                        run.log(kl=ppo.kl_estimate(logprobs - batch.old_logprobs))
-                        run.log(clip_fraction=is_clipped, dropped_share=behaviour_weight == 0)
-                    run.log(grad_norm=optimizer.step(run.learning_rate))
+                        run.log(kl=ppo.kl_estimate(logprobs - sampled.old_logprobs))
+                        run.log(clip_fraction=is_clipped, dropped_share=batch.behaviour_weight == 0)
+                    run.log(grad_norm=optimizer.step(lr))
+            run.end_step()  # logs, and when due evaluates and saves
 
 
-def main() -> None:
-    args = parse_flags()
-    task = trierl.configure_task(args, trierl.load_task(args.task) if args.task else TASK)
-    splits, policy = trierl.prepare(args, task)
+def main(args: Config | None = None) -> None:
+    args = args or parse_flags()
+    task = trierl.choose_task(args, TASK)
+    args, splits, policy = trierl.setup(args, task, stop_on_check=False)
     if args.check or not args.resume:
-        trierl.preflight(args, task, splits, policy)
+        trierl.run_preflight(args, task, splits, policy)
     if not args.check:
         train(args, task, splits, policy)
         del policy  # makes room for the two models that are scored
-        trierl.report_before_after(args, task, splits)
+        trierl.score_before_after(args, task, splits.test[: args.test_limit])
 
 
 if __name__ == "__main__":

@@ -11,13 +11,14 @@ that this replaces (see docs/migrating.md); unlike it, sampling has no hidden to
 after the end-of-text token is trained, and no name is on two sides of a split.
 """
 
-from argparse import Namespace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 import trierl
-from trierl import Row, flags
+from trierl import Row
+from trierl.config import ClipConfig, GRPOConfig
 
 
 def prompt(row: Row) -> str:
@@ -36,29 +37,31 @@ def reward(row: Row, completion: str) -> float:
 
 
 TASK = trierl.Task(
-    source=__file__,
+    rows=("names_split.json", trierl.bundled("data/names.txt")),  # the first file that exists
     fields=("name",),
     prompt=prompt,
-    solution=solution,
     reward=reward,
-    # For a task of your own, replace or drop these two. The first file that exists is read.
-    default_data=("names_split.json", trierl.bundled("data/names.txt")),
+    solution=solution,
     special_tokens={"pad_token": "<|pad|>", "bos_token": "<|startoftext|>", "sep_token": "<|sep|>"},
     max_new_tokens=10,
 )
 
 
-def parse_flags() -> Namespace:
-    parser = flags.Parser(__doc__)
-    flags.add_grpo(parser, ppo_epochs=3, clip=(0.2, 1.0))  # the ratio is kept from 0.8 to 2
-    flags.add_sampling(parser, sft_model_path="model_sft.pt")
-    flags.add_optimizer(parser, batch_size=16, learning_rate=1e-5, num_epochs=3)
-    flags.add_model(parser, model_name="HuggingFaceTB/SmolLM2-135M")
-    flags.add_memory(parser, lora_learning_rate=1e-4)
-    flags.add_task(parser)
-    flags.add_data(parser)
-    flags.add_run(parser, wandb_project="name-reversal-rl")
-    return flags.parse_training(parser)
+@dataclass(frozen=True)
+class Config(GRPOConfig, ClipConfig):
+    """Every field is a flag, the inherited ones too. These are this script's own defaults."""
+
+    model_name: str | None = "HuggingFaceTB/SmolLM2-135M"
+    num_epochs: int | None = 3
+    ppo_epochs: int = 3
+    clip_high: float = 1.0  # the ratio is kept from 0.8 to 2
+    wandb_project: str = "name-reversal-rl"
+    lora_learning_rate = 1e-4
+    default_sft_file = "model_sft.pt"
+
+
+def parse_flags(argv: list[str] | None = None) -> Config:
+    return trierl.parse_config(Config, __doc__, argv)
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
@@ -73,45 +76,35 @@ def clipped_loss(ratio: Tensor, advantage: Tensor, clip_low: float, clip_high: f
     return -torch.minimum(ratio * advantage, clipped_ratio * advantage)
 
 
-def main() -> None:
-    args = parse_flags()
-    task = trierl.chosen_task(args, TASK)
-    splits, policy = trierl.prepare(args, task)
-    old_policy = policy.frozen_copy()
-    optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
+def main(args: Config | None = None) -> None:
+    args = args or parse_flags()
+    task = trierl.choose_task(args, TASK)
+    args, splits, policy = trierl.setup(args, task)
+    collector = trierl.Collector(args, task, policy)  # samples from a frozen old policy
+    optimizer = trierl.Optimizer.from_config(args, policy)
+    run = trierl.TrainingRun(args, task, splits, optimizer, saved={"rollouts": collector})
 
-    with trierl.Run(args, task, splits, optimizer) as run:
-        for step, rows in run.steps():
-            with run.timer("sample"):
-                # The frozen old policy (bf16 on a GPU) samples at --temperature, and records
-                # its log-probs as it goes.
-                old_policy.copy_from(policy)
-                samples = trierl.sample(
-                    old_policy,
-                    task.prompts(rows),
-                    samples_per_prompt=args.num_samples_per_prompt,
-                    max_new_tokens=args.max_new_tokens,
-                    seed=args.seed,
-                    step=step,
-                )
-
-            with run.timer("reward"):
-                rewards = task.score(rows, samples)  # [prompts, group]
-                advantages = group_advantages(rewards)
-                run.log_rollouts(rows, samples, rewards)
+    with collector, run:
+        while not run.is_finished:
+            trajectories = collector.collect(run)
+            run.log_trajectories(trajectories)
 
             with run.timer("update"):
+                samples, advantages = trajectories.samples, group_advantages(trajectories.rewards)
                 # A sample with no advantage has no gradient: it is not run, but still counts in
-                # the mean, and AdamW steps even if none is left. Drop `keep` if you add a KL or
-                # entropy term to the loss.
+                # the mean. Drop `keep` if you add a KL or entropy term to the loss.
                 batches = policy.pack(samples, keep=advantages != 0)
                 if not advantages.any():
                     run.log(loss=0.0, kl=0.0, clip_fraction=0.0)
+                proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
+                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
                 for _ in range(args.ppo_epochs):
                     for batch in batches:  # micro-batches, whose gradients add up
-                        log_ratio = policy.logprobs(batch) - batch.old_logprobs  # [T] tokens
+                        logprobs = policy.logprobs(batch)  # [T] completion tokens
+                        batch = proximal.decouple(batch, logprobs)  # for --max_staleness
+                        log_ratio = logprobs - batch.old_logprobs
                         ratio = log_ratio.clamp(max=20).exp()  # stays finite
-                        advantage = batch.per_token(advantages)
+                        advantage = batch.per_token(advantages) * batch.behaviour_weight
                         token_loss = clipped_loss(ratio, advantage, args.clip_low, args.clip_high)
                         # The mean over a sample's tokens (sample_length is [T]), then over samples.
                         loss = (token_loss / batch.sample_length).sum() / len(samples)
@@ -120,7 +113,8 @@ def main() -> None:
                         run.log_sum(loss=loss / args.ppo_epochs)
                         run.log(kl=ratio - 1 - log_ratio)  # from the old policy (k3 estimate)
                         run.log(clip_fraction=token_loss > -ratio * advantage)  # the clip binds
-                    run.log(grad_norm=optimizer.step(run.learning_rate))
+                    run.log(grad_norm=optimizer.step(lr))
+            run.end_step()  # logs, and when due evaluates and saves
 
 
 if __name__ == "__main__":

@@ -12,16 +12,16 @@ arithmetic and chooses best/ on dev hands. It trains on hands up to 20, with a t
 as a small model learns a few hundred hands by heart.
 """
 
-from argparse import Namespace
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement, permutations
 
 import torch
 from torch import Tensor
 
 import trierl
-from trierl import Row, arithmetic, flags, ppo, ranks
+from trierl import Row, arithmetic, ppo, ranks
+from trierl.config import PPOConfig, flag
 
 LARGEST_NUMBER = 20
 TEST_HANDS, DEV_HANDS = 80, 60  # of the 404 solvable hands of 1 to 9
@@ -42,10 +42,8 @@ def generate(split_seed: int) -> dict[str, list[Row]]:
 
 def parse(row: Row) -> Row:
     """A hand is a list, or text such as "4 8 9 3" or "[4, 8, 9, 3]"."""
-    return {
-        **row,
-        "numbers": arithmetic.whole_numbers(row["numbers"], "four whole numbers", counts=[4]),
-    }
+    numbers = arithmetic.whole_numbers(row["numbers"], "four whole numbers", counts=[4])
+    return {**row, "numbers": numbers}
 
 
 def plain_reward(row: Row, completion: str) -> float:
@@ -67,11 +65,10 @@ def shaped_reward(row: Row, completion: str) -> float:
 
 
 TASK = trierl.Task(
-    source=__file__,
+    rows=generate,
     fields=("numbers",),
     aliases={"numbers": ("nums", "puzzles", "puzzle", "hand")},
     parse=parse,
-    generate=generate,
     variants=lambda row: [{**row, "numbers": list(x)} for x in permutations(row["numbers"])],
     prompt=lambda row: f"{row['numbers']}: ",
     solution=lambda row: arithmetic.solve(row["numbers"], 24),
@@ -90,25 +87,36 @@ TASK = trierl.Task(
 )
 
 
-def parse_flags() -> Namespace:
-    parser = flags.Parser(__doc__)
-    add = parser.add_argument_group("24 game").add_argument
-    add("--reward", choices=["shaped", "plain"], default="shaped", help="plain is 1 or 0")
-    flags.add_ppo(parser, minibatch_size=128, ppo_epochs=3, value_coef=1.0, kl_coef=0.03)
-    flags.add_sampling(parser, top_k=0)
-    flags.add_optimizer(
-        parser, batch_size=256, learning_rate=1e-5, num_epochs=20, lr_schedule="cosine", seed=3407
-    )
-    flags.add_model(parser, model_name="gpt-mini", token_budget=4096)
-    flags.add_memory(parser, lora_learning_rate=1e-4)
-    flags.add_task(parser)
-    flags.add_data(parser)
-    flags.add_run(parser, wandb_project="24game-ppo", interval=25, report_to="tensorboard")
-    return flags.parse_training(parser)
+@dataclass(frozen=True)
+class Config(PPOConfig):
+    reward: str = flag("shaped", "shaped pays partial credit; plain is 1 or 0", ["shaped", "plain"])
+    model_name: str | None = "gpt-mini"
+    batch_size: int = 256
+    num_epochs: int | None = 20
+    ppo_epochs: int = 3
+    kl_coef: float = 0.03
+    value_coef: float = 1.0
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    gamma: float = 1.0
+    gae_lambda: float = 0.95
+    whiten: bool = True
+    dev_decoding: str = "sampled"
+    seed: int = 3407
+    token_budget: int | None = 4096
+    save_interval: int = 25
+    eval_interval: int = 25
+    report_to: str = "tensorboard"
+    wandb_project: str = "24game-ppo"
+    lora_learning_rate = 1e-4
+
+
+def parse_flags(argv: list[str] | None = None) -> Config:
+    return trierl.parse_config(Config, __doc__, argv)
 
 
 def estimate_advantages(
-    args: Namespace, run: trierl.Run, scores: Tensor, rollout: trierl.Rollout, kl_coef: float
+    args: Config, run: trierl.TrainingRun, scores: Tensor, rollout: trierl.Rollout, kl_coef: float
 ) -> tuple[Tensor, Tensor]:
     """[samples, tokens] advantages, and returns for the critic."""
     mask, values = rollout.mask, rollout.values
@@ -116,60 +124,51 @@ def estimate_advantages(
     lam = 1.0 if args.critic == "off" else args.gae_lambda  # below 1, GAE leans on the values
     advantages, returns = ppo.gae(rewards, values, mask, args.gamma, lam)
     explained = ppo.explained_variance(rewards, values, mask, args.gamma)
-    run.log(kl_coef=kl_coef, explained_variance=explained)
-    advantages = ppo.whiten(advantages, mask) if args.whiten else advantages
-    return advantages, returns
+    run.log(kl_coef=kl_coef, explained_variance=explained, reference_kl=rollout.mean_kl)
+    return ppo.whiten(advantages, mask) if args.whiten else advantages, returns
 
 
-def main() -> None:
-    args = parse_flags()
-    task = replace(TASK, reward=plain_reward) if args.reward == "plain" else TASK
+def main(args: Config | None = None) -> None:
+    args = args or parse_flags()
     if args.task and args.reward == "plain":
         trierl.note("warning: --reward does not apply, as --task brings its own")
-    task = trierl.chosen_task(args, task)
-    splits, policy = trierl.prepare(args, task)
-    old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)
-    critic = trierl.Critic(policy, args.critic)
-    optimizer = trierl.Optimizer.from_flags(args, policy, critic)
-    kl_control = ppo.KLController.from_flags(args)
+    task = replace(TASK, reward=plain_reward) if args.reward == "plain" else TASK
+    task = trierl.choose_task(args, task)
+    args, splits, policy = trierl.setup(args, task)
+    collector = trierl.Collector(args, task, policy)  # samples from a frozen old policy
+    reference = trierl.ReferenceModel(args, task, policy)
+    critic = trierl.Critic(policy, args.critic, args.value_head)
+    optimizer = trierl.Optimizer.from_config(args, policy, critic)
+    kl_control = ppo.KLController.from_config(args)
     saved = {"reference": reference, "critic": critic, "kl_control": kl_control}
+    saved["rollouts"] = collector
+    run = trierl.TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
 
-    with trierl.Run(args, task, splits, optimizer, saved, full_batches=True) as run:
-        for step, rows in run.steps():
-            with run.timer("sample"):
-                old_policy.copy_from(policy)
-                samples = trierl.sample(
-                    old_policy,
-                    task.prompts(rows),
-                    samples_per_prompt=args.num_samples_per_prompt,
-                    max_new_tokens=args.max_new_tokens,
-                    top_k=args.top_k,
-                    seed=args.seed,
-                    step=step,
-                )
-
-            with run.timer("reward"):
-                scores = task.score(rows, samples)  # [prompts, samples of each]
-                run.log_rollouts(rows, samples, scores)
+    with collector, run:
+        while not run.is_finished:
+            step, trajectories = run.step + 1, collector.collect(run)
+            samples, scores = trajectories.samples, trajectories.rewards
+            run.log_trajectories(trajectories)
 
             with run.timer("advantage"):
                 rollout = trierl.measure_rollout(samples, reference.policy, critic)
                 kl_coef = kl_control.coefficient
                 advantages, returns = estimate_advantages(args, run, scores, rollout, kl_coef)
-                run.log(reference_kl=rollout.mean_kl)
 
             with run.timer("update"):
-                minibatches = trierl.minibatches(
-                    len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
-                )
+                cap, size, passes = args.max_behaviour_weight, args.minibatch_size, args.ppo_epochs
+                proximal = trierl.ProximalPolicy(policy, samples, cap, minibatches=True)
+                minibatches = trierl.minibatches(len(samples), size, passes, args.seed, step)
+                lr = trierl.scheduled_lr(args, step, run.total_steps)
+                clip = args.clip_low, args.clip_high
                 for updates, chosen in enumerate(minibatches):
                     tokens, drift = int(rollout.mask[chosen].sum()), torch.zeros(())
                     for batch in policy.pack(samples, keep=chosen):  # their gradients add up
                         output = policy.outputs(batch, entropy=args.entropy_coef > 0)
+                        batch = proximal.decouple(batch, output.logprobs)  # for --max_staleness
                         log_ratio = output.logprobs - batch.old_logprobs  # [T] tokens
-                        loss, is_clipped = ppo.policy_loss(
-                            log_ratio, batch.select(advantages), args.clip_low, args.clip_high
-                        )
+                        advantage = batch.select(advantages) * batch.behaviour_weight
+                        loss, is_clipped = ppo.policy_loss(log_ratio, advantage, *clip)
                         run.log(policy_loss=loss, clip_fraction=is_clipped)
                         if critic.mode != "off":
                             values, old = critic(batch, output.hidden), batch.select(rollout.values)
@@ -185,9 +184,10 @@ def main() -> None:
                     if updates > 0 and args.stop_kl and ranks.total(drift) > args.stop_kl:
                         optimizer.discard()
                         break
-                    run.log(grad_norm=optimizer.step(run.learning_rate))
+                    run.log(grad_norm=optimizer.step(lr))
                     run.count("updates")
                 kl_control.update(rollout.mean_kl, len(samples))
+            run.end_step()
 
 
 if __name__ == "__main__":

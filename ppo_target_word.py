@@ -11,15 +11,16 @@ between words, so that they are the same for every tokenizer.
 """
 
 import re
-from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
 from torch import Tensor
 
 import trierl
-from trierl import Batch, Critic, Outputs, Rollout, Row, Run, Sample, flags, ppo, ranks
+from trierl import Batch, Critic, Outputs, Rollout, Row, Sample, TrainingRun, ppo, ranks
+from trierl.config import PPOConfig, at_least, flag
 
 Objective = Callable[[Batch, Outputs], Tensor]  # the loss of each of a batch's [T] tokens
 FULL_REWARD = 10.0
@@ -58,6 +59,7 @@ def make_task(
 
     return trierl.Task(
         source=__file__,
+        rows=trierl.bundled("data/review_openings.txt"),
         fields=("text",),
         aliases={"text": ("review", "prompt", "query", "sentence", "content")},
         parse=require_text,
@@ -65,7 +67,6 @@ def make_task(
         prompt=prompt,
         reward=reward,
         correct_reward=FULL_REWARD,
-        default_data=(trierl.bundled("data/review_openings.txt"),),
         max_new_tokens=16,
         open_ended=True,
         options={
@@ -81,37 +82,40 @@ def make_task(
 TASK = make_task()
 
 
-def parse_flags() -> Namespace:
-    parser = flags.Parser(__doc__)
-    add = parser.add_argument_group("target word").add_argument
-    add("--target_word", default="it", help="rewarded as a whole word, in any case")
-    add("--target_regex", default="", help="reward this pattern instead (default: none)")
-    add("--prompt_length", type=flags.at_least(1), default=16, help="in words and marks")
-    add("--min_chars", type=flags.at_least(0), help="use longer texts (default: 200 for hf:, or 0)")
-    add("--algorithm", choices=["ppo", "baseline"], default="ppo", help="baseline: no critic or KL")
-    add("--correct_scale", type=flags.number, default=2.2, help="baseline: w at the full reward")
-    add("--incorrect_scale", type=flags.number, default=-0.01, help="baseline: w with no reward")
-    flags.add_ppo(
-        parser, minibatch_size=128, ppo_epochs=4, value_coef=0.1, kl_coef=0.4, kl_control="adaptive"
-    )
-    flags.add_sampling(parser, top_k=50)
-    flags.add_optimizer(
-        parser, batch_size=128, learning_rate=5e-6, max_steps=100, lr_schedule="constant"
-    )
-    flags.add_model(parser, model_name="openai-community/gpt2")
-    flags.add_memory(parser, lora_learning_rate=1e-4)
-    flags.add_task(parser)
-    flags.add_data(parser)
-    flags.add_run(parser, wandb_project="target-word", interval=25)
-    parser.fixed.append("algorithm")
-    args = flags.parse_training(parser, needs_sft=False, task_options=list(TASK.options))
-    if args.min_chars is None:
-        args.min_chars = 200 if str(args.data).startswith("hf:") else 0
-    return args
+@dataclass(frozen=True)
+class Config(PPOConfig):
+    target_word: str = flag("it", "the word to reward, as a whole word in any case")
+    target_regex: str = flag("", "a pattern to reward in place of the word", unset="none")
+    prompt_length: int = flag(16, "words and marks in a prompt", at_least(1))
+    min_chars: int = flag(None, "use only longer texts", at_least(0), unset="200 for hf:, else 0")
+    algorithm: str = flag("ppo", "baseline has no critic or KL", ["ppo", "baseline"], fixed=True)
+    correct_scale: float = flag(2.2, "the baseline's weight for a sample with the full reward")
+    incorrect_scale: float = flag(-0.01, "the baseline's weight for a sample with no reward")
+    model_name: str | None = "openai-community/gpt2"
+    batch_size: int = 128
+    max_steps: int | None = 100
+    learning_rate: float = 5e-6
+    lr_schedule: str = "constant"
+    top_k: int = 50
+    ppo_epochs: int = 4
+    value_coef: float = 0.1
+    kl_coef: float = 0.4
+    kl_control: str = "adaptive"
+    dev_decoding: str = "sampled"
+    save_interval: int = 25
+    eval_interval: int = 25
+    wandb_project: str = "target-word"
+    lora_learning_rate, needs_sft = 1e-4, False
+
+
+def parse_flags(argv: list[str] | None = None) -> Config:
+    args = trierl.parse_config(Config, __doc__, argv, task_options=list(TASK.options))
+    default = 200 if str(args.data).startswith("hf:") else 0
+    return replace(args, min_chars=default) if args.min_chars is None else args
 
 
 def ppo_objective(
-    args: Namespace, run: Run, critic: Critic, scores: Tensor, rollout: Rollout, kl_coef: float
+    args: Config, run: TrainingRun, critic: Critic, scores: Tensor, rollout: Rollout, kl_coef: float
 ) -> Objective:
     mask, old_values = rollout.mask, rollout.values  # [samples, tokens]
     rewards = ppo.token_rewards(scores, kl_coef * rollout.kl, mask)
@@ -122,7 +126,8 @@ def ppo_objective(
     run.log(kl_coef=kl_coef, explained_variance=explained)
 
     def token_loss(batch: Batch, output: Outputs) -> Tensor:
-        log_ratio, advantage = output.logprobs - batch.old_logprobs, batch.select(advantages)
+        log_ratio = output.logprobs - batch.old_logprobs
+        advantage = batch.select(advantages) * batch.behaviour_weight
         loss, is_clipped = ppo.policy_loss(log_ratio, advantage, args.clip_low, args.clip_high)
         run.log(policy_loss=loss, clip_fraction=is_clipped)
         if critic.mode == "off":
@@ -135,13 +140,13 @@ def ppo_objective(
     return token_loss
 
 
-def baseline_objective(args: Namespace, scores: Tensor, full: float = FULL_REWARD) -> Objective:
+def baseline_objective(args: Config, scores: Tensor, full: float = FULL_REWARD) -> Objective:
     """-w * log p. A rewarded sample's w follows its score, so that a graded reward works too."""
     weights = torch.where(scores > 0, args.correct_scale * scores / full, args.incorrect_scale)
-    return lambda batch, output: -batch.per_token(weights) * output.logprobs
+    return lambda batch, out: -batch.per_token(weights) * batch.behaviour_weight * out.logprobs
 
 
-def log_game(run: Run, prompts: list[str], samples: list[Sample], scores: Tensor) -> None:
+def log_game(run: TrainingRun, prompts: list[str], samples: list[Sample], scores: Tensor) -> None:
     """The published script's logs, and one example on the console."""
     queries = [prompt for prompt in prompts for _ in range(scores.shape[1])]
     responses, rewards = [sample.text for sample in samples], scores.flatten().tolist()
@@ -152,54 +157,48 @@ def log_game(run: Run, prompts: list[str], samples: list[Sample], scores: Tensor
     trierl.note(f"{queries[0]!r} -> {responses[0]!r} (reward {rewards[0]:g})")
 
 
-def main() -> None:
-    args = parse_flags()
+def main(args: Config | None = None) -> None:
+    args = args or parse_flags()
     task = make_task(args.target_word, args.target_regex, args.prompt_length, args.min_chars)
     if args.task and (args.target_word != "it" or args.target_regex):
         trierl.note("warning: --target_word and --target_regex do not apply with --task")
-    task = trierl.chosen_task(args, task)
-    is_ppo = args.algorithm == "ppo"
-    splits, policy = trierl.prepare(args, task)
-    old_policy, reference = policy.frozen_copy(), trierl.Reference(args, task, policy)
-    critic = Critic(policy, args.critic if is_ppo else "off")
-    optimizer = trierl.Optimizer.from_flags(args, policy, critic)
-    kl_control = ppo.KLController.from_flags(args)
+    task = trierl.choose_task(args, task)
+    args, splits, policy = trierl.setup(args, task)
+    collector = trierl.Collector(args, task, policy)  # samples from a frozen old policy
+    reference = trierl.ReferenceModel(args, task, policy)
+    critic = Critic(policy, args.critic if args.algorithm == "ppo" else "off", args.value_head)
+    optimizer = trierl.Optimizer.from_config(args, policy, critic)
+    kl_control = ppo.KLController.from_config(args)
     saved = {"reference": reference, "critic": critic, "kl_control": kl_control}
+    saved["rollouts"] = collector
+    run = trierl.TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
 
-    with Run(args, task, splits, optimizer, saved, full_batches=True) as run:
-        for step, rows in run.steps():
-            with run.timer("get_response"):
-                old_policy.copy_from(policy)
-                samples = trierl.sample(
-                    old_policy,
-                    task.prompts(rows),
-                    samples_per_prompt=args.num_samples_per_prompt,
-                    max_new_tokens=args.max_new_tokens,
-                    top_k=args.top_k,
-                    seed=args.seed,
-                    step=step,
-                )
-
-            with run.timer("get_rewards"):
-                scores = task.score(rows, samples)  # [prompts, samples of each]
-                log_game(run, task.prompts(rows), samples, scores)
-                run.log_rollouts(rows, samples, scores)
+    with collector, run:
+        while not run.is_finished:
+            step, trajectories = run.step + 1, collector.collect(run)
+            samples, scores = trajectories.samples, trajectories.rewards
+            run.log_trajectories(trajectories)
+            log_game(run, task.prompts(trajectories.rows), samples, scores)
+            run.log_seconds("get_response", trajectories.seconds.get("sample", 0))
+            run.log_seconds("get_rewards", trajectories.seconds["reward"])
 
             with run.timer("optimization"):
                 rollout = trierl.measure_rollout(samples, reference.policy, critic)
                 run.log(reference_kl=rollout.mean_kl)  # the baseline only watches it
                 objective = (
                     ppo_objective(args, run, critic, scores, rollout, kl_control.coefficient)
-                    if is_ppo
+                    if args.algorithm == "ppo"
                     else baseline_objective(args, scores, task.correct_reward or 1)
                 )
-                minibatches = trierl.minibatches(
-                    len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
-                )
+                cap, size, passes = args.max_behaviour_weight, args.minibatch_size, args.ppo_epochs
+                proximal = trierl.ProximalPolicy(policy, samples, cap, minibatches=True)
+                minibatches = trierl.minibatches(len(samples), size, passes, args.seed, step)
+                lr = trierl.scheduled_lr(args, step, run.total_steps)
                 for updates, chosen in enumerate(minibatches):
                     tokens, drift = int(rollout.mask[chosen].sum()), torch.zeros(())
                     for batch in policy.pack(samples, keep=chosen):  # their gradients add up
                         output = policy.outputs(batch, entropy=args.entropy_coef > 0)
+                        batch = proximal.decouple(batch, output.logprobs)  # for --max_staleness
                         loss = objective(batch, output) - args.entropy_coef * output.entropy
                         (loss.sum() / tokens).backward()
                         kl = ppo.kl_estimate(output.logprobs.detach() - batch.old_logprobs)
@@ -208,9 +207,10 @@ def main() -> None:
                     if updates > 0 and args.stop_kl and ranks.total(drift) > args.stop_kl:
                         optimizer.discard()
                         break
-                    run.log(grad_norm=optimizer.step(run.learning_rate))
+                    run.log(grad_norm=optimizer.step(lr))
                     run.count("updates")
                 kl_control.update(rollout.mean_kl, len(samples))
+            run.end_step()
 
 
 if __name__ == "__main__":

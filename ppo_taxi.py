@@ -10,7 +10,7 @@ Unlike in Reflect-RL (Zhou et al. 2024), every start can be solved in time, the 
 dangerous as the rest, and replayed episodes are weighted by their ratio. See docs/tasks.md.
 """
 
-from argparse import Namespace
+from dataclasses import dataclass
 from functools import cache
 from itertools import permutations, product
 from typing import Any, NamedTuple
@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 import trierl
-from trierl import Critic, Episode, Row, Run, Sample, flags, ppo
+from trierl import Critic, Row, Sample, TrainingRun, Trajectory, algorithms, config, ppo
+from trierl.config import flag
 
 MAP = ["|R: | : :G|", "| : | : : |", "| : : : : |", "| | : | : |", "|Y| : |B: |"]
 STOPS = {"R": (0, 0), "G": (0, 4), "Y": (4, 0), "B": (4, 3)}
@@ -133,7 +134,7 @@ TASK = trierl.environment_task(
     reward_scale=1 / 20,
     fields=State._fields,
     parse=parse,
-    generate=generate,
+    rows=generate,
     vocabulary=[  # a preset reads each of these as one token
         *(RULES, trierl.action_menu(ACTIONS), WRONG),
         *(x.format(stop) for stop in STOPS for x in ("Destination: {}.", "Head for {}.")),
@@ -151,32 +152,34 @@ TASK = trierl.environment_task(
 )
 
 
-def parse_flags() -> Namespace:
-    parser = flags.Parser(__doc__)
-    add = parser.add_argument_group("update").add_argument
-    add("--trainer", "--algorithm", choices=["pg", "ppo"], default="ppo", help="pg has no clip")
-    add("--ppo_epochs", type=flags.at_least(1), default=3, help="passes over a step's turns")
-    add("--clip_low", type=flags.fraction, default=0.1, help="the ratio is clipped at 1 - this")
-    add("--clip_high", type=flags.non_negative, default=0.1, help="and at 1 + this")
+@dataclass(frozen=True)
+class Config(config.EnvironmentConfig, config.CriticConfig, config.ClipConfig):
+    trainer: str = flag("ppo", "pg is plain policy gradient", ["pg", "ppo"], alias="algorithm")
     # Wandering for ever costs 1 / (1 - gamma). Above a crash's 10, a lost taxi seeks a wall.
-    add("--gamma", type=flags.fraction, default=0.9, help="discount per turn")
-    add("--entropy_coef", type=flags.non_negative, default=0.01, help="weight of the bonus")
-    add("--replay_size", type=flags.at_least(0), default=50, help="successes to replay; 0 is none")
-    flags.add_critic(parser, value_coef=0.5)
-    flags.add_environment(parser)
-    flags.add_sampling(parser)
-    flags.add_optimizer(
-        parser, batch_size=128, learning_rate=1.5e-4, max_steps=200, lr_schedule="cosine"
-    )
-    flags.add_model(parser, model_name="gpt-micro", token_budget=4096)
-    flags.add_memory(parser, lora_learning_rate=3e-4)
-    flags.add_data(parser)
-    flags.add_run(parser, wandb_project="taxi-ppo", interval=25)
-    return flags.parse_training(parser)
+    gamma: float = flag(0.9, "discount per turn", config.fraction)
+    entropy_coef: float = flag(0.01, "weight of the entropy bonus", config.non_negative)
+    replay_size: int = flag(50, "successful episodes to replay; 0 is none", config.at_least(0))
+    model_name: str | None = "gpt-micro"
+    batch_size: int = 128
+    max_steps: int | None = 200
+    learning_rate: float = 1.5e-4
+    ppo_epochs: int = 3
+    clip_low: float = 0.1
+    clip_high: float = 0.1
+    value_coef: float = 0.5
+    token_budget: int | None = 4096
+    save_interval: int = 25
+    eval_interval: int = 25
+    wandb_project: str = "taxi-ppo"
+    lora_learning_rate = 3e-4
+
+
+def parse_flags(argv: list[str] | None = None) -> Config:
+    return trierl.parse_config(Config, __doc__, argv)
 
 
 def returns_and_advantages(
-    args: Namespace, run: Run, critic: Critic, episodes: list[Episode]
+    args: Config, run: TrainingRun, critic: Critic, episodes: list[Trajectory]
 ) -> tuple[Tensor, Tensor]:
     """Each turn's discounted return, and how far that is above the critic's value. Both [turns]."""
     rewards, mask = trierl.reward_table(episodes)  # [episodes, turns]
@@ -191,26 +194,27 @@ def returns_and_advantages(
 
 
 def update(
-    args: Namespace,
-    run: Run,
+    args: Config,
+    run: TrainingRun,
     critic: Critic,
     turns: list[Sample],
     advantages: Tensor,
     returns: Tensor | None = None,
+    proximal: trierl.ProximalPolicy | None = None,  # for turns that a lagging worker has played
 ) -> None:
     """One optimizer step. Replay gives no `returns`, as successes alone would bias the critic."""
-    is_replay = returns is None
+    is_replay, clip = returns is None, (args.clip_low, args.clip_high)
     for batch in run.policy.pack(turns):  # micro-batches, whose gradients add up
         output = run.policy.outputs(batch, entropy=True)
+        start = proximal.decouple(batch, output.logprobs) if proximal else batch
         # An action may have several tokens. Its loss is counted once, at the first.
-        logprob, old = batch.sample_sum(output.logprobs), batch.sample_sum(batch.old_logprobs)
-        is_first, advantage = batch.token_index == 0, batch.per_token(advantages)
+        logprob, old = batch.sample_sum(output.logprobs), batch.sample_sum(start.old_logprobs)
+        played, is_first = batch.sample_sum(batch.old_logprobs), batch.token_index == 0
+        weight = algorithms.behaviour_weight(old, played, args.max_behaviour_weight)
+        advantage = batch.per_token(advantages) * weight
+        loss, is_clipped = ppo.policy_loss(logprob - old, advantage, *clip)
         if args.trainer == "pg" and not is_replay:
             loss, is_clipped = -advantage * logprob, torch.zeros_like(logprob)
-        else:
-            loss, is_clipped = ppo.policy_loss(
-                logprob - old, advantage, args.clip_low, args.clip_high
-            )
         if returns is not None and critic.mode != "off":
             error = 0.5 * (critic(batch, output.hidden) - batch.per_token(returns)) ** 2
             loss = loss + args.value_coef * error
@@ -223,44 +227,37 @@ def update(
             run.log(loss=loss[is_first], clip_fraction=is_clipped[is_first])
             run.log(kl=ppo.kl_estimate(logprob - old)[is_first])
         (loss[is_first].sum() / len(turns)).backward()
-    run.log(grad_norm=run.optimizer.step(run.learning_rate))
+    lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
+    run.log(grad_norm=run.optimizer.step(lr))
 
 
-def main() -> None:
-    args = parse_flags()
-    task = trierl.chosen_task(args, TASK)
-    curriculum = trierl.curriculum_from_flags(args, task)
-    splits, policy = trierl.prepare(args, task, multi_turn=True)
-    old_policy, critic = policy.frozen_copy(), Critic(policy, args.critic, args.value_head)
-    optimizer = trierl.Optimizer.from_flags(args, policy, critic)
+def main(args: Config | None = None) -> None:
+    args = args or parse_flags()
+    task = trierl.choose_task(args, TASK)
+    curriculum = trierl.make_curriculum(args, task)
+    args, splits, policy = trierl.setup(args, task, multi_turn=True)
+    collector = trierl.Collector(args, task, policy)  # plays with a frozen old policy
+    critic = Critic(policy, args.critic, args.value_head)
     replay = trierl.Replay(maxlen=args.replay_size)
-    saved = {"critic": critic, "curriculum": curriculum, "replay": replay}
+    optimizer = trierl.Optimizer.from_config(args, policy, critic)
+    saved = {"critic": critic, "curriculum": curriculum, "replay": replay, "rollouts": collector}
 
-    with Run(args, task, splits, optimizer, saved, full_batches=True) as run:
-        for step, rows in run.steps():
-            with run.timer("sample"):
-                old_policy.copy_from(policy)
-                episodes = trierl.play(
-                    old_policy,
-                    task,
-                    rows,
-                    stage=curriculum.stage,
-                    max_new_tokens=args.max_new_tokens,
-                    seed=args.seed,
-                    step=step,
-                )
-                run.log_episodes(episodes)
-                run.log(stage=curriculum.stage)
+    with collector, TrainingRun(args, task, splits, optimizer, saved, full_batches=True) as run:
+        while not run.is_finished:
+            episodes = collector.collect(run, curriculum.stage)
+            run.log_trajectories(episodes)
+            run.log(stage=episodes[0].stage)
 
             with run.timer("update"):
                 returns, raw = returns_and_advantages(args, run, critic, episodes)
                 spread, mean = torch.std_mean(raw, correction=0)
-                advantages = (raw - mean) / (spread + 1e-4)
+                turns, advantages = episodes.samples, (raw - mean) / (spread + 1e-4)
+                proximal = trierl.ProximalPolicy(policy, turns, args.max_behaviour_weight)
                 for _ in range(args.ppo_epochs if args.trainer == "ppo" else 1):
-                    update(args, run, critic, trierl.samples_of(episodes), advantages, returns)
+                    update(args, run, critic, turns, advantages, returns, proximal)
 
             with run.timer("replay"):
-                replay.extend(episode for episode in episodes if episode.success)
+                replay.extend(x for x in episodes if x.success and x.stage == curriculum.stage)
                 if replay:
                     # Self-imitation: a turn is trained if it beats this step's mean. Its ratio
                     # is to the policy that played it, and is clipped under either trainer.
@@ -268,8 +265,9 @@ def main() -> None:
                     advantages = ((raw - mean) / (spread + 1e-4)).clamp(0, 5)
                     update(args, run, critic, trierl.samples_of(replay), advantages)
 
-            if curriculum.advance(step, episodes):
+            if curriculum.advance(run.step + 1, episodes):
                 replay.clear()  # they were successes at another task
+            run.end_step()
 
 
 if __name__ == "__main__":

@@ -1,56 +1,51 @@
 """Supervised fine-tuning on a task's reference solutions: the starting point for RL.
 
     python sft_train.py --task name_reversal --output_dir checkpoints/sft
-    python eval.py checkpoints/sft
 
 The loss is the mean over the batch's answer tokens, end-of-text included. Prompts are not trained.
 A task may have its own defaults for these flags: `--task NAME --help` shows them.
 """
 
-import sys
-from argparse import Namespace
+from dataclasses import dataclass
 from functools import cache
 
 import trierl
-from trierl import flags
+from trierl.config import CustomTaskConfig, TrainConfig, flag
 
 load_task = cache(trierl.load_task)  # a task's file runs once
+ROLES = "policy", "reflection"
 
 
-def parse_flags() -> Namespace:
-    parser = flags.Parser(__doc__)
-    parser.add_argument("--task", default="name_reversal", help="a bundled task, or FILE.py")
-    about = "in an environment: learn the expert's actions, or its reflections"
-    parser.add_argument("--role", choices=["policy", "reflection"], default="policy", help=about)
-    parser.fixed.append("role")
-    flags.add_optimizer(parser, batch_size=16, learning_rate=5e-5, num_epochs=1)
-    flags.add_model(parser, model_name="HuggingFaceTB/SmolLM2-135M")
-    flags.add_memory(parser, lora_learning_rate=3e-4)
-    flags.add_data(parser)
-    flags.add_custom_task(parser)
-    flags.add_run(parser, wandb_project="sft", interval=500)
-    named = parser.parse_args([word for word in sys.argv[1:] if word not in ("-h", "--help")])
-    if not named.resume:  # a resume has its saved flags
-        flags.use_task_defaults(parser, load_task(named.task).sft_defaults)
-    return flags.parse_training(parser)
+@dataclass(frozen=True)
+class Config(TrainConfig, CustomTaskConfig):
+    role: str = flag("policy", "which model to train, in an environment", ROLES, fixed=True)
+    task: str = "name_reversal"
+    model_name: str | None = "HuggingFaceTB/SmolLM2-135M"
+    learning_rate: float = 5e-5
+    save_interval: int = 500
+    eval_interval: int = 500
+    wandb_project: str = "sft"
+    lora_learning_rate = 3e-4
 
 
-def main() -> None:
-    args = parse_flags()
-    task = trierl.configure_task(args, load_task(args.task), for_sft=True)
-    task = trierl.in_role(task, args.role)
-    if task.solution is None and task.env is None:
-        raise trierl.UserError(f"--task {args.task} has no `solution` for SFT to train on")
-    splits, policy = trierl.prepare(args, task, multi_turn=True)
+def parse_flags(argv: list[str] | None = None) -> Config:
+    return trierl.parse_config(Config, __doc__, argv, lambda task: load_task(task).sft_defaults)
+
+
+def main(args: Config | None = None) -> None:
+    args = args or parse_flags()
+    task = trierl.in_role(trierl.with_settings(args, load_task(args.task), for_sft=True), args.role)
+    args, splits, policy = trierl.setup(args, task, multi_turn=True)
     if task.env is None:
         task.check_solutions(splits.train)
-    optimizer = trierl.Optimizer(policy, grad_clip=args.grad_clip, weight_decay=args.weight_decay)
+    optimizer = trierl.Optimizer.from_config(args, policy)
 
-    with trierl.Run(args, task, splits, optimizer) as run:
-        for step, rows in run.steps():
-            rng = trierl.generator(args.seed, "solutions", step)
+    with trierl.TrainingRun(args, task, splits, optimizer) as run:
+        while not run.is_finished:
+            step = run.step + 1
+            rows, rng = run.rows(step), trierl.generator(args.seed, "solutions", step)
             if task.env:  # a sample for each of the expert's turns
-                samples = trierl.demonstrate(policy, task, rows, rng, args.max_new_tokens)
+                samples = trierl.demonstrate(policy, task, rows, rng, args.token_limit)
             else:
                 samples = policy.written_samples(task.prompts(rows), task.solutions(rows, rng))
             answer_tokens = sum(len(sample.completion_ids) for sample in samples)
@@ -58,7 +53,8 @@ def main() -> None:
                 loss = -policy.logprobs(batch).sum() / answer_tokens
                 loss.backward()
                 run.log_sum(loss=loss)
-            run.log(grad_norm=optimizer.step(run.learning_rate))
+            run.log(grad_norm=optimizer.step(trierl.scheduled_lr(args, step, run.total_steps)))
+            run.end_step()
 
 
 if __name__ == "__main__":

@@ -30,10 +30,11 @@ from measuring import Result, Trial, matrix_rate, measure, run_command, run_trie
 from workloads import GROUP, LEARNING_RATE, SHAPES
 
 import trierl
-from trierl import flags
+from trierl.cli.parser import Parser
+from trierl.config import at_least
 from trierl.core.extras import require
 from trierl.model.loading import choose_device
-from trierl.training.order import rows_for_step
+from trierl.run.order import rows_for_step
 
 SFT_FLAGS = ["--max_steps", "400", "--learning_rate", "2e-4", "--eval_interval", "0"]
 # The fastest that were found on a CPU; see docs/speed.md.
@@ -41,8 +42,8 @@ TRL_MICRO_BATCH = {"names": 128, "long_prompt": 2, "balanced": 4, "long_completi
 
 
 def parse_flags() -> Namespace:
-    parser = flags.Parser(__doc__)
-    add, count = parser.add_argument, flags.at_least(1)
+    parser = Parser(__doc__)
+    add, count = parser.add_argument, at_least(1)
     lengths = [f"{name} {x.prompt_tokens}/{x.completion_tokens}" for name, x in SHAPES.items()]
     add("--shape", choices=SHAPES, default="names", help=f"tokens in/out: {', '.join(lengths)}")
     add("--sft_model_path", help="the checkpoint (default: --model_name, after SFT for names)")
@@ -50,7 +51,7 @@ def parse_flags() -> Namespace:
     add("--data", help="names (default: the checkpoint's, else the bundled ones)")
     add("--batch_size", type=count, help="prompts per step (default: 16 for names, else 2)")
     add("--steps", type=count, default=3, help="timed steps")
-    add("--warmup_steps", type=flags.at_least(0), default=1, help="steps before those, not timed")
+    add("--warmup_steps", type=at_least(0), default=1, help="steps before those, not timed")
     add("--trl_micro_batch", type=count, help="samples per backward pass (default: its fastest)")
     add("--trl_cache", choices=["dynamic", "static"], default="static", help="of its `generate`")
     add("--no_breakdown", action="store_true", help="run only our default and TRL")

@@ -14,7 +14,8 @@ from pathlib import Path
 from statistics import fmean
 
 import trierl
-from trierl import flags
+from trierl.cli.parser import Parser
+from trierl.config import at_least
 
 PROMPTS, GROUP, WORKERS = 32, 8, 16
 WARM_UP, STALENESS = 5, 2
@@ -72,8 +73,8 @@ def compare(name: str, task: str, steps: int, words: list[str]) -> float:
 
 
 def main() -> None:
-    parser = flags.Parser(__doc__)
-    parser.add_argument("--steps", type=flags.at_least(1), default=40, help="timed steps of each")
+    parser = Parser(__doc__)
+    parser.add_argument("--steps", type=at_least(1), default=40, help="timed steps of each")
     args, words = parser.parse_known_args()
     update_seconds = compare("plain reward", "countdown", args.steps, words)
     with tempfile.TemporaryDirectory() as folder:

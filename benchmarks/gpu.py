@@ -34,7 +34,8 @@ from measuring import Result, Trial, measure, run_command, run_trierl
 from workloads import GROUP, SHAPES, Shape
 
 import trierl
-from trierl import flags
+from trierl.cli.parser import Parser
+from trierl.config import positive
 from trierl.core.extras import require
 from trierl.model.loading import choose_device, uses_bf16
 from trierl.model.memory_plan import Job, ModelSize, plan_memory
@@ -72,13 +73,13 @@ ROWS = {
 
 
 def parse_flags() -> Namespace:
-    parser = flags.Parser(__doc__)
+    parser = Parser(__doc__)
     add = parser.add_argument
     add("--device", default="cuda", choices=["cuda", "cpu"], help="of the tests and the timings")
     add("--rows", nargs="+", choices=ROWS, default=[*ROWS], help="to time")
     add("--only", choices=["tests", "benchmark", "plan"], help="(default: tests, then benchmark)")
-    add("--minutes", type=flags.positive, default=7.75, help="whatever runs then is ended")
-    add("--gpu_gb", type=flags.positive, default=24.0, help="the memory that --only plan assumes")
+    add("--minutes", type=positive, default=7.75, help="whatever runs then is ended")
+    add("--gpu_gb", type=positive, default=24.0, help="the memory that --only plan assumes")
     add("--tiny", action="store_true", help="shrink every model and shape")
     add("--json", action="store_true", help="print one JSON object for each result")
     return parser.parse_args()

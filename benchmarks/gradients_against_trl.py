@@ -100,7 +100,7 @@ def run_ours(folder: Path, options: str) -> tuple[list[Sample], list[tuple[Any, 
     argv += [f"--{flag}={folder / name}" for flag, name in paths.items()]
     with (
         patch("sys.argv", argv),
-        patch("trierl.rollouts.schedule.sample", sample),
+        patch("trierl.rollouts.rollout.sample", sample),
         patch("trierl.Optimizer.step", step),
     ):
         runpy.run_path(script, run_name="__main__")

@@ -17,13 +17,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a plai
 import torch
 
 import trierl
-from trierl import flags
-from trierl.training.metrics import peak_bytes
+from trierl.cli.parser import Parser
+from trierl.config import at_least
+from trierl.run.metrics import peak_bytes
 
 
 def parse_flags() -> Namespace:
-    parser, sizes = flags.Parser(__doc__), [100_000, 1_000_000]
-    parser.add_argument("--rows", nargs="+", type=flags.at_least(1), default=sizes, help="to try")
+    parser, sizes = Parser(__doc__), [100_000, 1_000_000]
+    parser.add_argument("--rows", nargs="+", type=at_least(1), default=sizes, help="to try")
     return parser.parse_args()
 
 

@@ -21,7 +21,7 @@ from workloads import GROUP, LEARNING_RATE, Shape
 
 import trierl
 from trierl.core.trie import build_trie
-from trierl.training.metrics import peak_bytes
+from trierl.run.metrics import peak_bytes
 
 Result = dict[str, Any]
 
@@ -89,7 +89,7 @@ def _without_weight_files(device: str) -> Iterator[None]:
 
     with (
         patch.object(AutoModelForCausalLM, "from_pretrained", build),
-        patch("trierl.training.checkpoints.save_model"),
+        patch("trierl.run.checkpoints.save_model"),
     ):
         yield
 

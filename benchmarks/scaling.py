@@ -29,20 +29,21 @@ from transformers import GPT2LMHeadModel, PreTrainedModel
 from workloads import SHAPES, Shape
 
 import trierl
-from trierl import flags
+from trierl.cli.parser import Parser
+from trierl.config import at_least
 from trierl.engine.logprobs import OutputLayer
 from trierl.model.meter import Meter
 from trierl.model.presets import PRESETS, build_preset
 
 
 def parse_flags() -> Namespace:
-    parser = flags.Parser(__doc__)
+    parser = Parser(__doc__)
     add = parser.add_argument
     add("--check", choices=["prompts", "length", "overhead"], default="length", help="see above")
     add("--sft_model_path", help="a name-reversal checkpoint, for prompts and overhead")
     add("--model_name", choices=PRESETS, default="gpt-micro", help="the size, for length")
-    add("--max_new_tokens", type=flags.at_least(1), default=4096, help="for length")
-    add("--steps", type=flags.at_least(1), help="timed steps (default: 200 for overhead, else 2)")
+    add("--max_new_tokens", type=at_least(1), default=4096, help="for length")
+    add("--steps", type=at_least(1), help="timed steps (default: 200 for overhead, else 2)")
     add("--json", action="store_true", help="print one JSON object")
     return parser.parse_args()
 

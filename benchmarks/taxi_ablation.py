@@ -19,7 +19,8 @@ from statistics import fmean
 from unittest.mock import patch
 
 import trierl
-from trierl import flags
+from trierl.cli.parser import Parser
+from trierl.config import at_least
 
 BARE = {"curriculum": "off", "replay_size": 0, "critic": "off"}
 
@@ -45,13 +46,13 @@ def train_and_score(settings: dict[str, object]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = flags.Parser(__doc__)
+    parser = Parser(__doc__)
     add = parser.add_argument
     add("sft_model_path")
     add("reflect_model_path")
-    add("--seeds", nargs="+", type=flags.at_least(0), default=[0, 1, 2], help="of the RL runs")
-    add("--max_steps", type=flags.at_least(8), default=40, help="of each run")
-    add("--batch_size", type=flags.at_least(1), default=32, help="episodes per step")
+    add("--seeds", nargs="+", type=at_least(0), default=[0, 1, 2], help="of the RL runs")
+    add("--max_steps", type=at_least(8), default=40, help="of each run")
+    add("--batch_size", type=at_least(1), default=32, help="episodes per step")
     add("--only", nargs="+", help="names of the rows to run (default: all)")
     args = parser.parse_args()
     parts: dict[str, dict[str, object]] = {

@@ -82,6 +82,7 @@ TASK = trierl.environment_task(
     __file__,
     FileTree,
     max_turns=8,
+    shorten=trierl.keep_first_and_latest,  # if the history outgrows the context
     max_new_tokens=8,
     vocabulary=[
         HELP,

@@ -5,9 +5,8 @@ import trierl
 SYSTEM = {"role": "system", "content": "Reason step by step, and end with '#### <number>'."}
 
 TASK = trierl.Task(
-    source=__file__,
+    rows="hf:openai/gsm8k:main",
     fields=("question", "answer"),
-    default_data=("hf:openai/gsm8k:main",),
     prompt=lambda row: [SYSTEM, {"role": "user", "content": row["question"]}],
     solution=lambda row: row["answer"],
     reward=lambda row, text: trierl.final_number(text) == trierl.final_number(row["answer"]),

@@ -8,9 +8,8 @@ NAME = "leg_counting"
 score = reasoning_gym.get_score_answer_fn(NAME)
 
 TASK = trierl.Task(
-    source=__file__,
     fields=("question", "answer"),
-    generate=lambda seed: list(reasoning_gym.create_dataset(NAME, size=2000, seed=seed)),
+    rows=lambda seed: list(reasoning_gym.create_dataset(NAME, size=2000, seed=seed)),
     prompt=lambda row: [{"role": "user", "content": row["question"] + "Give only the answer."}],
     solution=lambda row: row["answer"],
     reward=lambda row, completion: score(completion.strip(), row),

@@ -123,6 +123,9 @@ def test_a_bad_task(capsys):
 def test_help_shows_every_default(script, capsys):
     with pytest.raises(SystemExit):
         run_script(script, "--help")
-    _, _, *entries = capsys.readouterr().out.replace("\n  -h", "\n  --").split("\n  --")
+    text = capsys.readouterr().out
+    main = text.partition("Main flags:")[2].partition("\n\n")[0]
+    assert "--data" in main and "--packing" not in main and 8 < main.count("\n  --") < 16
+    _, _, *entries = text.replace("\n  -h", "\n  --").split("\n  --")
     assert len(entries) > 15
     assert [entry for entry in entries if "(default:" not in entry] == []

@@ -24,7 +24,7 @@ from helpers import (
 import trierl
 from trierl.core.algorithms import ALGORITHMS
 from trierl.model.presets import character_tokenizer
-from trierl.training.metrics import stall_reasons
+from trierl.run.metrics import stall_reasons
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"

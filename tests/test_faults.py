@@ -35,7 +35,7 @@ from helpers import (
 )
 
 from trierl import UserError
-from trierl.training import lifecycle
+from trierl.run import lifecycle
 
 KILLS = int(os.environ.get("KILLS_PER_SCRIPT", "2"))
 STEPS = 12

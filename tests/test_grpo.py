@@ -7,7 +7,7 @@ import torch
 from helpers import GRPO, QUIET, ROOT, eval_json, read_jsonl, run_script, stock_logprobs, weights_of
 
 import trierl
-from trierl.training.run import rows_for_step
+from trierl.run.training_run import rows_for_step
 
 script = runpy.run_path(str(ROOT / GRPO))
 TASK = script["TASK"]

@@ -72,6 +72,17 @@ def test_the_wheel_holds_the_product_alone_and_runs_every_script_from_an_empty_f
     assert not list(home.iterdir())
 
 
+def test_the_quickstart_notebook_runs(tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("jupyter.widget-view" in str(output.get("data")) for output in outputs)  # the bar
+    assert (tmp_path / "checkpoints/quickstart/result.json").is_file()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_the_manuals_quick_commands_run(page, tmp_path):
     clone = copy_of_the_project(tmp_path / "clone")

@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM
 import trierl
 from trierl.core.run_folder import Origin
 from trierl.model import lora
-from trierl.training.checkpoints import save_model
+from trierl.run.checkpoints import save_model
 
 peft = pytest.importorskip("peft")
 

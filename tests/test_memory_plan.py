@@ -113,7 +113,7 @@ def test_the_estimates_cover_what_a_model_really_keeps(bf16, adapter, recomputes
 
 
 def test_a_run_that_cannot_fit_is_refused_from_its_config_alone(capsys, monkeypatch):
-    monkeypatch.setattr("trierl.training.planning.device_bytes", lambda device: 40e9)
+    monkeypatch.setattr("trierl.run.planning.device_bytes", lambda device: 40e9)
     write_task(GRPO)
     model_config("7B").save_pretrained("model")  # no weights, and no tokenizer
     message = error_of(capsys, GRPO, *flags_of(GRPO))

@@ -263,10 +263,10 @@ def test_line_breaks_leave_a_right_answer_right(task, row, answer):
 
 @pytest.mark.parametrize("script", TRAINING)
 def test_repeated_prompts_are_never_on_two_sides(script, monkeypatch):
-    seen, prepare = [], trierl.prepare
-    monkeypatch.setattr(trierl, "prepare", lambda *a, **k: seen.append(prepare(*a, **k)) or seen[0])
+    seen, setup = [], trierl.setup
+    monkeypatch.setattr(trierl, "setup", lambda *a, **k: seen.append(setup(*a, **k)) or seen[0])
     Path("names.txt").write_text("".join(f"name{n % 30}\n" for n in range(200)))
     train(script, "--data names.txt")
-    splits = seen[0][0]
+    splits = seen[0][1]
     assert (len(splits.train), len(splits.dev), len(splits.test)) == (24, 3, 3)
     assert len({row["name"] for row in splits.all}) == 30

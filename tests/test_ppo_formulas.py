@@ -8,7 +8,7 @@ from torch import tensor
 
 import trierl
 from trierl import ppo
-from trierl.training.order import full_rows_for_step
+from trierl.run.order import full_rows_for_step
 
 
 def test_gae():

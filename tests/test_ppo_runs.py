@@ -28,7 +28,7 @@ from helpers import (
 from transformers import AutoModelForCausalLM
 
 import trierl
-from trierl.training.order import full_rows_for_step
+from trierl.run.order import full_rows_for_step
 
 TINY_WORD = "--model_name gpt-nano --target_regex [a-z] --max_new_tokens 5 --prompt_length 2"
 

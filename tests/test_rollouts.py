@@ -15,23 +15,28 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from every_script import train
 from helpers import (
     COUNTDOWN,
     CUSTOM,
+    GAME,
+    GRPO,
     QUIET,
     ROOT,
+    WORD,
     assert_same_run,
     command,
+    packed_logprobs,
     read_jsonl,
     run_script,
     stock_logprobs,
+    tiny_policy,
     weights_of,
     write_noisy_task,
 )
 
 import trierl
-from trierl.data.calls import Calls
-from trierl.rollouts.worker import reward_name
+from trierl.tasks.calls import Calls
 
 FLAGS = (
     f"--task task.py --model_name gpt-nano {QUIET} --batch_size 2 --num_samples_per_prompt 4 "
@@ -61,12 +66,12 @@ def assert_no_process_is_left():
 def textbook_async_grpo(steps, staleness, epochs, cap):
     """One process that keeps every version of the weights, and scores a padded row at a time."""
     task = trierl.load_task("task.py")
-    train = trierl.load_splits(task).train
+    train_rows = trierl.load_splits(task).train
     policy = trierl.load_policy("gpt-nano", device="cpu", packing="none")
     optimizer = torch.optim.AdamW(policy.model.parameters(), lr=3e-3, weight_decay=0.01)
     history, dropped = [copy.deepcopy(policy)], 0
     for step in range(1, steps + 1):
-        rows = trierl.training.order.full_rows_for_step(train, 2, 0, step)
+        rows = trierl.run.order.full_rows_for_step(train_rows, 2, 0, step)
         behaviour, proximal = history[max(0, step - 1 - staleness)], history[-1]
         samples = trierl.sample(
             behaviour, task.prompts(rows), samples_per_prompt=4, max_new_tokens=5, step=step
@@ -168,7 +173,7 @@ def test_a_failing_worker_ends_the_run_with_its_error_and_a_checkpoint(fault, me
 
 def test_a_stop_signal_does_not_wait_long_for_a_hung_worker(monkeypatch, capsys):
     write_noisy_task(FROM_STEP_4 + f"os.kill({os.getpid()}, signal.SIGTERM); time.sleep(600)")
-    monkeypatch.setattr(trierl.rollouts.schedule, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(trierl.rollouts.collector, "GRACE_SECONDS", 0.1)
     with pytest.raises(SystemExit):
         run_script(COUNTDOWN, FLAGS, "--max_steps 8 --reward_workers 1 --output_dir run")
     assert "rollouts in flight are not saved" in capsys.readouterr().err
@@ -178,8 +183,67 @@ def test_a_stop_signal_does_not_wait_long_for_a_hung_worker(monkeypatch, capsys)
 
 def test_a_replaced_reward_is_told_from_that_of_the_task_file():
     task = trierl.load_task("countdown")
-    rewards = [task.reward, partial(round, ndigits=1), partial(round, ndigits=2), len]
-    assert len({reward_name(replace(task, reward=reward)) for reward in rewards}) == 4
+    assert task.is_as_defined and replace(task, correct_reward=0.1).is_as_defined
+    rewards = [partial(task.reward), trierl.load_task("countdown").reward, len]
+    assert not any(replace(task, reward=reward).is_as_defined for reward in rewards)
+
+
+CLOSURES = """
+def paying(amount):
+    return lambda row, completion: amount
+
+TASK = replace(TASK, reward=paying(0.5))
+mine = replace(TASK, reward=paying(1.0))
+"""
+
+
+def test_two_closures_of_one_function_pay_their_own_rewards_beside_a_worker():
+    text = (
+        (ROOT / COUNTDOWN).read_text().replace("choose_task(args, TASK)", "choose_task(args, mine)")
+    )
+    text = text.replace("import dataclass", "import dataclass, replace")
+    Path("mine.py").write_text(text.replace("\n@dataclass", CLOSURES + "\n@dataclass"))
+    Path("rows.json").write_text(
+        str([{"numbers": [1, n], "target": 1} for n in range(9)]).replace("'", '"')
+    )
+    flags = FLAGS.replace("--task task.py", "--data rows.json")
+    run_script(Path("mine.py").resolve(), flags, "--max_steps 2 --output_dir run")
+    assert [line["train/reward"] for line in read_jsonl("run/metrics.jsonl")] == [1.0, 1.0]
+
+
+@pytest.mark.parametrize("minibatches", [False, True])
+def test_the_proximal_policy_is_the_one_before_the_steps_first_update(minibatches):
+    policy = tiny_policy(token_budget=12)
+    optimizer = trierl.Optimizer(policy, grad_clip=1, weight_decay=0)
+    samples = trierl.sample(policy, ["a", "bc"], samples_per_prompt=3, max_new_tokens=5)
+    packed_logprobs(policy, samples).sum().backward()
+    optimizer.step(0.003)
+    near = [stock_logprobs(policy.model, sample).detach() for sample in samples]
+    proximal, dropped = trierl.ProximalPolicy(policy, samples, 1.5, minibatches=minibatches), 0
+    for keep in trierl.minibatches(6, 2 if minibatches else 6, 2, seed=0, step=1):
+        for batch in policy.pack(samples, keep):
+            logprobs = policy.logprobs(batch)
+            decoupled = proximal.decouple(batch, logprobs)
+            expected = torch.cat([near[i] for i in batch.sample_index.unique_consecutive()])
+            weight = (expected - batch.old_logprobs).exp()
+            torch.testing.assert_close(decoupled.old_logprobs, expected, atol=1e-4, rtol=0)
+            torch.testing.assert_close(
+                decoupled.behaviour_weight, weight * (weight <= 1.5), atol=1e-3, rtol=0
+            )
+            dropped += (weight > 1.5).sum()
+            logprobs.sum().backward()
+        optimizer.step(0.003)
+    assert dropped
+
+
+@pytest.mark.parametrize("script", [GRPO, GAME, WORD])
+def test_every_script_corrects_for_stale_samples(script, monkeypatch):
+    """With a cap that drops every token, the policy gets no gradient."""
+    monkeypatch.setattr("trierl.core.algorithms.behaviour_weight", lambda near, *_: 0 * near)
+    flags = "--max_steps 2 --max_staleness 1" + " --critic off" * (script != GRPO)
+    fresh, stale = train(script, flags)
+    assert (fresh["train/staleness"], stale["train/staleness"]) == (0, 1)
+    assert fresh["train/grad_norm"] > 0 == stale["train/grad_norm"]
 
 
 # In both processes: a fork that is terminated, as sandboxes do. In the trainer: one that lingers.

@@ -24,8 +24,8 @@ from helpers import (
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from trierl.training import checkpoints
-from trierl.training.run import rows_for_step
+from trierl.run import checkpoints
+from trierl.run.training_run import rows_for_step
 
 SCHEDULE = "--max_steps 40 --save_interval 7 --eval_interval 5 --eval_limit 32 --learning_rate 3e-4"
 

@@ -14,18 +14,12 @@ from unittest.mock import patch
 import pytest
 from helpers import ROOT
 
-from trierl import flags
+from trierl import compat
+from trierl.cli.parser import Parser
 
 LAYERS = [
-    "core",
-    "data",
-    "engine",
-    "model",
-    "episodes",
-    "training",
-    "rollouts",
-    "evaluation",
-    "launcher",
+    *("core", "config", "data", "tasks", "engine", "model", "rollouts", "run", "evaluation"),
+    *("cli", "api", "compat"),
 ]
 SCRIPTS = sorted(ROOT.glob("*.py"))
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("*/*.md"))]
@@ -62,12 +56,34 @@ def test_a_script_imports_no_other_and_never_sees_the_trie(script):
     assert not [name for name in imported if re.match(r"trierl\.(engine|model|core\.trie)", name)]
 
 
+def test_only_the_command_line_and_the_wrappers_see_a_namespace():
+    for path in [*ROOT.glob("trierl/**/*.py"), *SCRIPTS]:
+        assert path.parent.name in ("cli", "compat") or "Namespace" not in path.read_text(), path
+
+
+def test_scripts_examples_and_the_manual_use_no_released_name():
+    names = "|".join(compat.__all__)
+    used = re.compile(
+        rf"trierl\.({names})\b|from trierl import .*\b({names})\b|from_flags|\.steps\(\)"
+    )
+    for path in [*SCRIPTS, *ROOT.glob("examples/*.*"), *ROOT.glob("benchmarks/*.py"), *PAGES]:
+        assert not used.search(path.read_text()), path
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
+def test_a_script_is_no_longer_than_when_it_was_released(script):
+    released = ROOT / "tests/released/a7691d6" / script.name
+    assert not released.exists() or script.read_text().count("\n") <= released.read_text().count(
+        "\n"
+    )
+
+
 @cache
 def actions_of(script):
     """By flag."""
     with (
         patch.object(sys, "argv", [str(script), "--help"]),
-        patch.object(flags.Parser, "print_help", autospec=True) as print_help,
+        patch.object(Parser, "print_help", autospec=True) as print_help,
         pytest.raises(SystemExit),
     ):
         runpy.run_path(str(script))["parse_flags"]()

@@ -29,7 +29,7 @@ def write(top="", **changes):
     [
         ({"top": "import no_such_package"}, "at line 2 (ModuleNotFoundError"),
         ({"top": "raise SystemExit(0)"}, "at line 2 (SystemExit"),
-        ({"source": None}, "'source'"),
+        ({"prompt": None}, "'prompt'"),
         ({"source": "None"}, "`source` must be __file__"),
         ({"fields": "3"}, "`fields` must be column names"),
         ({"prompt": '"Sort {word}"'}, "`prompt` must be a function"),
@@ -62,6 +62,11 @@ def test_a_slip_is_one_line_that_names_it(changes, message, capsys):
         {"fields": '("word")', "generate": None, "default_data": '"words.txt"'},
         {"generate": 'lambda seed: ({"word": str(n)} for n in range(20))'},
         {"generate": 'lambda seed: {"train": [{"word": "a"}], "test": [{"word": "b"}]}'},
+        {"source": None, "fields": None},
+        {"generate": None, "rows": '[{"word": f"w{n}"} for n in range(20)]'},
+        {"generate": None, "rows": '"words.txt"'},
+        {"top": "async def pay(row, text): return 1", "reward": "pay"},
+        {"reward": "lambda completions, word, **kwargs: [1] * len(word)"},
         {"top": "from next_door import pay", "reward": "pay"},
     ],
 )

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import runpy
 import shutil
 from pathlib import Path
@@ -23,8 +24,8 @@ from helpers import (
 )
 
 import trierl
-from trierl.data.environments import Game
-from trierl.training.order import full_rows_for_step
+from trierl.run.order import full_rows_for_step
+from trierl.tasks.environments import Game
 
 script = runpy.run_path(str(ROOT / TAXI))
 TASK, State, ACTIONS = script["TASK"], script["State"], script["ACTIONS"]
@@ -129,7 +130,7 @@ def corridor(isolated):
     Path("corridor.py").write_text(CORRIDOR)
 
 
-def textbook_run(steps, trainer, has_critic):
+def textbook_run(steps, trainer, has_critic, staleness):
     """One unpadded turn at a time through the stock model, with returns summed by hand."""
     task = trierl.load_task("corridor.py")
     train = trierl.load_splits(task).train
@@ -161,17 +162,20 @@ def textbook_run(steps, trainer, has_critic):
         return judged
 
     def update(judged, is_replay):
-        for sample, to_come, surprise in judged:
+        for sample, to_come, td_error in judged:
             logprob, entropy, value = run(sample)
-            gain = (surprise - mean) / (spread + 1e-4)
+            played = sum(sample.logprobs)
+            near = played if is_replay else proximal.setdefault(id(sample), logprob.item())
+            weight = math.exp(near - played) * (math.exp(near - played) <= 5)
+            gain = (td_error - mean) / (spread + 1e-4)
             gain, ratio = (
                 min(max(gain, 0), 5) if is_replay else gain,
-                (logprob - sum(sample.logprobs)).exp(),
+                (logprob - near).exp(),
             )
             loss = -torch.minimum(ratio * gain, ratio.clamp(0.9, 1.1) * gain)
             if not is_replay:
                 loss = -gain * logprob if trainer == "pg" else loss
-                loss = loss - 0.05 * entropy + 0.25 * (value - to_come) ** 2
+                loss = weight * loss - 0.05 * entropy + 0.25 * (value - to_come) ** 2
             (loss / len(judged)).backward()
         for weight in head:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -179,13 +183,16 @@ def textbook_run(steps, trainer, has_critic):
         optimizer.step()
         optimizer.zero_grad()
 
+    history = []
     for step in range(1, steps + 1):
         rows = full_rows_for_step(train, 6, 0, step)
-        episodes = trierl.play(policy, task, rows, max_new_tokens=2, step=step)
+        history.append(policy.frozen_copy())
+        behaviour, proximal = history[max(0, step - 1 - staleness)], {}
+        episodes = trierl.roll_out(behaviour, task, rows, max_new_tokens=2, step=step)
         endings |= {(episode.success, episode.truncated) for episode in episodes}
         judged = judge(episodes)
-        surprises = torch.tensor([surprise for *_, surprise in judged])
-        mean, spread = surprises.mean().item(), surprises.std(correction=0).item()
+        td_errors = torch.tensor([td_error for *_, td_error in judged])
+        mean, spread = td_errors.mean().item(), td_errors.std(correction=0).item()
         for _ in range(3 if trainer == "ppo" else 1):
             update(judged, is_replay=False)
         if replay := [*replay, *(episode for episode in episodes if episode.success)][-3:]:
@@ -194,12 +201,15 @@ def textbook_run(steps, trainer, has_critic):
     return start, model.state_dict()
 
 
-@pytest.mark.parametrize(("trainer", "critic"), [("ppo", "shared"), ("pg", "off")])
-def test_training_equals_the_textbook(trainer, critic):
+@pytest.mark.parametrize(
+    ("trainer", "critic", "staleness"),
+    [("ppo", "shared", 0), ("pg", "off", 0), ("ppo", "shared", 2)],
+)
+def test_training_equals_the_textbook(trainer, critic, staleness):
     flags = "--max_steps 4 --learning_rate 1e-3 --gamma 0.9 --entropy_coef 0.05 --replay_size 3"
     how = f"--trainer {trainer} --critic {critic} --token_budget 150 --output_dir run"
-    run_script(TAXI, TINY, flags, how)
-    start, expected = textbook_run(4, trainer, critic != "off")
+    run_script(TAXI, TINY, flags, how, f"--max_staleness {staleness}")
+    start, expected = textbook_run(4, trainer, critic != "off", staleness)
     found = weights_of("run/final")
     error = torch.cat([(found[name] - expected[name]).flatten() for name in found])
     moved = torch.cat([(start[name] - expected[name]).flatten() for name in found])
@@ -228,6 +238,15 @@ def test_a_resume_on_either_side_of_a_stage_change_is_exact(flags):
         assert_same_run(Path("straight"), Path(f"from{step}"))
         logs = [Path(run, "checkpoint-6/episodes.jsonl") for run in ("straight", f"from{step}")]
         assert read_jsonl(logs[0]) == read_jsonl(logs[1])
+
+
+def test_a_worker_plays_the_stage_of_its_time_and_its_episodes_in_flight_are_resumed():
+    flags = "--max_staleness 1 --curriculum steps --stage_steps 3 --max_steps 4 --save_interval 2"
+    run_script(TAXI, TINY, flags, "--output_dir straight")
+    assert [line["train/stage"] for line in read_jsonl("straight/metrics.jsonl")] == [0, 0, 0, 1]
+    shutil.copytree("straight", "resumed", ignore=shutil.ignore_patterns("*-4", "final", "best"))
+    run_script(TAXI, "--resume --output_dir resumed")
+    assert_same_run(Path("straight"), Path("resumed"))
 
 
 def test_a_checkpoint_holds_the_episodes_since_the_one_before():

@@ -1,89 +1,106 @@
-"""What the scripts share: the parts that change speed or storage, and a few pure formulas."""
+"""RL fine-tuning of language models. `train` and `evaluate` run the scripts, which use the rest."""
 
+from trierl import compat, config
+from trierl.api import TrainResult, evaluate, train
+from trierl.cli.parsing import parse_config
+from trierl.cli.running import run_script
+from trierl.compat import *  # noqa: F403
 from trierl.core import algorithms, arithmetic, ppo, ranks
 from trierl.core.batch import Batch, Sample
-from trierl.core.episode import Curriculum, Episode, Replay, reward_table, samples_of
-from trierl.core.errors import UserError, note, run_script
+from trierl.core.curriculum import Curriculum, Replay
+from trierl.core.errors import UserError, note
 from trierl.core.paths import bundled
 from trierl.core.seeds import generator
+from trierl.core.trajectory import Trajectories, Trajectory, reward_table, samples_of
 from trierl.core.version import __version__
-from trierl.data.custom import custom_task
-from trierl.data.environments import action_menu
 from trierl.data.files import Row
-from trierl.data.matching import final_number
-from trierl.data.scores import Scores
-from trierl.data.splits import Splits, load_splits, shuffle_key
-from trierl.data.tasks import Task, load_task
 from trierl.engine.sampler import Sampler, SamplingParams
-from trierl.episodes.expert import demonstrate
-from trierl.episodes.playing import play
-from trierl.episodes.tasks import curriculum_from_flags, environment_task, in_role
-from trierl.evaluation.before_after import report_before_after
-from trierl.evaluation.preflight import preflight
+from trierl.evaluation.before_after import score_before_after
+from trierl.evaluation.preflight import run_preflight
 from trierl.model.critic import Critic
 from trierl.model.loading import load_policy
-from trierl.model.optimizer import Optimizer
+from trierl.model.optimizer import Optimizer, scheduled_lr
 from trierl.model.policy import Outputs, Policy
+from trierl.model.proximal import ProximalPolicy
 from trierl.model.rollout import Rollout, measure_rollout
 from trierl.model.sampling import sample
-from trierl.rollouts.schedule import Rollouts
-from trierl.training import flags
-from trierl.training.order import minibatches
-from trierl.training.reference import Reference
-from trierl.training.run import Run
-from trierl.training.setup import chosen_task, configure_task, prepare
+from trierl.rollouts.collector import Collector
+from trierl.rollouts.environment_task import environment_task, in_role, make_curriculum
+from trierl.rollouts.expert import demonstrate
+from trierl.rollouts.rollout import roll_out
+from trierl.run.order import minibatches
+from trierl.run.reference import ReferenceModel
+from trierl.run.setup import choose_task, setup, with_settings
+from trierl.run.training_run import TrainingRun
+from trierl.tasks.custom import custom_task
+from trierl.tasks.environments import action_menu, keep_first_and_latest
+from trierl.tasks.matching import final_number
+from trierl.tasks.renderer import Renderer
+from trierl.tasks.scores import Scores
+from trierl.tasks.splits import Splits, load_splits, shuffle_key
+from trierl.tasks.task import Task, load_task
 
 __all__ = [
     "Batch",
+    "Collector",
     "Critic",
     "Curriculum",
-    "Episode",
     "Optimizer",
     "Outputs",
     "Policy",
-    "Reference",
+    "ProximalPolicy",
+    "ReferenceModel",
+    "Renderer",
     "Replay",
     "Rollout",
-    "Rollouts",
     "Row",
-    "Run",
     "Sample",
     "Sampler",
     "SamplingParams",
     "Scores",
     "Splits",
     "Task",
+    "TrainResult",
+    "TrainingRun",
+    "Trajectories",
+    "Trajectory",
     "UserError",
     "__version__",
     "action_menu",
     "algorithms",
     "arithmetic",
     "bundled",
-    "chosen_task",
-    "configure_task",
-    "curriculum_from_flags",
+    "choose_task",
+    "config",
     "custom_task",
     "demonstrate",
     "environment_task",
+    "evaluate",
     "final_number",
-    "flags",
     "generator",
     "in_role",
+    "keep_first_and_latest",
     "load_policy",
     "load_splits",
     "load_task",
+    "make_curriculum",
     "measure_rollout",
     "minibatches",
     "note",
-    "play",
+    "parse_config",
     "ppo",
-    "preflight",
-    "prepare",
     "ranks",
-    "report_before_after",
     "reward_table",
+    "roll_out",
+    "run_preflight",
     "run_script",
     "sample",
     "samples_of",
+    "scheduled_lr",
+    "score_before_after",
+    "setup",
     "shuffle_key",
+    "train",
+    "with_settings",
 ]
+__all__ += compat.__all__

@@ -1,5 +1,5 @@
 """`python -m trierl`, which is how torchrun starts the launcher."""
 
-from trierl.launcher import main
+from trierl.cli.launcher import main
 
 main()

@@ -110,18 +110,24 @@ def kl_penalty(batch: Batch, logprobs: Tensor, reference_logprobs: Tensor) -> Te
     return ratio * ppo.kl_estimate(reference_logprobs - logprobs)
 
 
+def behaviour_weight(proximal: Tensor, behaviour: Tensor, cap: float) -> Tensor:
+    """The decoupled loss's importance weight, from log-probs. One that is above `cap` becomes 0."""
+    weight = (proximal - behaviour).exp()
+    return torch.where(weight > cap, 0, weight)
+
+
 def decouple(
     batch: Batch, logprobs: Tensor, version: int, cap: float, *, bf16: bool = False
 ) -> tuple[Batch, Tensor]:
     """The batch as if the policy at `version` had sampled it, and [T] weights that correct for it.
 
-    `logprobs` are that policy's. A token whose weight is above `cap` gets 0. Under `bf16` no
-    token counts as fresh: the sampler's rounding alone would cross GSPO's narrow bounds.
+    `logprobs` are that policy's. Under `bf16` no token counts as fresh: the sampler's rounding
+    alone would cross GSPO's narrow bounds.
     """
     is_fresh = (batch.versions == version) & (not bf16)
     proximal = torch.where(is_fresh, batch.old_logprobs, logprobs.detach())
-    weight = (proximal - batch.old_logprobs).exp()
-    return replace(batch, old_logprobs=proximal), torch.where(weight > cap, 0, weight)
+    weight = behaviour_weight(proximal, batch.old_logprobs, cap)
+    return replace(batch, old_logprobs=proximal, behaviour_weight=weight), weight
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,8 @@ class Batch:
     token_index: Tensor | None = None  # [T] its place in its completion
     candidates: Tensor | None = None  # [T, k] under top-k or a menu
     versions: Tensor = field(default_factory=lambda: torch.zeros(0))  # [T] the sampler's version
+    # [T] corrects a stale token's loss, once `algorithms.decouple` has set it.
+    behaviour_weight: Tensor = field(default_factory=lambda: torch.ones(()))
 
     @property
     def positions(self) -> int:
@@ -126,5 +128,7 @@ def build_batch(
 def idle_batch(share_prefixes: bool, device: torch.device) -> Batch:
     """It runs the model on one token and scores none, for a rank that must keep step with FSDP."""
     batch = build_batch([Sample((0,), (0,))], [0], share_prefixes, device)
-    empty: dict[str, Any] = {name: x[:0] for name, x in vars(batch).items() if torch.is_tensor(x)}
+    empty: dict[str, Any] = {
+        name: x[:0] for name, x in vars(batch).items() if torch.is_tensor(x) and x.dim()
+    }
     return replace(batch, **empty)

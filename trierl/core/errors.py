@@ -1,21 +1,17 @@
 """How the user hears about a problem: one line on stderr, and no traceback."""
 
-import gc
-import io
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
 from typing import Any, NoReturn
 
 import torch
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from trierl.core import ranks
 
 _is_silenced = False
-restart_flags: list[str] = []  # what a script that is started again adds to its command line
 
 
 class UserError(Exception):
@@ -26,8 +22,15 @@ class SharedError(UserError):
     """Every rank raises it at the same point, so they can still save a checkpoint together."""
 
 
+class UsageError(SystemExit):
+    """A bad command line. Like argparse's own error, it exits unless it is caught."""
+
+
 class Restart(Exception):
-    """Asks `run_script` to call `main` again, with these flags added."""
+    """Asks for a script's `main` to be called again. `again(main)` makes that call."""
+
+    def __init__(self, again: Callable[[Callable[..., Any]], Any]) -> None:
+        self.again = again
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -104,48 +107,3 @@ def exit_with(problem: str) -> NoReturn:
         sys.exit(f"error: {problem}")
     time.sleep(1)  # torchrun ends every rank as soon as one exits, perhaps before it has spoken
     sys.exit(1)
-
-
-class _Nowhere(io.TextIOBase):
-    def write(self, text: str) -> int:
-        return len(text)
-
-
-def _call_until_done(main: Callable[[], None]) -> None:
-    try:
-        while True:
-            try:
-                return main()
-            except Restart as restart:
-                if list(restart.args) == restart_flags:  # the script does not read them
-                    raise torch.OutOfMemoryError from None
-                restart_flags[:] = restart.args
-            gc.collect()  # frees the last attempt's model
-    finally:
-        restart_flags.clear()
-
-
-def run_script(main: Callable[[], None]) -> None:
-    """Call `main`, and turn a user's mistake into a message and a non-zero exit.
-
-    Under torchrun it first joins the other ranks, and only the main rank's prints are shown.
-    """
-    if isinstance(sys.stdout, io.TextIOWrapper):  # names may not fit the console's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        with ranks.joined(), nullcontext() if ranks.is_main() else redirect_stdout(_Nowhere()):
-            _call_until_done(main)
-    except (UserError, OSError) as error:
-        exit_with(str(error))
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            exit_with(
-                "the device is out of memory: lower --token_budget or --max_new_tokens, or use "
-                "--gradient_checkpointing, --lora_rank, --load_in_4bit or a smaller model"
-            )
-        if not ranks.is_lost_connection(error):
-            raise
-        exit_with("another rank has stopped; --resume continues from the last checkpoint")
-    except KeyboardInterrupt:
-        note("interrupted")
-        sys.exit(130)

@@ -1,6 +1,6 @@
 """PPO's formulas. A table is [samples, tokens], and its `mask` marks the trained tokens."""
 
-from argparse import Namespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +22,8 @@ def gae(
     advantages = torch.zeros_like(values)
     next_value = next_advantage = values.new_zeros(len(values))
     for t in reversed(range(values.shape[1])):
-        surprise = rewards[:, t] + gamma * next_value - values[:, t]
-        advantages[:, t] = torch.where(mask[:, t], surprise + gamma * lam * next_advantage, 0)
+        td_error = rewards[:, t] + gamma * next_value - values[:, t]
+        advantages[:, t] = torch.where(mask[:, t], td_error + gamma * lam * next_advantage, 0)
         next_value = torch.where(mask[:, t], values[:, t], next_value)
         next_advantage = torch.where(mask[:, t], advantages[:, t], next_advantage)
     return advantages, torch.where(mask, advantages + values, 0)
@@ -74,10 +74,10 @@ class KLController:
         self.scale = 1.0  # kept apart from `initial`, so that a resume can change that
 
     @classmethod
-    def from_flags(cls, args: Namespace) -> "KLController":
-        """From the flags of `flags.add_ppo`."""
-        adaptive = args.kl_control == "adaptive"
-        return cls(args.kl_coef, args.kl_target, args.kl_horizon, adaptive=adaptive)
+    def from_config(cls, config: Any) -> "KLController":
+        """From the kl_ fields of a `PPOConfig`."""
+        adaptive = config.kl_control == "adaptive"
+        return cls(config.kl_coef, config.kl_target, config.kl_horizon, adaptive=adaptive)
 
     @property
     def coefficient(self) -> float:

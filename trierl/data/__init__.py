@@ -1,1 +1,1 @@
-"""Tasks, their data files and their splits."""
+"""From files, data sets and Python objects to rows."""

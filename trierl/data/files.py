@@ -47,7 +47,7 @@ def read_rows(
             elif not has_splits and len(lists) == 1:
                 content = lists[0]
             else:
-                return _given_splits(path, content, columns)
+                return given_splits(path, content, columns)
         items = _list_items(path, content, "row")
     else:
         items = _lines(text)
@@ -98,8 +98,8 @@ def _read_parquet(path: Path) -> list[Row]:
 
 
 def plain_rows(rows: list[Row]) -> list[Row]:
-    """Through JSON, as rows are hashed and logged: dates and the like become text."""
-    return json.loads(json.dumps(rows, default=str))
+    """Through JSON, as rows are hashed and logged: arrays become lists, and dates text."""
+    return json.loads(json.dumps(rows, default=lambda x: getattr(x, "tolist", x.__str__)()))
 
 
 def _lines(text: str) -> Iterator[tuple[str, Any]]:
@@ -136,7 +136,7 @@ def _parse_json(where: str, text: str) -> Any:
         raise UserError(f"{where}: not valid JSON ({error})") from error
 
 
-def _list_items(path: Path, content: Any, label: str) -> Iterator[tuple[str, Any]]:
+def _list_items(path: Path | str, content: Any, label: str) -> Iterator[tuple[str, Any]]:
     if not isinstance(content, list):
         raise UserError(f"{path}: expected a list of {label}s, found {type(content).__name__}")
     return ((f"{label} {number}", item) for number, item in enumerate(content, 1))
@@ -146,7 +146,7 @@ def _split_name(key: str) -> str:
     return SPLIT_ALIASES.get(key.lower(), key.lower())
 
 
-def _given_splits(path: Path, content: Row, columns: Columns) -> dict[str, list[Row]]:
+def given_splits(path: Path | str, content: Row, columns: Columns) -> dict[str, list[Row]]:
     splits: dict[str, list[Row]] = {name: [] for name in SPLITS}
     for key, value in content.items():
         if (name := _split_name(key)) in SPLITS:

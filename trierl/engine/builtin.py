@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
+from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from trierl.core.batch import Sample
@@ -70,7 +70,9 @@ class BuiltinSampler:
             steps = self._decode_paged(requests)
         else:
             steps = decode_padded(self._runner.model, requests, *self._limits[:2])
-        bar = tqdm(None, progress, len(prompts), leave=False, disable=None if progress else True)
+        bar = tqdm(
+            desc=progress, total=len(prompts), leave=False, disable=None if progress else True
+        )
         # Inference mode is a little faster, but fused decoding keeps tensors between calls.
         mode = torch.no_grad() if self._runner.kernels.parts else torch.inference_mode()
         is_kept = False  # after an error, requests still hold its slots

@@ -1,29 +1,29 @@
 """The score that a finished run ends with: its start and its best model, on the test rows."""
 
-from argparse import Namespace
 from pathlib import Path
 
+from trierl.config import TrainConfig
 from trierl.core.errors import note, on_main
 from trierl.core.run_folder import locate_model
-from trierl.data.splits import Splits
-from trierl.data.tasks import Task
+from trierl.data.files import Row
 from trierl.evaluation.report import format_table
 from trierl.evaluation.scoring import score_policy, summarize_items
-from trierl.training.checkpoints import write_record
-from trierl.training.policies import policy_from_flags, starting_model
+from trierl.run.checkpoints import write_record
+from trierl.run.policies import policy_to_score
+from trierl.tasks.task import Task
 
 
-def report_before_after(args: Namespace, task: Task, splits: Splits) -> None:
+def score_before_after(config: TrainConfig, task: Task, rows: list[Row]) -> None:
     """Print the table, and save it as result.json."""
-    if not (rows := splits.test[: args.test_limit]):
+    if not rows:
         note("no test rows, so no before/after score")
         return
     results, before = {}, None
-    for name, source in [("before", starting_model(args)), ("after", args.output_dir)]:
-        policy = policy_from_flags(args, task, source)
-        items = score_policy(task, rows, policy, max_new_tokens=args.max_new_tokens)
+    for name, source in [("before", config.starting_model), ("after", config.output_dir)]:
+        policy = policy_to_score(config, task, source)
+        items = score_policy(task, rows, policy, max_new_tokens=config.token_limit)
         del policy  # one model in memory at a time
         about = {"checkpoint": name, "model": locate_model(source), "split": "test"}
         results[name], before = {**about, **summarize_items(items, baseline=before)}, items
-    on_main(lambda: write_record(Path(args.output_dir) / "result.json", results))
+    on_main(lambda: write_record(Path(config.output_dir) / "result.json", results))
     print(format_table(list(results.values())))

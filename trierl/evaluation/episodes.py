@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trierl.data.files import Row
-from trierl.data.tasks import Task
-from trierl.episodes.playing import play
 from trierl.evaluation.items import Item
 from trierl.model.policy import Policy
+from trierl.rollouts.rollout import roll_out
+from trierl.tasks.task import Task
 
 
 @dataclass
@@ -27,7 +27,7 @@ def score_episodes(
     num_samples: int = 0,
     seed: int = 0,
 ) -> list[Item]:
-    greedy = play(policy, task, rows, max_new_tokens=max_new_tokens, greedy=True, seed=seed)
+    greedy = roll_out(policy, task, rows, max_new_tokens=max_new_tokens, greedy=True, seed=seed)
     items: list[Item] = [
         EpisodeItem(
             episode.row,
@@ -43,7 +43,9 @@ def score_episodes(
         for episode in greedy
     ]
     for number in range(1, num_samples + 1):
-        sampled = play(policy, task, rows, max_new_tokens=max_new_tokens, seed=seed, step=number)
+        sampled = roll_out(
+            policy, task, rows, max_new_tokens=max_new_tokens, seed=seed, step=number
+        )
         for item, episode in zip(items, sampled, strict=True):
             item.sampled.append(episode.actions)
             item.sampled_correct.append(episode.success)

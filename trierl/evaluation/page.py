@@ -11,7 +11,7 @@ from trierl.core.run_folder import RUN_FILE, read_record, run_folder_of
 from trierl.evaluation.curves import COLOURS, chart, read_curves
 from trierl.evaluation.report import table_cells
 from trierl.evaluation.scoring import Item
-from trierl.training.checkpoints import atomic
+from trierl.run.checkpoints import atomic
 
 Result = tuple[str, dict[str, Any], list[Item]]  # a name, its summary, and its rows' outcomes
 

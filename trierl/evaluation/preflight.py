@@ -2,30 +2,30 @@
 
 import math
 import time
-from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from trierl.config import RLConfig
 from trierl.core.batch import Sample
 from trierl.core.errors import note, on_main, warn
 from trierl.core.seeds import generator
 from trierl.data.files import Row
-from trierl.data.splits import Splits
-from trierl.data.tasks import Task
 from trierl.engine.kernels import COMPILE
 from trierl.model.policy import Policy
 from trierl.model.sampling import sample
-from trierl.training.checkpoints import write_record
-from trierl.training.metrics import rollout_metrics, stall_reasons
-from trierl.training.order import count_steps, full_rows_for_step
+from trierl.run.checkpoints import write_record
+from trierl.run.metrics import rollout_metrics, stall_reasons
+from trierl.run.order import count_steps, full_rows_for_step
+from trierl.tasks.splits import Splits
+from trierl.tasks.task import Task
 
 REWARD_ROWS = 200
 
 
-def preflight(args: Namespace, task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
+def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
     """Print the findings, and save them as preflight.json. The policy is left as it was."""
     shape, first = task.shape, splits.as_read[0]
     examples = [
@@ -43,17 +43,17 @@ def preflight(args: Namespace, task: Task, splits: Splits, policy: Policy) -> di
         "all_columns": _columns_of(first),
         "examples": examples,
         "rendered_prompt": policy.tokenizer.decode(list(policy.encode(task.prompts([first]))[0])),
-        "max_new_tokens": args.max_new_tokens,
-        "reward": _probe_reward(task, splits.train[:REWARD_ROWS], policy, args.seed),
-        **_probe_model(args, task, splits, policy),
+        "max_new_tokens": config.max_new_tokens,
+        "reward": _probe_reward(task, splits.train[:REWARD_ROWS], policy, config.seed),
+        **_probe_model(config, task, splits, policy),
     }
     findings["warnings"] = [
         *_data_warnings(task, splits),
         *_reward_warnings(task, findings["reward"]),
         *findings.pop("stalls"),
     ]
-    on_main(lambda: Path(args.output_dir).mkdir(parents=True, exist_ok=True))
-    on_main(lambda: write_record(Path(args.output_dir) / "preflight.json", findings))
+    on_main(lambda: Path(config.output_dir).mkdir(parents=True, exist_ok=True))
+    on_main(lambda: write_record(Path(config.output_dir) / "preflight.json", findings))
     note(_format(findings))
     if policy.memory_plan:
         note(policy.memory_plan.describe())
@@ -118,24 +118,24 @@ def _reward_warnings(task: Task, reward: dict[str, Any]) -> list[str]:
     return warnings
 
 
-def _probe_model(args: Namespace, task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
+def _probe_model(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
     """One step's work on training rows, timed, with no update."""
-    rows = full_rows_for_step(splits.train, args.batch_size, args.seed, step=1)
-    prompts, limit, group = task.prompts(rows), args.max_new_tokens, args.num_samples_per_prompt
+    rows = full_rows_for_step(splits.train, config.batch_size, config.seed, step=1)
+    prompts, limit, group = task.prompts(rows), config.token_limit, config.num_samples_per_prompt
     if COMPILE in policy.kernels:  # so that compiling is not timed
         sample(policy, prompts, max_new_tokens=min(2, limit), samples_per_prompt=group)
     start = time.perf_counter()
     samples = sample(
-        policy, prompts, max_new_tokens=limit, samples_per_prompt=group, seed=args.seed
+        policy, prompts, max_new_tokens=limit, samples_per_prompt=group, seed=config.seed
     )
     scores = task.assess(rows, samples)
     seconds = time.perf_counter() - start
-    seconds += args.ppo_epochs * policy.within_memory(lambda: _pass_seconds(policy, samples))
+    seconds += config.ppo_epochs * policy.within_memory(lambda: _pass_seconds(policy, samples))
     metrics = rollout_metrics(samples, scores.rewards, scores.correct)
 
-    seen = splits.train[: max(32, args.batch_size)]
+    seen = splits.train[: max(32, config.batch_size)]
     greedy = sample(policy, task.prompts(seen), max_new_tokens=limit, greedy=True)
-    steps = count_steps(args, len(splits.train), full_batches=True)
+    steps = count_steps(config, len(splits.train), full_batches=True)
     return {
         "start_accuracy": fmean(task.assess(seen, greedy).correct.flatten().tolist()),
         "start_accuracy_rows": len(seen),

@@ -9,14 +9,14 @@ from typing import Any
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError
 from trierl.data.files import Row
-from trierl.data.scores import texts_of
-from trierl.data.tasks import Task
 from trierl.evaluation.episodes import EpisodeItem, score_episodes
 from trierl.evaluation.items import Item as Item
 from trierl.evaluation.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
 from trierl.model.policy import Policy
 from trierl.model.rollout import measure_rollout
 from trierl.model.sampling import sample
+from trierl.tasks.scores import texts_of
+from trierl.tasks.task import Task
 
 
 def score_completions(

@@ -1,13 +1,14 @@
 """Which task and rows to evaluate on: what the flags say, else what the checkpoints recorded."""
 
 import json
-from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trierl.config import EvalConfig
+from trierl.core import in_memory
 from trierl.core.errors import UserError, note, warn
 from trierl.core.run_folder import (
     RUN_FILE,
@@ -18,8 +19,9 @@ from trierl.core.run_folder import (
     run_folder_of,
 )
 from trierl.data.files import Row, read_rows
-from trierl.data.splits import data_path, leak_keys, load_splits
-from trierl.data.tasks import Task, bundled_tasks, load_task
+from trierl.tasks.options import configured
+from trierl.tasks.splits import data_path, leak_keys, load_splits
+from trierl.tasks.task import Task, bundled_tasks, load_task
 
 
 def _recorded(origins: Mapping[str, Origin], flag: str) -> Any:
@@ -36,12 +38,19 @@ def choose_task(requested: str | None, origins: Mapping[str, Origin], fallback: 
     name = _recorded(origins, "task")
     if name is None:
         note(f"task: {fallback} (no --task was given or recorded)")
+    elif name.startswith(in_memory.PREFIX):
+        return load_task(name)  # which asks for it
     elif name not in bundled_tasks() and any(may_have_come_with(Path(name), s) for s in origins):
         raise UserError(
             f"the checkpoint names the task file {name!r}, which may have come with it: read "
             "that file, and pass it as --task to run it"
         )
     return load_task(name or fallback)
+
+
+def task_to_score(config: EvalConfig, origins: Mapping[str, Origin], fallback: str) -> Task:
+    task = choose_task(config.task, origins, fallback)
+    return configured(task, config, origins, config.task_option)
 
 
 def with_its_start(checkpoints: list[str]) -> list[str]:
@@ -56,16 +65,16 @@ def with_its_start(checkpoints: list[str]) -> list[str]:
     return checkpoints
 
 
-def choose_rows(args: Namespace, task: Task, origins: Mapping[str, Origin]) -> list[Row]:
+def choose_rows(config: EvalConfig, task: Task, origins: Mapping[str, Origin]) -> list[Row]:
     same_task = {name: origin for name, origin in origins.items() if origin.task == task.name}
-    seed = _recorded(origins, "split_seed") if args.split_seed is None else args.split_seed
-    splits = load_splits(task, args.data or _recorded(same_task, "data"), seed or 0)
-    rows: list[Row] = getattr(splits, args.split)[: args.limit]
+    seed = _recorded(origins, "split_seed") if config.split_seed is None else config.split_seed
+    splits = load_splits(task, config.data or _recorded(same_task, "data"), seed or 0)
+    rows: list[Row] = getattr(splits, config.split)[: config.limit]
     if not rows:
-        raise UserError(f"{splits.source}: the {args.split} split is empty; try --split all")
+        raise UserError(f"{splits.source}: the {config.split} split is empty; try --split all")
     for name, origin in origins.items():
-        is_held_out = origin.data_hash == splits.hash and args.split != "all"
-        if origin.data and args.split != "train" and not is_held_out:
+        is_held_out = origin.data_hash == splits.hash and config.split != "all"
+        if origin.data and config.split != "train" and not is_held_out:
             _warn_if_trained_on(name, origin, task, rows)
     return rows
 

@@ -77,7 +77,6 @@ def load_policy(
     chosen_device = choose_device(device)
     if chosen_device.type == "cuda" and ranks.count() > 1:
         torch.cuda.set_device(chosen_device)
-    transformers.logging.disable_progress_bar()
     location = locate_model(source)
     bf16 = uses_bf16(precision, chosen_device)
     dtype = torch.bfloat16 if bf16 and (frozen or load_in_4bit) else torch.float32
@@ -94,7 +93,7 @@ def load_policy(
         weights = _read_state_dict(location)
         if model_name is None:
             raise UserError(f"{source} holds weights alone: name its model with --model_name")
-    with torch.random.fork_rng(devices=[]), _quiet_transformers():
+    with torch.random.fork_rng(devices=[]), quiet_transformers():
         torch.default_generator.manual_seed(seed)
         name = source if weights is None else str(model_name)
         model, tokenizer = _load_pretrained(name, vocabulary, options)
@@ -137,7 +136,7 @@ def load_skeleton(source: str, model_name: str | None) -> PreTrainedModel:
             return load_skeleton(base, None)
         except UserError as error:
             raise UserError(f"the adapter {location} needs its base model: {error}") from error
-    with torch.device("meta"), _quiet_transformers():
+    with torch.device("meta"), quiet_transformers():
         if source in PRESETS and not Path(source).is_dir():
             return build_preset(source)[0]
         with _reading(location):
@@ -210,14 +209,18 @@ def _load_pretrained(
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """Its reports on loading would bury our one message."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
+def quiet_transformers() -> Iterator[None]:
+    """Its reports and progress bars would bury our one message."""
+    logging = transformers.logging
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
         yield
     finally:
-        transformers.logging.set_verbosity(verbosity)
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()
 
 
 def read_tensors(path: str | Path, *, mmap: bool = False) -> Any:

@@ -1,11 +1,11 @@
-"""AdamW with gradient clipping and a cosine schedule."""
+"""AdamW with gradient clipping, and learning-rate schedules."""
 
 import math
-from argparse import Namespace
 from typing import Any
 
 import torch
 
+from trierl.config import CriticConfig, OptimizerConfig
 from trierl.core import ranks
 from trierl.core.errors import SharedError, UserError, is_out_of_memory
 from trierl.model import sharding
@@ -18,6 +18,13 @@ def cosine_schedule(step: int, total_steps: int, warmup_steps: int = 0) -> float
     if step <= warmup_steps:
         return step / warmup_steps
     return 0.5 * (1 + math.cos(math.pi * (step - 1 - warmup_steps) / (total_steps - warmup_steps)))
+
+
+def scheduled_lr(config: OptimizerConfig, step: int, total_steps: int) -> float:
+    """The learning rate of a step, counting from 1: a linear warm-up, then --lr_schedule."""
+    if config.lr_schedule == "constant" and step > config.warmup_steps:
+        return config.learning_rate
+    return config.learning_rate * cosine_schedule(step, total_steps, config.warmup_steps)
 
 
 class Optimizer:
@@ -39,6 +46,7 @@ class Optimizer:
         self.policy = policy
         self.grad_clip = grad_clip
         self.weight_decay = weight_decay
+        self.learning_rate = 0.0  # of the latest update
         self.weights = [weight for weight in policy.model.parameters() if weight.requires_grad]
         self._clipped_together = [self.weights]
         groups, self._lr_scales = [self.weights], [1.0]
@@ -55,16 +63,23 @@ class Optimizer:
         self.adamw = torch.optim.AdamW([{"params": group} for group in groups], fused=True)
 
     @classmethod
-    def from_flags(cls, args: Namespace, policy: Policy, critic: Critic) -> "Optimizer":
-        """From the flags of `flags.add_optimizer` and `flags.add_ppo`."""
-        names = ("grad_clip", "weight_decay", "value_head_lr_scale")
-        return cls(policy, critic=critic, **{name: getattr(args, name) for name in names})
+    def from_config(
+        cls, config: OptimizerConfig, policy: Policy, critic: Critic | None = None
+    ) -> "Optimizer":
+        return cls(
+            policy,
+            grad_clip=config.grad_clip,
+            weight_decay=config.weight_decay,
+            critic=critic,
+            value_head_lr_scale=config.part(CriticConfig).value_head_lr_scale,
+        )
 
     def step(self, learning_rate: float) -> float:
         """Apply and clear the accumulated gradient. Returns the policy's norm before clipping.
 
         Under torchrun the gradient is the sum of those of the ranks.
         """
+        self.learning_rate = learning_rate
         norms = [self._clip(weights) for weights in self._clipped_together]
         for group, scale in zip(self.adamw.param_groups, self._lr_scales, strict=True):
             group.update(lr=learning_rate * scale, weight_decay=self.weight_decay)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -29,7 +29,7 @@ from trierl.model.copies import copy_model
 from trierl.model.memory_plan import MemoryPlan, default_budget
 from trierl.model.meter import Meter
 from trierl.model.sharding import Shards, local
-from trierl.model.templates import end_of_turn, is_templated, render
+from trierl.tasks.renderer import Renderer
 
 T = TypeVar("T")
 
@@ -69,9 +69,7 @@ class Policy:
         self.gradient_checkpointing = gradient_checkpointing
         self.memory_plan: MemoryPlan | None = None
         self.merges_lora = False  # into a copy, for sampling
-        self._merged: list[
-            ModelRunner
-        ] = []  # that copy, once made; all copies of a policy share it
+        self._merged: list[ModelRunner] = []  # that copy, once made, which all copies share
         self.meter = Meter()
         self.largest_batch = 0  # in positions, of those packed so far with several samples
         self.loaded_from: str | None = None  # of a policy that is to be trained
@@ -102,26 +100,15 @@ class Policy:
     def context_length(self) -> int | None:
         return limits.context_length(self.model)
 
+    @property
+    def renderer(self) -> Renderer:
+        return Renderer(self.tokenizer, self.stop_ids)
+
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        """Token ids with no special tokens added: a prompt or its chat template spells them out."""
-        rendered = [render(self.tokenizer, text) for text in texts]
-        # JSON can hold half of an emoji, which no tokenizer takes.
-        rendered = [x if x.isascii() else x.encode(errors="replace").decode() for x in rendered]
-        encoded = self.tokenizer(rendered, add_special_tokens=False, verbose=False)
-        return [tuple(ids) for ids in encoded["input_ids"]]
+        return self.renderer.encode(texts)
 
     def written_samples(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Sample]:
-        """Samples for supervised training: each answer, and then the token that ends it."""
-        ends = [
-            self._end_of_turn if is_templated(self.tokenizer, p) else self.stop_ids[0]
-            for p in prompts
-        ]
-        encoded = zip(self.encode(prompts), self.encode(answers), ends, answers, strict=True)
-        return [Sample(prompt, (*ids, end), text) for prompt, ids, end, text in encoded]
-
-    @cached_property
-    def _end_of_turn(self) -> int:
-        return end_of_turn(self.tokenizer, self.stop_ids)
+        return self.renderer.written_samples(prompts, answers)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)

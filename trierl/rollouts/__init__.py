@@ -1,1 +1,1 @@
-"""Sampling and scoring a step's rows, in turn with training or in a worker beside it."""
+"""From rows to scored trajectories: one turn or many, in this process or a worker."""

@@ -1,18 +1,27 @@
-"""The trainer's hold on its rollout worker: starting it, hearing from it, and ending it."""
+"""The trainer's side of the rollout worker: starting it, talking to it, and ending it."""
 
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import fields
 from multiprocessing import Pipe
 from queue import Empty
 from typing import Any
 
-from trierl.core.errors import UserError
-from trierl.rollouts.link import Channel
+import torch
+
+from trierl.config import RLConfig
+from trierl.core.chat import Chat
+from trierl.core.errors import UserError, note
+from trierl.data.files import Row, plain_rows
+from trierl.model.loading import choose_device
+from trierl.model.policy import Policy
+from trierl.rollouts.link import Channel, WeightSlots, nameless_file
+from trierl.tasks.task import Task
 
 # The worker leads a process group, which also holds whatever its rewards start. A small guard in
 # that group kills it all when the trainer's end of a pipe closes, as it does even on SIGKILL. A
@@ -32,14 +41,66 @@ main(int(sys.argv[1]), int(sys.argv[2]))
 """
 
 
+def _check_possible(task: Task, policy: Policy) -> None:
+    if os.name != "posix":
+        raise UserError("the rollout worker needs Linux, macOS or WSL: pass --max_staleness 0")
+    has_own_reflector = policy.reflect and not hasattr(policy.reflect, "source")
+    if task.env and (has_own_reflector or not task.is_as_defined):
+        raise UserError(
+            "the rollout worker loads an environment from the TASK of its file, and this one was "
+            "made or changed elsewhere: define it in a task file, or pass --max_staleness 0"
+        )
+
+
 class WorkerProcess:
-    def __init__(self, weights_file: int) -> None:
+    """It runs until `stack` closes. No code is sent to it: it loads the task's file itself."""
+
+    def __init__(self, config: RLConfig, task: Task, policy: Policy, stack: ExitStack) -> None:
+        _check_possible(task, policy)
+        device = policy.device
+        if config.rollout_device:
+            device = choose_device(config.rollout_device, flag="--rollout_device")
+        threads = torch.get_num_threads()
+        if device.type == policy.device.type == "cpu":  # each takes half of the cores
+            stack.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(max(1, threads // 2))
+            threads = max(1, threads - threads // 2)
+        stack.callback(os.close, file := nameless_file())
+        self.slots = WeightSlots(file, policy, config.max_staleness + 1)
+        self._start(file)
+        stack.callback(self.end)
+        settings = {own.name: getattr(config, own.name) for own in fields(RLConfig)}
+        settings |= {"device": str(device), "precision": "bf16" if policy.bf16 else "fp32"}
+        setup = {
+            "config": settings,
+            "threads": threads,
+            "model": (not config.lora_rank and policy.loaded_from) or config.starting_model,
+            "reflect_model_path": getattr(policy.reflect, "source", None),
+            "cache_tokens": policy.cache_tokens,
+            "merges_lora": policy.merges_lora,
+            "sizes": self.slots.sizes,
+            "task": task.name if task.is_as_defined else None,
+            "options": dict(task.options),
+            "task_fields": {
+                "correct_reward": task.correct_reward,
+                "special_tokens": dict(task.special_tokens or {}),
+                "vocabulary": list(task.vocabulary),
+            },
+        }
+        self.channel.send(plain_rows([setup])[0])
+        work = "samples and scores" if task.is_as_defined else "samples, and this process scores"
+        note(f"rollout worker: on {device}, {config.max_staleness} steps ahead; it {work}")
+
+    def send_job(self, rows: Sequence[Row], prompts: Sequence[str], **job: Any) -> None:
+        plain = [[p.messages, p.uses_template] if isinstance(p, Chat) else p for p in prompts]
+        self.channel.send({"rows": rows, "prompts": plain, **job})
+
+    def _start(self, weights_file: int) -> None:
         ours, theirs = Pipe()
         watched, lifeline = os.pipe()
         self._lifeline = os.fdopen(lifeline, "wb", buffering=0)
-        os.register_at_fork(
-            after_in_child=self._lifeline.close
-        )  # as a reward's pool may outlive us
+        # A process that a reward forks may outlive us, and must not hold the pipe open.
+        os.register_at_fork(after_in_child=self._lifeline.close)
         files = (theirs.fileno(), weights_file, watched)
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-c", START, *map(str, files), *sys.path],

@@ -2,61 +2,68 @@
 
 import threading
 import time
-from argparse import Namespace
 from dataclasses import replace
-from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
 import torch
 
+from trierl.config import RLConfig
 from trierl.core.chat import Chat
 from trierl.core.errors import UserError, silence, summarize
-from trierl.data.options import with_reward_flags
-from trierl.data.tasks import Task, load_task
+from trierl.core.trajectory import Trajectories
+from trierl.model.building import add_adapter, build_policy
 from trierl.model.policy import Policy
-from trierl.model.sampling import sample
 from trierl.rollouts.link import Channel, WeightSlots
-from trierl.training.policies import sampling_policy
+from trierl.rollouts.reflection import load_reflector
+from trierl.rollouts.rollout import RolloutOptions, generate, to_records
+from trierl.tasks.options import with_reward_calls
+from trierl.tasks.task import Task, load_task
 
 
-def reward_name(task: Task) -> str:
-    """Enough to tell whether a script has replaced the reward of its TASK."""
-    if isinstance(reward := task.reward, partial):
-        given = [
-            x for x in (*reward.args, *reward.keywords.values()) if isinstance(x, str | float | int)
-        ]
-        return f"{reward_name(replace(task, reward=reward.func))}{given}"
-    return getattr(reward, "__qualname__", type(reward).__name__) + str(
-        getattr(reward, "specs", "")
-    )
-
-
-def _load_task(setup: dict[str, Any], args: Namespace) -> Task:
-    task = load_task(setup["task"])
+def _load_task(setup: dict[str, Any], config: RLConfig) -> Task:
+    """The trainer's task, or where that cannot be loaded, one that only has its tokens."""
+    task = load_task(setup["task"]) if setup["task"] else Task(prompt=str, reward=str)
     task = task.with_options(**setup["options"]) if task.with_options else task
-    if reward_name(task) != setup["reward"]:
-        raise UserError(
-            f"the rollout worker scores with the TASK in {task.source}, whose reward is "
-            f"{reward_name(task)} and not {setup['reward']}: change TASK, or pass --max_staleness 0"
-        )
-    return with_reward_flags(replace(task, correct_reward=setup["correct_reward"]), args)
+    return with_reward_calls(replace(task, **setup["task_fields"]), config)
+
+
+def _load_policy(setup: dict[str, Any], config: RLConfig, task: Task) -> Policy:
+    """A frozen policy of the trainer's shape. Each job says which of its weights to use."""
+    frozen = bool(config.lora_rank)
+    policy = build_policy(config, task, setup["model"], stay_on_cpu=True, frozen=frozen)
+    if config.lora_rank:
+        add_adapter(config, policy, config.seed)
+    policy = policy.frozen_copy()
+    torch.nn.Module.to(policy.model, policy.device)
+    policy.merges_lora = setup["merges_lora"]
+    if policy.cache_tokens:  # the trainer's plan, as they may share a GPU
+        policy.cache_tokens = setup["cache_tokens"] or policy.cache_tokens
+    if setup["reflect_model_path"]:
+        policy.reflect = load_reflector(config, task, setup["reflect_model_path"])
+    return policy
 
 
 def _sample_jobs(
-    channel: Channel, sampled: SimpleQueue, policy: Policy, slots: WeightSlots
+    channel: Channel, sampled: SimpleQueue, policy: Policy, task: Task, slots: WeightSlots
 ) -> None:
     try:
         idle_since = time.perf_counter()
         for job in iter(channel.inbox.get, None):
-            start = time.perf_counter()
+            start, rows, options = (
+                time.perf_counter(),
+                job["rows"],
+                RolloutOptions(**job["options"]),
+            )
             slots.read(job["weights_step"])
             policy.version = job["version"]
             prompts = [p if isinstance(p, str) else Chat(*p) for p in job["prompts"]]
-            samples = sample(policy, prompts, **job["sampling"]) if prompts else []
+            made = Trajectories()  # under torchrun, a rank may have no rows
+            if rows:
+                made = generate(policy, task, rows, options, job["stage"], prompts)
             seconds = {"worker_idle": start - idle_since, "sample": time.perf_counter() - start}
-            sampled.put((job, samples, seconds))
+            sampled.put((job, made, seconds))
             idle_since = time.perf_counter()
     except BaseException as error:
         sampled.put(error)
@@ -64,37 +71,31 @@ def _sample_jobs(
 
 def _serve(channel: Channel, weights_file: int) -> None:
     setup = channel.inbox.get()
-    args = Namespace(**setup["flags"])
+    config = RLConfig(**setup["config"])
     torch.set_num_threads(setup["threads"])
-    task = _load_task(setup, args)
-    policy = sampling_policy(args, task)
-    policy.merges_lora = setup["merges_lora"]
-    if policy.cache_tokens:  # the trainer's plan, as they may share a GPU
-        policy.cache_tokens = setup["cache_tokens"] or policy.cache_tokens
-    slots = WeightSlots(weights_file, policy, args.max_staleness + 1)
+    task = _load_task(setup, config)
+    policy = _load_policy(setup, config, task)
+    slots = WeightSlots(weights_file, policy, config.max_staleness + 1)
     if slots.sizes != setup["sizes"]:
         raise UserError(
             "the rollout worker builds its model from the flags, and the script has changed the "
             "model's shape: pass --max_staleness 0"
         )
     sampled: SimpleQueue = SimpleQueue()
-    threading.Thread(target=_sample_jobs, args=(channel, sampled, policy, slots)).start()
+    threading.Thread(target=_sample_jobs, args=(channel, sampled, policy, task, slots)).start()
     reward_error = None  # after one, samples are still sent, for the checkpoint
     # Rewards keep the main thread, as only it may use signals.
     while not isinstance(item := sampled.get(), BaseException):
-        job, samples, seconds = item
-        start = time.perf_counter()
-        task.tell_reward_the_step(job["sampling"]["step"] - 1, job["total_steps"])
-        try:
-            is_wanted = samples and not reward_error
-            scores = task.assess(job["rows"], samples).to_record() if is_wanted else None
-        except UserError as error:
-            scores, reward_error = None, str(error)
+        (job, made, seconds), scores, start = item, None, time.perf_counter()
+        task.tell_reward_the_step(job["options"]["step"] - 1, job["total_steps"])
+        if made and setup["task"] and not task.env and not reward_error:
+            try:
+                scores = task.assess(job["rows"], made.samples).to_record()
+            except UserError as error:
+                reward_error = str(error)
         seconds["reward"] = time.perf_counter() - start
-        records = [sample.to_record() for sample in samples]
-        channel.send(
-            {"samples": records, "scores": scores, "seconds": seconds, "reward_error": reward_error}
-        )
+        outcome = {"scores": scores, "seconds": seconds, "reward_error": reward_error}
+        channel.send({"records": to_records(task, made), **outcome})
     raise item
 
 

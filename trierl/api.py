@@ -1,0 +1,121 @@
+"""Training and evaluation from Python. Both run the same script code as the command line."""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from trierl.cli.keywords import config_from_keywords
+from trierl.cli.launcher import bundled_script
+from trierl.cli.running import call_main
+from trierl.config import TrainConfig
+from trierl.core.errors import UsageError, UserError, on_main
+from trierl.core.in_memory import InMemory
+from trierl.model.cpu import keep_freed_memory
+from trierl.run.checkpoints import save_loaded_model
+from trierl.run.lifecycle import check_destination, check_unused
+from trierl.tasks.code_files import run_file
+from trierl.tasks.task import mark_as_defined_in
+
+START_FOLDER = "start"  # in the run folder, for a model that was given already loaded
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    output_dir: Path  # the run folder
+    metrics: list[dict[str, Any]] = field(repr=False)  # the rows of metrics.jsonl
+
+
+def train(
+    *, script: str | os.PathLike = "grpo_custom", tokenizer: Any = None, **flags: Any
+) -> TrainResult:
+    """Run a training script: a bundled one by name, or your own file. Keywords are its flags.
+
+    `data` may be a list of dicts, a DataFrame or a `datasets` data set. `reward` may be a function
+    or a list of them, and `task` a `Task`. `model_name` may be a loaded model, with its
+    `tokenizer`: a copy is trained. A mistake raises `UserError`. Ctrl-C saves the step under way,
+    and then raises `KeyboardInterrupt`.
+    """
+    with _leaving_no_state():
+        names = _load_script(script)
+        if not issubclass(names["Config"], TrainConfig):
+            raise UserError(f"script={script}: it does not train; for scores, call trierl.evaluate")
+        config = config_from_keywords(names, flags)
+        if tokenizer is not None and not isinstance(config.model_name, InMemory):
+            raise UserError("tokenizer= goes with a loaded model as model_name=")
+        try:
+            call_main(lambda given=None: names["main"](given or _with_start(config, tokenizer)))
+        except SystemExit as stop:
+            if stop.code == 128 + signal.SIGINT:
+                raise KeyboardInterrupt from None
+            if stop.code:  # 0 is the end of --check
+                raise
+    log = Path(config.output_dir) / "metrics.jsonl"
+    lines = log.read_text().splitlines() if log.is_file() and not config.check else []
+    return TrainResult(Path(config.output_dir), [json.loads(line) for line in lines])
+
+
+def evaluate(*checkpoints: Any, tokenizer: Any = None, **flags: Any) -> Any:
+    """What `eval.py --json` prints: a dict, or for several checkpoints a list of them.
+
+    Keywords are the flags of eval.py. `data`, `reward` and `task` are as in `train`. A checkpoint
+    may be a loaded model, with its `tokenizer`.
+    """
+    with _leaving_no_state(), tempfile.TemporaryDirectory() as scratch:
+        names, sources = _load_script("eval"), []
+        for number, checkpoint in enumerate(checkpoints):
+            if not isinstance(checkpoint, str | os.PathLike):
+                save_loaded_model(Path(scratch, f"model-{number}"), checkpoint, tokenizer)
+                checkpoint = Path(scratch, f"model-{number}")
+            sources.append(os.fspath(checkpoint))
+        config = config_from_keywords(names, {"json": True, **flags}, sources)
+        summaries = call_main(lambda: [summary for _, summary, _ in names["evaluate"](config)])
+    results = json.loads(json.dumps(summaries))
+    return results[0] if len(results) == 1 else results
+
+
+def _load_script(script: str | os.PathLike) -> Mapping[str, Any]:
+    path = Path(script).expanduser()
+    path = path if path.suffix == ".py" and path.is_file() else bundled_script(os.fspath(script))
+    names = run_file(path, f"script={script}")
+    if missing := {"Config", "parse_flags", "main"} - names.keys():
+        raise UserError(
+            f"script={script}: it has no {min(missing)}; start from a copy of a bundled script"
+        )
+    mark_as_defined_in(names)
+    return names
+
+
+def _with_start(config: TrainConfig, tokenizer: Any) -> TrainConfig:
+    """Save a loaded model in the run folder, as a worker, a resume and scoring all read it."""
+    if not isinstance(model := config.model_name, InMemory):
+        return config
+    if config.starting_model is not model:
+        raise UserError("give a loaded model as model_name=, or sft_model_path=, and not both")
+    folder = Path(config.output_dir, START_FOLDER)
+    if not (config.resume and folder.is_dir()):
+        on_main(lambda: check_unused(folder.parent))
+        check_destination(config)
+        on_main(lambda: save_loaded_model(folder, model.value, tokenizer))
+    return replace(config, model_name=str(folder))
+
+
+@contextmanager
+def _leaving_no_state() -> Iterator[None]:
+    """Undo what a script may do to the process, and raise what would end a command."""
+    path, wandb_folders = sys.path[:], {"WANDB_CACHE_DIR", "WANDB_DATA_DIR"} - os.environ.keys()
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        raise UserError(str(error).removesuffix(" (see --help)")) from error
+    finally:
+        sys.path[:] = path
+        for name in wandb_folders:
+            os.environ.pop(name, None)
+        keep_freed_memory(False)

@@ -1,0 +1,1 @@
+"""The command line: flags to configs, and the `trierl` command."""

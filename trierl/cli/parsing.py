@@ -1,0 +1,152 @@
+"""From a script's command line to its config, with what earlier runs have recorded."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from trierl.cli.parser import Parser, parser_for
+from trierl.config import RLConfig, TrainConfig
+from trierl.config.fields import Kind
+from trierl.core.errors import UserError, note, on_main
+from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
+
+
+def parse_config(
+    kind: type[Kind],
+    description: str | None,
+    argv: Sequence[str] | None = None,
+    task_defaults: Callable[[str], Mapping[str, Any]] | None = None,
+    task_options: Sequence[str] = (),
+) -> Kind:
+    """The config that a command line means. `argv` is like `sys.argv`, with the script first.
+
+    The flags in `task_options` default to what --sft_model_path was trained with. `task_defaults`
+    gives other flags' defaults from the value of --task.
+    """
+    script, *words = argv or sys.argv
+    parser = parser_for(kind, description, script)
+    if task_defaults:
+        named = parser.parse_args([word for word in words if word not in ("-h", "--help")])
+        if not named.resume:  # a resume has its saved flags
+            use_task_defaults(parser, task_defaults(named.task), words)
+    if issubclass(kind, TrainConfig):
+        needs_sft = issubclass(kind, RLConfig) and kind.needs_sft
+        args = parse_training(parser, words, needs_sft=needs_sft, task_options=task_options)
+        args.script = parser.prog
+    else:
+        args = parser.parse_intermixed_args(words)
+    config = kind(**vars(args))
+    config.validate()
+    return config
+
+
+def use_task_defaults(
+    parser: ArgumentParser, defaults: Mapping[str, Any], argv: Sequence[str] | None = None
+) -> None:
+    if unknown := defaults.keys() - vars(parser.parse_args([])).keys():
+        raise UserError(f"the task has a default for --{min(unknown)}, which is not a flag")
+    parser.set_defaults(**defaults)
+    words = parser.with_config(argv) if isinstance(parser, Parser) else sys.argv
+    given = {word.partition("=")[0] for word in words}
+    if used := [f"--{flag} {x}" for flag, x in defaults.items() if f"--{flag}" not in given]:
+        note(f"the task's defaults: {' '.join(used)}")
+
+
+def parse_training(
+    parser: ArgumentParser,
+    argv: Sequence[str],
+    *,
+    needs_sft: bool = True,
+    task_options: Sequence[str] = (),
+) -> Namespace:
+    """Parse a training script's flags, and settle which run folder they mean.
+
+    With `needs_sft`, RL starts from --model_name only when that flag is given. A resume may not
+    change the flags in `parser.fixed`, which decide what a checkpoint holds. Those in
+    `task_options` default to what --sft_model_path was trained with.
+    """
+    args = parser.parse_args(argv)
+    if args.resume and args.overwrite:
+        parser.error("--resume and --overwrite contradict each other")
+    named = args.output_dir or on_main(lambda: _numbered_output_dir(parser, args.resume))
+    output_dir = Path(named).expanduser()
+    # argparse leaves a value that is already there, unless the command line gives the flag.
+    given = vars(parser.parse_args(argv, Namespace(**dict.fromkeys(vars(args)))))
+    if args.resume:
+        saved = _saved_flags(output_dir, set(vars(args)))
+        # Not those that are given again: a flag that collects values would add to the saved ones.
+        kept = {flag: value for flag, value in saved.items() if given[flag] is None}
+        args = parser.parse_args(argv, Namespace(**kept))
+        args.overwrite = False
+        for flag in getattr(parser, "fixed", ()):
+            if (old := saved.get(flag, parser.get_default(flag))) != getattr(args, flag):
+                raise UserError(f"--resume: {output_dir} has --{flag} {old}, which cannot change")
+    elif getattr(args, "sft_model_path", None):
+        args.model_name = _base_model(args.sft_model_path, given["model_name"], args.model_name)
+        _inherit(args, [flag for flag in task_options if given[flag] is None])
+    elif needs_sft and "sft_model_path" in args and not given["model_name"]:
+        parser.error(
+            "nothing to start from: pass --sft_model_path (sft_train.py makes one), or "
+            "--model_name to train a model that has had no SFT"
+        )
+    if vars(args).get("load_in_4bit") and not vars(args).get("lora_rank"):
+        parser.error(
+            "--load_in_4bit freezes the model's weights: also pass --lora_rank, such as 16"
+        )
+    lora_rate = getattr(parser, "lora_learning_rate", None)
+    if lora_rate and args.lora_rank and not (args.resume or given["learning_rate"]):
+        args.learning_rate = lora_rate
+    if given.get("num_epochs") and not given.get("max_steps") and parser.get_default("max_steps"):
+        args.max_steps = None  # what is given outranks a script's default
+    is_default_tensorboard = vars(args).get("report_to") == "tensorboard" and not given["report_to"]
+    if is_default_tensorboard and not find_spec("tensorboard"):
+        note("metrics go to metrics.jsonl only; for TensorBoard, pip install tensorboard")
+        args.report_to = "none"
+    args.output_dir = str(output_dir)
+    for check in getattr(parser, "checks", ()):
+        check(args)
+    return args
+
+
+def _inherit(args: Namespace, flags: Sequence[str]) -> None:
+    recorded = read_origin(args.sft_model_path).task_options or {}
+    for flag in flags:
+        if flag in recorded and getattr(args, flag) != recorded[flag]:
+            setattr(args, flag, recorded[flag])
+            if recorded[flag]:
+                note(f"--{flag} is {recorded[flag]!r}, as it was for {args.sft_model_path}")
+
+
+def _base_model(start: str, given: str | None, default: str) -> str:
+    """The model that `start` is a fine-tuning of, which a raw .pt of this run will need."""
+    recorded = read_origin(start).model_name
+    if Path(locate_model(start)).is_file():
+        return given or recorded or default
+    if given and recorded and recorded not in (given, str(Path(given).resolve())):
+        raise UserError(f"{start} was made from {recorded}, not {given}: drop --model_name")
+    return recorded or given or start
+
+
+def _numbered_output_dir(parser: ArgumentParser, resume: bool) -> str:
+    """The first free name, or for a resume the last one in use."""
+    base = f"checkpoints/{Path(parser.prog).stem}"
+    endings = (path.name.rpartition("-")[2] for path in Path().glob(f"{base}-*"))
+    last = max([int(Path(base).exists()), *(int(end) for end in endings if end.isdecimal())])
+    # A folder that holds nothing but the result of --check is still free.
+    held = [path.name for path in Path(base if last <= 1 else f"{base}-{last}").glob("*")]
+    ending = last if resume or held == ["preflight.json"] else last + 1
+    return base if ending <= 1 else f"{base}-{ending}"
+
+
+def _saved_flags(output_dir: Path, known: set[str]) -> dict[str, Any]:
+    if not (output_dir / RUN_FILE).is_file():
+        raise UserError(f"--resume: {output_dir} holds no run (no {RUN_FILE}); check --output_dir")
+    saved = read_record(output_dir / RUN_FILE).get("flags")
+    if not isinstance(saved, dict):
+        raise UserError(f"{output_dir / RUN_FILE}: damaged (it has no flags)")
+    if unknown := sorted(saved.keys() - known):
+        raise UserError(f"--resume: {output_dir} is a run of another script, with --{unknown[0]}")
+    return saved

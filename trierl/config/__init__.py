@@ -1,0 +1,58 @@
+"""Settings, as frozen dataclasses. Each field is declared once, and becomes a flag."""
+
+from trierl.config.evaluation import EvalConfig
+from trierl.config.fields import (
+    BaseConfig,
+    at_least,
+    flag,
+    fraction,
+    non_negative,
+    number,
+    positive,
+)
+from trierl.config.inputs import (
+    CustomTaskConfig,
+    DataConfig,
+    ModelConfig,
+    ReflectionConfig,
+    RewardConfig,
+    SamplingConfig,
+)
+from trierl.config.rl import (
+    ClipConfig,
+    CriticConfig,
+    EnvironmentConfig,
+    GRPOConfig,
+    PPOConfig,
+    RLConfig,
+    WorkerConfig,
+)
+from trierl.config.training import LoRAConfig, OptimizerConfig, RunConfig, TrainConfig
+
+__all__ = [
+    "BaseConfig",
+    "ClipConfig",
+    "CriticConfig",
+    "CustomTaskConfig",
+    "DataConfig",
+    "EnvironmentConfig",
+    "EvalConfig",
+    "GRPOConfig",
+    "LoRAConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "PPOConfig",
+    "RLConfig",
+    "ReflectionConfig",
+    "RewardConfig",
+    "RunConfig",
+    "SamplingConfig",
+    "TrainConfig",
+    "WorkerConfig",
+    "at_least",
+    "flag",
+    "fraction",
+    "non_negative",
+    "number",
+    "positive",
+]

@@ -1,0 +1,108 @@
+"""Settings of the model, the data and the reward, which training and evaluation share."""
+
+from dataclasses import dataclass
+
+from trierl.config.fields import BaseConfig, at_least, flag, non_negative, number, positive, ranged
+
+# fmt: off
+_top_k = ranged(int, "0, or a whole number of at least 2 (one candidate gives no gradient)",
+                lambda value: value == 0 or value >= 2)
+
+
+@dataclass(frozen=True)
+class ModelConfig(BaseConfig):
+    """The model, and how it runs"""
+
+    model_name: str | None = flag(
+        None, "a hub id, a folder, or a preset (gpt-nano, gpt-micro, gpt-mini). For a raw .pt "
+        "checkpoint, the model whose weights it holds")
+    seed: int = flag(0, "random seed of the data order, sampling and new weights", at_least(0))
+    device: str = flag("auto", "cuda, cuda:N, mps or cpu; auto takes the first that exists")
+    precision: str = flag(
+        "auto", "precision of compute (trained weights stay fp32); auto is bf16 on a CUDA GPU",
+        ["auto", "fp32", "bf16"])
+    packing: str = flag(
+        "trie", "trie runs each shared prefix once; none runs plain padded batches",
+        ["trie", "none"])
+    token_budget: int | None = flag(
+        None, "tokens per micro-batch; the KV cache then holds 16 times as many. It changes "
+        "memory use, and not the gradient", at_least(1),
+        unset="by free memory on CUDA, else 512 to 1024")
+    kernels: str = flag(
+        "auto", "fused uses Triton attention, and on CUDA compiled layers and CUDA graphs; auto "
+        "is fused on CUDA, and plain elsewhere", ["auto", "fused", "plain"])
+    cuda_graphs: bool = flag(True, "with fused kernels, replay each decoding step as a CUDA graph")
+    load_in_4bit: bool = flag(
+        False, "store frozen weights in 4 bits; training then needs --lora_rank", fixed=True)
+    fsdp: bool = flag(False, "under torchrun, shard the weights and optimizer state over the ranks")
+
+
+@dataclass(frozen=True)
+class SamplingConfig(BaseConfig):
+    """Sampling"""
+
+    temperature: float = flag(1.0, "sampling temperature, which training uses too", positive)
+    top_k: int = flag(
+        0, "sample and score each token among the k likeliest; 0 uses all tokens", _top_k)
+
+
+@dataclass(frozen=True)
+class ReflectionConfig(BaseConfig):
+    """Reflection, in an environment"""
+
+    reflect_model_path: str | None = flag(
+        None, "a frozen model whose comment on each observation the policy reads; '' is none",
+        unset="the one that the checkpoint was trained with")
+
+
+@dataclass(frozen=True)
+class DataConfig(BaseConfig):
+    """The task and its data"""
+
+    task: str | None = flag(None, "a bundled task's name, or FILE.py", unset="this script's own")
+    data: str | None = flag(
+        None, "a text, CSV, JSON, JSONL or Parquet file of rows, a JSON file with train, dev and "
+        "test, or hf:NAME for a `datasets` data set", alias="data_split_path",
+        unset="what the checkpoint was trained on, else the task's own")
+    split_seed: int | None = flag(
+        None, "random seed of the train, dev and test split", at_least(0),
+        unset="the checkpoint's, else 0")
+    max_new_tokens: int | None = flag(
+        None, "most tokens in a completion", at_least(1),
+        unset="the task's limit, raised to fit its longest solution")
+
+
+@dataclass(frozen=True)
+class CustomTaskConfig(BaseConfig):
+    """Columns and rewards of the task `custom`. One that is not given is the checkpoint's"""
+
+    prompt_column: str | None = flag(None, "column of the prompt", unset="recognised by name")
+    answer_column: str | None = flag(
+        None, "column of the answer; a.b is the field b in column a", unset="recognised by name")
+    prompt_template: str | None = flag(
+        None, "a prompt with columns in braces, as in 'Translate {text}'", unset="none")
+    system_prompt: str | None = flag(
+        None, "system message for every row", unset="the row's own, if any")
+    chat_template: str | None = flag(
+        None, "auto uses the model's chat template, if it has one", ["auto", "none"], unset="auto")
+    reward: list[str] | None = flag(
+        None, "exact, number, contains, regex, regex:PATTERN or FILE.py:FUNCTION. Several are "
+        "summed, and the first decides what is correct", unset="exact",
+        options={"action": "extend"})
+    reward_weights: list[float] | None = flag(
+        None, "a weight for each --reward", number, unset="all 1")
+    reward_input: str | None = flag(
+        None, "whether a TRL-style reward gets strings or chat messages; auto is messages when "
+        "the data or --system_prompt has them", ["auto", "text", "chat"], unset="auto")
+    correct_reward: float | None = flag(
+        None, "what the first reward pays for a correct answer", number, unset="1")
+
+
+@dataclass(frozen=True)
+class RewardConfig(BaseConfig):
+    """Slow rewards"""
+
+    reward_workers: int = flag(1, "how many reward calls run at once, in threads", at_least(1))
+    reward_timeout: float = flag(
+        0.0, "seconds that a reward call may take before the run saves and stops; 0 is no limit",
+        non_negative)

@@ -1,0 +1,105 @@
+"""Settings of any training run."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from trierl.config.fields import (
+    NOT_A_FLAG,
+    BaseConfig,
+    at_least,
+    flag,
+    fraction,
+    non_negative,
+    positive,
+)
+from trierl.config.inputs import DataConfig, ModelConfig
+
+
+# fmt: off
+@dataclass(frozen=True)
+class LoRAConfig(BaseConfig):
+    """LoRA and memory"""
+
+    # The default of --learning_rate under LoRA: adapters start at zero, and need larger steps.
+    lora_learning_rate: ClassVar[float | None] = None
+
+    lora_rank: int = flag(
+        0, "train LoRA adapters of this rank; 0 trains every weight", at_least(0), fixed=True)
+    lora_alpha: float | None = flag(
+        None, "adapters are scaled by alpha / rank", positive, unset="2 x rank", fixed=True)
+    lora_targets: list[str] = flag(
+        [], "names of the layers to adapt", unset="every linear layer but the output", fixed=True)
+    gradient_checkpointing: bool | None = flag(
+        None, "save memory by running each layer again in the backward pass",
+        unset="only if the update would not fit without it")
+
+
+@dataclass(frozen=True)
+class OptimizerConfig(BaseConfig):
+    """Optimization"""
+
+    batch_size: int = flag(16, "prompts per step", at_least(1))
+    learning_rate: float = flag(1e-5, "peak learning rate", positive)
+    lr_schedule: str = flag("cosine", "learning rate after the warm-up", ["cosine", "constant"])
+    num_epochs: int | None = flag(
+        None, "passes over the training rows", at_least(1), unset="as --max_steps takes, else 1")
+    max_steps: int | None = flag(None, "number of steps", at_least(1), unset="from --num_epochs")
+    warmup_steps: int = flag(0, "steps of linear learning-rate warm-up", at_least(0))
+    grad_clip: float = flag(1.0, "largest gradient norm; 0 is no limit", non_negative)
+    weight_decay: float = flag(0.01, "AdamW's weight decay", non_negative)
+
+
+_SWITCH = {"action": "store_true"}
+
+
+@dataclass(frozen=True)
+class RunConfig(BaseConfig):
+    """Checkpoints, evaluation and logs"""
+
+    output_dir: str = flag(
+        None, "the run folder", unset="checkpoints/SCRIPT, numbered if that is taken")
+    check: bool = flag(
+        False, "check the data and the model, print the memory plan, and stop", options=_SWITCH)
+    resume: bool = flag(
+        False, "continue the run in --output_dir, with its saved flags", options=_SWITCH)
+    overwrite: bool = flag(
+        False, "replace an earlier run in --output_dir, and --save_path", options=_SWITCH)
+    save_interval: int = flag(
+        100, "steps between checkpoints; 0 saves only at the end", at_least(0))
+    keep_checkpoints: int = flag(2, "how many of the latest checkpoints to keep", at_least(1))
+    save_path: str | None = flag(
+        None, "also write the weights to this file at each save, as a raw state dict")
+    eval_interval: int = flag(
+        100, "steps between evaluations on dev rows, which choose best/; 0 is never", at_least(0))
+    eval_limit: int = flag(256, "dev rows in each evaluation", at_least(1))
+    stop_at_accuracy: float | None = flag(
+        None, "end the run once dev accuracy reaches this", fraction, unset="never")
+    report_to: str = flag(
+        "wandb", "where metrics go besides metrics.jsonl; wandb is skipped unless you are logged "
+        "in", ["wandb", "tensorboard", "none"])
+    wandb_project: str = flag("trierl", "wandb project")
+    wandb_run_name: str | None = flag(None, "wandb run name", unset="the run folder's name")
+# fmt: on
+
+
+@dataclass(frozen=True)
+class TrainConfig(DataConfig, ModelConfig, LoRAConfig, OptimizerConfig, RunConfig):
+    """Everything that supervised training needs"""
+
+    main_flags = (
+        *("task", "data", "sft_model_path", "model_name", "reward", "algorithm", "lora_rank"),
+        *("max_steps", "batch_size", "num_samples_per_prompt", "max_new_tokens", "learning_rate"),
+        *("output_dir", "check", "resume"),
+    )
+
+    script: str = field(default="", compare=False, metadata=NOT_A_FLAG)  # its file's name
+
+    @property
+    def starting_model(self) -> str:
+        return str(self.model_name)
+
+    @property
+    def token_limit(self) -> int:
+        """`max_new_tokens`, once `trierl.setup` has settled it."""
+        assert self.max_new_tokens, "use the config that trierl.setup returns"
+        return self.max_new_tokens

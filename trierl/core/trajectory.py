@@ -1,0 +1,134 @@
+"""Trajectories: what the policy did from a row, in one turn or many, and what that earned."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from trierl.core.batch import Sample
+
+
+@dataclass
+class Turn:
+    sample: Sample  # all that the model read, and the tokens of its action
+    prompt: str  # the text that is new in this turn
+    action: str  # the completion, or the name of the action that it chose
+    reward: float  # NaN until it is scored, and where every reward function gave None
+
+
+@dataclass
+class Trajectory:
+    """One attempt at a row. A plain completion is a trajectory of one turn."""
+
+    row: dict[str, Any]
+    turns: list[Turn] = field(default_factory=list)
+    success: bool = False  # a correct answer, or a solved episode
+    last_observation: str = ""
+    # If a time limit cut the episode off, the turn that would have come next, for a critic.
+    next_turn: Sample | None = None
+    stage: int = -1  # of the environment's curriculum; -1 is the last
+    reward_parts: dict[str, float] = field(default_factory=dict)  # by name, before weighting
+
+    @property
+    def truncated(self) -> bool:
+        return self.next_turn is not None
+
+    @property
+    def total_reward(self) -> float:
+        return sum(turn.reward for turn in self.turns)
+
+    @property
+    def actions(self) -> str:
+        return ", ".join(turn.action for turn in self.turns)
+
+    def to_record(self) -> dict[str, Any]:
+        turns = [{**vars(turn), "sample": turn.sample.to_record()} for turn in self.turns]
+        return {
+            **vars(self),
+            "turns": turns,
+            "next_turn": self.next_turn and self.next_turn.to_record(),
+        }
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Trajectory":
+        turns = [Turn(**{**x, "sample": Sample.from_record(x["sample"])}) for x in record["turns"]]
+        next_turn = record["next_turn"] and Sample.from_record(record["next_turn"])
+        return cls(**{**record, "turns": turns, "next_turn": next_turn})
+
+    def describe(self) -> dict[str, Any]:
+        """For logs and people. A turn's return is the plain sum of the rewards from it on."""
+        turns, to_come = [], self.total_reward
+        for turn in self.turns:
+            turns.append(
+                {
+                    "prompt": turn.prompt,
+                    "generation": turn.sample.text,
+                    "action": turn.action,
+                    "probability": math.exp(sum(turn.sample.logprobs)),
+                    "entropy": turn.sample.entropy,
+                    "reward": turn.reward,
+                    "return": to_come,
+                }
+            )
+            to_come -= turn.reward
+        about = {"row": self.row, "success": self.success, "truncated": self.truncated}
+        return {**about, "turns": turns, "last_observation": self.last_observation}
+
+
+class Trajectories(list[Trajectory]):
+    """Those of a batch of rows. A row has `group_size` of them, side by side."""
+
+    def __init__(self, trajectories: Iterable[Trajectory] = (), group_size: int = 1) -> None:
+        super().__init__(trajectories)
+        self.group_size = group_size
+        self.metrics: dict[str, float] = {}  # each reward's mean, and what the rewards logged
+        self.extras: dict[str, list[Any]] = {}  # columns that the rewards logged, for samples.jsonl
+        self.seconds: dict[str, float] = {}  # spent on them, by phase
+
+    @classmethod
+    def of_one_turn(
+        cls, rows: Sequence[dict[str, Any]], prompts: Sequence[str], samples: Sequence[Sample]
+    ) -> "Trajectories":
+        """Not yet scored. There is a prompt for each row, and a row's samples are adjacent."""
+        size = len(samples) // len(rows)
+        trajectories = (
+            Trajectory(rows[i // size], [Turn(sample, prompts[i // size], sample.text, math.nan)])
+            for i, sample in enumerate(samples)
+        )
+        return cls(trajectories, size)
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        return [trajectory.row for trajectory in self[:: self.group_size]]
+
+    @property
+    def samples(self) -> list[Sample]:
+        """One for each turn, in order."""
+        return samples_of(self)
+
+    @property
+    def rewards(self) -> Tensor:
+        """[rows, group] float64 sums over the turns."""
+        totals = [trajectory.total_reward for trajectory in self]
+        return torch.tensor(totals, dtype=torch.float64).view(-1, self.group_size)
+
+    @property
+    def correct(self) -> Tensor:
+        """[rows, group]"""
+        return torch.tensor([trajectory.success for trajectory in self]).view(-1, self.group_size)
+
+
+def samples_of(episodes: Iterable[Trajectory]) -> list[Sample]:
+    """A sample for each turn, episode by episode. On the trie they share their history."""
+    return [turn.sample for episode in episodes for turn in episode.turns]
+
+
+def reward_table(episodes: Sequence[Trajectory]) -> tuple[Tensor, Tensor]:
+    """[episodes, turns] rewards, and the mask of real turns. `table[mask]` follows `samples_of`."""
+    rows = [torch.tensor([turn.reward for turn in episode.turns]) for episode in episodes]
+    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True) > 0
+    return pad_sequence(rows, batch_first=True), mask

@@ -1,1 +1,0 @@
-"""Multi-turn tasks: playing an environment, and learning from its expert."""

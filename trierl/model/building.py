@@ -1,0 +1,48 @@
+"""From a config to a policy."""
+
+from trierl.config import LoRAConfig, ModelConfig, SamplingConfig
+from trierl.core import ranks
+from trierl.core.errors import UserError
+from trierl.core.run_folder import read_origin
+from trierl.model import lora
+from trierl.model.loading import load_policy
+from trierl.model.policy import Policy
+from trierl.tasks.task import Task
+
+
+def is_sharded(config: ModelConfig) -> bool:
+    return ranks.count() > 1 and config.fsdp
+
+
+def build_policy(
+    config: ModelConfig, task: Task, source: str, *, stay_on_cpu: bool = False, frozen: bool = False
+) -> Policy:
+    """`load_policy`, with the config's settings and the task's tokens."""
+    if config.load_in_4bit and is_sharded(config):
+        raise UserError("--load_in_4bit does not work with --fsdp: drop one of them")
+    return load_policy(
+        source,
+        model_name=config.model_name or read_origin(source).model_name,
+        special_tokens=task.special_tokens,
+        seed=config.seed,
+        device=config.device,
+        precision=config.precision,
+        packing=config.packing,
+        token_budget=config.token_budget,
+        temperature=config.part(SamplingConfig).temperature,
+        vocabulary=task.vocabulary,
+        stay_on_cpu=stay_on_cpu,
+        cuda_graphs=config.cuda_graphs,
+        kernels=config.kernels,
+        frozen=frozen,
+        load_in_4bit=config.load_in_4bit,
+    )
+
+
+def add_adapter(config: LoRAConfig, policy: Policy, seed: int) -> None:
+    """A model that was loaded with its adapter unmerged goes on with that one."""
+    rank, alpha, targets = config.lora_rank, config.lora_alpha, config.lora_targets
+    if lora.has_lora(policy.model):
+        lora.check_same_shape(policy.model, rank, alpha, targets)
+    else:
+        lora.add_lora(policy.model, rank, alpha or 2 * rank, targets, seed)

@@ -1,0 +1,47 @@
+"""The proximal policy of the decoupled loss (Hilton et al. 2021), which stale samples need."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from trierl.core import algorithms, ranks
+from trierl.core.batch import Batch, Sample
+from trierl.model.policy import Policy
+
+
+class ProximalPolicy:
+    """Remembers the log-probs that the policy gave a step's samples before its first update.
+
+    PPO's ratio is then to those, and a weight corrects for the older policy that did the sampling.
+    The first training pass supplies them. With `minibatches` that pass includes updates, so stale
+    samples get a forward pass of their own.
+    """
+
+    def __init__(
+        self, policy: Policy, samples: Sequence[Sample], cap: float, *, minibatches: bool = False
+    ) -> None:
+        self._policy, self._version, self._cap = policy, policy.version, cap
+        self._logprobs: Tensor | None = None  # [samples, tokens]; None is as they were sampled
+        is_stale = any(sample.policy_version != policy.version for sample in samples)
+        if is_stale or (policy.bf16 and not minibatches):
+            longest = max(len(sample.completion_ids) for sample in samples)
+            self._logprobs = torch.zeros(len(samples), longest, device=policy.device)
+        if self._logprobs is not None and minibatches:
+            with torch.no_grad():
+                for batch in policy.pack(samples):
+                    self._logprobs[batch.sample_index, batch.token_index] = policy.logprobs(batch)
+            self._logprobs = ranks.total(self._logprobs).to(policy.device)
+
+    def decouple(self, batch: Batch, logprobs: Tensor) -> Batch:
+        """The batch with proximal `old_logprobs`, and a `behaviour_weight` to multiply the loss by.
+
+        `logprobs` are the current policy's. A fresh token is unchanged, and has a weight of 1.
+        """
+        if self._logprobs is None:
+            return replace(batch, behaviour_weight=torch.ones_like(batch.old_logprobs))
+        if self._policy.version == self._version:
+            self._logprobs[batch.sample_index, batch.token_index] = logprobs.detach()
+        proximal, bf16 = batch.select(self._logprobs), self._policy.bf16
+        return algorithms.decouple(batch, proximal, self._version, self._cap, bf16=bf16)[0]

@@ -1,0 +1,202 @@
+"""The collector, which gives each training step its trajectories.
+
+Step s is sampled by the weights that step s - 1 - max_staleness left. The lag is fixed, and not
+left to a race between the processes, so an asynchronous run repeats and resumes exactly.
+"""
+
+import json
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+from trierl.config import RLConfig
+from trierl.core import ranks
+from trierl.core.errors import SharedError, together, warn
+from trierl.core.trajectory import Trajectories
+from trierl.data.files import Row
+from trierl.model.policy import Policy
+from trierl.rollouts.process import WorkerProcess
+from trierl.rollouts.rollout import RolloutOptions, add_scores, from_records, generate
+from trierl.tasks.scores import Scores, check_scored
+from trierl.tasks.task import Task
+
+# A resume that changes one of these drops the rollouts that were in flight.
+SAMPLING_FLAGS = (
+    *("seed", "batch_size", "num_samples_per_prompt", "max_new_tokens", "temperature", "top_k"),
+)
+GRACE_SECONDS = 15  # for the worker, of the 30 that torchrun and many schedulers give before a kill
+
+
+class Progress(Protocol):
+    """What the collector needs of a `TrainingRun`."""
+
+    step: int  # the last one finished
+    total_steps: int
+
+    @property
+    def must_stop_soon(self) -> bool: ...
+    def rows(self, step: int) -> list[Row]: ...
+    def log(self, **values: Any) -> None: ...
+    def log_seconds(self, phase: str, seconds: float) -> None: ...
+
+
+@dataclass
+class _InFlight:
+    """A step's rollout, from when the worker is asked for it until it has been trained on."""
+
+    weights_step: int  # the step that left the weights which sample it
+    records: list[dict[str, Any]] | None = None  # None until the worker has sent it
+    scores: Scores | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    reward_error: str | None = None
+
+
+class Collector:
+    """Samples from a frozen old policy, here or in a worker, and scores the samples.
+
+    Enter it before the `TrainingRun`, and put it in the run's `saved` for the rollouts in flight.
+    With `allow_unscored`, a reward of None becomes NaN, and is not an error.
+    """
+
+    def __init__(
+        self, config: RLConfig, task: Task, policy: Policy, *, allow_unscored: bool = False
+    ) -> None:
+        self._config, self._task, self._policy = config, task, policy
+        self._allow_unscored = allow_unscored
+        # For a script that samples more within a step. After `collect`, it has the newest weights.
+        self.old_policy = policy if config.has_worker else policy.frozen_copy()
+        self._in_flight: dict[int, _InFlight] = {}  # by the step that trains on them
+        self._failure: SharedError | None = None
+        self._run: Progress | None = None
+        self._stop_at = math.inf
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Any:
+        if self._config.has_worker:
+            with ExitStack() as stack:
+                self._worker = WorkerProcess(self._config, self._task, self._policy, stack)
+                self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._cleanup.close()
+
+    def collect(self, run: Progress, stage: int = -1) -> Trajectories:
+        """The trajectories of the step under way. With a worker, it also starts later steps'.
+
+        `stage` is that of an environment's curriculum, for the trajectories that start now.
+        """
+        self._run, start, rows = run, time.perf_counter(), run.rows(run.step + 1)
+        self._in_flight = {step: x for step, x in self._in_flight.items() if step > run.step}
+        if self._config.has_worker:
+            self._send_jobs(run, stage)
+            rollout = self._wait_for(run.step + 1)
+            trajectories = from_records(self._task, rows, rollout.records or [])
+            if "sample" in rollout.seconds:  # the worker's, for this rank's share
+                tokens = sum(len(x.completion_ids) for x in trajectories.samples) // ranks.count()
+                self._policy.meter.sampled_tokens += tokens
+                self._policy.meter.sampling_seconds += rollout.seconds["sample"]
+        else:
+            self.old_policy.copy_from(self._policy)
+            options = self._options(run.step + 1)
+            trajectories = generate(self.old_policy, self._task, rows, options, stage)
+            rollout = _InFlight(run.step, seconds={"sample": time.perf_counter() - start})
+        if not self._task.env:
+            self._score(trajectories, rollout)
+        trajectories.seconds = {**rollout.seconds, "trainer_idle": time.perf_counter() - start}
+        for phase, seconds in trajectories.seconds.items():
+            run.log_seconds(phase, seconds)
+        run.log(staleness=run.step - rollout.weights_step)
+        return trajectories
+
+    def _score(self, trajectories: Trajectories, rollout: _InFlight) -> None:
+        """Here, unless the worker has. A resume scores again, as the reward may be mended."""
+        if rollout.scores is None:
+            start = time.perf_counter()
+            rollout.scores = self._task.assess(trajectories.rows, trajectories.samples)
+            rollout.seconds["reward"] = time.perf_counter() - start
+        if not self._allow_unscored:
+            check_scored(trajectories.rows, rollout.scores.rewards)
+        add_scores(trajectories, rollout.scores)
+
+    def _options(self, step: int, first_row: int = 0) -> RolloutOptions:
+        config, size = self._config, self._config.num_samples_per_prompt
+        return RolloutOptions(
+            config.token_limit, size, config.top_k, False, config.seed, step, first_row * size
+        )
+
+    def _send_jobs(self, run: Progress, stage: int) -> None:
+        last = min(run.step + 1 + self._config.max_staleness, run.total_steps)
+        steps = [step for step in range(run.step + 1, last + 1) if step not in self._in_flight]
+        if steps:
+            self._worker.slots.write(run.step)  # whatever last used this slot has been trained on
+        for step in steps:
+            rows = run.rows(step)
+            own = ranks.share(len(rows))
+            self._worker.send_job(
+                rows[own],
+                [] if self._task.env else self._task.prompts(rows)[own],
+                options=vars(self._options(step, own.start)),
+                stage=stage,
+                weights_step=run.step,
+                version=self._policy.version,
+                total_steps=run.total_steps,
+            )
+            self._in_flight[step] = _InFlight(run.step)
+
+    def _receive_until(self, last_step: int) -> None:
+        """A failure is kept for the step that needs the rollout: earlier ones can still be used."""
+        for step, rollout in self._in_flight.items():  # in the order that they were sent
+            if step <= last_step and rollout.records is None and not self._failure:
+                try:
+                    timeout = self._config.rollout_timeout
+                    parts = together(partial(self._worker.receive, timeout, self._last_moment))
+                except SharedError as error:
+                    self._failure = error
+                    return
+                rollout.records = [record for part in parts for record in part["records"]]
+                rollout.reward_error = next(filter(None, (x["reward_error"] for x in parts)), None)
+                if any(part["scores"] for part in parts):
+                    rollout.scores = Scores.from_records([part["scores"] for part in parts])
+                rollout.seconds = parts[ranks.rank()]["seconds"]
+
+    def _last_moment(self) -> float:
+        if self._run and self._run.must_stop_soon:
+            self._stop_at = min(self._stop_at, time.monotonic() + GRACE_SECONDS)
+        return self._stop_at
+
+    def _wait_for(self, step: int) -> _InFlight:
+        self._receive_until(step)
+        if self._failure and self._in_flight[step].records is None:
+            raise self._failure
+        if message := self._in_flight[step].reward_error:
+            raise SharedError(message)
+        return self._in_flight[step]
+
+    def _settings(self) -> str:
+        flags = [getattr(self._config, flag) for flag in SAMPLING_FLAGS]
+        flags[-1] = flags[-1] or None  # as format 1 has it for a script with no --top_k
+        return json.dumps([flags, dict(self._task.options)], sort_keys=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """It waits for the rollouts in flight, as the weights behind them are in no checkpoint."""
+        self._receive_until(max(self._in_flight, default=0))
+        received = {
+            step: (rollout.weights_step, json.dumps(rollout.records))
+            for step, rollout in self._in_flight.items()
+            if rollout.records is not None
+        }
+        if lost := len(self._in_flight) - len(received):
+            warn(
+                f"{lost} rollouts in flight are not saved: a resume samples them with newer weights"
+            )
+        return {"settings": self._settings(), "in_flight": received}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for step, (weights_step, records) in state["in_flight"].items():
+            is_fresh = step - 1 - weights_step <= self._config.max_staleness
+            if is_fresh and state["settings"] == self._settings():
+                self._in_flight[step] = _InFlight(weights_step, json.loads(records))

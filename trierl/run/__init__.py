@@ -1,0 +1,1 @@
+"""What surrounds a training loop: set-up, the run folder, metrics and checkpoints."""

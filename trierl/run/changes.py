@@ -1,0 +1,79 @@
+"""What a resume finds changed since its run began: flags, code or data."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from trierl.config import TrainConfig
+from trierl.core.errors import UserError, warn
+from trierl.data.files import SPLITS
+from trierl.tasks.rewards import reward_file
+from trierl.tasks.splits import Splits
+from trierl.tasks.task import Task
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def describe_work(script: str, task: Task, splits: Splits) -> dict[str, Any]:
+    """For run.json. An upgrade may change a bundled task's file, which the user need not hear."""
+    files = [Path(task.name), *filter(None, map(reward_file, task.reward_set.specs))]
+    own = [file for file in files if file.suffix == ".py" and file.is_file()]
+    return {
+        "task": task.name,
+        "script": script,
+        "code_hashes": {str(file): _digest(file.read_bytes()) for file in own},
+        "data_hash": splits.hash,
+        "splits": _describe_splits(splits),
+    }
+
+
+def _describe_splits(splits: Splits) -> dict[str, dict[str, Any]]:
+    rows = {name: getattr(splits, name) for name in SPLITS}
+    return {
+        name: {"rows": len(own), "hash": _digest(json.dumps(own, sort_keys=True).encode())}
+        for name, own in rows.items()
+    }
+
+
+def check_same_work(
+    config: TrainConfig, record: dict[str, Any], task: Task, splits: Splits
+) -> None:
+    """`record` is the run's run.json."""
+    if record.get("task") != task.name:
+        raise UserError(
+            f"--resume: {config.output_dir} ran the task {record.get('task')}, not {task.name}"
+        )
+    if record.get("data_hash") == splits.hash:
+        return
+    given = {"data": splits.source, "split_seed": config.split_seed}
+    changes = [
+        f"--{flag} was {old}, and is {new}"
+        for flag, new in given.items()
+        if (old := record["flags"].get(flag)) != new
+    ]
+    for name, now in _describe_splits(splits).items():
+        then = record.get("splits", {}).get(name, now)
+        if then["rows"] != now["rows"]:
+            changes.append(f"{name} had {then['rows']:,} rows, and has {now['rows']:,}")
+        elif then != now:
+            changes.append(f"{name} has other rows")
+    listed = f" ({'; '.join(changes)})" if changes else ""
+    raise UserError(
+        f"--resume: the rows or the split of {splits.source} differ from those {config.output_dir} "
+        f"was trained on{listed}; restore them, or start a new run from that folder's model"
+    )
+
+
+def warn_of_changes(config: TrainConfig, record: dict[str, Any], work: dict[str, Any]) -> None:
+    for flag, old in record["flags"].items():
+        new = config.as_flags().get(flag)
+        if new != old and flag not in ("resume", "overwrite", "output_dir", "check"):
+            warn(f"--{flag} was {old}, and from here on is {new}")
+    if "script" in record.keys() & work.keys() and record["script"] != work["script"]:
+        warn(f"the run's script was {record['script']}, and from here on is {work['script']}")
+    for file, digest in work.get("code_hashes", {}).items():
+        if record.get("code_hashes", {}).get(file, digest) != digest:
+            warn(f"{file} has been edited, and from here on the run uses it as it is now")

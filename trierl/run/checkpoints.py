@@ -1,0 +1,175 @@
+"""Writing into a run folder, so that a kill at any moment leaves every name whole."""
+
+import copy
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from trierl.core import ranks
+from trierl.core.errors import UserError, on_main, summarize
+from trierl.core.run_folder import (
+    FORMAT_VERSION,
+    ORIGIN_FILE,
+    STATE_DICT_INFO_FILE,
+    Origin,
+    state_dict_origins,
+)
+from trierl.model import lora, sharding
+from trierl.model.loading import quiet_transformers
+from trierl.model.policy import Policy
+
+
+def _aside(path: Path, state: str) -> Path:
+    return path.with_name(f".{path.name}.{state}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove(path: Path) -> None:
+    """Rename first, so that a kill cannot leave half a folder under the real name."""
+    if path.exists():
+        _delete(_aside(path, "partial"))
+        _delete(path.rename(_aside(path, "partial")))
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to write a file or folder at. It becomes `path` once it is on disk."""
+    partial, previous = _aside(path, "partial"), _aside(path, "previous")
+    try:
+        yield partial
+        for file in partial.rglob("*") if partial.is_dir() else [partial]:
+            if file.is_file():
+                with file.open("rb+") as written:
+                    os.fsync(written.fileno())
+        if path.is_dir():
+            path.rename(previous)  # a folder cannot be replaced in one step; see `recover`
+        partial.replace(path)
+        _delete(previous)
+    except Exception as error:  # on a full disk, tokenizers raises a bare Exception
+        raise UserError(f"could not write {path} ({summarize(error)})") from error
+    finally:
+        _delete(partial)
+
+
+def recover(run_dir: Path) -> None:
+    """Clear up after a kill during a save."""
+    for previous in run_dir.glob(".*.previous"):
+        path = previous.with_name(previous.name[1:].removesuffix(".previous"))
+        if path.exists():
+            _delete(previous)
+        else:
+            previous.rename(path)
+    for partial in run_dir.glob(".*.partial"):
+        _delete(partial)
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    with atomic(path) as partial:
+        partial.write_text(
+            json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n"
+        )
+
+
+def save_model(
+    folder: Path,
+    policy: Policy,
+    origin: Origin,
+    state: dict[str, Any] | None = None,
+    logs: dict[str, list[str]] | None = None,
+) -> None:
+    """A folder that stock transformers loads. `state` is the rest of what a resume needs.
+
+    Every rank calls this, and the main one writes.
+    """
+    whole, state = _whole_on_main(policy), sharding.whole_state(state) if policy.shards else state
+    on_main(lambda: _write_model(folder, whole, origin, state, logs or {}))
+
+
+def _whole_on_main(policy: Policy) -> Policy:
+    return policy.gathered(torch.device("cpu" if ranks.is_main() else "meta"))
+
+
+@torch.no_grad()
+def _refuse_diverged(policy: Policy) -> None:
+    """A finite gradient can still leave weights that are not, or that overflow in use."""
+    model = policy.model
+    probe = torch.ones(1, 2, dtype=torch.long, device=model.device)
+    logits = model(input_ids=probe, attention_mask=probe, use_cache=False).logits
+    sums = [logits.max(), *map(torch.sum, model.parameters())]
+    if not torch.stack([x.float() for x in sums]).isfinite().all():
+        raise UserError(
+            "training has diverged: the model's outputs are not finite, so it is not saved. Go on "
+            "from the last checkpoint with --resume and a lower --learning_rate"
+        )
+
+
+def _write_model(
+    folder: Path,
+    policy: Policy,
+    origin: Origin,
+    state: dict[str, Any] | None,
+    logs: dict[str, list[str]],
+) -> None:
+    _refuse_diverged(policy)
+    with atomic(folder) as partial, quiet_transformers():
+        lora.save_merged(policy.model, partial)
+        if lora.has_lora(policy.model):
+            lora.save_adapter(policy.model, partial / "adapter")
+        policy.tokenizer.save_pretrained(partial)
+        write_record(partial / ORIGIN_FILE, asdict(origin))
+        if state is not None:
+            torch.save(state, partial / "state.pt")
+        for name, lines in logs.items():
+            (partial / name).write_text("".join(lines))
+
+
+def save_loaded_model(folder: Path, model: Any, tokenizer: Any) -> None:
+    """A model that a Python caller has loaded, as a folder. The model itself is left as it was."""
+    if not hasattr(model, "save_pretrained"):
+        raise UserError(f"expected a checkpoint or a transformers model, got {model!r:.60}")
+    if getattr(model, "is_quantized", False):
+        raise UserError("the loaded model is quantized: give its name, and load_in_4bit=True")
+    if folder.exists() and not (folder / ORIGIN_FILE).is_file():
+        raise UserError(f"{folder} is in the way of the starting model: choose another output_dir")
+    try:
+        tokenizer = tokenizer or AutoTokenizer.from_pretrained(model.name_or_path)
+    except (OSError, ValueError) as error:
+        raise UserError("the loaded model has no tokenizer beside it: pass tokenizer=") from error
+    if hasattr(model, "merge_and_unload"):  # peft's
+        model = copy.deepcopy(model).merge_and_unload()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(folder) as partial, quiet_transformers():
+        model.save_pretrained(partial)
+        tokenizer.save_pretrained(partial)
+        write_record(partial / ORIGIN_FILE, asdict(Origin()))
+
+
+def save_state_dict(path: Path, policy: Policy, origin: Origin, info: dict[str, Any]) -> None:
+    """The raw .pt format. Beside it go `info`, and the origin of each such file in the folder."""
+    whole = _whole_on_main(policy)
+    on_main(lambda: _write_state_dict(path, whole, origin, info))
+
+
+def _write_state_dict(path: Path, policy: Policy, origin: Origin, info: dict[str, Any]) -> None:
+    _refuse_diverged(policy)
+    weights = lora.merged_weights(policy.model)
+    # Moved once per storage, so that tied weights stay one tensor in the file.
+    on_cpu = {weight.data_ptr(): weight.cpu() for weight in weights.values()}
+    with atomic(path) as partial, partial.open("wb") as file:
+        torch.save({name: on_cpu[weight.data_ptr()] for name, weight in weights.items()}, file)
+    origins = {**state_dict_origins(path.parent), path.name: asdict(origin)}
+    write_record(path.with_name(STATE_DICT_INFO_FILE), {**info, "origins": origins})

@@ -1,0 +1,159 @@
+"""A run folder at the start of a new or resumed run, and at its end."""
+
+import json
+import os
+import platform
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from filelock import FileLock, Timeout
+
+from trierl.config import TrainConfig
+from trierl.core.errors import UserError, summarize
+from trierl.core.run_folder import RUN_FILE, Origin, list_checkpoints, read_record
+from trierl.core.version import __version__
+from trierl.run.changes import warn_of_changes
+from trierl.run.checkpoints import recover, remove, write_record
+from trierl.run.damage import set_damaged_aside
+
+LOG_FILES = ("metrics.jsonl", "samples.jsonl")
+
+
+def _run_contents(run_dir: Path) -> list[Path]:
+    """What a run has put in this folder. Anything else there is the user's, and is left alone."""
+    named = [
+        run_dir / name
+        for name in ("best", "final", "tensorboard", "result.json", *LOG_FILES, RUN_FILE)
+    ]
+    return list_checkpoints(run_dir) + [path for path in named if path.exists()]
+
+
+def _holds_work(run_dir: Path) -> bool:
+    """A run that failed before its first step has left nothing to lose."""
+    contents = [path for path in _run_contents(run_dir) if path.name != RUN_FILE]
+    return any(path.name not in LOG_FILES or path.stat().st_size for path in contents)
+
+
+def check_destination(config: TrainConfig) -> None:
+    """Refuse to write over earlier work unasked, or over the model that the run starts from."""
+    run_dir, start_path = (
+        Path(config.output_dir),
+        Path(config.starting_model).expanduser().resolve(),
+    )
+    contents = _run_contents(run_dir)
+    if run_dir.exists() and not run_dir.is_dir():
+        raise UserError(f"--output_dir {run_dir} is a file, not a folder")
+    if start_path in [path.resolve() for path in (run_dir, *contents) if path.exists()]:
+        raise UserError(f"--output_dir {run_dir} holds the starting model; choose another")
+    if _holds_work(run_dir) and not (config.resume or config.overwrite):
+        raise UserError(
+            f"--output_dir {run_dir} already holds a run: pass --resume to continue it, "
+            "--overwrite to replace it, or choose another folder"
+        )
+    if config.resume and (run_dir / "final").exists() and not list_checkpoints(run_dir):
+        raise UserError(
+            f"--resume: {run_dir} has finished and its checkpoints are gone; start a new run from "
+            "its model"
+        )
+    if config.save_path:
+        save_path = Path(config.save_path).expanduser().resolve()
+        if save_path.is_dir() or save_path in (start_path, run_dir.resolve()):
+            raise UserError(f"--save_path {save_path} must be a file, and not the starting model")
+        own = read_record(run_dir / RUN_FILE)["flags"].get("save_path") if config.resume else None
+        if save_path.exists() and not config.overwrite and str(save_path) != own:
+            advice = "choose another name" + ("" if config.resume else ", or pass --overwrite")
+            raise UserError(f"--save_path {save_path} exists: {advice}")
+
+
+def _lock(run_dir: Path, stack: ExitStack) -> None:
+    try:
+        stack.enter_context(FileLock(run_dir / ".lock", timeout=0))
+    except Timeout:
+        raise UserError(f"--output_dir {run_dir} is in use by another run") from None
+
+
+def check_unused(run_dir: Path) -> None:
+    """Early, before a model is loaded or a preflight is written. `claim_folder` decides."""
+    if (run_dir / ".lock").exists():
+        with ExitStack() as stack:
+            _lock(run_dir, stack)
+
+
+def claim_folder(config: TrainConfig, stack: ExitStack) -> None:
+    """Make the run folder, lock it until `stack` closes, and clear up after any kill."""
+    run_dir = Path(config.output_dir)
+    run_dir.mkdir(parents=True, exist_ok=True)
+    if config.save_path:
+        Path(config.save_path).parent.mkdir(parents=True, exist_ok=True)
+    _lock(run_dir, stack)
+    recover(run_dir)
+    if config.resume:
+        set_damaged_aside(run_dir)
+
+
+def open_run(
+    config: TrainConfig, task: str, data_hash: str, log_sizes: dict[str, int], **facts: Any
+) -> str:
+    """Write run.json, cut the logs back to `log_sizes`, and return the run's id."""
+    run_dir, work = Path(config.output_dir), {"task": task, "data_hash": data_hash, **facts}
+    if config.resume:
+        record = read_record(run_dir / RUN_FILE)
+        run_id = str(record.get("id"))
+        warn_of_changes(config, record, work)
+    else:
+        run_id = uuid.uuid4().hex[:12]
+        if _holds_work(run_dir) and not config.overwrite:
+            raise UserError(f"--output_dir {run_dir} was just taken by another run")
+        for path in _run_contents(run_dir):
+            remove(path)
+    versions = {
+        "trierl": __version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
+    about = {"id": run_id, **work}
+    write_record(run_dir / RUN_FILE, {**about, "flags": config.as_flags(), "versions": versions})
+    for name in LOG_FILES:  # lines after the checkpoint are about to be written again
+        with (run_dir / name).open("ab") as file:
+            file.truncate(min(file.tell(), log_sizes.get(name, 0)))
+    return run_id
+
+
+def measure_logs(run_dir: Path) -> dict[str, int]:
+    paths = {name: run_dir / name for name in LOG_FILES}
+    return {name: path.stat().st_size if path.exists() else 0 for name, path in paths.items()}
+
+
+def append_logs(run_dir: Path, step: int, *records: list[dict[str, Any]]) -> None:
+    """A list of records for each of LOG_FILES. All are written or none, as a resume tries again."""
+    sizes = measure_logs(run_dir)
+    for name, lines in zip(LOG_FILES, records, strict=True):
+        try:
+            with (run_dir / name).open("a") as file:
+                file.writelines(json.dumps({"step": step, **line}) + "\n" for line in lines)
+        except OSError as error:
+            for log, size in sizes.items():
+                with suppress(FileNotFoundError):
+                    os.truncate(run_dir / log, size)
+            raise UserError(f"could not write {run_dir / name} ({summarize(error)})") from error
+
+
+def keep_latest(run_dir: Path, count: int) -> None:
+    for old in list_checkpoints(run_dir)[:-count]:
+        remove(old)
+
+
+def describe_best(run_dir: Path, best: Origin) -> str:
+    """The end of a run's last message: its best dev score, beside the one that it started at."""
+    if not best.step:
+        return ""
+    start = None
+    with (run_dir / "metrics.jsonl").open() as file, suppress(ValueError):
+        start = json.loads(file.readline()).get("dev/start_accuracy")
+    started = "" if start is None else f" (it started at {start:.1%})"
+    return f"; best on dev is {best.dev_accuracy:.1%}, at step {best.step}{started}"

@@ -1,0 +1,177 @@
+"""What one step measured, and the warnings that a few steps together give."""
+
+import math
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from trierl.core import ranks
+from trierl.core.algorithms import has_signal
+from trierl.core.batch import Sample
+from trierl.core.errors import warn
+from trierl.core.trajectory import Trajectory, samples_of
+
+NO_SUCCESS = (
+    "no episode succeeds: start from more SFT. In your own environment, also check that it gives "
+    "info['is_success'], or that a return can reach the correct_reward of environment_task"
+)
+EQUAL_RETURNS = (
+    "every episode has the same return, and nothing is learned: raise --temperature, or reward "
+    "progress"
+)
+LONG_ACTIONS = (
+    "most actions are free text that hits the length limit: for a menu, give info['actions']; "
+    "else raise --max_new_tokens, or do more SFT"
+)
+
+
+class StepMetrics:
+    """Means of everything added during a step. Tensors stay on their device until it ends."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._sums: dict[str, Tensor | float] = defaultdict(float)
+        self._counts: dict[str, int] = defaultdict(int)
+        self._unshared: set[str] = set()
+
+    def add_mean(self, name: str, values: Tensor | float) -> None:
+        if isinstance(values, Tensor):
+            self.add_total(name, values.detach().sum(), values.numel())
+        else:
+            self.add_total(name, values, 1)
+
+    def add_total(self, name: str, total: Tensor | float, count: int) -> None:
+        """Like `add_mean`, for `count` values that have been summed already."""
+        self._sums[name] += total
+        self._counts[name] += count
+
+    def add_sum(self, name: str, value: Tensor | float) -> None:
+        self._sums[name] += value.detach() if isinstance(value, Tensor) else value
+
+    def add_unshared(self, name: str, value: float) -> None:
+        """A sum of which no rank has only a part, such as seconds. The largest stands for all."""
+        self._unshared.add(name)
+        self.add_sum(name, value)
+
+    @contextmanager
+    def timer(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        self.add_unshared(f"time/{phase}", time.perf_counter() - start)
+
+    def values(self) -> dict[str, float]:
+        """Over all the ranks, of which some may lack a metric."""
+        own = {name: (float(total), self._counts[name]) for name, total in self._sums.items()}
+        parts = ranks.gather(own)
+        values = {}
+        for name in dict.fromkeys(name for part in parts for name in part):
+            totals, counts = zip(*(part[name] for part in parts if name in part), strict=True)
+            values[name] = (
+                max(totals) if name in self._unshared else sum(totals) / (sum(counts) or 1)
+            )
+        return values
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that this process has held: of a CUDA GPU, or else of the host. 0 on Windows."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "linux":  # its ru_maxrss would include the parent's peak
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS
+
+
+def rollout_metrics(
+    samples: Sequence[Sample], rewards: Tensor, correct: Tensor | None = None
+) -> dict[str, float]:
+    tokens, size = sum(len(sample.completion_ids) for sample in samples), rewards.shape[1]
+    size = size if size > 1 else len(samples)  # lone samples compete with the whole batch
+    texts = [
+        {s.completion_ids for s in samples[i : i + size]} for i in range(0, len(samples), size)
+    ]
+    metrics = {
+        "reward": rewards.nanmean().item(),
+        "accuracy": math.nan if correct is None else correct.double().mean().item(),
+        "entropy": sum(sample.entropy for sample in samples) / tokens,
+        "completion_length": tokens / len(samples),
+        "truncated_share": sum(sample.stop_reason == "length" for sample in samples) / len(samples),
+        "no_signal_share": (~has_signal(rewards.reshape(-1, size))).double().mean().item(),
+        "identical_share": fmean(len(distinct) == 1 for distinct in texts),
+    }
+    return {name: value for name, value in metrics.items() if not math.isnan(value)}
+
+
+def stall_reasons(rollout: Mapping[str, float], open_ended: bool) -> list[str]:
+    """Why steps with these mean metrics have little to learn from, a sentence for each reason."""
+    reasons = []
+    if rollout["truncated_share"] >= 0.9 and not open_ended:
+        reasons.append(
+            "nearly all samples hit the length limit: raise --max_new_tokens, or do more SFT"
+        )
+    if rollout["no_signal_share"] >= 0.97:
+        if rollout["accuracy"] >= 0.95:
+            cause = "samples are all right already, so give harder --data, or stop"
+        elif rollout["identical_share"] >= 0.9:
+            cause = (
+                "the model has collapsed to one answer a prompt, so raise --temperature, or start "
+                "again with a lower --learning_rate"
+            )
+        elif rollout["accuracy"] <= 0.05:
+            cause = (
+                "samples are all wrong, so do more SFT (sft_train.py), loosen the reward, or raise "
+                "--num_samples_per_prompt"
+            )
+        else:
+            cause = "each prompt is always right or always wrong, so raise --temperature"
+        reasons.append(f"rewards are equal within every group, and nothing is learned: {cause}")
+    return reasons
+
+
+class StallWatch:
+    """Says, once each, why the last few steps had nothing to learn from."""
+
+    def __init__(self, window: int, correct_reward: float, open_ended: bool = False) -> None:
+        self._recent: deque[dict[str, float]] = deque(maxlen=window)
+        self._correct_reward = correct_reward
+        self._open_ended = open_ended
+        self._said: set[str] = set()
+
+    def observe(self, rollout: dict[str, float]) -> None:
+        is_right = rollout.get("reward", -math.inf) >= self._correct_reward
+        self._recent.append({"accuracy": is_right, "identical_share": 0, **rollout, "reward": 0})
+        if len(self._recent) == self._recent.maxlen:
+            mean = {name: fmean(r[name] for r in self._recent) for name in self._recent[-1]}
+            for reason in stall_reasons(mean, self._open_ended):
+                self._say_once(reason)
+
+    def observe_episodes(self, episodes: Sequence[Trajectory]) -> None:
+        cut_off = fmean(turn.stop_reason == "length" for turn in samples_of(episodes))
+        has_success = any(episode.success for episode in episodes)
+        are_equal = len({episode.total_reward for episode in episodes}) == 1
+        signs = {
+            NO_SUCCESS: not has_success,
+            EQUAL_RETURNS: are_equal and not has_success and len(episodes) > 1,
+            LONG_ACTIONS: cut_off > 0.5,
+        }
+        self._recent.append({reason: float(holds) for reason, holds in signs.items()})
+        for reason in signs if len(self._recent) == self._recent.maxlen else ():
+            if all(step[reason] for step in self._recent):
+                self._say_once(reason)
+
+    def _say_once(self, reason: str) -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            warn(reason)

@@ -1,0 +1,56 @@
+"""From a config to a memory plan, and from the plan to the policy's settings."""
+
+from dataclasses import replace
+
+from trierl.config import CriticConfig, PPOConfig, RLConfig, TrainConfig
+from trierl.core import ranks
+from trierl.core.errors import note
+from trierl.core.run_folder import read_origin
+from trierl.model.building import is_sharded
+from trierl.model.loading import choose_device, load_skeleton, uses_bf16
+from trierl.model.memory_plan import Job, MemoryPlan, ModelSize, check_fits, device_bytes
+from trierl.model.policy import Policy
+from trierl.run.policies import latest_model
+from trierl.tasks.task import Task
+
+
+class Planner:
+    """Made before the model is loaded, when it refuses a run that cannot fit."""
+
+    def __init__(self, config: TrainConfig, task: Task) -> None:
+        rl, device = config.part(RLConfig), choose_device(config.device)
+        worker_device = choose_device(rl.rollout_device or config.device, flag="--rollout_device")
+        self._source = latest_model(config)
+        self._job = Job(
+            device_bytes(device),
+            is_cuda=device.type == "cuda",
+            bf16=uses_bf16(config.precision, device),
+            prompt_tokens=1,
+            new_tokens=config.max_new_tokens or task.max_new_tokens,
+            samples=isinstance(config, RLConfig),
+            sequences=None if task.env else config.batch_size * rl.num_samples_per_prompt,
+            lora_rank=config.lora_rank,
+            load_in_4bit=config.load_in_4bit,
+            gradient_checkpointing=config.gradient_checkpointing,
+            token_budget=config.token_budget,
+            has_reference=isinstance(config, PPOConfig) or bool(config.as_flags().get("kl_coef")),
+            has_separate_critic=config.part(CriticConfig).critic == "separate",
+            shares_with_worker=rl.has_worker
+            and (worker_device.type, worker_device.index or 0) == (device.type, device.index or 0),
+            shards=ranks.count() if is_sharded(config) else 1,
+        )
+        name = config.model_name or read_origin(self._source).model_name
+        self._size = ModelSize.of(load_skeleton(self._source, name))
+        check_fits(self._size, self._job, self._source)
+
+    def apply(self, policy: Policy, prompt_tokens: int, new_tokens: int) -> MemoryPlan:
+        """Plan again with the real lengths, and size the policy's work by that."""
+        job = replace(self._job, prompt_tokens=prompt_tokens, new_tokens=new_tokens)
+        plan = policy.memory_plan = check_fits(self._size, job, self._source)
+        policy.token_budget, policy.merges_lora = plan.token_budget, plan.merges_lora
+        if policy.cache_tokens is not None:
+            policy.cache_tokens = plan.cache_tokens
+        if plan.gradient_checkpointing and job.gradient_checkpointing is None:
+            policy.gradient_checkpointing = True
+            note("gradient checkpointing is on, as the update would not fit without it")
+        return plan

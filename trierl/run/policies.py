@@ -1,0 +1,87 @@
+"""The policies of a run: the one that it trains, the one it started from, and those it scores."""
+
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+from trierl.config import ModelConfig, ReflectionConfig, TrainConfig
+from trierl.core import ranks
+from trierl.core.errors import UserError, check_ranks_agree
+from trierl.core.run_folder import read_origin
+from trierl.engine.layers import decoder_layers
+from trierl.model.building import add_adapter, build_policy, is_sharded
+from trierl.model.cpu import keep_freed_memory
+from trierl.model.policy import Policy
+from trierl.rollouts.reflection import load_reflector
+from trierl.run.damage import newest_whole_checkpoint
+from trierl.tasks.task import Task
+
+
+def latest_model(config: TrainConfig) -> str:
+    checkpoint = newest_whole_checkpoint(Path(config.output_dir)) if config.resume else None
+    return str(checkpoint or config.starting_model)
+
+
+def policy_to_train(config: TrainConfig, task: Task) -> Policy:
+    """With its adapter, shards, gradient checkpointing and reflection model, as configured."""
+    source = latest_model(config)
+    if config.lora_rank:  # on a resume, the run then restores the adapter
+        policy = _load_start(config, task, is_sharded(config), frozen=True)
+        add_adapter(config, policy, config.seed)
+    else:
+        policy = build_policy(config, task, source, stay_on_cpu=is_sharded(config))
+    policy.loaded_from = source
+    if policy.device.type == "cpu":
+        keep_freed_memory()
+    if ranks.count() > 1:
+        ends = (
+            w.detach().flatten()[-64:].float().cpu().numpy().tobytes()
+            for w in policy.model.parameters()
+        )
+        check_ranks_agree({"their model's weights": zlib.crc32(b"".join(ends))})
+    if config.gradient_checkpointing:
+        if not decoder_layers(policy.model):
+            raise UserError(f"--gradient_checkpointing: {source} does not support it")
+        policy.gradient_checkpointing = True
+    _add_reflector(config, task, _sharded_if_asked(config, policy), source)
+    return policy
+
+
+def policy_to_score(config: ModelConfig, task: Task, source: str) -> Policy:
+    policy = build_policy(config, task, source, stay_on_cpu=is_sharded(config), frozen=True)
+    _add_reflector(config, task, _sharded_if_asked(config, policy), source)
+    return policy
+
+
+def load_start(config: TrainConfig, task: Task) -> Policy:
+    return _sharded_if_asked(config, _load_start(config, task, is_sharded(config)))
+
+
+def start_on_cpu(config: TrainConfig, task: Task, bf16: bool) -> Policy:
+    """The starting model's weights in bf16 or fp32, whatever this run's precision."""
+    config = replace(config, precision="bf16" if bf16 else "fp32", packing="none", kernels="plain")
+    return _load_start(config, task, True, frozen=True)
+
+
+def _load_start(config: TrainConfig, task: Task, stay_on_cpu: bool, frozen: bool = False) -> Policy:
+    try:
+        source = config.starting_model
+        return build_policy(config, task, source, stay_on_cpu=stay_on_cpu, frozen=frozen)
+    except UserError as error:
+        if not config.resume:
+            raise
+        raise UserError(f"--resume needs the model that the run started from: {error}") from error
+
+
+def _sharded_if_asked(config: ModelConfig, policy: Policy) -> Policy:
+    if is_sharded(config):
+        policy.shard()
+    return policy
+
+
+def _add_reflector(config: ModelConfig, task: Task, policy: Policy, source: str) -> None:
+    """The one of --reflect_model_path, or else the one that `source` was trained with."""
+    if task.env and isinstance(config, ReflectionConfig):
+        given = config.reflect_model_path
+        if path := read_origin(source).reflect_model_path if given is None else given:
+            policy.reflect = load_reflector(config, task, path)

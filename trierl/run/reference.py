@@ -1,0 +1,73 @@
+"""The model that a run started from: the reference for KL, and the base of a LoRA adapter.
+
+A checkpoint holds its fingerprint, and not its weights.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trierl.config import TrainConfig
+from trierl.core.errors import UserError
+from trierl.model import lora, sharding
+from trierl.model.policy import Policy
+from trierl.model.quantization import dequantized
+from trierl.run.policies import load_start, start_on_cpu
+from trierl.tasks.task import Task
+
+
+def _norms(policy: Policy) -> Tensor:
+    named = policy.model.named_parameters()
+    weights = (
+        sharding.whole(dequantized(weight)).cpu()
+        for name, weight in named
+        if not lora.is_adapter_weight(name)
+    )
+    return torch.stack([weight.norm(dtype=torch.float64) for weight in weights])
+
+
+class _Fingerprinted:
+    def __init__(self, config: TrainConfig, task: Task, policy: Policy) -> None:
+        self._config, self._task, self._source = config, task, config.starting_model
+        self._norms, self._is_bf16 = _norms(policy), policy.model.dtype == torch.bfloat16
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"norms": self._norms, "bf16": self._is_bf16}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved, norms, was_bf16 = state["norms"], self._norms, state.get("bf16", False)
+        if was_bf16 != self._is_bf16:  # rounding changes the norms, so compare like with like
+            norms = _norms(start_on_cpu(self._config, self._task, was_bf16))
+        if saved.shape != norms.shape or not saved.allclose(norms, rtol=1e-7):
+            raise UserError(
+                f"--resume: {self._source} is no longer the model that the run started from: pass "
+                "that model as --sft_model_path (in SFT, as --model_name)"
+            )
+
+
+class ReferenceModel(_Fingerprinted):
+    """Its `policy` is the frozen model that KL is measured from."""
+
+    def __init__(self, config: TrainConfig, task: Task, policy: Policy) -> None:
+        """`policy` is as `setup` returned it. After a resume, only LoRA's is still the start."""
+        if config.resume and not lora.has_lora(policy.model):
+            policy = load_start(config, task)
+        super().__init__(config, task, policy)
+        self.policy = policy.frozen_copy()
+
+
+class AdapterState(_Fingerprinted):
+    """What resumes a LoRA run exactly: merged weights cannot be taken apart again."""
+
+    def __init__(self, config: TrainConfig, task: Task, policy: Policy) -> None:
+        super().__init__(config, task, policy)
+        self._model = policy.model
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "weights": lora.adapter_weights(self._model)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for name, weight in lora.adapter_weights(self._model).items():  # views of the live weights
+            weight.copy_(state["weights"][name])

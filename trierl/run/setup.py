@@ -1,0 +1,164 @@
+"""From a config to a task, its data and a model, with every check that can precede training."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trierl.config import CustomTaskConfig, RLConfig, TrainConfig
+from trierl.core import ranks
+from trierl.core.errors import UserError, check_ranks_agree, note, on_main, warn
+from trierl.core.run_folder import RUN_FILE, Origin, read_origin, read_record
+from trierl.data.files import Row
+from trierl.model.policy import Policy
+from trierl.model.quantization import is_quantized
+from trierl.model.sampling import check_prompts
+from trierl.run.changes import check_same_work
+from trierl.run.lifecycle import check_destination, check_unused
+from trierl.run.planning import Planner
+from trierl.run.policies import latest_model, policy_to_train
+from trierl.tasks.options import REWARD_FLAGS, configured, with_reward_calls
+from trierl.tasks.splits import Splits, load_splits
+from trierl.tasks.task import Task, load_task
+
+T = TypeVar("T")
+Config = TypeVar("Config", bound=TrainConfig)
+PATH_FLAGS = ("sft_model_path", "model_name", "save_path", "task", "reflect_model_path")
+PER_MACHINE_FLAGS = (*PATH_FLAGS, "data", "output_dir", "device", "rollout_device", "token_budget")
+
+
+def choose_task(config: TrainConfig, own: Task) -> Task:
+    """The task of --task, or else the script's own, with the config's settings."""
+    if config.task or isinstance(config, CustomTaskConfig):
+        return with_settings(config, load_task(config.task) if config.task else own)
+    return with_reward_calls(own, config)
+
+
+def with_settings(config: TrainConfig, task: Task, *, for_sft: bool = False) -> Task:
+    """The task with the options that the config gives, or else that its model was trained with."""
+    if for_sft and task.solution is None and task.env is None:
+        raise UserError(f"--task {config.task} has no `solution` for SFT to train on")
+    source, defaults = latest_model(config), task.options
+    task = configured(task, config, {source: read_origin(source)})
+    if task.shape and for_sft and all(task.options[x] == defaults[x] for x in REWARD_FLAGS):
+        # Unrecorded, as nobody chose it: the model can then be scored beside any later run.
+        task = replace(
+            task, options={k: v for k, v in task.options.items() if k not in REWARD_FLAGS}
+        )
+    return task
+
+
+def setup(
+    config: Config, task: Task, *, multi_turn: bool = False, stop_on_check: bool = True
+) -> tuple[Config, Splits, Policy]:
+    """Load the data and the policy to train. Returns the config with its open settings filled in.
+
+    `multi_turn` says that the script can train on an environment. Under --check, this prints the
+    memory plan and exits, unless the script has more to check and clears `stop_on_check`.
+    """
+    if task.env and not multi_turn:
+        raise UserError(
+            f"the task {task.name} takes several turns: train it with ppo_taxi.py --env"
+        )
+    on_main(lambda: check_unused(Path(config.output_dir)))
+    check_destination(config)
+    source = latest_model(config)
+    origin = read_origin(source)
+    if task.env and origin.task_options == {"role": "reflection"} and isinstance(config, RLConfig):
+        raise UserError(f"{source} is a reflection model: pass it as --reflect_model_path")
+    if task.shape and isinstance(config, CustomTaskConfig):
+        config = replace(config, **task.options)  # so that run.json says what was used
+    if config.split_seed is None:
+        config = replace(config, split_seed=origin.split_seed or 0)
+    splits = _load_splits(config, task, source, origin)
+
+    # Each machine has its own command line and files.
+    own = {f"--{k}": x for k, x in config.as_flags().items() if k not in PER_MACHINE_FLAGS}
+    plain = {name: x for name, x in own.items() if isinstance(x, str | int | float | None)}
+    check_ranks_agree({"the rows of --data": splits.hash[:8], "their step": origin.step, **plain})
+    planner = Planner(config, task)
+    policy = policy_to_train(config, task)
+    longest_prompt, limit = _fit_lengths(policy, task, splits.all, config.max_new_tokens)
+    plan = planner.apply(policy, longest_prompt, limit)
+    note(f"model: {source} ({_describe(policy)})")
+    if config.fsdp and not policy.shards:
+        note("--fsdp does nothing in one process: start several with torchrun")
+    if config.check and stop_on_check:
+        note(plan.describe())
+        raise SystemExit(0)
+    paths = _absolute_paths(config)
+    return replace(config, data=splits.source, max_new_tokens=limit, **paths), splits, policy
+
+
+def _load_splits(config: TrainConfig, task: Task, source: str, origin: Origin) -> Splits:
+    """`origin` is that of `source`, the model that training goes on from."""
+    # Another task's data may not suit this one, but is the best guess when it has none of its own.
+    has_own_data = task.default_data or task.generate
+    inherited = origin.data if origin.task == task.name or not has_own_data else None
+    splits = load_splits(task, config.data or inherited, config.split_seed or 0)
+    if not splits.train:
+        raise UserError(f"{splits.source}: there are no train rows")
+    if config.stop_at_accuracy is not None and not (config.eval_interval and splits.dev):
+        raise UserError("--stop_at_accuracy needs dev rows, and an --eval_interval above 0")
+    if config.resume:
+        check_same_work(config, read_record(Path(config.output_dir) / RUN_FILE), task, splits)
+    elif origin.data_hash not in (None, splits.hash):
+        if origin.task != task.name:
+            note(f"{source} was trained on the task {origin.task}; other prompts split differently")
+        warn(
+            f"{source} was trained on another split, so it may have seen these dev and test rows; "
+            f"it had --data {origin.data} --split_seed {origin.split_seed}"
+        )
+    return splits
+
+
+def _describe(policy: Policy) -> str:
+    facts = [str(policy.device), "bf16" if policy.bf16 else "fp32"]
+    facts += ["trie" if policy.uses_trie else "padded", *policy.kernels.parts]
+    if is_quantized(policy.model):
+        facts.append("4-bit base")
+    if ranks.count() > 1:
+        facts.append(f"{'sharded over' if policy.shards else 'on each of'} {ranks.count()} ranks")
+    return ", ".join(facts)
+
+
+def _absolute_paths(config: TrainConfig) -> dict[str, Any]:
+    """They are recorded, so that a resume works from any folder."""
+    given = {flag: path for flag in PATH_FLAGS if (path := getattr(config, flag, None))}
+    return {
+        flag: str(Path(path).expanduser().resolve())
+        for flag, path in given.items()
+        if flag == "save_path" or Path(path).exists()
+    }
+
+
+def fit_max_new_tokens(
+    policy: Policy, task: Task, rows: list[Row], requested: int | None, default_floor: int = 0
+) -> int:
+    """The completion limit, once every prompt is known to leave room for it."""
+    return _fit_lengths(policy, task, rows, requested, default_floor)[1]
+
+
+def _fit_lengths(
+    policy: Policy, task: Task, rows: list[Row], requested: int | None, default_floor: int = 0
+) -> tuple[int, int]:
+    """The longest prompt, and the completion limit."""
+    limit, longest_prompt = requested or max(task.max_new_tokens, default_floor), 1
+    if task.env:  # its prompts are checked as they come
+        return longest_prompt, limit
+    solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
+    if longest := [max(found, key=len) for found in map(task.right_answers, solved) if found]:
+        lengths = [len(ids) + 1 for part in _in_parts(longest) for ids in policy.encode(part)]
+        if requested is None:
+            limit = max(limit, *lengths)
+        elif too_long := sum(length - 1 > limit for length in lengths):
+            warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(solved)} right answers")
+    for prompts in map(task.prompts, _in_parts(rows)):
+        check_prompts(policy, prompts, encoded := policy.encode(prompts), limit)
+        longest_prompt = max(longest_prompt, *map(len, encoded))
+    return longest_prompt, limit
+
+
+def _in_parts(items: list[T]) -> Iterator[list[T]]:
+    """A tokenizer's output is many times the size of its text."""
+    return (items[start : start + 1024] for start in range(0, len(items), 1024))

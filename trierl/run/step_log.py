@@ -1,0 +1,139 @@
+"""What a script can log during a step."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trierl.core import ranks
+from trierl.core.trajectory import Trajectories, Trajectory, samples_of
+from trierl.data.files import plain_rows
+from trierl.model.meter import Meter
+from trierl.run.metrics import StallWatch, StepMetrics, peak_bytes, rollout_metrics
+from trierl.run.trackers import Tracker
+from trierl.tasks.task import Task
+
+
+class StepLog:
+    """The part of `TrainingRun` that collects a step's figures, until the step ends."""
+
+    _tracker: Tracker  # from when the run is entered
+
+    def __init__(self, task: Task, device: torch.device, total_steps: int) -> None:
+        self.task = task
+        self._metrics = StepMetrics(device)
+        self._examples: list[dict[str, Any]] = []
+        self._episodes: list[dict[str, Any]] = []  # of the step under way
+        self._episode_lines: list[str] = []  # of the steps since the last checkpoint
+        self._stalls = StallWatch(min(10, total_steps), task.correct_reward, task.open_ended)
+
+    def timer(self, phase: str) -> AbstractContextManager[None]:
+        return self._metrics.timer(phase)
+
+    def _log_meter(self, meter: Meter) -> None:
+        """What the engine has measured. Figures that no rerun repeats go under time/."""
+        metrics = self._metrics
+        if fresh_tokens := int(meter.fresh_tokens):
+            metrics.add_total("train/sampler_gap", meter.gap_sum, fresh_tokens)
+        if meter.sampled_tokens:
+            rate = meter.sampled_tokens / meter.sampling_seconds
+            metrics.add_sum("time/sampled_tokens_per_second", rate)
+        if peak := peak_bytes(metrics.device):
+            metrics.add_unshared("time/peak_memory_gb", peak / 1e9)
+
+    def log_seconds(self, phase: str, seconds: float) -> None:
+        """Like `timer`, for time that was measured elsewhere."""
+        self._metrics.add_unshared(f"time/{phase}", seconds)
+
+    def log(self, **values: Tensor | float) -> None:
+        """Log as train/NAME the mean of all the elements given under NAME in this step."""
+        for name, value in values.items():
+            self._metrics.add_mean(f"train/{name}", value)
+
+    def log_sum(self, **values: Tensor | float) -> None:
+        """Log as train/NAME the sum of what is given in this step, such as shares of a loss.
+
+        Under torchrun, the sum is also over the ranks.
+        """
+        for name, value in values.items():
+            self._metrics.add_sum(f"train/{name}", value)
+
+    def count(self, name: str) -> None:
+        """Log as train/NAME how often this step did something that all ranks do together."""
+        self._metrics.add_unshared(f"train/{name}", 1)
+
+    def log_as(self, name: str, values: Tensor | float) -> None:
+        """Like `log`, under a full name such as env/reward_mean."""
+        self._metrics.add_mean(name, values)
+
+    def log_table(self, name: str, **columns: Sequence[Any]) -> None:
+        """Send this step's table to wandb."""
+        self._tracker.tables[name] = columns
+
+    def log_histogram(self, name: str, values: Tensor) -> None:
+        """Send this step's histogram to wandb or TensorBoard."""
+        self._tracker.histograms[name] = values.detach().flatten().cpu().double().numpy()
+
+    def log_trajectories(self, trajectories: Trajectories) -> None:
+        """Log reward, entropy and so on, and keep the first row's samples for samples.jsonl."""
+        if self.task.env:
+            self._log_episodes(trajectories)
+        else:
+            self._log_completions(trajectories)
+
+    def _log_completions(self, trajectories: Trajectories) -> None:
+        metrics = rollout_metrics(trajectories.samples, trajectories.rewards, trajectories.correct)
+        self.log(**metrics)
+        for name, value in trajectories.metrics.items():
+            self.log_as(name, value)
+        self._stalls.observe(metrics)
+        extras = plain_rows([trajectories.extras])[0]
+        for index, trajectory in enumerate(trajectories[: trajectories.group_size]):
+            (turn,) = trajectory.turns
+            example = {
+                "prompt": str(turn.prompt),
+                "completion": turn.sample.text,
+                "reward": None if math.isnan(turn.reward) else turn.reward,
+                "stop_reason": turn.sample.stop_reason,
+            }
+            logged = {name: values[index] for name, values in extras.items() if index < len(values)}
+            self._examples.append({**example, "extra": logged} if logged else example)
+
+    def _log_episodes(self, episodes: Sequence[Trajectory]) -> None:
+        """The next checkpoint also gets every turn of each episode."""
+        turns = samples_of(episodes)
+        self.log(
+            reward=fmean(episode.total_reward for episode in episodes),
+            accuracy=fmean(episode.success for episode in episodes),
+            truncated_share=fmean(episode.truncated for episode in episodes),
+            turns=len(turns) / len(episodes),
+            entropy=sum(x.entropy for x in turns) / sum(len(x.completion_ids) for x in turns),
+        )
+        self._stalls.observe_episodes(episodes)
+        first = episodes[0]
+        self._examples.append(
+            {
+                "prompt": first.turns[0].prompt,
+                "completion": first.actions,
+                "reward": first.total_reward,
+                "stop_reason": "length" if first.truncated else "stop",
+            }
+        )
+        self._episodes += [episode.describe() for episode in episodes if ranks.is_main()]
+
+    def _take_files(self) -> dict[str, list[str]]:
+        """The lines of the logs that go into a checkpoint, by file name."""
+        lines, self._episode_lines = self._episode_lines, []
+        return {"episodes.jsonl": lines} if lines else {}
+
+    def _take_step(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """The step's metrics and examples. What is logged next belongs to the next step."""
+        taken = self._metrics.values(), self._examples
+        self._episode_lines += [json.dumps({"step": step, **x}) + "\n" for x in self._episodes]
+        self._metrics, self._examples, self._episodes = StepMetrics(self._metrics.device), [], []
+        return taken

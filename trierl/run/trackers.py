@@ -1,0 +1,107 @@
+"""Copies of the metrics in wandb or TensorBoard. A tracker that fails never ends a run."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trierl.config import TrainConfig
+from trierl.core import ranks
+from trierl.core.errors import note, summarize, warn
+from trierl.core.extras import require
+
+
+def check_tracker(report_to: str) -> None:
+    if report_to == "tensorboard":
+        require("tensorboard", "--report_to tensorboard")
+
+
+class Tracker:
+    def __init__(self, config: TrainConfig, run_id: str, first_step: int) -> None:
+        self.wandb_run: Any = None
+        self.tensorboard: Any = None
+        self._has_failed = False
+        self._name = config.report_to if ranks.is_main() else "none"
+        self.tables: dict[str, Mapping[str, Sequence[Any]]] = {}  # sent with the next metrics
+        self.histograms: dict[str, np.ndarray] = {}
+        with self._giving_up_on_failure():
+            if self._name == "wandb":
+                self.wandb_run = _start_wandb(config, run_id)
+            elif self._name == "tensorboard":
+                from torch.utils.tensorboard import SummaryWriter
+
+                folder = Path(config.output_dir) / "tensorboard"
+                self.tensorboard = SummaryWriter(str(folder), purge_step=first_step)
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        tables, histograms, self.tables, self.histograms = self.tables, self.histograms, {}, {}
+        with self._giving_up_on_failure():
+            # After a resume, wandb may already have steps that came after the checkpoint.
+            if self.wandb_run is not None and step >= self.wandb_run.step:
+                media = _wandb_media(tables, histograms)
+                self.wandb_run.log({**metrics, **media}, step=step, commit=True)
+            if self.tensorboard is not None:
+                for name, value in metrics.items():
+                    self.tensorboard.add_scalar(name, value, step)
+                # No tables: TensorBoard would render model output as Markdown.
+                for name, values in histograms.items():
+                    self.tensorboard.add_histogram(name, values, step)
+
+    def close(self, failed: bool) -> None:
+        with self._giving_up_on_failure():
+            if self.wandb_run is not None:
+                self.wandb_run.finish(exit_code=int(failed))
+            if self.tensorboard is not None:
+                self.tensorboard.close()
+        if self._has_failed and self._name == "wandb":
+            with suppress(Exception):  # or else it fails again at exit, with a traceback
+                import wandb
+
+                wandb.teardown()
+
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            warn(f"{self._name} failed ({summarize(error)}); metrics go on in metrics.jsonl")
+            self.wandb_run = self.tensorboard = None
+            self._has_failed = True
+
+
+def _wandb_media(
+    tables: Mapping[str, Mapping[str, Sequence[Any]]], histograms: Mapping[str, np.ndarray]
+) -> dict[str, Any]:
+    import wandb
+
+    media: dict[str, Any] = {name: wandb.Histogram(x.tolist()) for name, x in histograms.items()}
+    for name, columns in tables.items():
+        rows = [list(row) for row in zip(*columns.values(), strict=True)]
+        media[name] = wandb.Table(columns=list(columns), data=rows)
+    return media
+
+
+def _start_wandb(config: TrainConfig, run_id: str) -> Any:
+    import wandb
+
+    for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):  # or else it writes in the home folder
+        os.environ.setdefault(name, str(Path(config.output_dir, "wandb").resolve()))
+    mode = wandb.setup().settings.mode
+    if mode == "disabled":
+        return None
+    is_offline = mode in ("offline", "dryrun")
+    if not is_offline and not wandb.login(prompt=False, verify=False):
+        note("wandb: not logged in, so metrics go to metrics.jsonl only")
+        return None
+    return wandb.init(
+        project=config.wandb_project,
+        name=config.wandb_run_name or Path(config.output_dir).name,
+        id=run_id,
+        resume=None if is_offline else "allow",
+        config=config.as_flags(),
+        dir=config.output_dir,
+        settings=wandb.Settings(init_timeout=30, quiet=True),
+    )

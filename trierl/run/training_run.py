@@ -1,0 +1,327 @@
+"""A run's bookkeeping: which rows come next, what is logged, and when things are saved."""
+
+import math
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from trierl.config import RLConfig, TrainConfig
+from trierl.core import ranks
+from trierl.core.errors import (
+    Restart,
+    SharedError,
+    UserError,
+    is_out_of_memory,
+    note,
+    on_main,
+    together,
+    warn,
+)
+from trierl.core.run_folder import Origin, list_checkpoints, read_origin
+from trierl.core.seeds import generator
+from trierl.data.files import Row
+from trierl.model.loading import read_tensors
+from trierl.model.lora import has_lora
+from trierl.model.optimizer import Optimizer
+from trierl.model.quantization import is_quantized
+from trierl.model.sharding import cut_like
+from trierl.rollouts.rollout import roll_out
+from trierl.run import checkpoints, lifecycle
+from trierl.run.changes import describe_work
+from trierl.run.metrics import StepMetrics
+from trierl.run.order import count_steps, full_rows_for_step, rows_for_step
+from trierl.run.reference import AdapterState
+from trierl.run.signals import deferred_stop
+from trierl.run.step_log import StepLog
+from trierl.run.trackers import Tracker, check_tracker
+from trierl.tasks.splits import Splits
+from trierl.tasks.task import Task
+
+
+class TrainingRun(StepLog):
+    """Enter it with `with`. Until it `is_finished`, do a step's work and then call `end_step`."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        task: Task,
+        splits: Splits,
+        optimizer: Optimizer,
+        saved: Mapping[str, Any] | None = None,
+        *,
+        full_batches: bool = False,
+    ) -> None:
+        """Checkpoints also hold the `state_dict()` of each value in `saved`, such as a critic.
+
+        An epoch's last batch may be short, unless `full_batches` fills it from the next epoch.
+        """
+        self._take_rows = full_rows_for_step if full_batches else rows_for_step
+        self._saved = dict(saved or {})
+        if has_lora(optimizer.policy.model):
+            self._saved["adapter"] = AdapterState(config, task, optimizer.policy)
+        self.config, self.splits = config, splits
+        self.optimizer, self.policy = optimizer, optimizer.policy
+        self.dir = Path(config.output_dir)
+        self.steps_per_epoch = math.ceil(len(splits.train) / config.batch_size)
+        self.total_steps = count_steps(config, len(splits.train), full_batches=full_batches)
+        super().__init__(task, self.policy.device, self.total_steps)
+        self.step = 0  # the last one finished
+        dev_rows = splits.dev[: config.eval_limit] if config.eval_interval else []
+        self._dev_rows = [variant for row in dev_rows for variant in task.variants_of(row)]
+        self._shown: dict[str, float] = {}
+        self._unlogged: tuple[dict[str, float], list[dict[str, Any]]] | None = None
+        self._avg_reward: float | None = None
+        self._best = Origin()
+        self._saved_step = 0
+        self._version_at_step_end = 0
+
+    def __enter__(self) -> "TrainingRun":
+        self._open()
+        try:
+            self._start()
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+        return self
+
+    def _open(self) -> None:
+        config, task = self.config, self.task
+        check_tracker(config.report_to)
+        with ExitStack() as stack:
+            on_main(lambda: lifecycle.claim_folder(config, stack))
+            self._signals = stack.enter_context(deferred_stop())
+            log_sizes = together(self._restore)[0] if config.resume else {}
+            work = describe_work(config.script, task, self.splits)
+            run_id = on_main(lambda: lifecycle.open_run(config, log_sizes=log_sizes, **work))
+            self._tracker = Tracker(config, run_id, self.step + 1)
+            stack.push(lambda error_type, *_: self._tracker.close(failed=error_type is not None))
+            note(f"run: {self.dir} ({self.total_steps:,} steps)")
+            if config.warmup_steps > self.total_steps:
+                warn(f"--warmup_steps {config.warmup_steps} outlasts the run: the rate never peaks")
+            self._cleanup = stack.pop_all()
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            # After an error, the weights can be saved only if they hold no part of a step.
+            is_whole = self.policy.version == self._version_at_step_end
+            # Ranks save together, so they must all be here.
+            is_everyones = isinstance(error[1], SharedError if ranks.count() > 1 else Exception)
+            if is_everyones and is_whole and self.step > self._saved_step:
+                self._save_checkpoint(spare=1)  # the error may lie in these weights
+                note(f"saved step {self.step} in {self.dir}; --resume continues from there")
+        except UserError as save_error:
+            if str(save_error) != str(error[1]):
+                warn(str(save_error))
+        finally:
+            self._cleanup.__exit__(*error)
+        # The script's variables still hold the failed pass, and part of its gradient has been
+        # added. So the script is called again, to resume, which is exact.
+        budget = min(self.policy.token_budget, self.policy.largest_batch) // 2
+        if is_out_of_memory(error[1]) and budget and ranks.count() == 1:
+            warn(f"out of memory: going on from the last checkpoint with --token_budget {budget}")
+            raise self._restart(budget)
+
+    def _restart(self, token_budget: int) -> Exception:
+        config = replace(self.config, resume=True, overwrite=False, token_budget=token_budget)
+        return Restart(lambda main: main(config))
+
+    def _start(self) -> None:
+        if self.step == 0 and self._dev_rows:
+            self._metrics.add_mean("dev/start_accuracy", self._dev_accuracy())
+        if self._unlogged:
+            self._record_step()
+        if self.is_finished:  # resumed, perhaps for its --save_path
+            self._export()
+        # A log file keeps every redraw.
+        redraw_seconds = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10
+        self._bar = tqdm(
+            initial=self.step,
+            total=self.total_steps,
+            unit="step",
+            mininterval=redraw_seconds,
+            disable=not ranks.is_main(),
+        )
+        self._cleanup.enter_context(self._bar)
+        self._go_on()
+
+    def end_step(self) -> None:
+        """Log the step, and evaluate and save if that is due. After Ctrl-C, it saves and exits."""
+        self._finish_step(self.step + 1)
+        # Saved before anything is drawn: Ctrl-C may have closed the pipe behind stderr.
+        signals = [number for own in ranks.gather(self._signals) for number in own]
+        if is_stopping := bool(signals) and not self.is_finished:
+            self._save_checkpoint()
+        self._bar.set_postfix({name: f"{x:.3f}" for name, x in self._shown.items()}, refresh=False)
+        self._bar.update()
+        if is_stopping:
+            self._bar.close()
+            note(f"saved step {self.step}; continue with --resume --output_dir {self.dir}")
+            raise SystemExit(128 + signals[0])
+        self._go_on()
+
+    def _go_on(self) -> None:
+        """Begin the next step, or after the last one save the final model."""
+        if self.is_finished:
+            self._bar.close()
+            checkpoints.save_model(self.dir / "final", self.policy, self._origin())
+            best = partial(lifecycle.describe_best, self.dir, self._best)
+            on_main(lambda: note(f"finished {self.dir}{best()}"))
+        else:
+            self.task.tell_reward_the_step(self.step, self.total_steps)
+            self.policy.meter.reset()
+            self._step_began = time.perf_counter()
+
+    @property
+    def must_stop_soon(self) -> bool:
+        """Has a signal come that a kill will follow, from a scheduler or from torchrun?"""
+        return signal.SIGTERM in self._signals or (bool(self._signals) and ranks.count() > 1)
+
+    def rows(self, step: int) -> list[Row]:
+        """The training rows of any step, counting from 1."""
+        rows = self._take_rows(self.splits.train, self.config.batch_size, self.config.seed, step)
+        return self.task.draw_variants(rows, generator(self.config.seed, "variants", step))
+
+    def extra_rows(self, attempt: int) -> list[Row]:
+        """Another batch for the step under way, drawn apart from the epoch's order."""
+        rng = generator(self.config.seed, "extra rows", self.step + 1, attempt)
+        places = rng.integers(len(self.splits.train), size=self.config.batch_size)
+        return self.task.draw_variants([self.splits.train[place] for place in places], rng)
+
+    @property
+    def is_finished(self) -> bool:
+        target, best = self.config.stop_at_accuracy, self._best
+        is_reached = target is not None and (best.dev_accuracy or 0) >= target
+        # After a kill, best/ may be ahead of the checkpoint: those steps are then made again.
+        return self.step == self.total_steps or (is_reached and best.step == self.step)
+
+    def _is_due(self, interval: int) -> bool:
+        return self.is_finished or (interval > 0 and self.step % interval == 0)
+
+    def _finish_step(self, step: int) -> None:
+        self._log_meter(self.policy.meter)
+        self.log_seconds("step", time.perf_counter() - self._step_began)
+        self.log(lr=self.optimizer.learning_rate)
+        metrics, _ = self._unlogged = self._take_step(step)
+        if (reward := metrics.get("train/reward")) is not None:
+            previous = reward if self._avg_reward is None else self._avg_reward
+            self._avg_reward = self._shown["reward"] = 0.9 * previous + 0.1 * reward
+            metrics["train/avg_reward"] = self._avg_reward
+        elif "train/loss" in metrics:
+            self._shown["loss"] = metrics["train/loss"]
+        self.step, self._version_at_step_end = step, self.policy.version
+        self._record_step()
+
+    def _record_step(self) -> None:
+        """Evaluate, log and save. If evaluation fails, a resume starts by doing this again."""
+        assert self._unlogged is not None
+        metrics, examples = self._unlogged
+        if self._dev_rows and self._is_due(self.config.eval_interval):
+            metrics = {**metrics, **self._evaluate()}
+        on_main(lambda: lifecycle.append_logs(self.dir, self.step, [metrics], examples))
+        self._unlogged = None
+        self._tracker.log(self.step, metrics)
+        if self._is_due(self.config.save_interval):
+            self._save_checkpoint()
+
+    def _dev_accuracy(self) -> float:
+        config = self.config.part(RLConfig)
+        self.task.tell_reward_the_step(self.step, self.total_steps)
+        trajectories = roll_out(
+            self.policy,
+            self.task,
+            self._dev_rows,
+            max_new_tokens=self.config.token_limit,
+            greedy=config.dev_decoding == "greedy",
+            top_k=config.top_k,
+            seed=self.config.seed,  # the same draws each time, so that checkpoints compare closely
+        )
+        self._shown["dev"] = trajectories.correct.double().mean().item()
+        return self._shown["dev"]
+
+    def _evaluate(self) -> dict[str, float]:
+        metrics = StepMetrics(self.policy.device)
+        with metrics.timer("eval"):
+            accuracy = self._dev_accuracy()
+            if accuracy >= (self._best.dev_accuracy or 0):
+                self._best = self._origin(accuracy)
+                checkpoints.save_model(self.dir / "best", self.policy, self._best)
+        return {"dev/accuracy": accuracy, **metrics.values()}
+
+    def _origin(self, dev_accuracy: float | None = None) -> Origin:
+        return Origin(
+            task=self.task.name,
+            data=self.splits.source,
+            data_hash=self.splits.hash,
+            split_seed=self.config.split_seed,
+            max_new_tokens=self.config.max_new_tokens,
+            step=self.step,
+            dev_accuracy=dev_accuracy,
+            model_name=self.config.model_name,
+            task_options=dict(self.task.options) or None,
+            reflect_model_path=getattr(self.policy.reflect, "source", None),
+            load_in_4bit=is_quantized(self.policy.model) or None,
+        )
+
+    def _save_checkpoint(self, spare: int = 0) -> None:
+        if self._saved_step == self.step:
+            return
+        state = {
+            "step": self.step,
+            "policy_version": self.policy.version,
+            "optimizer": self.optimizer.adamw.state_dict(),
+            "avg_reward": self._avg_reward,
+            "unlogged": self._unlogged,
+            "log_sizes": on_main(lambda: lifecycle.measure_logs(self.dir)),
+            "saved": {name: part.state_dict() for name, part in self._saved.items()},
+        }
+        self._export()  # first, so that a finished checkpoint implies a finished file
+        folder = self.dir / f"checkpoint-{self.step}"
+        checkpoints.save_model(folder, self.policy, self._origin(), state, self._take_files())
+        self._saved_step = self.step
+        on_main(lambda: lifecycle.keep_latest(self.dir, self.config.keep_checkpoints + spare))
+
+    def _export(self) -> None:
+        if self.config.save_path:
+            epoch = (self.step - 1) // self.steps_per_epoch
+            info = {"epoch": epoch, "step": self.step, **self.config.as_flags()}
+            path = Path(self.config.save_path)
+            checkpoints.save_state_dict(path, self.policy, self._origin(), info)
+
+    def _restore(self) -> dict[str, int]:
+        """Take up the last checkpoint, whose weights the policy has. Returns its log sizes."""
+        log_sizes = {}
+        if saved := list_checkpoints(self.dir):
+            if self.policy.loaded_from not in (None, str(saved[-1])):
+                raise UserError(f"--resume: another run has just saved in {self.dir}; try again")
+            state = read_tensors(saved[-1] / "state.pt", mmap=self.policy.shards is not None)
+            try:
+                self.optimizer.load_state_dict(state["optimizer"])
+                self.step = self._saved_step = state["step"]
+                self.policy.version = self._version_at_step_end = state["policy_version"]
+                self._avg_reward, self._unlogged = state["avg_reward"], state["unlogged"]
+                log_sizes = state["log_sizes"]
+                for name, part in self._saved.items():
+                    if name in state.get("saved", {}):  # a part may be new, as when KL is added
+                        live = part.state_dict() if self.policy.shards else None
+                        part.load_state_dict(cut_like(state["saved"][name], live))
+            except (KeyError, TypeError, ValueError, RuntimeError) as error:
+                raise UserError(f"{saved[-1]}: state.pt does not belong to this model") from error
+        if self.step > self.total_steps:
+            raise UserError(f"--resume: {self.dir} is at step {self.step}; raise --max_steps")
+        is_last = self.step == self.total_steps
+        note(
+            f"resuming after step {self.step}" + ", the last: raise --max_steps to go on" * is_last
+        )
+        if (self.dir / "best").is_dir():
+            self._best = read_origin(str(self.dir / "best"))
+        if not self.is_finished and ranks.is_main():
+            checkpoints.remove(self.dir / "final")
+        return log_sizes

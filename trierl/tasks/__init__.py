@@ -1,0 +1,1 @@
+"""What is to be learned: tasks, their prompts, rewards, environments and splits."""

@@ -1,0 +1,103 @@
+"""What rewards say of a batch of completions, and the checks on what they return."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trierl.core.batch import Sample
+from trierl.core.errors import SharedError, UserError, last_line_in, summarize
+from trierl.data.files import Row, plain_rows
+
+
+@dataclass
+class Scores:
+    """Tensors are [rows, completions per row]."""
+
+    rewards: Tensor  # float64; NaN where every reward function gave None
+    correct: Tensor
+    metrics: dict[str, float] = field(default_factory=dict)  # each reward's mean, and what it logs
+    extras: dict[str, list[Any]] = field(default_factory=dict)  # per completion, for samples.jsonl
+    parts: list[dict[str, float]] = field(default_factory=list)  # per completion, by reward
+
+    def to_record(self) -> dict[str, Any]:
+        """As JSON holds it, for another process."""
+        tables = {"rewards": self.rewards.tolist(), "correct": self.correct.tolist()}
+        tables["parts"] = self.parts
+        return {**tables, "metrics": self.metrics, "extras": plain_rows([self.extras])[0]}
+
+    @classmethod
+    def from_records(cls, records: Sequence[dict[str, Any] | None]) -> "Scores":
+        """The scores of consecutive shares of the rows. An empty share is None."""
+        parts = [record for record in records if record]
+        rewards = torch.tensor([x for part in parts for x in part["rewards"]], dtype=torch.float64)
+        joined = cls(rewards, torch.tensor([x for part in parts for x in part["correct"]]))
+        for name in dict.fromkeys(name for part in parts for name in part["metrics"]):
+            means = [
+                p["metrics"][name] for p in parts if name in p["metrics"] for _ in p["rewards"]
+            ]
+            joined.metrics[name] = means[0] if len(parts) == 1 else fmean(means)
+        for part in parts:
+            joined.parts += part["parts"]
+            for name, values in part["extras"].items():
+                joined.extras.setdefault(name, []).extend(values)
+        return joined
+
+
+def place_in(function: Callable[..., Any], error: BaseException) -> str:
+    """The last line that the error passed in the function's file, or else its own first line."""
+    if (code := getattr(function, "__code__", None)) is None:
+        return ""
+    line = last_line_in(code.co_filename, error) or code.co_firstlineno
+    return f" ({code.co_filename}, line {line})"
+
+
+def fault(function: Callable[..., Any], row: Row, problem: str) -> UserError:
+    name = getattr(function, "__name__", repr(function))
+    return UserError(f"on the row {row!r:.200}, the task's function `{name}` {problem}")
+
+
+def call(function: Callable[..., Any], row: Row, *arguments: str) -> Any:
+    try:
+        return function(row, *arguments)
+    except Exception as error:
+        raise raised(function, row, error, *arguments) from error
+
+
+def raised(function: Callable[..., Any], row: Row, error: Exception, *arguments: str) -> UserError:
+    given = f", given the completion {arguments[0]!r:.200}" if arguments else ""
+    problem = f"raised {summarize(error)}{place_in(function, error)}{given}{thread_hint(error)}"
+    return fault(function, row, problem)
+
+
+def thread_hint(error: Exception) -> str:
+    needs_main_thread = "signal" in str(error) and "thread" in str(error)
+    return "; pass --reward_workers 1 --reward_timeout 0" if needs_main_thread else ""
+
+
+def finite_reward(function: Callable[..., Any], row: Row, reward: Any) -> float:
+    if type(reward) is float and math.isfinite(reward):
+        return reward
+    if hasattr(reward, "item") and getattr(reward, "ndim", None) == 0:
+        reward = reward.item()  # a numpy or torch scalar
+    if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
+        raise fault(function, row, f"returned {reward!r:.60}, not a finite number")
+    return float(reward)
+
+
+def texts_of(completions: Sequence[Sample | str]) -> list[str]:
+    return [c if isinstance(c, str) else c.text for c in completions]
+
+
+def check_scored(rows: Sequence[Row], rewards: Tensor) -> None:
+    """For a script whose advantages cannot leave a sample out. `rewards` is [rows, group]."""
+    if unscored := rewards.isnan().any(dim=1).nonzero()[:, 0].tolist():
+        raise SharedError(
+            f"on the row {rows[unscored[0]]!r:.200}, every reward is None, which only "
+            "grpo_custom.py can skip"
+        )

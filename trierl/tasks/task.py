@@ -1,0 +1,251 @@
+"""A task: how a row becomes a prompt, and how a completion is rewarded."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import InitVar, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from trierl.core import in_memory, ranks
+from trierl.core.batch import Sample
+from trierl.core.chat import Chat, Message, read_messages
+from trierl.core.errors import UserError, together, warn
+from trierl.core.paths import BUNDLED_ROOT
+from trierl.data.files import Columns, Row
+from trierl.data.objects import read_object
+from trierl.data.shapes import Shape
+from trierl.tasks.calls import IN_TURN, Calls
+from trierl.tasks.checks import check_definition
+from trierl.tasks.code_files import run_file
+from trierl.tasks.environments import Environment
+from trierl.tasks.rewards import RewardSet
+from trierl.tasks.scores import Scores, call, check_scored, fault
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """Rows, a prompt, a reward, and perhaps a solution. The other fields are optional.
+
+    A script or a task file names it TASK, so that sft_train.py and eval.py find it there.
+    """
+
+    # A list of dicts, a data file, or a function from the split's seed to rows. --data replaces it.
+    rows: InitVar[Any] = None
+    prompt: Callable[[Row], str | list[Message]]  # exact text, or messages for the chat template
+    reward: Callable[..., Any]  # f(row, completion), or one of TRL's kind; either may be async
+    # The answer that SFT trains on, or a list of all the right answers, of which it draws one.
+    solution: Callable[[Row], str | list[str]] | None = None
+
+    # Completions
+    max_new_tokens: int = 64  # raised to fit the longest solution
+    correct_reward: float = 1.0  # a completion that earns this much counts as correct
+    open_ended: bool = False  # completions are meant to run to the length limit
+    slow_solution: bool = False  # the limit is then fitted to a few rows' solutions, not to all
+    env: Environment | None = None  # of a multi-turn task; see `environment_task`
+
+    # Reading and splitting rows
+    fields: tuple[str, ...] = ()  # the columns that every row must have
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # other names of a field
+    shape: Shape | None = None  # finds the prompt and answer columns, in place of fixed `fields`
+    parse: Callable[[Row], Row] | None = None  # tidies a row as read, or raises ValueError
+    keep: Callable[[Row], bool] | None = None  # rows that fail this are counted and left out
+    variants: Callable[[Row], list[Row]] | None = None  # every way to put the row's question
+    question: Callable[[Row], object] | None = None  # equal for rows that a split keeps together
+
+    # The model
+    special_tokens: Mapping[str, str] = field(default_factory=dict)  # added in this order
+    vocabulary: Sequence[str] = ()  # strings that a preset reads as one token
+    sft_defaults: Mapping[str, Any] = field(default_factory=dict)  # for sft_train.py's flags
+
+    # Settings that a checkpoint records, and the function that builds this task from them
+    options: Mapping[str, Any] = field(default_factory=dict)
+    with_options: "Callable[..., Task] | None" = None
+
+    # Filled in for you
+    source: str = ""  # the file that defines it
+    default_data: tuple[str | Path, ...] = ()  # from `rows`: the first of these files that exists
+    generate: Callable[[int], list[Row] | dict[str, list[Row]]] | None = None  # from `rows`
+    reward_calls: Calls = IN_TURN  # from --reward_workers and --reward_timeout
+    as_defined: tuple = field(default=(), compare=False, repr=False)  # see `is_as_defined`
+    reward_set: Any = field(default=None, compare=False, repr=False)  # calls `reward`
+
+    def __post_init__(self, rows: Any) -> None:
+        own = vars(self)  # as it is frozen
+        is_files = isinstance(rows, tuple) and all(isinstance(x, str | Path) for x in rows)
+        if is_files or isinstance(rows, str | Path):
+            own["default_data"] = rows
+        elif rows is not None:
+            own["generate"] = rows if callable(rows) else lambda _: read_object(rows, self.columns)
+        for name in ("fields", "default_data"):  # as ("word") is a string, and not a tuple
+            if isinstance(value := own[name], str | Path):
+                own[name] = (value,) if value else ()
+        if isinstance(self.vocabulary, Iterator):  # it is read more than once
+            own["vocabulary"] = tuple(self.vocabulary)
+        is_set = isinstance(self.reward, RewardSet)
+        own["reward_set"] = self.reward if is_set else RewardSet.of(self.reward, self._prompt_of)
+
+    @property
+    def is_as_defined(self) -> bool:
+        """Would another process get this same reward and environment by loading `source`?
+
+        Only identity can tell: two closures of one function look alike, and may pay differently.
+        """
+        return self.as_defined == (self.reward, self.env) and self.reward_set.can_be_loaded
+
+    @property
+    def environment(self) -> Environment:
+        if self.env is None and self.options.get("role") == "reflection":
+            raise UserError(
+                "the starting model is a reflection model: pass it as --reflect_model_path"
+            )
+        if self.env is None:
+            raise UserError(f"the task {self.name} has one turn, and is not an environment")
+        return self.env
+
+    @property
+    def name(self) -> str:
+        """What --task takes to load this task: its bundled name, or else its path."""
+        if not self.source:
+            return f"{in_memory.PREFIX}task"
+        path = Path(self.source).resolve()
+        return next((name for name, file in bundled_tasks().items() if file == path), str(path))
+
+    @property
+    def columns(self) -> Columns:
+        if self.shape:
+            return Columns((), parse=self.shape.check, is_header=self.shape.is_header)
+        return Columns(self.fields, aliases=self.aliases, parse=self.parse)
+
+    def prompts(self, rows: Sequence[Row]) -> list[str]:
+        return [self._prompt_of(row) for row in rows]
+
+    def _prompt_of(self, row: Row) -> str:
+        prompt = call(self.prompt, row)
+        try:
+            return (
+                Chat(read_messages(prompt))
+                if isinstance(prompt, list)
+                else _checked_text(self.prompt, row, prompt)
+            )
+        except ValueError as error:
+            raise fault(self.prompt, row, f"returned no usable prompt: {error}") from error
+
+    def right_answers(self, row: Row) -> list[str]:
+        """Empty when the row, or the whole task, has no solution."""
+        if self.solution is None:
+            return []
+        found = call(self.solution, row)
+        answers = found if isinstance(found, list) else [found]
+        return [_checked_text(self.solution, row, answer) for answer in answers]
+
+    def solutions(self, rows: Sequence[Row], rng: np.random.Generator | None = None) -> list[str]:
+        """One right answer for each row: the first, or with `rng` a random one."""
+        if self.solution is None:
+            raise UserError(f"the task {self.name} has no `solution` to train on")
+        chosen = []
+        for row in rows:
+            if not (answers := self.right_answers(row)):
+                raise fault(
+                    self.solution, row, "found no answer to train on; mend or remove the row"
+                )
+            chosen.append(answers[rng.integers(len(answers)) if rng else 0])
+        return chosen
+
+    def check_solutions(self, rows: Sequence[Row]) -> None:
+        """Before SFT: every row has a solution, and the task's own reward accepts a few of them."""
+        pairs = list(zip(rows, self.solutions(rows), strict=True))[:8]
+        if self.shape:  # its reward is chosen later, by flags
+            return
+        with suppress(UserError):  # SFT needs no reward, and evaluation reports a broken one
+            for row, answer in pairs:
+                if not (scores := self._assess([row], [answer])).correct.item():
+                    warn(
+                        f"on the row {row!r:.200}, the task's solution {answer!r:.200} earns "
+                        f"{scores.rewards.item():g}, and is not correct: check its `solution`, "
+                        "`reward` and `correct_reward`"
+                    )
+                    return
+
+    def variants_of(self, row: Row) -> list[Row]:
+        if self.variants is None:
+            return [row]
+        if not isinstance(variants := call(self.variants, row), list) or not variants:
+            raise fault(self.variants, row, f"returned {variants!r:.60}, not a list of rows")
+        return variants
+
+    def draw_variants(self, rows: Sequence[Row], rng: np.random.Generator) -> list[Row]:
+        return [ways[rng.integers(len(ways))] for ways in map(self.variants_of, rows)]
+
+    def keeps(self, row: Row) -> bool:
+        return self.keep is None or bool(call(self.keep, row))
+
+    def score(self, rows: Sequence[Row], completions: Sequence[Sample | str]) -> Tensor:
+        """[rows, completions per row] float64 rewards. A row's completions are adjacent."""
+        rewards = self.assess(rows, completions).rewards
+        check_scored(rows, rewards)
+        return rewards
+
+    def assess(self, rows: Sequence[Row], completions: Sequence[Sample | str]) -> Scores:
+        """`score`, with verdicts and what the rewards logged, and NaN where they all gave None.
+
+        Under torchrun each rank scores a share of the rows, and all get the whole result.
+        """
+        if ranks.count() == 1:
+            return self._assess(rows, completions)
+        own, size = ranks.share(len(rows)), len(completions) // len(rows)
+        share = rows[own], completions[own.start * size : own.stop * size]
+        parts = together(lambda: self._assess(*share).to_record() if rows[own] else None)
+        return Scores.from_records(parts)
+
+    def tell_reward_the_step(self, finished: int, total: int) -> None:
+        self.reward_set.progress = finished, total
+
+    def _assess(self, rows: Sequence[Row], completions: Sequence[Sample | str]) -> Scores:
+        own_rows = [row for row in rows for _ in range(len(completions) // len(rows))]
+        flat = self.reward_set.assess(own_rows, completions, self.correct_reward, self.reward_calls)
+        shape = len(rows), -1
+        return replace(flat, rewards=flat.rewards.view(shape), correct=flat.correct.view(shape))
+
+
+def _checked_text(function: Callable[..., Any], row: Row, text: Any) -> str:
+    if not isinstance(text, str) or not text:
+        raise fault(function, row, f"returned {text!r:.60}, where it must return some text")
+    return text
+
+
+def bundled_tasks() -> dict[str, Path]:
+    """A script named ALGORITHM_NAME.py holds the task NAME."""
+    scripts = sorted([*BUNDLED_ROOT.glob("grpo_*.py"), *BUNDLED_ROOT.glob("ppo_*.py")])
+    return {script.stem.partition("_")[2]: script for script in scripts}
+
+
+def mark_as_defined_in(names: Mapping[str, Any]) -> None:
+    """Note on the TASK among a file's top-level `names` that it comes from that file."""
+    if isinstance(task := names.get("TASK"), Task) and (file := names.get("__file__")):
+        vars(task)["source"] = str(Path(file).resolve()) if task.source == "" else task.source
+        if Path(str(task.source)).resolve() == Path(file).resolve():  # and not another file's
+            vars(task)["as_defined"] = task.reward, task.env
+
+
+def load_task(name: str) -> Task:
+    """The TASK of a bundled script, or of the Python file `name`."""
+    if isinstance(name, str) and name.startswith(in_memory.PREFIX):
+        return replace(in_memory.value_of(name, "task"))
+    path = bundled_tasks().get(name, Path(name).expanduser())
+    if path.suffix != ".py" or not path.is_file():
+        choices = ", ".join(bundled_tasks())
+        raise UserError(f"--task {name}: not a bundled task ({choices}) or an existing .py file")
+    names = run_file(path, f"--task {name}")
+    if not isinstance(task := names.get("TASK"), Task):
+        raise UserError(
+            f"--task {name}: the file must define TASK = trierl.Task(...), or "
+            "for an environment TASK = trierl.environment_task(__file__, YourClass)"
+        )
+    mark_as_defined_in(names)
+    check_definition(task)
+    if not Path(task.source).is_file():
+        warn(f"--task {name}: leave out `source`, or eval.py will not find the task by itself")
+    return task

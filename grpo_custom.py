@@ -63,7 +63,7 @@ def collect(
     With DAPO's dynamic sampling, other prompts' groups replace those whose rewards are all equal.
     """
     size, groups = args.num_samples_per_prompt, []
-    options = {"max_new_tokens": args.max_new_tokens, "top_k": args.top_k, "seed": args.seed}
+    options: dict = {"max_new_tokens": args.max_new_tokens, "top_k": args.top_k, "seed": args.seed}
     roll_out = partial(trierl.roll_out, old_policy, run.task, samples_per_prompt=size, **options)
     latest = first or roll_out(rows, step=run.step + 1)
     for attempt in range(resample_rounds + 1 if resample_rounds else 0):

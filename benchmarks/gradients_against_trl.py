@@ -23,7 +23,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import trierl
-from trierl import Sample, flags
+from trierl import Sample
+from trierl.cli.parser import Parser
 from trierl.core.extras import require
 from trierl.model.presets import character_tokenizer
 
@@ -159,7 +160,7 @@ def trl_gradients(
 
 
 def main() -> None:
-    flags.Parser(__doc__).parse_args()
+    Parser(__doc__).parse_args()
     require("trl", "this comparison")
     lines, worst = [f"{'':14}{'first update':>14}{'second update':>15}{'clipped':>9}"], 0.0
     with tempfile.TemporaryDirectory() as temporary:

@@ -27,7 +27,7 @@ from helpers import (
 import trierl
 from trierl.model.presets import character_tokenizer
 
-ROWS = [{"prompt": f"Say {n}: ", "answer": str(n)} for n in range(30)]
+ROWS = [{"prompt": f"Say {n}:", "answer": str(n)} for n in range(30)]
 SMALL = {
     "model_name": "gpt-nano",
     "max_steps": 2,

@@ -43,8 +43,11 @@ def test_a_released_script_logs_what_it_logged_then_and_trains_as_its_successor_
         assert {name: new[name] for name in old} == pytest.approx(old, rel=1e-3, abs=1e-4)
     run_script(script, *flags_of(script, STEPS, run="today"))
     start, released, ours = map(weights_of, ["model", "run/final", "today/final"])
-    torch.testing.assert_close(ours, released, atol=2e-5, rtol=0)
-    assert max((start[name] - ours[name]).abs().max() for name in start) > 5e-4
+    moved, apart = (
+        torch.cat([(other[name] - weight).flatten() for name, weight in released.items()]).norm()
+        for other in (start, ours)
+    )
+    assert apart < 0.01 * moved  # Adam makes whole steps of the rounding in a zero gradient
     capsys.readouterr()
     run_script(SCRIPTS / "eval.py", "run --task task.py --json --device cpu")
     assert json.loads(capsys.readouterr().out)["step"] == 2

@@ -96,7 +96,7 @@ def _with_start(config: TrainConfig, tokenizer: Any) -> TrainConfig:
     """Save a loaded model in the run folder, as a worker, a resume and scoring all read it."""
     if not isinstance(model := config.model_name, InMemory):
         return config
-    if config.starting_model is not model:
+    if config.starting_model != model:
         raise UserError("give a loaded model as model_name=, or sft_model_path=, and not both")
     folder = Path(config.output_dir, START_FOLDER)
     if not (config.resume and folder.is_dir()):

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from trierl import config
+import trierl.config as config
 from trierl.cli import parser as cli
 from trierl.cli import parsing
 from trierl.cli.parsing import use_task_defaults as use_task_defaults

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trierl import config
+import trierl.config as config
 from trierl.compat.flags import restart_flags
 from trierl.core.batch import Sample
 from trierl.core.curriculum import Curriculum

@@ -16,12 +16,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from trierl.data.options import apply_options
-from trierl.training.setup import fit_max_new_tokens, policy_from_flags
-
 import trierl
 from trierl import flags, ranks
 from trierl.core.run_folder import locate_model, read_origin
+from trierl.data.options import apply_options
 from trierl.evaluation.page import Result, write_page
 from trierl.evaluation.report import format_answer, format_examples, format_failures, format_table
 from trierl.evaluation.scoring import ask_policy, score_completions, score_policy, summarize_items
@@ -32,6 +30,7 @@ from trierl.evaluation.subjects import (
     read_question,
     with_its_start,
 )
+from trierl.training.setup import fit_max_new_tokens, policy_from_flags
 
 DEFAULT_TASK = "name_reversal"
 OPTION_HELP = "a setting of the task, such as target_word=plot (default: the checkpoint's)"

@@ -149,7 +149,7 @@ def test_a_loaded_model_is_trained_as_its_folder_would_be_and_is_left_as_it_was(
         train(model_name=tiny_model("gpt2"), tokenizer=tokenizer)
     assert weights_of("run/start").keys() == weights_of("model").keys()
     both = trierl.evaluate(
-        model, "run", tokenizer=tokenizer, data=ROWS, reward=noisy, num_samples=0
+        model, "run", tokenizer=tokenizer, data=ROWS, reward=noisy, max_new_tokens=4
     )
     result = json.loads(Path("run/result.json").read_text())
     assert [x["reward"] for x in both] == [result["before"]["reward"], result["after"]["reward"]]

@@ -168,6 +168,7 @@ def test_a_stopped_run_resumes_exactly(game_sft, script, options, stop):
         torch.load(f"{run}/checkpoint-14/state.pt", weights_only=True)["saved"]
         for run in ("run", "straight")
     )
+    assert resumed.pop("rollouts") == straight.pop("rollouts")
     torch.testing.assert_close(resumed, straight, rtol=0, atol=0)
     assert "baseline" in options or resumed["kl_control"]["scale"] != 1
     _, report = AutoModelForCausalLM.from_pretrained("run/final", output_loading_info=True)

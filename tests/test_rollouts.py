@@ -216,7 +216,7 @@ def test_the_proximal_policy_is_the_one_before_the_steps_first_update(minibatche
     policy = tiny_policy(token_budget=12)
     optimizer = trierl.Optimizer(policy, grad_clip=1, weight_decay=0)
     samples = trierl.sample(policy, ["a", "bc"], samples_per_prompt=3, max_new_tokens=5)
-    packed_logprobs(policy, samples).sum().backward()
+    (-packed_logprobs(policy, samples)).sum().backward()
     optimizer.step(0.003)
     near = [stock_logprobs(policy.model, sample).detach() for sample in samples]
     proximal, dropped = trierl.ProximalPolicy(policy, samples, 1.5, minibatches=minibatches), 0

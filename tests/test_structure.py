@@ -44,6 +44,8 @@ def test_imports_point_one_way():
         imported = set(imports_of(path))
         assert imported.isdisjoint(["trierl", *(script.stem for script in SCRIPTS)]), module
         graph[module] = {name for name in imported if name.startswith("trierl.")}
+        if "trierl.config" in graph[module]:  # which stands for its modules
+            graph[module] = graph[module] - {"trierl.config"} | {"trierl.config.rl"}
         for name in graph[module]:
             assert LAYERS.index(name.split(".")[1]) <= LAYERS.index(module.split(".")[1]), module
     assert len(list(TopologicalSorter(graph).static_order())) == len(graph) > 50  # no cycle

@@ -10,7 +10,9 @@ Accuracy is greedy. Each later checkpoint is compared with the first, row by row
 """
 
 import json
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -45,7 +47,7 @@ def answer_question(args: Config) -> Iterator[Result]:
     row = subjects.read_question(args.ask or "", task)
     for name, origin in origins.items():
         policy = policy_to_score(args, task, name)
-        floor = origin.max_new_tokens or 0
+        floor = (origin.max_new_tokens or 0) * (origin.task == task.name)
         limit = fit_max_new_tokens(policy, task, [row], args.max_new_tokens, floor)
         item = ask_policy(task, row, policy, limit)
         del policy  # one model in memory at a time
@@ -60,7 +62,7 @@ def evaluate_checkpoints(args: Config) -> Iterator[Result]:
     if num_samples is None:
         num_samples = max(len(task.variants_of(row)) for row in rows) if task.variants else 4
     reference = policy_to_score(args, task, args.reference) if args.reference else None
-    trained_limit = max(origin.max_new_tokens or 0 for origin in origins.values())
+    trained_limit = max((x.max_new_tokens or 0) * (x.task == task.name) for x in origins.values())
 
     def load(name: str) -> tuple[trierl.Policy, int]:
         policy = policy_to_score(args, task, name)
@@ -78,9 +80,6 @@ def evaluate_checkpoints(args: Config) -> Iterator[Result]:
     first = None
     for name in names:
         policy, limit = load(name)
-        trained = read_origin(name).max_new_tokens
-        if trained and trained < limit and not args.max_new_tokens:
-            trierl.note(f"{name}: scored with --max_new_tokens {limit}, and trained with {trained}")
         items = score_policy(
             task,
             rows,
@@ -89,6 +88,7 @@ def evaluate_checkpoints(args: Config) -> Iterator[Result]:
             num_samples=num_samples,
             seed=args.seed,
             top_k=args.top_k,
+            top_p=args.top_p,
             reference=reference,
         )
         del policy  # one model in memory at a time
@@ -140,8 +140,10 @@ def evaluate(args: Config) -> Iterator[Result]:
 def main(args: Config | None = None) -> None:
     args = args or parse_flags()
     if args.json:
-        for _, summary, _ in evaluate(args):
-            print(json.dumps(summary), flush=True)
+        stdout = sys.stdout
+        with redirect_stdout(sys.stderr):  # a reward's prints must not spoil the JSON
+            for _, summary, _ in evaluate(args):
+                print(json.dumps(summary), file=stdout, flush=True)
     else:
         print_results(args, list(evaluate(args)))
 

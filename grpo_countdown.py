@@ -82,7 +82,10 @@ def reward(row: Row, completion: str) -> float:
 TASK = trierl.Task(
     rows=generate,
     fields=("numbers", "target"),
-    aliases={"numbers": ("nums", "metadata.numbers"), "target": ("metadata.target",)},
+    aliases={
+        "numbers": ("nums", "metadata.numbers", "input"),
+        "target": ("metadata.target", "output"),
+    },
     parse=parse,
     question=puzzle,
     prompt=prompt,

@@ -39,6 +39,7 @@ class Config(GRPOConfig, CustomTaskConfig):
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
     batch_size: int = 8
     max_steps: int | None = 100
+    best_metric: str = "reward"
     save_interval: int = 25
     eval_interval: int = 25
     wandb_project: str = "grpo-custom"
@@ -63,7 +64,7 @@ def collect(
     With DAPO's dynamic sampling, other prompts' groups replace those whose rewards are all equal.
     """
     size, groups = args.num_samples_per_prompt, []
-    options: dict = {"max_new_tokens": args.max_new_tokens, "top_k": args.top_k, "seed": args.seed}
+    options = {name: getattr(args, name) for name in ("max_new_tokens", "top_k", "top_p", "seed")}
     roll_out = partial(trierl.roll_out, old_policy, run.task, samples_per_prompt=size, **options)
     latest = first or roll_out(rows, step=run.step + 1)
     for attempt in range(resample_rounds + 1 if resample_rounds else 0):

@@ -4,6 +4,8 @@ import json
 import random
 from pathlib import Path
 
+import openpyxl
+import pandas
 import pytest
 
 import trierl
@@ -48,6 +50,9 @@ OBJECTS = [{"question": question, "answer": answer} for question, answer in PAIR
         ("a.csv", table([("Question",), *HEADER, *PAIRS]), "utf-8"),
         ("a.csv", table([("", *row, "") for row in HEADER + PAIRS], lineterminator="\n"), "utf-8"),
         ("a.json", json.dumps(OBJECTS, indent=2), "utf-16"),
+        ("a.csv", table(HEADER + PAIRS[:1] + HEADER + PAIRS[1:]), "utf-8"),
+        ("a.json", pandas.DataFrame(OBJECTS).to_json(), "utf-8"),
+        ("a.json", pandas.DataFrame(OBJECTS).to_json(orient="index"), "utf-8"),
         ("a.json", json.dumps({"data": OBJECTS}), "utf-8"),
         ("a.jsonl", "\r\n" + lines(OBJECTS), "utf-8-sig"),
     ],
@@ -77,7 +82,25 @@ def test_any_text_survives_a_table(seed):
 def test_other_windows_code_pages(page, pair, capsys):
     Path("a.csv").write_bytes(table([*HEADER, pair]).encode(page))
     assert read("a.csv") == [pair]
-    assert f"Windows-{page[2:]}" in capsys.readouterr().err
+    assert capsys.readouterr().err.partition("it was read as ")[2].split()[0].endswith(page[2:])
+
+
+def test_a_workbook():
+    book = openpyxl.Workbook()
+    for row in [("My quiz",), *HEADER, *PAIRS, (12, 0.5)]:
+        book.active.append(row)
+    book.save("a.xlsx")
+    assert read("a.xlsx") == [*PAIRS, ("12", "0.5")]
+
+
+def test_prompts_that_differ_in_spacing_stay_together_and_a_stored_split_is_still_found():
+    pairs = [(f"Q{gap}{n}", n) for n in range(50) for gap in (" ", "  ")]
+    Path("a.csv").write_text(table(HEADER + pairs))
+    task = trierl.custom_task(__file__)
+    splits = trierl.load_splits(task, "a.csv")
+    assert {x["answer"] for x in splits.train}.isdisjoint(x["answer"] for x in splits.test)
+    stored = "ad825c59511fc36ff77d5a658306ede34b63c5f7182421f7ff2423ca5b2527e6"
+    assert trierl.load_splits(task, "a.csv", known_hash=stored).hash == stored != splits.hash
 
 
 def test_parquet():
@@ -90,6 +113,7 @@ def test_parquet():
 
 
 USER = [{"role": "user", "content": "Q"}]
+LISTED = "Q\nA. 1\nB. 0\nAnswer with the letter of the right choice."
 REPLY = [{"role": "assistant", "content": "A"}]
 
 
@@ -117,6 +141,23 @@ REPLY = [{"role": "assistant", "content": "A"}]
             {"prompt": "Q", "answer": "A", "solution": "S"},
             {"answer_column": "solution"},
             ("Q", "S"),
+        ),
+        ({"question": "Q", "answer": ["A", "B"]}, {}, ("Q", "A")),
+        ({"prompt": json.dumps(USER), "answer": "A"}, {}, (USER, "A")),
+        ({"messages": repr(USER + REPLY)}, {}, (USER, "A")),
+        ({"prompt": USER + REPLY, "answer": "B"}, {}, (USER + REPLY, "B")),
+        ({"messages": USER + REPLY, "label": False}, {"answer_column": "messages"}, (USER, "A")),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "text", "value": "Q"}]}, *REPLY]},
+            {},
+            (USER, "A"),
+        ),
+        ({"question": "Q", "choices": ["1", "0"], "answer": 1}, {}, (LISTED, "B")),
+        ({"question": "Q", "A": "1", "B": "0", "C": None, "answer": "b"}, {}, (LISTED, "B")),
+        (
+            {"question": "Q", "choices": {"text": ["1", "0"], "label": ["1", "2"]}, "answer": "2"},
+            {},
+            (LISTED, "B"),
         ),
         ({"question": "Q"}, {"reward": ["regex:yes"]}, ("Q", None)),
         (
@@ -156,6 +197,17 @@ def test_the_usual_shapes(row, options, expected):
             '{"messages": [{"role": "assistant", "content": "a"}]}',
             "line 1: .* from the user",
         ),
+        (
+            "a.jsonl",
+            lines([{"messages": USER + REPLY, "label": True}]),
+            "label and the last assist",
+        ),
+        ("a.jsonl", '{"question": NaN, "answer": 1}', "line 1: no prompt"),
+        ("a.jsonl", '{"question": "a", "answer": NaN}', "line 1: no answer"),
+        ("a.jsonl", '{"question": "a", "choices": ["x", "y"], "answer": 2}', "index from 0"),
+        ("a.csv", 'question,choices,answer\na,"[1, 0]",1\n', "line 2: .*an index or a choice"),
+        ("a.tsv", 'question\tanswer\n"a\t1\nb"\t2\n', "line 2: a cell opens a quote"),
+        ("a.xlsx", "question,answer", "cannot read the workbook"),
         ("a.txt", "only\nprompts\n", "line 1: no answer"),
     ],
 )

@@ -59,7 +59,7 @@ def test_files_as_people_save_them(file, content):
         ("a.csv", "name,n\na,1\nb,2,3", "line 3: more cells"),
         ("a.csv", 'name\n"a\nb', "not valid CSV"),
         ("a.csv", "name\n", "no rows"),
-        ("a.xlsx", "PK\3\4\24\0\0\0", "not a text file"),
+        ("a.zip", "PK\3\4\24\0\0\0", "not a text file"),
     ],
     ids=lambda value: value[:20],
 )

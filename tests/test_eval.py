@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import GRPO, QUIET, ROOT, error_of, eval_json, read_jsonl, run_script
 
-from trierl.evaluation.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
+from trierl.core.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
 
 
 def test_wilson_interval():
@@ -115,8 +115,8 @@ def test_an_interval_for_a_mean_is_given_only_where_it_means_something():
     assert mean_interval([0.0, 1.0])[1] is mean_interval([0.0] * 100)[1] is None
 
 
-def test_a_limit_above_the_trained_one_is_announced(capsys):
+def test_the_limit_is_the_one_that_the_run_had():
     flags = "--model_name gpt-nano --max_steps 1 --batch_size 1 --eval_interval 0"
     run_script(GRPO, flags, "--max_new_tokens 2 --output_dir run", QUIET)
-    run_script("eval.py", "run --limit 2")
-    assert "and trained with 2" in capsys.readouterr().err
+    run_script("eval.py", "run --limit 4 --items items.jsonl")
+    assert max(len(item["completion"]) for item in read_jsonl("items.jsonl")) == 2

@@ -3,6 +3,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from helpers import fixed_policy
 
 import trierl
 from trierl import Sample
@@ -26,10 +27,10 @@ def task_with(*reward, **options):
         ("number", "-3", "so \u22123", 1),
         ("number", "-3", "-$3", 1),
         ("number", "3", "-3", 0),
-        ("number", "3", "10-3", 1),
+        ("number", "3", "10-3", 0),
         ("number", "0.5", "1/2", 1),
         ("number", "0.5", "about .5", 1),
-        ("number", "3", "1,2,3", 1),
+        ("number", "3", "1,2,3", 0),
         ("number", "18", r"\boxed{18}", 1),
         ("number", "0", "none", 0),
         pytest.param("number", "9", "9" * 10_000, 0, id="digits"),
@@ -38,6 +39,27 @@ def task_with(*reward, **options):
         ("contains", "12", "112 or 12.5 or 1,12", 0),
         ("contains", "C++", "I like c++17", 1),
         ("contains", "東京", "首都は東京です", 1),
+        ("contains", "3", "It is -3, or 3/4", 0),
+        ("contains", "19", "COVID-19", 1),
+        ("contains", "Paris", "<think>Paris?</think>Rome", 0),
+        ("exact", "7", "<think>Six?</think>\n\n7", 1),
+        ("exact", "7", "<think>Six?</think><answer> 7 </answer>", 1),
+        ("exact", 2e-05, "0.00002", 1),
+        ("exact", ["colour", "color"], "color", 1),
+        ("exact", [1, 2], "1", 0),
+        ("choice", "B", "B", 1),
+        ("choice", "B", "(B) Paris", 1),
+        ("choice", "B", "A close call, but I pick B.", 1),
+        ("choice", "B", "Not A or C. The answer is **B**", 1),
+        ("choice", "B", r"\boxed{\text{B}}", 1),
+        ("choice", "B", "A B C D", 0),
+        ("choice", "B", "B. Paris\nC. Rome", 0),
+        ("choice", "B", "B or C", 0),
+        ("choice", "A", "A dog", 0),
+        ("format", "", "<think>a</think>\n<answer>b</answer>", 1),
+        ("format", "", "<think></think><answer>b</answer>", 0),
+        ("format", "", "<think>a</think><answer>b</answer><answer>c</answer>", 0),
+        ("format", "", "Hi <think>a</think><answer>b</answer>", 0),
         ("regex", "^colou?r$", "color", 1),
         ("regex", "^colou?r$", "colors", 0),
         ("regex:<a>(.*?)</a>", "x", "<a>y</a> <a>\nx</a>", 1),
@@ -88,6 +110,51 @@ def test_functions_written_for_trl_run_unchanged():
     assert math.isnan(alone.assess(ROWS, SAMPLES).rewards[0, 1])
     with pytest.raises(trierl.UserError, match=r"'Q1'.*every reward is None"):
         alone.score(ROWS, SAMPLES)
+
+
+def test_a_reward_file_is_a_module_that_a_process_pool_can_use():
+    write("""
+        from concurrent.futures import ProcessPoolExecutor
+        from dataclasses import dataclass
+
+        @dataclass
+        class Job:
+            text: str
+
+        def size(job):
+            return len(job.text)
+
+        def pooled(completions, **kwargs):
+            with ProcessPoolExecutor(1) as pool:
+                return list(pool.map(size, map(Job, completions)))
+    """)
+    assert task_with("mine.py:pooled").score(ROWS, ["a", "bb"]).tolist() == [[1], [2]]
+
+
+def test_trls_own_rewards_are_named_by_module():
+    pytest.importorskip("trl")
+    task = task_with("trl.rewards:think_format_reward")
+    assert task.score(ROWS, ["<think>a</think>b", "b"]).tolist() == [[1], [0]]
+
+
+def test_a_trl_reward_gets_untrimmed_columns_and_no_special_tokens():
+    Path("a.jsonl").write_text('{"prompt": "Q", "answer": "a", "code": "  pass\\n"}')
+    write("def same(completions, code):\n    return [(completions, code) == ([''], ['  pass\\n'])]")
+    policy = fixed_policy({257: 0.0}, vocab_size=258)
+    policy.tokenizer.add_special_tokens({"sep_token": "<sep>"})
+    task, samples = task_with("mine.py:same"), trierl.sample(policy, ["Q"], max_new_tokens=1)
+    assert samples[0].text == "<sep>"
+    assert task.score(trierl.load_splits(task, "a.jsonl").train, samples).item() == 1
+
+
+@pytest.mark.parametrize(
+    "kind", ["def f(row, text)", "def f(completions)", "async def f(row, text)"]
+)
+@pytest.mark.parametrize("fault", ["sys.exit(0)", "raise ValueError('\\x1b[2J')"])
+def test_a_reward_that_exits_or_has_escapes_in_its_error_is_a_plain_error(kind, fault):
+    write(f"import sys\n{kind}:\n    {fault}")
+    with pytest.raises(trierl.UserError, match=r"`f` raised (SystemExit|ValueError: \\x1b)"):
+        task_with("mine.py:f").assess(ROWS, SAMPLES)
 
 
 def test_a_function_gets_the_answer_column_that_was_named():

@@ -32,9 +32,9 @@ from trierl.run.order import minibatches
 from trierl.run.reference import ReferenceModel
 from trierl.run.setup import choose_task, setup, with_settings
 from trierl.run.training_run import TrainingRun
+from trierl.tasks.answers import final_number
 from trierl.tasks.custom import custom_task
 from trierl.tasks.environments import action_menu, keep_first_and_latest
-from trierl.tasks.matching import final_number
 from trierl.tasks.renderer import Renderer
 from trierl.tasks.scores import Scores
 from trierl.tasks.splits import Splits, load_splits, shuffle_key

@@ -1,13 +1,13 @@
 """--config FILE.yaml: flags from a file, as if they had been typed."""
 
 import argparse
-import difflib
 from collections.abc import Collection
 from itertools import pairwise
 from pathlib import Path
 
 import yaml
 
+from trierl.cli.hints import suggestion
 from trierl.core.errors import UserError
 from trierl.data import limits
 from trierl.data.files import read_text
@@ -60,11 +60,6 @@ def actions_by_name(parser: argparse.ArgumentParser) -> dict[str, argparse.Actio
         for name in action.option_strings or [action.dest]
         if name not in ("-h", "--help", "--config") and not _is_negation(action, name)
     }
-
-
-def suggestion(name: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    return f"did you mean {close[0]}?" if close else "--help lists the flags"
 
 
 def _is_negation(action: argparse.Action, name: str) -> bool:

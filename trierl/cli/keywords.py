@@ -1,5 +1,6 @@
 """From Python keywords to a script's config, through the parser that reads its command line."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from trierl.cli.config_file import actions_by_name, suggestion, takes_list, words_for
+from trierl.cli.config_file import actions_by_name, takes_list, words_for
+from trierl.cli.hints import suggestion
 from trierl.cli.parser import parser_for
 from trierl.core.errors import UserError
 from trierl.core.in_memory import InMemory
@@ -51,11 +53,13 @@ def _as_text(flag: str, value: Any) -> str:
         return os.fspath(value)
     if isinstance(value, str | int | float | np.generic):
         return str(value)
+    if flag == "chat_template_kwargs" and isinstance(value, Mapping):
+        return json.dumps(dict(value))
     if flag == "reward" and callable(value):
         function = getattr(value, "func", value)  # of a partial
         name = getattr(function, "__name__", type(function).__name__)
         return InMemory(name.strip("<>"), value)
     is_model = flag == "model_name" and hasattr(value, "save_pretrained")
-    if flag == "data" or is_model or (flag == "task" and isinstance(value, Task)):
+    if flag in ("data", "eval_data") or is_model or (flag == "task" and isinstance(value, Task)):
         return InMemory(flag, value)
     raise UserError(f"{flag}: cannot take {value!r:.60}, which is a {type(value).__name__}")

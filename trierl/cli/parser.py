@@ -1,6 +1,7 @@
 """From a config's fields to an argument parser."""
 
 import argparse
+import re
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +10,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
-from trierl.cli.config_file import expand_config
+from trierl.cli.config_file import actions_by_name, expand_config
+from trierl.cli.hints import suggestion
 from trierl.config import BaseConfig, number
 from trierl.config.fields import Flag
 from trierl.core.errors import UsageError
@@ -64,6 +66,9 @@ class Parser(ArgumentParser):
             self.add_argument("--config", action=_Unrecorded, default=argparse.SUPPRESS, help=about)
 
     def error(self, message: str) -> NoReturn:
+        if unknown := re.match(r"unrecognized arguments:.*?--([\w-]+)", message):
+            hint = suggestion(unknown[1], actions_by_name(self), "--")
+            raise UsageError(f"{message}; {hint}")
         raise UsageError(f"{message} (see --help)")
 
 

@@ -1,5 +1,6 @@
 """From a script's command line to its config, with what earlier runs have recorded."""
 
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping, Sequence
@@ -7,11 +8,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from trierl.cli.hints import warn_of_idle_flags
 from trierl.cli.parser import Parser, parser_for
 from trierl.config import RLConfig, TrainConfig
 from trierl.config.fields import Kind
 from trierl.core.errors import UserError, note, on_main
 from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
+
+# What runs did before these flags existed, and so what a resume of such a run takes them to be.
+FORMAT_1_FLAGS = {"keep_vision": False, "continue_adapter": False, "best_metric": "accuracy"}
+WANDB_VARIABLES = {"wandb_project": "WANDB_PROJECT", "wandb_run_name": "WANDB_NAME"}
 
 
 def parse_config(
@@ -76,7 +82,8 @@ def parse_training(
     # argparse leaves a value that is already there, unless the command line gives the flag.
     given = vars(parser.parse_args(argv, Namespace(**dict.fromkeys(vars(args)))))
     if args.resume:
-        saved = _saved_flags(output_dir, set(vars(args)))
+        saved = {flag: value for flag, value in FORMAT_1_FLAGS.items() if flag in args}
+        saved |= _saved_flags(output_dir, set(vars(args)))
         # Not those that are given again: a flag that collects values would add to the saved ones.
         kept = {flag: value for flag, value in saved.items() if given[flag] is None}
         args = parser.parse_args(argv, Namespace(**kept))
@@ -105,6 +112,10 @@ def parse_training(
     if is_default_tensorboard and not find_spec("tensorboard"):
         note("metrics go to metrics.jsonl only; for TensorBoard, pip install tensorboard")
         args.report_to = "none"
+    for flag, variable in WANDB_VARIABLES.items():
+        if os.environ.get(variable) and flag in args and not (given[flag] or args.resume):
+            setattr(args, flag, os.environ[variable])
+    warn_of_idle_flags(vars(args), [flag for flag, value in given.items() if value is not None])
     args.output_dir = str(output_dir)
     for check in getattr(parser, "checks", ()):
         check(args)

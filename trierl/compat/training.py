@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import trierl.config as config
+from trierl.cli.parsing import FORMAT_1_FLAGS
 from trierl.compat.flags import restart_flags
 from trierl.core.batch import Sample
 from trierl.core.curriculum import Curriculum
@@ -28,9 +29,9 @@ from trierl.rollouts.environment_task import make_curriculum
 from trierl.rollouts.rollout import add_scores, roll_out
 from trierl.run.policies import policy_to_score
 from trierl.run.reference import ReferenceModel
-from trierl.run.setup import setup, with_settings
+from trierl.run.setup import own_task, setup, with_settings
 from trierl.run.training_run import TrainingRun
-from trierl.tasks.options import configured, with_reward_calls
+from trierl.tasks.options import configured
 from trierl.tasks.scores import Scores
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task, load_task
@@ -60,7 +61,14 @@ def as_config(args: Any) -> Any:
     optional = config.LoRAConfig, config.RewardConfig, config.WorkerConfig
     foreign = {name for group in optional if group not in bases for name in group.flag_names()}
     values = {name: own[name] for name in kind.flag_names() if name in own.keys() - foreign}
-    return kind(**{**values, "check": "plan_only" in own, "script": Path(sys.argv[0]).name})
+    return kind(
+        **{
+            **FORMAT_1_FLAGS,
+            **values,
+            "check": "plan_only" in own,
+            "script": Path(sys.argv[0]).name,
+        }
+    )
 
 
 def configure_task(args: Namespace, task: Task, *, for_sft: bool = False) -> Task:
@@ -73,7 +81,7 @@ def configure_task(args: Namespace, task: Task, *, for_sft: bool = False) -> Tas
 def chosen_task(args: Namespace, own: Task) -> Task:
     if args.task:
         return configure_task(args, load_task(args.task))
-    return with_reward_calls(own, as_config(args))
+    return own_task(as_config(args), own)
 
 
 def prepare(args: Namespace, task: Task, *, multi_turn: bool = False) -> tuple[Splits, Policy]:

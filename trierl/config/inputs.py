@@ -34,6 +34,9 @@ class ModelConfig(BaseConfig):
     cuda_graphs: bool = flag(True, "with fused kernels, replay each decoding step as a CUDA graph")
     load_in_4bit: bool = flag(
         False, "store frozen weights in 4 bits; training then needs --lora_rank", fixed=True)
+    keep_vision: bool = flag(
+        True, "load a multimodal model whole, with its vision tower frozen, so that it is saved as "
+        "it came; without this, it is loaded as AutoModelForCausalLM does", fixed=True)
     fsdp: bool = flag(False, "under torchrun, shard the weights and optimizer state over the ranks")
 
 
@@ -44,6 +47,9 @@ class SamplingConfig(BaseConfig):
     temperature: float = flag(1.0, "sampling temperature, which training uses too", positive)
     top_k: int = flag(
         0, "sample and score each token among the k likeliest; 0 uses all tokens", _top_k)
+    top_p: float = flag(
+        1.0, "sample each token among the likeliest that add up to this probability",
+        ranged(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1))
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,9 @@ class DataConfig(BaseConfig):
         None, "a text, CSV, JSON, JSONL or Parquet file of rows, a JSON file with train, dev and "
         "test, or hf:NAME for a `datasets` data set", alias="data_split_path",
         unset="what the checkpoint was trained on, else the task's own")
+    eval_data: str | None = flag(
+        None, "a file or hf:NAME@SPLIT of dev rows, which are scored during training",
+        unset="a tenth of --data")
     split_seed: int | None = flag(
         None, "random seed of the train, dev and test split", at_least(0),
         unset="the checkpoint's, else 0")
@@ -84,9 +93,13 @@ class CustomTaskConfig(BaseConfig):
     system_prompt: str | None = flag(
         None, "system message for every row", unset="the row's own, if any")
     chat_template: str | None = flag(
-        None, "auto uses the model's chat template, if it has one", ["auto", "none"], unset="auto")
+        None, "auto uses the model's chat template, if it has one; none uses plain text; or a "
+        "Jinja file, which is then saved with the model", unset="auto")
+    chat_template_kwargs: str | None = flag(
+        None, """the template's variables, as in '{"enable_thinking": false}'""", unset="none")
     reward: list[str] | None = flag(
-        None, "exact, number, contains, regex, regex:PATTERN or FILE.py:FUNCTION. Several are "
+        None, "exact, number, math, choice, contains, format, regex, regex:PATTERN, "
+        "FILE.py:FUNCTION or MODULE:FUNCTION. Several are "
         "summed, and the first decides what is correct", unset="exact",
         options={"action": "extend"})
     reward_weights: list[float] | None = flag(

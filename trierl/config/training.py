@@ -11,8 +11,11 @@ from trierl.config.fields import (
     fraction,
     non_negative,
     positive,
+    ranged,
 )
 from trierl.config.inputs import DataConfig, ModelConfig
+
+_beta = ranged(float, "a number of at least 0 and below 1", lambda value: 0 <= value < 1)
 
 
 # fmt: off
@@ -29,6 +32,9 @@ class LoRAConfig(BaseConfig):
         None, "adapters are scaled by alpha / rank", positive, unset="2 x rank", fixed=True)
     lora_targets: list[str] = flag(
         [], "names of the layers to adapt", unset="every linear layer but the output", fixed=True)
+    continue_adapter: bool = flag(
+        True, "when the start is an adapter folder of the same shape, train that adapter further; "
+        "otherwise it is merged, under a new one", fixed=True)
     gradient_checkpointing: bool | None = flag(
         None, "save memory by running each layer again in the backward pass",
         unset="only if the update would not fit without it")
@@ -40,13 +46,17 @@ class OptimizerConfig(BaseConfig):
 
     batch_size: int = flag(16, "prompts per step", at_least(1))
     learning_rate: float = flag(1e-5, "peak learning rate", positive)
-    lr_schedule: str = flag("cosine", "learning rate after the warm-up", ["cosine", "constant"])
+    lr_schedule: str = flag(
+        "cosine", "learning rate after the warm-up", ["cosine", "linear", "constant"])
     num_epochs: int | None = flag(
         None, "passes over the training rows", at_least(1), unset="as --max_steps takes, else 1")
     max_steps: int | None = flag(None, "number of steps", at_least(1), unset="from --num_epochs")
     warmup_steps: int = flag(0, "steps of linear learning-rate warm-up", at_least(0))
     grad_clip: float = flag(1.0, "largest gradient norm; 0 is no limit", non_negative)
     weight_decay: float = flag(0.01, "AdamW's weight decay", non_negative)
+    adam_beta1: float = flag(0.9, "AdamW's decay rate of the mean gradient", _beta)
+    adam_beta2: float = flag(0.999, "AdamW's decay rate of the mean squared gradient", _beta)
+    adam_epsilon: float = flag(1e-8, "AdamW's epsilon", positive)
 
 
 _SWITCH = {"action": "store_true"}
@@ -69,6 +79,13 @@ class RunConfig(BaseConfig):
     keep_checkpoints: int = flag(2, "how many of the latest checkpoints to keep", at_least(1))
     save_path: str | None = flag(
         None, "also write the weights to this file at each save, as a raw state dict")
+    save_dtype: str = flag(
+        "fp32", "precision of best/ and final/; bf16 halves their size, and rounds away small "
+        "updates", ["fp32", "bf16", "fp16"])
+    best_metric: str = flag(
+        "accuracy", "the dev score that chooses best/: accuracy, reward, or one --reward's name")
+    log_samples: str = flag(
+        "first", "which of a step's groups go to samples.jsonl", ["first", "all"])
     eval_interval: int = flag(
         100, "steps between evaluations on dev rows, which choose best/; 0 is never", at_least(0))
     eval_limit: int = flag(256, "dev rows in each evaluation", at_least(1))

@@ -24,6 +24,8 @@ class Sample:
     policy_version: int = 0  # optimizer updates behind the weights that sampled it
     # Under top-k or a menu, the [completion tokens, k] that each was drawn from; -1 is padding.
     candidates: Indices | None = field(default=None, compare=False, repr=False)
+    plain_text: str | None = None  # `text` without its special tokens, if it has any
+    opening: str = ""  # of a reasoning block that the prompt has opened, such as <think>
 
     @property
     def input_ids(self) -> Tokens:

@@ -1,5 +1,6 @@
 """How the user hears about a problem: one line on stderr, and no traceback."""
 
+import re
 import sys
 import time
 import traceback
@@ -82,17 +83,22 @@ def silence() -> None:
 
 def note(message: str) -> None:
     if ranks.is_main() and not _is_silenced:
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(inert(message), file=sys.stderr)
 
 
 def warn(message: str) -> None:
     note(f"warning: {message}")
 
 
+def inert(text: str) -> str:
+    """With control characters spelled out, so that a terminal does not act on them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
 def summarize(error: BaseException) -> str:
     """The first line of another library's exception, to quote as a cause."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    return f"{type(error).__name__}: {inert(lines[0][:300])}" if lines else type(error).__name__
 
 
 def last_line_in(file: str, error: BaseException) -> int | None:
@@ -104,6 +110,6 @@ def last_line_in(file: str, error: BaseException) -> int | None:
 def exit_with(problem: str) -> NoReturn:
     """Ranks that have the same problem say so once."""
     if ranks.is_first_to_say(problem):
-        sys.exit(f"error: {problem}")
+        sys.exit(f"error: {inert(problem)}")
     time.sleep(1)  # torchrun ends every rank as soon as one exits, perhaps before it has spoken
     sys.exit(1)

@@ -7,4 +7,4 @@ from trierl.core.errors import UserError
 
 def require(package: str, what_for: str) -> None:
     if not find_spec(package):
-        raise UserError(f"{what_for} needs a package: pip install {package}")
+        raise UserError(f"{what_for} needs a package: pip install {package.replace('_', '-')}")

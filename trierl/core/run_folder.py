@@ -8,7 +8,7 @@ from typing import Any, get_type_hints
 
 from trierl.core.errors import UserError, summarize
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_FILE = "run.json"
 ORIGIN_FILE = "trierl.json"
 STATE_DICT_INFO_FILE = "latest_checkpoint_info.json"
@@ -31,6 +31,20 @@ class Origin:
     task_options: dict | None = None
     reflect_model_path: str | None = None
     load_in_4bit: bool | None = None
+    eval_data: str | None = None
+    earlier_splits: list | None = None  # the `split_recipes` of the model that it started from
+    dev_scores: dict | None = None
+    date: str | None = None  # that chat templates printed
+    adds_bos: bool | None = None
+    weights_checksum: str | None = None
+    start_checksum: str | None = None  # of the model that its run started from
+
+    @property
+    def split_recipes(self) -> list[dict[str, Any]]:
+        """What rebuilds each split that it has been trained on, its own last."""
+        own = {x: getattr(self, x) for x in ("data", "split_seed", "eval_data", "data_hash")}
+        earlier = [x for x in self.earlier_splits or [] if x != own and x.keys() == own.keys()]
+        return [*earlier, own] if self.data and self.data_hash else earlier
 
 
 def read_record(path: Path) -> dict[str, Any]:

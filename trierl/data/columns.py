@@ -70,7 +70,7 @@ class Columns:
             value = row.get(name)
             if isinstance(value, str):
                 row[name] = value = unicodedata.normalize("NFC", value.strip().strip("\ufeff"))
-            if value is None or value == "":
+            if value is None or value == "" or value != value:  # NaN is an empty cell
                 raise UserError(f"{where}: {name!r} is missing or empty")
         try:
             return self.parse(row) if self.parse else row

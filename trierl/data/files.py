@@ -1,12 +1,13 @@
 """Reading rows from data files."""
 
+import csv
+import io
 import json
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+import chardet
 
 from trierl.core.errors import UserError, summarize, warn
 from trierl.core.extras import require
@@ -16,7 +17,11 @@ from trierl.data.columns import Row as Row
 from trierl.data.tables import table_items
 
 SPLITS = ("train", "dev", "test")
-NON_LATIN_CODE_PAGES = [f"cp{n}" for n in (1251, 1253, 1255, 1256, 874, 932, 936, 949, 950)]
+ENCODINGS = [
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *(f"cp{page}" for page in (1252, 1251, 1253, 1255, 1256, 874, 932, 949)),
+    *("gb18030", "big5hkscs"),
+]
 SPLIT_ALIASES = {"val": "dev", "valid": "dev", "validation": "dev"}
 
 
@@ -26,7 +31,8 @@ def read_rows(
     """The file's rows, or for a JSON object of lists its splits."""
     columns = fields if isinstance(fields, Columns) else Columns(fields, verbatim)
     is_parquet = path.suffix.lower() == ".parquet"
-    text = "" if is_parquet else read_text(path)
+    is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
+    text = "" if is_parquet else _read_workbook(path) if is_workbook else read_text(path)
     kind = "parquet" if is_parquet else _file_kind(path, text)
     if kind == "parquet":
         items = _list_items(path, _read_parquet(path), "row")
@@ -36,6 +42,8 @@ def read_rows(
         items = ((at, _parse_json(f"{path}, {at}", line)) for at, line in _lines(text))
     elif kind == "json":
         content = _parse_json(str(path), text)
+        if isinstance(content, dict) and (table := _pandas_rows(content)):
+            content = table
         if isinstance(content, dict):
             lists = [value for value in content.values() if isinstance(value, list)]
             has_splits = any(_split_name(key) in SPLITS for key in content)
@@ -61,27 +69,32 @@ def read_text(
     path: Path, formats: str = "text, CSV, JSON or JSONL", limit: int = limits.FILE_BYTES
 ) -> str:
     content = limits.read_bounded(path, limit)
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=ENCODINGS)
     try:
-        text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32, BOM or not
-    except UnicodeDecodeError:
-        page = _code_page(content)
-        text = content.decode(page, errors="replace").replace("\ufffd", "\0")
-        if "\0" not in text:
-            warn(f"{path} is not UTF-8, so it was read as Windows-{page.removeprefix('cp')}")
+        text = content.decode(encoding := found["encoding"] or "utf-8")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}: not a text file; save it as UTF-8 {formats}") from error
     if "\0" in text:
         raise UserError(f"{path}: not a text file; save it as UTF-8 {formats}")
+    if not encoding.lower().startswith(("utf", "ascii")):
+        warn(f"{path} is not UTF-8, so it was read as {encoding}")
     if not text.strip():
         raise UserError(f"{path}: the file is empty")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _code_page(content: bytes) -> str:
-    """Western, unless the bytes past ASCII come in whole words, as those of other scripts do."""
-    runs = re.findall(rb"[\x80-\xff]+", content)
-    if sum(len(run) for run in runs if len(run) > 2) < sum(map(len, runs)) / 2:
-        return "cp1252"
-    guess = from_bytes(content, cp_isolation=NON_LATIN_CODE_PAGES).best()
-    return guess.encoding if guess else "cp1252"
+def _read_workbook(path: Path) -> str:
+    """The first sheet, as CSV."""
+    require("openpyxl", str(path))
+    from openpyxl import load_workbook
+
+    content, text = limits.read_bounded(path, limits.FILE_BYTES), io.StringIO()
+    try:
+        sheet = load_workbook(io.BytesIO(content), data_only=True).worksheets[0]
+    except Exception as error:  # zip and XML each raise their own types
+        raise UserError(f"{path}: cannot read the workbook ({summarize(error)})") from error
+    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL).writerows(sheet.values)
+    return text.getvalue()
 
 
 def _read_parquet(path: Path) -> list[Row]:
@@ -110,7 +123,7 @@ def _lines(text: str) -> Iterator[tuple[str, Any]]:
 def _file_kind(path: Path, text: str) -> str:
     """JSON and JSONL are often saved under each other's suffix, or as .txt."""
     suffix, start = path.suffix.lower(), "".join(text.lstrip()[:200].split())
-    if suffix in (".csv", ".tsv"):
+    if suffix in (".csv", ".tsv", ".xlsx", ".xlsm"):
         return "table"
     if suffix in (".jsonl", ".ndjson") and not start.startswith("["):
         return "jsonl"
@@ -134,6 +147,17 @@ def _parse_json(where: str, text: str) -> Any:
         raise UserError(f"{where}: {limits.TOO_DEEP}") from None
     except ValueError as error:
         raise UserError(f"{where}: not valid JSON ({error})") from error
+
+
+def _pandas_rows(content: Row) -> list[Row]:
+    """The rows of `DataFrame.to_json()`, which has an object for each column, by row number."""
+    cells = list(content.values())
+    if not all(isinstance(x, dict) and x.keys() == cells[0].keys() for x in cells):
+        return []
+    if all(key.isdecimal() for key in content):  # orient="index"
+        return cells
+    numbers = cells[0] if all(key.lstrip("-").isdecimal() for key in cells[0]) else ()
+    return [{name: column[number] for name, column in content.items()} for number in numbers]
 
 
 def _list_items(path: Path | str, content: Any, label: str) -> Iterator[tuple[str, Any]]:

@@ -1,13 +1,17 @@
 """Finding the prompt and the answer in a row of the user's own data."""
 
 import json
+import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
-from trierl.core.chat import Chat, Message, read_messages
+from trierl.core.chat import Chat, Message, read_messages, split_prefill
+from trierl.core.reasoning import END_THINK, THINK
+from trierl.data.choices import choices_of, letter_of, listed, parsed_cell
 from trierl.data.files import Row
 
 PROMPT_COLUMNS = (
@@ -26,6 +30,8 @@ ANSWER_COLUMNS = (
 )
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")  # other braces, as in JSON, are text
 MISSING = object()
+CHAT_COLUMNS = ("messages", "conversations")
+UNTRIMMED = "_untrimmed"  # a row's texts as the file has them, where they differ, for TRL's rewards
 
 
 def _fold(name: str) -> str:
@@ -45,12 +51,16 @@ def _lookup(row: Mapping[str, Any], column: str) -> Any:
 
 
 def _has(row: Row, column: str) -> bool:
-    return _lookup(row, column) not in (MISSING, None)
+    value = _lookup(row, column)
+    is_nan = isinstance(value, float) and math.isnan(value)  # how pandas writes an empty cell
+    return value is not MISSING and value is not None and not is_nan
 
 
 def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value.strip())
+    if isinstance(value, float) and 0 < abs(value) < 1e-4:  # 0.00002, and not 2e-05
+        return format(Decimal(repr(value)), "f")
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
     return json.dumps(int(value) if is_whole else value, ensure_ascii=False)
 
@@ -74,6 +84,7 @@ class Shape:
     system_prompt: str = ""
     chat_template: str = "auto"
     needs_answer: bool = False
+    check_answer: Callable[[str], None] | None = field(default=None, compare=False)  # or ValueError
 
     def named_columns(self) -> list[str]:
         """The prompt's columns, where flags name them."""
@@ -89,10 +100,14 @@ class Shape:
         """The row with tidy names for the usual columns, once its prompt and answer are found."""
         known = {*PROMPT_COLUMNS, *SPARE_PROMPT_COLUMNS, *ANSWER_COLUMNS, "system"}
         tidy: Row = {}
+        untrimmed = {}
         for key, value in row.items():
             if (name := _fold(key) if _fold(key) in known else key.strip()) in tidy:
                 raise ValueError(f"two columns are named {name!r}")
             tidy[name] = _as_text(value) if isinstance(value, str) else value
+            if isinstance(value, str) and value != tidy[name]:
+                untrimmed[name] = value
+        tidy |= {UNTRIMMED: untrimmed} if untrimmed else {}
         self.prompt(tidy)
         return tidy
 
@@ -103,6 +118,9 @@ class Shape:
             raise ValueError(
                 f"no answer is among the columns {list(row)}: name it with --answer_column"
             )
+        for answer in self.answers(row) if self.check_answer else ():
+            assert self.check_answer
+            self.check_answer(answer)
         return row
 
     def describe(self, row: Row) -> dict[str, str | None]:
@@ -114,6 +132,15 @@ class Shape:
         return {"prompt": " + ".join(prompt), "answer": answer}
 
     def prompt_as_read(self, row: Row) -> str | list[Message]:
+        """Text or messages, with any multiple choices listed."""
+        read, choices = self._bare_prompt(row), self._choices(row)
+        return f"{read}\n{listed(choices)}" if choices and isinstance(read, str) else read
+
+    def _choices(self, row: Row) -> dict[str, Any]:
+        """None where a template or a conversation has laid out the prompt itself."""
+        return {} if self.prompt_template or self._conversation(row)[0] else choices_of(row)
+
+    def _bare_prompt(self, row: Row) -> str | list[Message]:
         if self.prompt_template:
             return PLACEHOLDER.sub(
                 lambda found: _as_text(self._value(row, found[1])) if found[1] else found[0][0],
@@ -130,9 +157,10 @@ class Shape:
         """What the row asks, without the template or system prompt that one run puts around it."""
         if columns := self._template_columns():
             return "\n\n".join(_as_text(self._value(row, column)) for column in columns)
-        if isinstance(read := self.prompt_as_read(row), str):
+        if isinstance(read := self._bare_prompt(row), str):
             return read
-        return "\n\n".join(_as_text(m["content"]) for m in read if m["role"] != "system")
+        asked = split_prefill(read)[0]
+        return "\n\n".join(_as_text(m["content"]) for m in asked if m["role"] != "system")
 
     def prompt(self, row: Row) -> Chat:
         read = self.prompt_as_read(row)
@@ -140,21 +168,34 @@ class Shape:
         if system := self.system_prompt or (row.get("system") and _as_text(row["system"])):
             others = [message for message in messages if message["role"] != "system"]
             messages = [{"role": "system", "content": system}, *others]
-        return Chat(messages, uses_template=self.chat_template == "auto")
+        return Chat(messages, uses_template=self.chat_template != "none")
 
     def answer(self, row: Row) -> str | None:
-        """As text, whatever it looks like: 007 and NA stay as they are."""
-        if (column := self._answer_column(row)) is None:
-            last = self._conversation(row)[1]
-            return last and (_as_text(last) or None)
-        value = _lookup(row, column)
-        if _is_conversation(value):
-            value = read_messages(value)[-1]["content"]
-        if value is MISSING or value is None:
-            return None
-        if not _as_text(value) and self.needs_answer:
+        return next(iter(self.answers(row)), None)
+
+    def answers(self, row: Row) -> list[str]:
+        """Each right answer, as text, whatever it looks like: 007 and NA stay as they are."""
+        column, last = self._answer_column(row), self._conversation(row)[1]
+        value = last if column is None else _lookup(row, column) if _has(row, column) else None
+        if last and not self.answer_column and (column == "label" or isinstance(value, bool)):
+            raise ValueError(
+                f"{column} and the last assistant message could each be the answer: choose with "
+                f"--answer_column {column} or --answer_column {self._prompt_column(row)}"
+            )
+        if value is None:
+            return []
+        if _is_conversation(parsed := parsed_cell(value)):
+            value = _reply_of(read_messages(parsed)[-1])
+        # Several numbers are more likely one answer, such as a sorted list.
+        is_any_of = isinstance(value, list) and (
+            len(value) == 1 or all(isinstance(x, str) for x in value)
+        )
+        members = value if is_any_of else [value]
+        texts = [text for text in map(_as_text, members) if text]
+        if not texts and self.needs_answer and column:
             raise ValueError(f"the answer ({column}) is empty")
-        return _as_text(value) or None
+        choices = self._choices(row)
+        return [letter_of(x, choices) for x in members] if choices and texts else texts
 
     def _template_columns(self) -> list[str]:
         return list(dict.fromkeys(filter(None, PLACEHOLDER.findall(self.prompt_template))))
@@ -168,7 +209,8 @@ class Shape:
 
     def _prompt_column(self, row: Row) -> str:
         for candidates in (PROMPT_COLUMNS, SPARE_PROMPT_COLUMNS):
-            others = [column for column in candidates if column != _fold(self.answer_column)]
+            taken = _fold(self.answer_column)
+            others = [column for column in candidates if column != taken or column in CHAT_COLUMNS]
             if column := self.prompt_column or _only(row, others, "prompt"):
                 return column
         raise ValueError(
@@ -193,19 +235,27 @@ class Shape:
             return [], None
         column = self._prompt_column(row)
         value = self._value(row, column)
-        is_chat_column = column in ("messages", "conversations")
-        if is_chat_column and isinstance(value, str):  # JSON in a cell of a table
-            try:
-                value = json.loads(value)
-            except ValueError as error:
-                raise ValueError(f"{column} is not a JSON list of messages ({error})") from error
-        if not (is_chat_column or _is_conversation(value)):
+        if column in CHAT_COLUMNS and isinstance(value := parsed_cell(value), str):
+            raise ValueError(f"{column} is not a JSON list of messages: {value!r:.60}")
+        if column not in CHAT_COLUMNS and not _is_conversation(value := parsed_cell(value)):
             return [], None
-        messages = read_messages(value)
-        answer = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
+        messages, answer = read_messages(value), None
+        # As in TRL, a `prompt` that ends with the assistant's words is to be continued.
+        is_prefill = column not in CHAT_COLUMNS and (
+            not self.needs_answer or self._answer_column(row) not in (None, column)
+        )
+        if messages[-1]["role"] == "assistant" and not is_prefill:
+            answer = _reply_of(messages.pop())
         if not any(m["role"] == "user" and m["content"].strip() for m in messages):
             raise ValueError(f"{column} has no message from the user")
         return messages, answer
+
+
+def _reply_of(message: Message) -> str:
+    """Its content, after any reasoning that it holds apart."""
+    reasoning = message.get("reasoning_content") or message.get("thinking")
+    lead = f"{THINK}\n{reasoning}\n{END_THINK}\n\n" if reasoning else ""
+    return lead + message["content"]
 
 
 def _is_conversation(value: Any) -> bool:

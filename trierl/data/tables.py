@@ -28,10 +28,18 @@ def table_items(path: Path, text: str, columns: Columns) -> Iterator[tuple[str, 
     is_strict = columns.is_header is not None
     if is_strict and (twice := [n for n, count in Counter(header).items() if n and count > 1]):
         raise UserError(f"{path}, line {header_line}: two columns are named {twice[0]!r}")
+    may_be_unquoted = delimiter == "\t" and '""' not in text  # as a CSV writer escapes quotes
     named = max(place for place, name in enumerate(header, 1) if name)
     for line, cells in _records(path, text, delimiter, strict=True):
         if line <= header_line or not any(cell.strip() for cell in cells):
             continue
+        if len(header) > 1 and [cell.strip() for cell in cells] == header:  # files were joined
+            continue
+        if may_be_unquoted and _are_merged_rows(cells):
+            raise UserError(
+                f"{path}, line {line}: a cell opens a quote that takes in the rows below it; "
+                "remove the quote, or save the table as CSV"
+            )
         if any(cell.strip() for cell in cells[len(header) :]):
             raise UserError(
                 f"{path}, line {line}: more cells than the header's {len(header)}; a cell with "
@@ -41,6 +49,12 @@ def table_items(path: Path, text: str, columns: Columns) -> Iterator[tuple[str, 
             raise UserError(f"{path}, line {line}: {len(cells)} cells, and the header has {named}")
         pairs = zip(header, cells, strict=False)
         yield f"line {line}", {name: cell for name, cell in pairs if name or not is_strict}
+
+
+def _are_merged_rows(cells: list[str]) -> bool:
+    """TSV is often written with no quoting. Is each line of this record a whole row by itself?"""
+    lines = "\t".join(cells).split("\n")
+    return len(cells) > 1 < len(lines) and all(x.count("\t") == len(cells) - 1 for x in lines)
 
 
 def _find_header(

@@ -1,6 +1,8 @@
 """The plain path of sampling: left-padded rows through stock `generate`, which fits any model."""
 
+import inspect
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -46,7 +48,15 @@ def decode_padded(
     limit, pad = requests.params.max_new_tokens, model.generation_config.pad_token_id
     budget = cache_tokens // 2  # `generate` copies its cache to add a token
     prompts = [request.prompt for request in requests.all]
-    for group in cut_by_budget(prompts, budget, share_prefixes=False, reserve=limit):
+    groups = cut_by_budget(prompts, budget, share_prefixes=False, reserve=limit)
+    # A model that takes no positions may count left padding, so it gets rows of one length.
+    parameters = inspect.signature(model.forward).parameters
+    if "state" in parameters:  # RWKV mixes up the states of a batch's rows as it decodes
+        max_sequences = 1
+    if "position_ids" not in parameters:
+        ordered = (sorted(group, key=lambda i: len(prompts[i])) for group in groups)
+        groups = [[*run] for x in ordered for _, run in groupby(x, lambda i: len(prompts[i]))]
+    for group in groups:
         for start in range(0, len(group), max_sequences):
             batch = [requests.all[index] for index in group[start : start + max_sequences]]
             width = max(len(request.prompt) for request in batch)

@@ -104,6 +104,8 @@ class Requests:
 
     def samples(self, version: int) -> list[Sample]:
         texts: dict[Tokens, str] = {}
+        added = self._tokenizer.added_tokens_decoder
+        special = {number for number, token in added.items() if token.special}
         samples = []
         for request in self.all:
             assert request.stop_reason
@@ -112,10 +114,12 @@ class Requests:
                     "the model's outputs are not finite: its weights are damaged, or training "
                     "diverged (lower --learning_rate)"
                 )
+            written = request.tokens[: -1 if request.tokens[-1] in self._stop_ids else None]
             if (ids := tuple(request.tokens)) not in texts:
-                texts[ids] = self._decode(
-                    request.tokens[: -1 if ids[-1] in self._stop_ids else None]
-                )
+                texts[ids] = self._decode(written)
+            plain = None
+            if not special.isdisjoint(written):
+                plain = self._decode([token for token in written if token not in special])
             sample = Sample(
                 request.prompt,
                 ids,
@@ -125,6 +129,7 @@ class Requests:
                 stop_reason=request.stop_reason,
                 policy_version=version,
                 candidates=np.concatenate(request.candidates) if request.candidates else None,
+                plain_text=plain,
             )
             samples.append(sample)
         return samples

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from trierl.config import TrainConfig
 from trierl.core.errors import note, on_main
-from trierl.core.run_folder import locate_model
+from trierl.core.lineage import find_model
+from trierl.core.run_folder import locate_model, read_origin
 from trierl.data.files import Row
 from trierl.evaluation.report import format_table
 from trierl.evaluation.scoring import score_policy, summarize_items
@@ -19,7 +20,9 @@ def score_before_after(config: TrainConfig, task: Task, rows: list[Row]) -> None
         note("no test rows, so no before/after score")
         return
     results, before = {}, None
-    for name, source in [("before", config.starting_model), ("after", config.output_dir)]:
+    checksum = read_origin(config.output_dir).start_checksum
+    start = find_model(config.starting_model, checksum, Path(config.output_dir))
+    for name, source in [("before", start), ("after", config.output_dir)]:
         policy = policy_to_score(config, task, source)
         items = score_policy(task, rows, policy, max_new_tokens=config.token_limit)
         del policy  # one model in memory at a time

@@ -27,8 +27,9 @@ def read_curves(run_dir: Path) -> dict[str, Curve]:
         for name, value in record.items():
             if isinstance(value, int | float) and math.isfinite(value):
                 curves.setdefault(name, []).append((step, value))
-    if start := curves.pop("dev/start_accuracy", None):
-        curves["dev/accuracy"] = [(0, start[0][1]), *curves.get("dev/accuracy", [])]
+    for start in [name for name in curves if name.startswith("dev/start_")]:
+        name = start.replace("start_", "", 1)
+        curves[name] = [(0, curves.pop(start)[0][1]), *curves.get(name, [])]
     return curves
 
 
@@ -41,13 +42,26 @@ def _ticks(low: float, high: float, finest: float = 0.0) -> np.ndarray:
     return gap * np.arange(first, max(math.ceil(high / gap), first + 1) + 1)
 
 
-def chart(title: str, curves: Mapping[int, Curve], names: Sequence[str]) -> str:
-    """`curves` are keyed by their place in `names`, which also gives their colour."""
+def chart(
+    title: str, curves: Mapping[int, Curve], names: Sequence[str], margins: Mapping[int, Curve]
+) -> str:
+    """`curves` are keyed by their place in `names`, which also gives their colour.
+
+    `margins` are half the widths of intervals, which are drawn as bars.
+    """
+    bars = [
+        (place, step, value - half, value + half)
+        for place, curve in curves.items()
+        if len(curve) <= MOST_POINTS
+        for step, value in curve
+        if (half := dict(margins.get(place, [])).get(step))
+    ]
     shown = {}
     for place, curve in curves.items():  # a long curve becomes the means of runs of steps
         parts = np.array_split(np.array(curve), min(len(curve), MOST_POINTS))
         shown[place] = np.array([part.mean(axis=0) for part in parts])
     steps, values = np.concatenate(list(shown.values())).T
+    values = np.array([*values, *(end for bar in bars for end in bar[2:])])
     x_ticks, y_ticks = _ticks(0, steps.max(), finest=1), _ticks(values.min(), values.max())
 
     def x(step: float) -> str:
@@ -61,6 +75,9 @@ def chart(title: str, curves: Mapping[int, Curve], names: Sequence[str]) -> str:
     for tick in y_ticks:
         marks.append(f'<path d="M{LEFT} {y(tick)}H{WIDTH - RIGHT}" class="grid"/>')
         marks.append(f'<text x="{LEFT - 6}" y="{y(tick)}" class="y">{tick:.4g}</text>')
+    for place, step, low, high in bars:
+        colour = COLOURS[place % len(COLOURS)]
+        marks.append(f'<path d="M{x(step)} {y(low)}V{y(high)}" stroke="{colour}" opacity=".5"/>')
     for place, points in shown.items():
         # The first point twice, so that a curve of one point shows as a dot.
         path = " ".join(f"{x(step)},{y(value)}" for step, value in [points[0], *points])

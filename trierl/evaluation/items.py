@@ -20,3 +20,4 @@ class Item:
     sampled_correct: list[bool] = field(default_factory=list)
     variant_accuracy: float | None = None  # greedy, over every way to put the question
     kl: float | None = None  # from a reference, in nats per sampled completion
+    reward_parts: dict[str, float | None] = field(default_factory=dict)  # if there are several

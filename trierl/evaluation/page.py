@@ -1,7 +1,10 @@
 """Evaluation results as one HTML page, with no scripts and nothing to fetch."""
 
 import json
+import re
+from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from html import escape
 from pathlib import Path
 from statistics import fmean, stdev
@@ -9,7 +12,7 @@ from typing import Any
 
 from trierl.core.run_folder import RUN_FILE, read_record, run_folder_of
 from trierl.evaluation.curves import COLOURS, chart, read_curves
-from trierl.evaluation.report import table_cells
+from trierl.evaluation.report import reward_cells, table_cells
 from trierl.evaluation.scoring import Item
 from trierl.run.checkpoints import atomic
 
@@ -17,6 +20,7 @@ Result = tuple[str, dict[str, Any], list[Item]]  # a name, its summary, and its 
 
 CHARTS = {
     "dev/accuracy": "Accuracy on dev",
+    "dev/reward": "Mean reward on dev",
     "train/reward": "Mean reward of training samples",
     "train/loss": "SFT loss",
     "train/reference_kl": "KL from the starting model",
@@ -39,6 +43,7 @@ INCIDENTAL_FLAGS = {
 }
 SAMPLES_OF_EACH_KIND = 3
 LONGEST_TEXT = 2000
+LATEST_SAMPLES = 512
 STYLE = """
 :root { color-scheme: light dark }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
@@ -64,14 +69,16 @@ polyline { fill: none; stroke-width: 2; stroke-linejoin: round; stroke-linecap: 
 def write_page(path: Path, results: Sequence[Result]) -> None:
     first = results[0][1]
     title = f"{Path(first['task']).stem}: {first['n']} {first.get('split', 'given')} rows"
-    cells = [table_cells(summary) for _, summary, _ in results]
+    summaries = [summary for _, summary, _ in results]
+    tables = [table_cells(summary) for summary in summaries], reward_cells(summaries)
     body = [
         f"<h1>{escape(title)}</h1>",
         "<p>Accuracy is greedy. The 95% intervals cover the choice of rows, not of seed.</p>",
-        _table(list(cells[-1]), [[row.get(column, "") for column in cells[-1]] for row in cells]),
+        *(_table([*x[-1]], [[row.get(k, "") for k in x[-1]] for row in x]) for x in tables if x),
         _seeds(results),
         _curves(results),
         *(_samples(results[0], later) for later in results[1:] or results),
+        _groups(_run_of(summaries[-1])),
     ]
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -123,9 +130,18 @@ def _curves(results: Sequence[Result]) -> str:
     for own in curves:
         if "train/reward" in own:  # an RL loss says nothing of progress
             own.pop("train/loss", None)
+    parts = sorted(
+        {x for own in curves for x in own if re.fullmatch(r"dev/reward/.*(?<!_margin)", x)}
+    )
+    titles = {**CHARTS, **{x: f"{x.removeprefix('dev/reward/')} on dev" for x in parts}}
     charts = [
-        chart(title, lines, names)
-        for metric, title in CHARTS.items()
+        chart(
+            title,
+            lines,
+            names,
+            {i: own.get(f"{metric}_margin", []) for i, own in enumerate(curves)},
+        )
+        for metric, title in sorted(titles.items(), key=lambda x: not x[0].startswith("dev/"))
         if (lines := {place: own[metric] for place, own in enumerate(curves) if metric in own})
     ]
     legend = " ".join(
@@ -134,6 +150,39 @@ def _curves(results: Sequence[Result]) -> str:
     )
     section = f'<h2>Learning curves</h2><p>{legend}</p><div class="charts">{"".join(charts)}</div>'
     return section if charts else ""
+
+
+def _groups(run: Path | None) -> str:
+    """The groups with the highest and the lowest mean reward, of those that the run logged last."""
+    if run is None or not (run / "samples.jsonl").is_file():
+        return ""
+    groups: dict[tuple, list[dict[str, Any]]] = {}
+    with (run / "samples.jsonl").open("rb") as file:
+        for line in deque(file, maxlen=LATEST_SAMPLES):
+            with suppress(ValueError, KeyError, TypeError):  # a live run's last line is cut short
+                sample = json.loads(line)
+                if isinstance(sample["reward"], int | float):
+                    groups.setdefault((sample["step"], sample.get("group")), []).append(sample)
+    ranked = sorted(groups.values(), key=lambda group: fmean(x["reward"] for x in group))
+    sections = []
+    for label, group in [("Best", x) for x in ranked[:-3:-1]] + [
+        ("Worst", x) for x in ranked[:-2][:2]
+    ]:
+        rows = [
+            [
+                f"{sample['reward']:g}"
+                + "".join(f"\n{k}: {x}" for k, x in sample.get("parts", {}).items()),
+                str(sample["completion"])[:LONGEST_TEXT],
+            ]
+            for sample in sorted(group, key=lambda x: -x["reward"])
+        ]
+        about = f"{label}, at step {group[0]['step']}: {str(group[0]['prompt'])[:LONGEST_TEXT]}"
+        sections.append(
+            f"<p>{escape(about)}</p>{_table(['reward', 'completion'], rows, 'samples')}"
+        )
+    return (
+        f"<h2>Best and worst groups, late in training</h2>{''.join(sections)}" if sections else ""
+    )
 
 
 def _samples(before: Result, after: Result) -> str:

@@ -13,12 +13,14 @@ from trierl.core.batch import Sample
 from trierl.core.errors import note, on_main, warn
 from trierl.core.seeds import generator
 from trierl.data.files import Row
+from trierl.data.shapes import UNTRIMMED
 from trierl.engine.kernels import COMPILE
 from trierl.model.policy import Policy
 from trierl.model.sampling import sample
 from trierl.run.checkpoints import write_record
 from trierl.run.metrics import rollout_metrics, stall_reasons
 from trierl.run.order import count_steps, full_rows_for_step
+from trierl.tasks.matching import suggest_reward
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
 
@@ -35,6 +37,7 @@ def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) 
         }
         for row in splits.as_read[:3]
     ]
+    answers = [x for row in splits.as_read[:1000] for x in task.right_answers(row)]
     findings = {
         "data": splits.source,
         "rows": len(splits.as_read),
@@ -43,12 +46,14 @@ def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) 
         "all_columns": _columns_of(first),
         "examples": examples,
         "rendered_prompt": policy.tokenizer.decode(list(policy.encode(task.prompts([first]))[0])),
+        "suggested_reward": suggest_reward(answers) if shape and answers else None,
         "max_new_tokens": config.max_new_tokens,
         "reward": _probe_reward(task, splits.train[:REWARD_ROWS], policy, config.seed),
         **_probe_model(config, task, splits, policy),
     }
     findings["warnings"] = [
         *_data_warnings(task, splits),
+        *_choice_of_reward(task, findings["suggested_reward"]),
         *_reward_warnings(task, findings["reward"]),
         *findings.pop("stalls"),
     ]
@@ -63,7 +68,8 @@ def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) 
 
 
 def _columns_of(row: Any) -> list[str]:
-    return list(row) if isinstance(row, dict) else []  # a task may generate other things
+    names = row if isinstance(row, dict) else []  # a task may generate other things
+    return [name for name in names if name != UNTRIMMED]
 
 
 def _data_warnings(task: Task, splits: Splits) -> list[str]:
@@ -76,6 +82,15 @@ def _data_warnings(task: Task, splits: Splits) -> list[str]:
         f"{unsettled:,} of {len(answers):,} prompts come with several answers: if the model needs "
         f"another of the columns {_columns_of(rows[0])}, put it in --prompt_template"
     ]
+
+
+def _choice_of_reward(task: Task, suggested: str | None) -> list[str]:
+    first = next(iter(task.reward_set.specs), None)
+    if first == "format" and len(task.reward_set.specs) > 1:
+        return ["accuracy is that of the first --reward, which is format: list it last"]
+    if first in ("exact", "contains") and suggested not in (None, "exact"):
+        return [f"these answers suit --reward {suggested}, which accepts other ways to write them"]
+    return []
 
 
 def _probe_reward(task: Task, rows: Sequence[Row], policy: Policy, seed: int) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from trierl.evaluation.scoring import Item
 def table_cells(summary: dict[str, Any]) -> dict[str, str]:
     low, high = summary["ci95"]
     measure = "success" if "return" in summary else "accuracy"
+    measure += f" by {summary['accuracy_of']}" if "accuracy_of" in summary else ""
     cells = {
         "checkpoint": summary.get("checkpoint") or summary["completions"],
         "n": str(summary["n"]),
@@ -34,8 +35,37 @@ def table_cells(summary: dict[str, Any]) -> dict[str, str]:
     return cells
 
 
+def reward_cells(summaries: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
+    """A line for each checkpoint's reward and each part. None if accuracy says it all."""
+    if not any(x.get("is_graded") or "reward_parts" in x for x in summaries):
+        return []
+    lines = []
+    for part in ["total", *summaries[-1].get("reward_parts", {})]:
+        for summary in summaries:
+            total = {
+                key.removeprefix("reward_"): x for key, x in summary.items() if "reward_" in key
+            }
+            own = summary.get("reward_parts", {}).get(part, {**total, "mean": summary["reward"]})
+            line = {"checkpoint": summary.get("checkpoint") or summary["completions"]}
+            line |= {"reward": part, "mean [95%]": _with_interval(own["mean"], own["ci95"], "")}
+            if "difference" in own:
+                change = _with_interval(own["difference"], own["difference_ci95"], "+")
+                line["vs first [95%]"] = change
+            lines.append(line)
+    return lines
+
+
+def _with_interval(value: float | None, interval: Sequence[float] | None, sign: str) -> str:
+    shown = [f"{x:{sign}.3f}" for x in (value, *(interval or ())) if x is not None]
+    return f"{shown[0]} [{shown[1]}, {shown[2]}]" if interval else "".join(shown)
+
+
 def format_table(summaries: Sequence[dict[str, Any]]) -> str:
-    rows = [table_cells(summary) for summary in summaries]
+    tables = [table_cells(summary) for summary in summaries], reward_cells(summaries)
+    return "\n\n".join(_aligned(rows) for rows in tables if rows)
+
+
+def _aligned(rows: Sequence[dict[str, str]]) -> str:
     header = list(rows[-1])
     lines = [header, *([row.get(column, "") for column in header] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -8,10 +8,10 @@ from typing import Any
 
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError
+from trierl.core.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
 from trierl.data.files import Row
 from trierl.evaluation.episodes import EpisodeItem, score_episodes
 from trierl.evaluation.items import Item as Item
-from trierl.evaluation.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
 from trierl.model.policy import Policy
 from trierl.model.rollout import measure_rollout
 from trierl.model.sampling import sample
@@ -30,7 +30,11 @@ def score_completions(
     verdicts = scores.correct[:, 0].tolist()
     solutions = [next(iter(task.right_answers(row)), None) for row in rows]
     prompts = map(str, task.prompts(rows))
-    return list(map(Item, rows, prompts, solutions, texts, rewards, verdicts))
+    items = list(map(Item, rows, prompts, solutions, texts, rewards, verdicts))
+    for item, parts in zip(items, scores.parts, strict=True):
+        if len(parts) > 1:
+            item.reward_parts = {name: None if math.isnan(x) else x for name, x in parts.items()}
+    return items
 
 
 def ask_policy(task: Task, row: Row, policy: Policy, max_new_tokens: int) -> Item:
@@ -59,11 +63,14 @@ def score_policy(
     num_samples: int = 0,
     seed: int = 0,
     top_k: int = 0,
+    top_p: float = 1.0,
     reference: Policy | None = None,
 ) -> list[Item]:
     """A row's samples take its variants in turn. `reference` is a model to measure KL from."""
-    if task.env and (top_k or reference):
-        raise UserError(f"--top_k and --reference are for tasks of one turn, and not {task.name}")
+    if task.env and (top_k or top_p < 1 or reference):
+        raise UserError(
+            f"--top_k, --top_p and --reference are for tasks of one turn, not {task.name}"
+        )
     if task.env:
         return score_episodes(task, rows, policy, max_new_tokens, num_samples, seed)
 
@@ -85,7 +92,7 @@ def score_policy(
             item.variant_accuracy = fmean(islice(verdicts, len(ways)))
     if num_samples:
         asked = [row for ways in variants for row in islice(cycle(ways), num_samples)]
-        samples = complete(asked, seed=seed, top_k=top_k, progress="sampled")
+        samples = complete(asked, seed=seed, top_k=top_k, top_p=top_p, progress="sampled")
         correct = are_correct(asked, samples)
         kl = measure_rollout(samples, reference).kl.sum(dim=1) if reference else None
         for index, item in enumerate(items):
@@ -93,6 +100,28 @@ def score_policy(
             item.sampled, item.sampled_correct = [s.text for s in samples[own]], correct[own]
             item.kl = None if kl is None else kl[own].mean().item()
     return items
+
+
+def _summarize_rewards(items: Sequence[Item], baseline: Sequence[Item] | None) -> dict[str, Any]:
+    """The mean of the whole reward and of each part, and their paired changes, with intervals."""
+
+    def column(rows: Sequence[Item], part: str | None) -> list[float | None]:
+        return [item.reward_parts.get(part) if part else item.reward for item in rows]
+
+    def figures(part: str | None) -> dict[str, Any]:
+        found: dict[str, Any] = {"mean": None, "ci95": None}
+        if values := [x for x in column(items, part) if x is not None]:
+            found["mean"], found["ci95"] = mean_interval(values)
+        pairs = zip(column(baseline or [], part), column(items, part), strict=False)
+        if changes := [new - old for old, new in pairs if old is not None and new is not None]:
+            found["difference"], found["difference_ci95"] = mean_interval(changes)
+        return found
+
+    summary = {f"reward_{key}": x for key, x in figures(None).items() if key != "mean"}
+    summary["is_graded"] = any(item.reward not in (None, item.correct) for item in items)
+    if parts := list(items[0].reward_parts):
+        summary |= {"accuracy_of": parts[0], "reward_parts": {x: figures(x) for x in parts}}
+    return summary
 
 
 def summarize_items(
@@ -108,6 +137,7 @@ def summarize_items(
         "reward": fmean(rewards) if rewards else None,
         "truncated_share": fmean(item.truncated for item in items),
     }
+    summary |= _summarize_rewards(items, baseline)
     if lengths := [len(item.turns) for item in items if isinstance(item, EpisodeItem)]:
         summary["return"], summary["return_ci95"] = mean_interval(rewards)
         summary["length"] = fmean(lengths)

@@ -10,17 +10,19 @@ from typing import Any
 from trierl.config import EvalConfig
 from trierl.core import in_memory
 from trierl.core.errors import UserError, note, warn
+from trierl.core.lineage import find_model
 from trierl.core.run_folder import (
     RUN_FILE,
     Origin,
     locate_model,
     may_have_come_with,
+    read_origin,
     read_record,
     run_folder_of,
 )
 from trierl.data.files import Row, read_rows
 from trierl.tasks.options import configured
-from trierl.tasks.splits import data_path, leak_keys, load_splits
+from trierl.tasks.splits import count_trained_on, data_path, load_splits
 from trierl.tasks.task import Task, bundled_tasks, load_task
 
 
@@ -58,8 +60,9 @@ def with_its_start(checkpoints: list[str]) -> list[str]:
     run = run_folder_of(checkpoints[0]) if len(checkpoints) == 1 else None
     flags = read_record(run / RUN_FILE).get("flags", {}) if run else {}
     start = flags.get("sft_model_path") or flags.get("model_name")
-    if "sft_model_path" in flags and isinstance(start, str):
-        with suppress(UserError):  # it is gone
+    if run and "sft_model_path" in flags and isinstance(start, str):
+        start = find_model(start, read_origin(checkpoints[0]).start_checksum, run)
+        with suppress(UserError):  # it is gone, and format 1 has no checksum to say so
             locate_model(start)
             return [start, *checkpoints]
     return checkpoints
@@ -68,26 +71,27 @@ def with_its_start(checkpoints: list[str]) -> list[str]:
 def choose_rows(config: EvalConfig, task: Task, origins: Mapping[str, Origin]) -> list[Row]:
     same_task = {name: origin for name, origin in origins.items() if origin.task == task.name}
     seed = _recorded(origins, "split_seed") if config.split_seed is None else config.split_seed
-    splits = load_splits(task, config.data or _recorded(same_task, "data"), seed or 0)
+    data = config.data or _recorded(same_task, "data")
+    known = next((x.data_hash for x in same_task.values()), None)
+    eval_data = getattr(config, "eval_data", None) or (
+        None if config.data else _recorded(same_task, "eval_data")
+    )
+    splits = load_splits(task, data, seed or 0, eval_data=eval_data, known_hash=known)
     rows: list[Row] = getattr(splits, config.split)[: config.limit]
     if not rows:
         raise UserError(f"{splits.source}: the {config.split} split is empty; try --split all")
-    for name, origin in origins.items():
-        is_held_out = origin.data_hash == splits.hash and config.split != "all"
-        if origin.data and config.split != "train" and not is_held_out:
-            _warn_if_trained_on(name, origin, task, rows)
+    for name, origin in origins.items() if config.split != "train" else ():
+        is_held_out = config.split != "all"
+        others = [
+            x for x in origin.split_recipes if x["data_hash"] != splits.hash or not is_held_out
+        ]
+        if (count := count_trained_on(task, rows, others) if others else 0) is None:
+            warn(
+                f"{name}'s training rows cannot be rebuilt, so it may have seen some of these rows"
+            )
+        elif count:
+            warn(f"{name} was trained on {count} of these {len(rows)} rows")
     return rows
-
-
-def _warn_if_trained_on(name: str, origin: Origin, task: Task, rows: list[Row]) -> None:
-    with suppress(UserError):  # its file is gone, or has another task's rows
-        trained = load_splits(task, origin.data, origin.split_seed or 0, quiet=True)
-        if trained.hash == origin.data_hash:
-            seen = set(leak_keys(task, trained.train))
-            if count := sum(key in seen for key in leak_keys(task, rows)):
-                warn(f"{name} was trained on {count} of these {len(rows)} rows")
-            return
-    warn(f"{name}'s training rows cannot be rebuilt, so it may have seen some of these rows")
 
 
 def read_completions(path: str, task: Task) -> tuple[list[Row], list[str]]:

@@ -7,6 +7,7 @@ from trierl.core.run_folder import read_origin
 from trierl.model import lora
 from trierl.model.loading import load_policy
 from trierl.model.policy import Policy
+from trierl.model.sources import adapter_folder
 from trierl.tasks.task import Task
 
 
@@ -15,11 +16,22 @@ def is_sharded(config: ModelConfig) -> bool:
 
 
 def build_policy(
-    config: ModelConfig, task: Task, source: str, *, stay_on_cpu: bool = False, frozen: bool = False
+    config: ModelConfig,
+    task: Task,
+    source: str,
+    *,
+    stay_on_cpu: bool = False,
+    frozen: bool = False,
+    for_lora: bool = False,
 ) -> Policy:
     """`load_policy`, with the config's settings and the task's tokens."""
     if config.load_in_4bit and is_sharded(config):
         raise UserError("--load_in_4bit does not work with --fsdp: drop one of them")
+    own = config.part(LoRAConfig)
+    shape = own.lora_rank, own.lora_alpha, own.lora_targets
+    keep_adapter = (
+        for_lora and own.continue_adapter and lora.has_shape(adapter_folder(source), *shape)
+    )
     return load_policy(
         source,
         model_name=config.model_name or read_origin(source).model_name,
@@ -36,6 +48,8 @@ def build_policy(
         kernels=config.kernels,
         frozen=frozen,
         load_in_4bit=config.load_in_4bit,
+        keep_vision=config.keep_vision,
+        keep_adapter=keep_adapter,
     )
 
 
@@ -45,4 +59,6 @@ def add_adapter(config: LoRAConfig, policy: Policy, seed: int) -> None:
     if lora.has_lora(policy.model):
         lora.check_same_shape(policy.model, rank, alpha, targets)
     else:
+        # Runs from before --keep_vision let peft choose the layers, the vision tower's among them.
+        targets = targets or ([] if config.part(ModelConfig).keep_vision else ["all-linear"])
         lora.add_lora(policy.model, rank, alpha or 2 * rank, targets, seed)

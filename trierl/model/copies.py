@@ -19,5 +19,7 @@ def copy_model(
         if lora.has_lora(model) and not lora.is_adapter_weight(name):
             copies.update({id(x): x for x in (weight, getattr(weight, "quant_state", weight))})
             continue
-        copies[id(weight)] = nn.Parameter(weight.detach().to(dtype=dtype, copy=True), trainable)
+        copies[id(weight)] = nn.Parameter(
+            weight.detach().to(dtype=dtype, copy=True), trainable and weight.requires_grad
+        )
     return copy.deepcopy(model, copies)

@@ -16,11 +16,20 @@ from transformers import (
 )
 
 from trierl.core import ranks
-from trierl.core.errors import UserError, is_out_of_memory, summarize
+from trierl.core.errors import UserError, warn
 from trierl.core.run_folder import locate_model, read_origin
 from trierl.model import lora, quantization
 from trierl.model.policy import Policy
 from trierl.model.presets import PRESETS, build_preset
+from trierl.model.sources import (
+    QUANTIZED,
+    adapter_base,
+    adapter_folder,
+    freeze_vision,
+    model_class,
+    processor_files,
+    reading,
+)
 
 
 def choose_device(name: str = "auto", *, flag: str = "--device") -> torch.device:
@@ -64,6 +73,8 @@ def load_policy(
     kernels: str = "auto",
     frozen: bool = False,
     load_in_4bit: bool = False,
+    keep_vision: bool = True,
+    keep_adapter: bool = False,
 ) -> Policy:
     """Load `source` with fp32 weights. `model_name` is the architecture of a raw state dict.
 
@@ -72,7 +83,8 @@ def load_policy(
     shards or narrows the model before it goes to the device, where it might not fit.
 
     Weights that will not be trained may be smaller: `frozen` stores them in the precision of
-    compute, and `load_in_4bit` stores the linear layers in 4 bits.
+    compute, and `load_in_4bit` stores the linear layers in 4 bits. With `keep_vision`, a multimodal
+    model is loaded whole. With `keep_adapter`, an adapter is left unmerged, to be trained further.
     """
     chosen_device = choose_device(device)
     if chosen_device.type == "cuda" and ranks.count() > 1:
@@ -81,6 +93,8 @@ def load_policy(
     bf16 = uses_bf16(precision, chosen_device)
     dtype = torch.bfloat16 if bf16 and (frozen or load_in_4bit) else torch.float32
     options: dict[str, Any] = {"dtype": dtype}
+    if read_origin(source).load_in_4bit and not load_in_4bit and adapter_folder(source):
+        warn(f"{source} was trained on a 4-bit base: pass --load_in_4bit for that same model")
     if load_in_4bit:
         if not Path(location).is_dir() and (source in PRESETS or Path(location).is_file()):
             raise UserError(f"--load_in_4bit needs a model folder or a hub id, and not {source}")
@@ -96,7 +110,8 @@ def load_policy(
     with torch.random.fork_rng(devices=[]), quiet_transformers():
         torch.default_generator.manual_seed(seed)
         name = source if weights is None else str(model_name)
-        model, tokenizer = _load_pretrained(name, vocabulary, options)
+        model, tokenizer = _load_pretrained(name, vocabulary, options, keep_vision, keep_adapter)
+        files = processor_files(model)
         # A state dict may have been saved before or after the task's tokens were added.
         if weights is not None and _mismatch(model, weights) is None:
             model.load_state_dict(weights, strict=False)
@@ -104,6 +119,9 @@ def load_policy(
         if special_tokens and tokenizer.add_special_tokens(dict(special_tokens)):
             # New rows at the mean of the old ones suit a trained model; a preset's must differ.
             model.resize_token_embeddings(len(tokenizer), mean_resizing=bool(model.name_or_path))
+            vars(model)["has_new_tokens"] = True
+    if source not in PRESETS and Path(location).is_file():
+        model.name_or_path = ""  # no folder has these weights, so none can be an adapter's base
     if weights is not None:
         if mismatch := _mismatch(model, weights):
             raise UserError(f"{source} does not fit --model_name {model_name}: {mismatch}")
@@ -111,7 +129,7 @@ def load_policy(
     if not all(weight.detach().sum().isfinite() for weight in model.parameters()):
         raise UserError(f"{location}: damaged (some weights are not finite)")
 
-    return Policy(
+    policy = Policy(
         model if stay_on_cpu or load_in_4bit else model.to(chosen_device),
         tokenizer,
         device=chosen_device if stay_on_cpu else None,
@@ -122,6 +140,8 @@ def load_policy(
         kernels=kernels,
         bf16=bf16,
     )
+    policy.processor_files = files
+    return policy
 
 
 def load_skeleton(source: str, model_name: str | None) -> PreTrainedModel:
@@ -131,57 +151,45 @@ def load_skeleton(source: str, model_name: str | None) -> PreTrainedModel:
         if model_name is None:
             raise UserError(f"{source} holds weights alone: name its model with --model_name")
         return load_skeleton(model_name, None)
-    if base := lora.adapter_base(Path(location)):
+    if folder := adapter_folder(source):
         try:
-            return load_skeleton(base, None)
+            return load_skeleton(adapter_base(folder), None)
         except UserError as error:
             raise UserError(f"the adapter {location} needs its base model: {error}") from error
     with torch.device("meta"), quiet_transformers():
         if source in PRESETS and not Path(source).is_dir():
             return build_preset(source)[0]
-        with _reading(location):
+        with reading(location):
             config = AutoConfig.from_pretrained(location, trust_remote_code=False)
             return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
 
-@contextmanager
-def _reading(location: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each file format and the hub client raise their own types
-        if is_out_of_memory(error):
-            raise
-        problem = (
-            "the model folder is damaged or incomplete"
-            if Path(location).is_dir()
-            else f"not a folder, a preset ({', '.join(PRESETS)}) or a hub model within reach"
-        )
-        raise UserError(f"{location}: {problem} ({summarize(error)})") from error
-
-
 def _load_pretrained(
-    name: str, vocabulary: Sequence[str], options: dict[str, Any]
+    name: str,
+    vocabulary: Sequence[str],
+    options: dict[str, Any],
+    keep_vision: bool,
+    keep_adapter: bool = False,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     if name in PRESETS and not Path(name).is_dir():
         preset, characters = build_preset(name, vocabulary)
         return preset.to(options["dtype"]), characters
     location = locate_model(name)
-    if base := lora.adapter_base(Path(location)):
+    if folder := adapter_folder(name):
         try:
-            model, tokenizer = _load_pretrained(base, vocabulary, options)
+            base = adapter_base(folder)
+            model, tokenizer = _load_pretrained(base, vocabulary, options, keep_vision)
         except UserError as error:
             raise UserError(f"the adapter {location} needs its base model: {error}") from error
-        if (Path(location) / "tokenizer_config.json").is_file():  # it may have added tokens
-            tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
-        if len(tokenizer) > model.config.get_text_config().vocab_size:
-            model.resize_token_embeddings(len(tokenizer))
-        merge = not quantization.is_quantized(model)
-        return lora.load_adapter(model, Path(location), merge=merge), tokenizer
-    with _reading(location):
+        if (folder / "tokenizer_config.json").is_file():  # it may have added tokens
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        merge = not (keep_adapter or quantization.is_quantized(model))
+        return lora.load_adapter(model, folder, len(tokenizer), merge=merge), tokenizer
+    with reading(location):
         config = AutoConfig.from_pretrained(location, trust_remote_code=False)
         # Fused attention has no softcap: some versions raise, and others silently drop it.
         softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = model_class(config, keep_vision).from_pretrained(
             location,
             attn_implementation="eager" if softcap else None,
             trust_remote_code=False,
@@ -193,6 +201,10 @@ def _load_pretrained(
 
     model, report = loaded
     quantization.keep_trainable(model)
+    if keep_vision:
+        freeze_vision(model)
+    if getattr(model, "is_quantized", False) and not quantization.is_quantized(model):
+        raise UserError(f"{location}: {QUANTIZED}")
     # transformers would fill these with random numbers and carry on.
     if unfilled := sorted(
         [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]

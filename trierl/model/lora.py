@@ -2,22 +2,29 @@
 
 import copy
 import json
+import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from trierl.core.errors import UserError, summarize
+from trierl.core.errors import UserError, summarize, warn
 from trierl.core.extras import require
+from trierl.core.lineage import weights_checksum
+from trierl.core.run_folder import FORMAT_VERSION
 from trierl.model.quantization import dequantized
+from trierl.model.sources import ADAPTER_CONFIG, BASE_FILE, language_model
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+STATE_SPACE = re.compile(r"(mamba|mixer)\.out_proj$")  # its weight is used without calling it
 
 
 def add_lora(
@@ -30,14 +37,15 @@ def add_lora(
     config = LoraConfig(
         r=rank,
         lora_alpha=alpha,
-        target_modules=targets or "all-linear",
+        target_modules="all-linear" if targets == ["all-linear"] else _targets(model, targets),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
     )
     base = model.name_or_path  # empty for a preset
-    config.base_model_name_or_path = (
-        str(Path(base).resolve()) if base and Path(base).is_dir() else base
-    )
+    if Path(base, ADAPTER_CONFIG).is_file() and not Path(base, "config.json").is_file():
+        warn(f"the new adapter goes on top of {base}, so peft cannot load it: use the merged model")
+        base = ""
+    config.base_model_name_or_path = _absolute(base)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # peft warns of settings that it then puts right
         torch.default_generator.manual_seed(seed)
@@ -51,7 +59,31 @@ def add_lora(
     for name, weight in model.named_parameters():
         if is_adapter_weight(name):  # peft gave them the type of the base
             weight.data = weight.data.float()
+    vars(model)["base_checksum"] = weights_checksum(base) if base else None
     model.eval()
+
+
+def _targets(model: PreTrainedModel, named: list[str]) -> list[str]:
+    """The language model's linear layers, or those of them that are named.
+
+    Routers and fused experts are left out, as they are not plain linear layers.
+    """
+    own, head = set(language_model(model).modules()), model.get_output_embeddings()
+    layers = [
+        name
+        for name, layer in model.named_modules()
+        if type(layer).__name__ in ("Linear", "Conv1D", "Linear4bit", "FalconLinear")
+        if layer in own and layer is not head and not STATE_SPACE.search(name)
+    ]
+    found = {x: [name for name in layers if f".{name}".endswith(f".{x}")] for x in named}
+    if missing := [x for x in named if not found[x]]:
+        known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+        raise UserError(f"--lora_targets {missing[0]}: expected some of {known}")
+    chosen = [name for names in found.values() for name in names] or layers
+    # By their last names where that is the same, as servers such as vLLM expect.
+    short = list(dict.fromkeys(name.rpartition(".")[2] for name in chosen))
+    by_short = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in short}
+    return short if by_short == set(chosen) else chosen
 
 
 def has_lora(model: PreTrainedModel) -> bool:
@@ -76,25 +108,33 @@ def _merged(layer: Any) -> Tensor:
 
 
 @torch.no_grad()
-def merged_weights(model: PreTrainedModel) -> dict[str, Tensor]:
+def merged_weights(model: PreTrainedModel, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
     """The state dict of a stock model that computes the same. `model` is not changed."""
-    weights = model.state_dict()
-    if not has_lora(model):
-        return weights
     modules: dict[str, Any] = dict(model.named_modules())
-    merged = {}
-    for name, weight in weights.items():
+    merged, converted = {}, {}  # the second by storage, so that tied weights stay one tensor
+    for name, weight in model.state_dict().items():
         if is_adapter_weight(name) or ".weight." in name:  # the second is a 4-bit weight's scales
             continue
         owner, _, leaf = name.rpartition(".")
+        stored, layer = (weight.data_ptr(), weight.shape), modules.get(owner)
         if leaf == "weight" and owner.endswith(".base_layer"):
             weight = _merged(modules[owner.removesuffix(".base_layer")]).cpu()
-        elif leaf == "weight" and hasattr(modules[owner].weight, "quant_state"):
+        elif leaf == "weight" and hasattr(getattr(layer, "weight", None), "quant_state"):
             weight = dequantized(modules[owner].weight).cpu()
-        if leaf == "weight" and getattr(modules[owner], "source_cls", None) is Conv1D:
+        if leaf == "weight" and getattr(layer, "source_cls", None) is Conv1D:
             weight = weight.T.contiguous()  # 4-bit loading turned it into a linear layer
+        # A narrower base stays as it is, as reading it widens it exactly.
+        if dtype not in (None, torch.float32) and weight.is_floating_point():
+            weight = converted.setdefault(stored, weight.to("cpu", dtype))
         merged[name.replace(".base_layer.", ".")] = weight
     return merged
+
+
+def _is_on_linear_layers(model: PreTrainedModel) -> bool:
+    bases = [layer.base_layer for layer in _adapted_layers(model).values()]
+    return all(isinstance(x, nn.Linear | Conv1D) for x in bases) and not hasattr(
+        model.get_output_embeddings(), "base_layer"
+    )
 
 
 def can_merge(model: PreTrainedModel) -> bool:
@@ -121,72 +161,108 @@ def adapted_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
         yield f"{name}.weight", _merged(layer)
 
 
-def save_merged(model: PreTrainedModel, folder: Path) -> None:
-    """A folder that stock transformers loads, with any adapter merged in."""
-    stock = model
-    if has_lora(model):  # the config of a bf16 or 4-bit base would round the sum on loading
-        config = copy.deepcopy(model.config)
-        vars(config).pop("quantization_config", None)
-        with torch.device("meta"):
-            stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-        stock.generation_config = model.generation_config
-    stock.save_pretrained(folder, state_dict=merged_weights(model))
+def has_named_base(model: Any) -> bool:
+    """Can the model be rebuilt from its adapter's folder alone?"""
+    return has_lora(model) and bool(model.peft_config["default"].base_model_name_or_path)
 
 
 def save_adapter(model: Any, folder: Path) -> None:
     """The adapter alone, as `PeftModel.from_pretrained` reads it."""
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     model.peft_config["default"].save_pretrained(str(folder))
-    weights = {
-        "base_model.model." + name.replace(".default.", "."): weight.cpu().contiguous()
-        for name, weight in adapter_weights(model).items()
+    weights = {name.replace(".default.", "."): x for name, x in adapter_weights(model).items()}
+    if getattr(model, "has_new_tokens", False):  # which the base lacks
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        weights |= {f"{name}.weight": x.weight for name, x in model.named_modules() if x in ends}
+    copies = {
+        f"base_model.model.{name}": x.detach().to("cpu", copy=True) for name, x in weights.items()
     }
-    save_file(weights, folder / "adapter_model.safetensors")
+    save_file({name: x.contiguous() for name, x in copies.items()}, folder / ADAPTER_WEIGHTS)
+    record = {"format_version": FORMAT_VERSION, "checksum": getattr(model, "base_checksum", None)}
+    (folder / BASE_FILE).write_text(json.dumps(record) + "\n")
 
 
-def adapter_base(folder: Path) -> str | None:
-    """If the folder holds only a peft adapter, the model that it belongs to."""
-    if (folder / "config.json").is_file() or not (folder / ADAPTER_CONFIG).is_file():
-        return None
-    try:
-        base = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder / ADAPTER_CONFIG}: damaged ({summarize(error)})") from error
-    if not isinstance(base, str) or not base or Path(base).resolve() == folder.resolve():
-        raise UserError(
-            f"{folder}: the adapter names no base model, as that of a preset cannot; use the "
-            "merged model in the folder above"
-        )
-    return base
-
-
-def load_adapter(model: PreTrainedModel, folder: Path, *, merge: bool) -> PreTrainedModel:
+def load_adapter(model: Any, folder: Path, tokens: int, *, merge: bool) -> PreTrainedModel:
     """The model with the adapter merged in, or else beside its weights and ready to train."""
     require("peft", f"the adapter in {folder}")
     from peft import PeftModel
 
     if has_lora(model):
         raise UserError(f"{folder}: its base is an adapter too, and 4-bit weights take only one")
+    base, frozen = model.name_or_path, [x for x in model.parameters() if not x.requires_grad]
     try:
+        _fit_embeddings(model, folder, tokens)
         adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=not merge)
         model = adapted.merge_and_unload() if merge else adapted.get_base_model()
     except Exception as error:  # peft and each file format raise their own types
         raise UserError(f"{folder}: the adapter does not load ({summarize(error)})") from error
     if merge:
         vars(model).pop("peft_config", None)
-        return model.requires_grad_(True)
+        # A new adapter's base is this sum, which a run of ours has saved in the folder above.
+        is_beside = folder.name == "adapter" and (folder.parent / "config.json").is_file()
+        model.name_or_path = str(folder.parent if is_beside else folder)
+        model.requires_grad_(True)
+        for weight in frozen:
+            weight.requires_grad_(False)
+        return model
     trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
-    if not all(".lora_A." in name or ".lora_B." in name for name in trained):
-        raise UserError(f"{folder}: --load_in_4bit takes plain LoRA adapters only")
+    if not all(
+        ".lora_A." in name or ".lora_B." in name for name in trained
+    ) or not _is_on_linear_layers(model):
+        raise UserError(
+            f"{folder}: only a plain LoRA adapter can be trained further or used in 4 bits; "
+            "--no-continue_adapter merges it"
+        )
+    model.peft_config["default"].base_model_name_or_path = _absolute(base)
+    vars(model)["base_checksum"] = weights_checksum(base)
     return model
+
+
+def _fit_embeddings(model: Any, folder: Path, tokens: int) -> None:
+    """Give them the adapter's number of rows. Untie them if it changes just one of the two."""
+    shapes = {}
+    if (folder / ADAPTER_WEIGHTS).is_file():
+        with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+            shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name for name, layer in model.named_modules() if layer in (embedding, head)]
+    own = {key: x for key, x in shapes.items() if any(f".{name}." in key for name in names)}
+    rows = next((x[0] for key, x in own.items() if not is_adapter_weight(key)), None)
+    if (rows := rows or max(tokens, len(embedding.weight))) != len(embedding.weight):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    vars(model)["has_new_tokens"] = bool(own)
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    if own and (config.get("modules_to_save") or any(map(is_adapter_weight, own))):
+        head = model.get_output_embeddings()
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = (
+            False
+        )
+
+
+def _absolute(base: str) -> str:
+    return str(Path(base).resolve()) if base and Path(base).is_dir() else base
+
+
+def has_shape(folder: Path | None, rank: int, alpha: float | None, targets: list[str]) -> bool:
+    """Is the adapter in this folder the one that these flags describe?"""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # loading it says what is wrong
+        config = json.loads((folder / ADAPTER_CONFIG).read_bytes()) if folder else {}
+        return _is_same_shape(config, rank, alpha, targets)
+    return False
+
+
+def _is_same_shape(config: Any, rank: int, alpha: float | None, targets: list[str]) -> bool:
+    own, wanted = (
+        {x.rpartition(".")[2] for x in names} for names in (config["target_modules"], targets)
+    )
+    return rank == config["r"] and alpha in (None, config["lora_alpha"]) and wanted in (set(), own)
 
 
 def check_same_shape(model: Any, rank: int, alpha: float | None, targets: list[str]) -> None:
     """A 4-bit model's adapter is trained further, as merging would round it away."""
     config = model.peft_config["default"]
-    adapted = {name.rpartition(".")[2] for name in _adapted_layers(model)}
-    has_targets = not targets or {name.rpartition(".")[2] for name in targets} == adapted
-    if rank != config.r or alpha not in (None, config.lora_alpha) or not has_targets:
+    if not _is_same_shape(vars(config), rank, alpha, targets):
         raise UserError(
             "--load_in_4bit goes on training the starting model's adapter: pass its --lora_rank "
             f"{config.r}, and no other --lora_alpha or --lora_targets"

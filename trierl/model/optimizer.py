@@ -24,6 +24,8 @@ def scheduled_lr(config: OptimizerConfig, step: int, total_steps: int) -> float:
     """The learning rate of a step, counting from 1: a linear warm-up, then --lr_schedule."""
     if config.lr_schedule == "constant" and step > config.warmup_steps:
         return config.learning_rate
+    if config.lr_schedule == "linear" and step > config.warmup_steps:
+        return config.learning_rate * (total_steps - step + 1) / (total_steps - config.warmup_steps)
     return config.learning_rate * cosine_schedule(step, total_steps, config.warmup_steps)
 
 
@@ -42,9 +44,12 @@ class Optimizer:
         weight_decay: float,
         critic: Critic | None = None,
         value_head_lr_scale: float = 1.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        epsilon: float = 1e-8,
     ) -> None:
         self.policy = policy
         self.grad_clip = grad_clip
+        self._settings = {"betas": betas, "eps": epsilon}
         self.weight_decay = weight_decay
         self.learning_rate = 0.0  # of the latest update
         self.weights = [weight for weight in policy.model.parameters() if weight.requires_grad]
@@ -71,6 +76,8 @@ class Optimizer:
             grad_clip=config.grad_clip,
             weight_decay=config.weight_decay,
             critic=critic,
+            betas=(config.adam_beta1, config.adam_beta2),
+            epsilon=config.adam_epsilon,
             value_head_lr_scale=config.part(CriticConfig).value_head_lr_scale,
         )
 
@@ -82,7 +89,7 @@ class Optimizer:
         self.learning_rate = learning_rate
         norms = [self._clip(weights) for weights in self._clipped_together]
         for group, scale in zip(self.adamw.param_groups, self._lr_scales, strict=True):
-            group.update(lr=learning_rate * scale, weight_decay=self.weight_decay)
+            group.update(self._settings, lr=learning_rate * scale, weight_decay=self.weight_decay)
         try:
             self.adamw.step()
         except RuntimeError as error:

@@ -75,6 +75,10 @@ class Policy:
         self.loaded_from: str | None = None  # of a policy that is to be trained
         self.version = 0  # optimizer updates so far
         self.stop_ids = _stop_ids(model, tokenizer)
+        self.serving_config = copy.deepcopy(model.generation_config)  # which is saved with it
+        self.serving_config.eos_token_id = self.stop_ids
+        self.processor_files: dict[str, bytes] = {}  # of a multimodal model, likewise
+        self.start_checksum: str | None = None  # of the weights that training started from
         # A checkpoint's own top-k, penalties and so on must not decide how we sample.
         model.generation_config = GenerationConfig(
             eos_token_id=self.stop_ids,
@@ -102,7 +106,7 @@ class Policy:
 
     @property
     def renderer(self) -> Renderer:
-        return Renderer(self.tokenizer, self.stop_ids)
+        return Renderer(self.tokenizer, self.stop_ids, self.context_length)
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         return self.renderer.encode(texts)

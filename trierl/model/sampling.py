@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -66,7 +67,9 @@ def sample(
     """
     if isinstance(prompts, str):
         raise UserError("prompts must be a list of strings, and is one string")
-    prompt_ids = policy.encode(prompts)
+    renderer = policy.renderer
+    rendered = [renderer.render(prompt) for prompt in prompts]
+    prompt_ids, openings = renderer.encode(rendered), [*map(renderer.opening, prompts, rendered)]
     check_prompts(policy, prompts, prompt_ids, max_new_tokens)
     prompt_ids = [ids for ids in prompt_ids for _ in range(samples_per_prompt)]
     own = ranks.share(len(prompt_ids))
@@ -78,7 +81,10 @@ def sample(
     draw, label = None if greedy else uniforms_of, progress if ranks.is_main() else None
     with sampling_from(policy) as fast:
         work = partial(complete, fast, prompt_ids[own], max_new_tokens, draw, top_k, label)
-        return join_shares(partial(work, top_p=top_p, stop=stop), Sample)
+        samples = join_shares(partial(work, top_p=top_p, stop=stop), Sample)
+    if not any(openings):
+        return samples
+    return [replace(x, opening=openings[i // samples_per_prompt]) for i, x in enumerate(samples)]
 
 
 def complete(

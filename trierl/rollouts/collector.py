@@ -125,7 +125,14 @@ class Collector:
     def _options(self, step: int, first_row: int = 0) -> RolloutOptions:
         config, size = self._config, self._config.num_samples_per_prompt
         return RolloutOptions(
-            config.token_limit, size, config.top_k, False, config.seed, step, first_row * size
+            config.token_limit,
+            size,
+            config.top_k,
+            False,
+            config.seed,
+            step,
+            first_row * size,
+            config.top_p,
         )
 
     def _send_jobs(self, run: Progress, stage: int) -> None:
@@ -178,8 +185,10 @@ class Collector:
 
     def _settings(self) -> str:
         flags = [getattr(self._config, flag) for flag in SAMPLING_FLAGS]
-        flags[-1] = flags[-1] or None  # as format 1 has it for a script with no --top_k
-        return json.dumps([flags, dict(self._task.options)], sort_keys=True)
+        flags[-1] = flags[-1] or None  # settings that format 1 lacks are left out at their defaults
+        flags += [self._config.top_p] * (self._config.top_p < 1)
+        options = {k: x for k, x in self._task.options.items() if x or k != "chat_template_kwargs"}
+        return json.dumps([flags, options], sort_keys=True)
 
     def state_dict(self) -> dict[str, Any]:
         """It waits for the rollouts in flight, as the weights behind them are in no checkpoint."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,7 @@ def play_episodes(
     stage: int,
     greedy: bool,
     top_k: int,
+    top_p: float,
     seed: int,
     step: int,
     first_index: int,
@@ -38,7 +40,7 @@ def play_episodes(
     places = range(first_index, first_index + len(rows))[own]
     streams = [generator(seed, "episode", step, index) for index in places]
     with sampling_from(policy) as fast:
-        how = max_new_tokens, stage, greedy, top_k
+        how = max_new_tokens, stage, greedy, {"top_k": top_k, "top_p": top_p}
         return join_shares(partial(_play, fast, task, rows[own], streams, *how), Trajectory)
 
 
@@ -50,7 +52,7 @@ def _play(
     max_new_tokens: int,
     stage: int,
     greedy: bool,
-    top_k: int,
+    cuts: dict[str, Any],  # top_k and top_p
 ) -> list[Trajectory]:
     starts = zip(rows, streams, strict=True)
     games = [Game(task.environment, row, stage, int(rng.integers(2**31))) for row, rng in starts]
@@ -77,7 +79,7 @@ def _play(
             counts = [len(games[i].actions) for i in group]
             rngs = None if greedy else [streams[i] for i in group]
             samples = _act(
-                policy, [contexts[i] for i in group], counts, rngs, max_new_tokens, top_k, kv_cache
+                policy, [contexts[i] for i in group], counts, rngs, max_new_tokens, cuts, kv_cache
             )
             for i, sample in zip(group, samples, strict=True):
                 action = _action_of(sample, games[i].actions)
@@ -97,7 +99,7 @@ def _act(
     counts: list[int],  # of valid actions: all 0 for free text
     rngs: list[np.random.Generator] | None,
     max_new_tokens: int,
-    top_k: int,
+    cuts: dict[str, Any],
     kv_cache: KVCache | None,
 ) -> list[Sample]:
     if not contexts:
@@ -113,7 +115,7 @@ def _act(
         contexts,
         max_new_tokens,
         uniforms_of,
-        top_k,
+        **cuts,
         choices=choices,
         kv_cache=kv_cache,
         stop=["\n"],

@@ -92,7 +92,7 @@ class WorkerProcess:
         note(f"rollout worker: on {device}, {config.max_staleness} steps ahead; it {work}")
 
     def send_job(self, rows: Sequence[Row], prompts: Sequence[str], **job: Any) -> None:
-        plain = [[p.messages, p.uses_template] if isinstance(p, Chat) else p for p in prompts]
+        plain = [p.__reduce__()[1] if isinstance(p, Chat) else p for p in prompts]
         self.channel.send({"rows": rows, "prompts": plain, **job})
 
     def _start(self, weights_file: int) -> None:

@@ -25,6 +25,7 @@ class RolloutOptions:
     seed: int = 0
     step: int = 0
     first_index: int = 0
+    top_p: float = 1.0
 
 
 def roll_out(

@@ -32,7 +32,9 @@ def _load_task(setup: dict[str, Any], config: RLConfig) -> Task:
 def _load_policy(setup: dict[str, Any], config: RLConfig, task: Task) -> Policy:
     """A frozen policy of the trainer's shape. Each job says which of its weights to use."""
     frozen = bool(config.lora_rank)
-    policy = build_policy(config, task, setup["model"], stay_on_cpu=True, frozen=frozen)
+    policy = build_policy(
+        config, task, setup["model"], stay_on_cpu=True, frozen=frozen, for_lora=frozen
+    )
     if config.lora_rank:
         add_adapter(config, policy, config.seed)
     policy = policy.frozen_copy()

@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 
 from trierl.core import ranks
 from trierl.core.errors import UserError, on_main, summarize
+from trierl.core.lineage import weights_checksum
 from trierl.core.run_folder import (
     FORMAT_VERSION,
     ORIGIN_FILE,
@@ -25,6 +26,7 @@ from trierl.core.run_folder import (
 from trierl.model import lora, sharding
 from trierl.model.loading import quiet_transformers
 from trierl.model.policy import Policy
+from trierl.model.saving import DTYPES, save_merged
 
 
 def _aside(path: Path, state: str) -> Path:
@@ -90,13 +92,14 @@ def save_model(
     origin: Origin,
     state: dict[str, Any] | None = None,
     logs: dict[str, list[str]] | None = None,
+    dtype: str = "fp32",
 ) -> None:
     """A folder that stock transformers loads. `state` is the rest of what a resume needs.
 
     Every rank calls this, and the main one writes.
     """
     whole, state = _whole_on_main(policy), sharding.whole_state(state) if policy.shards else state
-    on_main(lambda: _write_model(folder, whole, origin, state, logs or {}))
+    on_main(lambda: _write_model(folder, whole, origin, state, logs or {}, dtype))
 
 
 def _whole_on_main(policy: Policy) -> Policy:
@@ -123,13 +126,19 @@ def _write_model(
     origin: Origin,
     state: dict[str, Any] | None,
     logs: dict[str, list[str]],
+    dtype: str,
 ) -> None:
     _refuse_diverged(policy)
     with atomic(folder) as partial, quiet_transformers():
-        lora.save_merged(policy.model, partial)
-        if lora.has_lora(policy.model):
-            lora.save_adapter(policy.model, partial / "adapter")
+        if state is not None and lora.has_named_base(policy.model):  # only what trains
+            lora.save_adapter(policy.model, partial)
+        else:
+            save_merged(policy, partial, DTYPES[dtype])
+            if lora.has_lora(policy.model):
+                lora.save_adapter(policy.model, partial / "adapter")
+                policy.tokenizer.save_pretrained(partial / "adapter")
         policy.tokenizer.save_pretrained(partial)
+        origin = replace(origin, weights_checksum=weights_checksum(partial))
         write_record(partial / ORIGIN_FILE, asdict(origin))
         if state is not None:
             torch.save(state, partial / "state.pt")

@@ -2,46 +2,69 @@
 
 import json
 import zipfile
+import zlib
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from trierl.core.errors import UserError, warn
-from trierl.core.run_folder import ORIGIN_FILE, list_checkpoints
+from trierl.core.lineage import weights_checksum
+from trierl.core.run_folder import ORIGIN_FILE, list_checkpoints, read_record
 
-MODEL_FILES = ("config.json", "tokenizer_config.json", ORIGIN_FILE)
+MODEL_FILES = ("tokenizer_config.json", ORIGIN_FILE)
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 # These vary with the model, but are the same in all the checkpoints of a run.
 VARYING_FILES = ("model*.safetensors*", "tokenizer.json", "generation_config.json", "*.jinja")
 
 
 def _is_whole(file: Path) -> bool:
-    """It reads only the ends of the large files, which is where a cut shows."""
     try:
         if file.suffix == ".json":
             json.loads(file.read_bytes())
         elif file.suffix == ".safetensors":
             safe_open(file, "pt")
         elif file.suffix == ".pt":
-            zipfile.ZipFile(file).close()
+            return _has_right_checksums(file, file.stat().st_ctime_ns)
         elif file.suffix == ".jinja":  # any start of a template may be a template
             copies = file.parents[1].glob(f"checkpoint-*/{file.name}")
             return all(file.stat().st_size >= copy.stat().st_size for copy in copies)
         return True
-    except (OSError, ValueError, RecursionError, SafetensorError, zipfile.BadZipFile):
+    except (OSError, ValueError, RuntimeError, SafetensorError, zipfile.BadZipFile, zlib.error):
         return False
+
+
+@lru_cache(maxsize=16)
+def _has_right_checksums(archive: Path, changed_at: int) -> bool:
+    with zipfile.ZipFile(archive) as opened:
+        return opened.testzip() is None
+
+
+def _has_its_weights(folder: Path) -> bool:
+    """Format 1 has no checksum, so there only weights that are not finite can be told."""
+    if checksum := read_record(folder / ORIGIN_FILE).get("weights_checksum"):
+        return weights_checksum(folder) == checksum
+    files = [safe_open(file, "pt") for file in folder.glob("*.safetensors")]
+    return all(x.get_tensor(key).float().sum().isfinite() for x in files for key in x.keys())  # noqa: SIM118
 
 
 def find_damage(folder: Path) -> str | None:
     """What is wrong with a checkpoint or with best/, if anything."""
-    peers = [folder, *list_checkpoints(folder.parent)]
+    peers = [
+        folder,
+        *list_checkpoints(folder.parent) * (folder.name != "best"),
+    ]  # its dtype differs
     names = {file.name for peer in peers for kind in VARYING_FILES for file in peer.glob(kind)}
-    if not any(name.endswith(".safetensors") for name in names):
-        names.add("model.safetensors")
+    if any((folder / name).exists() for name in ADAPTER_FILES):
+        names = {x for x in names if not x.startswith(("model", "generation"))} | {*ADAPTER_FILES}
+    else:
+        has_weights = any(name.endswith(".safetensors") for name in names)
+        names |= {"config.json", *["model.safetensors"] * (not has_weights)}
     for name in sorted([*names, *MODEL_FILES, *["state.pt"] * (folder.name != "best")]):
         if not _is_whole(folder / name):
             return f"{folder / name} is {'damaged' if (folder / name).exists() else 'missing'}"
-    return None
+    return None if _has_its_weights(folder) else f"the weights in {folder} are damaged"
 
 
 def newest_whole_checkpoint(run_dir: Path) -> Path | None:

@@ -148,12 +148,15 @@ def keep_latest(run_dir: Path, count: int) -> None:
         remove(old)
 
 
-def describe_best(run_dir: Path, best: Origin) -> str:
+def describe_best(run_dir: Path, best: Origin, metric: str) -> str:
     """The end of a run's last message: its best dev score, beside the one that it started at."""
     if not best.step:
         return ""
-    start = None
+    scores, first = best.dev_scores or {"accuracy": best.dev_accuracy}, {}
     with (run_dir / "metrics.jsonl").open() as file, suppress(ValueError):
-        start = json.loads(file.readline()).get("dev/start_accuracy")
-    started = "" if start is None else f" (it started at {start:.1%})"
-    return f"; best on dev is {best.dev_accuracy:.1%}, at step {best.step}{started}"
+        first = json.loads(file.readline())
+    name = next(x for x in (f"reward/{metric}", metric, "accuracy") if x in scores)
+    show = "{:.1%}".format if name == "accuracy" else f"{name} {{:.3g}}".format
+    start = first.get(f"dev/start_{name}")
+    started = "" if start is None else f" (it started at {show(start)})"
+    return f"; best on dev is {show(scores[name])}, at step {best.step}{started}"

@@ -3,23 +3,42 @@
 import zlib
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from trierl.config import ModelConfig, ReflectionConfig, TrainConfig
 from trierl.core import ranks
-from trierl.core.errors import UserError, check_ranks_agree
-from trierl.core.run_folder import read_origin
+from trierl.core.errors import UserError, check_ranks_agree, note
+from trierl.core.lineage import find_model, weights_checksum
+from trierl.core.run_folder import locate_model, read_origin
 from trierl.engine.layers import decoder_layers
 from trierl.model.building import add_adapter, build_policy, is_sharded
 from trierl.model.cpu import keep_freed_memory
 from trierl.model.policy import Policy
+from trierl.model.quantization import is_quantized
 from trierl.rollouts.reflection import load_reflector
 from trierl.run.damage import newest_whole_checkpoint
 from trierl.tasks.task import Task
+
+Config = TypeVar("Config", bound=TrainConfig)
 
 
 def latest_model(config: TrainConfig) -> str:
     checkpoint = newest_whole_checkpoint(Path(config.output_dir)) if config.resume else None
     return str(checkpoint or config.starting_model)
+
+
+def with_moved_start(config: Config) -> Config:
+    """On a resume, the config with the starting model where it now is, if that can be found."""
+    if not config.resume or (latest := latest_model(config)) == config.starting_model:
+        return config
+    try:
+        checksum = read_origin(latest).start_checksum
+        start = find_model(config.starting_model, checksum, Path(config.output_dir))
+    except UserError:  # a run that needs it says so
+        return config
+    flag = "sft_model_path" if getattr(config, "sft_model_path", None) else "model_name"
+    changes: dict[str, Any] = {flag: start}
+    return replace(config, **changes)
 
 
 def policy_to_train(config: TrainConfig, task: Task) -> Policy:
@@ -30,7 +49,17 @@ def policy_to_train(config: TrainConfig, task: Task) -> Policy:
         add_adapter(config, policy, config.seed)
     else:
         policy = build_policy(config, task, source, stay_on_cpu=is_sharded(config))
-    policy.loaded_from = source
+    policy.loaded_from, policy.start_checksum = source, read_origin(source).start_checksum
+    if source == config.starting_model:
+        policy.start_checksum = weights_checksum(locate_model(source))
+    if template := task.chat_template_kwargs.get("chat_template"):
+        policy.tokenizer.chat_template = template  # so that the saved model is served with it
+    if is_quantized(policy.model) and not config.lora_rank:
+        raise UserError(
+            f"{source} is stored in 4 bits, which cannot be trained: pass --lora_rank 16"
+        )
+    if getattr(policy.model.config.get_text_config(), "router_aux_loss_coef", 0):
+        note("the router's load-balancing loss, which the model's config has, is not applied")
     if policy.device.type == "cpu":
         keep_freed_memory()
     if ranks.count() > 1:
@@ -66,7 +95,9 @@ def start_on_cpu(config: TrainConfig, task: Task, bf16: bool) -> Policy:
 def _load_start(config: TrainConfig, task: Task, stay_on_cpu: bool, frozen: bool = False) -> Policy:
     try:
         source = config.starting_model
-        return build_policy(config, task, source, stay_on_cpu=stay_on_cpu, frozen=frozen)
+        return build_policy(
+            config, task, source, stay_on_cpu=stay_on_cpu, frozen=frozen, for_lora=frozen
+        )
     except UserError as error:
         if not config.resume:
             raise

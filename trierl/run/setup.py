@@ -14,24 +14,38 @@ from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
 from trierl.model.sampling import check_prompts
 from trierl.run.changes import check_same_work
+from trierl.run.dev import check_best_metric
 from trierl.run.lifecycle import check_destination, check_unused
 from trierl.run.planning import Planner
-from trierl.run.policies import latest_model, policy_to_train
-from trierl.tasks.options import REWARD_FLAGS, configured, with_reward_calls
-from trierl.tasks.splits import Splits, load_splits
+from trierl.run.policies import latest_model, policy_to_train, with_moved_start
+from trierl.tasks.options import REWARD_FLAGS, configured, prompted_as_before, with_reward_calls
+from trierl.tasks.splits import Splits, count_trained_on, load_splits
 from trierl.tasks.task import Task, load_task
 
 T = TypeVar("T")
 Config = TypeVar("Config", bound=TrainConfig)
 PATH_FLAGS = ("sft_model_path", "model_name", "save_path", "task", "reflect_model_path")
-PER_MACHINE_FLAGS = (*PATH_FLAGS, "data", "output_dir", "device", "rollout_device", "token_budget")
+PER_MACHINE_FLAGS = (
+    *PATH_FLAGS,
+    "data",
+    "eval_data",
+    "output_dir",
+    "device",
+    "rollout_device",
+    "token_budget",
+)
 
 
 def choose_task(config: TrainConfig, own: Task) -> Task:
     """The task of --task, or else the script's own, with the config's settings."""
     if config.task or isinstance(config, CustomTaskConfig):
         return with_settings(config, load_task(config.task) if config.task else own)
-    return with_reward_calls(own, config)
+    return own_task(config, own)
+
+
+def own_task(config: TrainConfig, task: Task) -> Task:
+    source = latest_model(config)
+    return with_reward_calls(prompted_as_before(task, {source: read_origin(source)}), config)
 
 
 def with_settings(config: TrainConfig, task: Task, *, for_sft: bool = False) -> Task:
@@ -62,6 +76,8 @@ def setup(
         )
     on_main(lambda: check_unused(Path(config.output_dir)))
     check_destination(config)
+    check_best_metric(config, task)
+    config = with_moved_start(config)
     source = latest_model(config)
     origin = read_origin(source)
     if task.env and origin.task_options == {"role": "reflection"} and isinstance(config, RLConfig):
@@ -87,7 +103,13 @@ def setup(
         note(plan.describe())
         raise SystemExit(0)
     paths = _absolute_paths(config)
-    return replace(config, data=splits.source, max_new_tokens=limit, **paths), splits, policy
+    return (
+        replace(
+            config, data=splits.source, eval_data=splits.eval_source, max_new_tokens=limit, **paths
+        ),
+        splits,
+        policy,
+    )
 
 
 def _load_splits(config: TrainConfig, task: Task, source: str, origin: Origin) -> Splits:
@@ -95,7 +117,9 @@ def _load_splits(config: TrainConfig, task: Task, source: str, origin: Origin) -
     # Another task's data may not suit this one, but is the best guess when it has none of its own.
     has_own_data = task.default_data or task.generate
     inherited = origin.data if origin.task == task.name or not has_own_data else None
-    splits = load_splits(task, config.data or inherited, config.split_seed or 0)
+    eval_data = config.eval_data or (origin.eval_data if inherited and not config.data else None)
+    data, seed = config.data or inherited, config.split_seed or 0
+    splits = load_splits(task, data, seed, eval_data=eval_data, known_hash=origin.data_hash)
     if not splits.train:
         raise UserError(f"{splits.source}: there are no train rows")
     if config.stop_at_accuracy is not None and not (config.eval_interval and splits.dev):
@@ -105,10 +129,13 @@ def _load_splits(config: TrainConfig, task: Task, source: str, origin: Origin) -
     elif origin.data_hash not in (None, splits.hash):
         if origin.task != task.name:
             note(f"{source} was trained on the task {origin.task}; other prompts split differently")
-        warn(
-            f"{source} was trained on another split, so it may have seen these dev and test rows; "
-            f"it had --data {origin.data} --split_seed {origin.split_seed}"
-        )
+        held_out = splits.dev + splits.test
+        if (count := count_trained_on(task, held_out, origin.split_recipes)) != 0:
+            seen = f"has seen {count} of these {len(held_out)}" if count else "may have seen these"
+            warn(
+                f"{source} was trained on another split, so it {seen} dev and test rows; it had "
+                f"--data {origin.data} --split_seed {origin.split_seed}"
+            )
     return splits
 
 
@@ -135,27 +162,43 @@ def _absolute_paths(config: TrainConfig) -> dict[str, Any]:
 def fit_max_new_tokens(
     policy: Policy, task: Task, rows: list[Row], requested: int | None, default_floor: int = 0
 ) -> int:
-    """The completion limit, once every prompt is known to leave room for it."""
-    return _fit_lengths(policy, task, rows, requested, default_floor)[1]
+    """The completion limit, once every prompt is known to leave room for it.
+
+    `default_floor` is the limit that the model was trained with, and holds unless one is given.
+    """
+    return _fit_lengths(policy, task, rows, requested or default_floor or None)[1]
 
 
 def _fit_lengths(
-    policy: Policy, task: Task, rows: list[Row], requested: int | None, default_floor: int = 0
+    policy: Policy, task: Task, rows: list[Row], requested: int | None
 ) -> tuple[int, int]:
     """The longest prompt, and the completion limit."""
-    limit, longest_prompt = requested or max(task.max_new_tokens, default_floor), 1
+    limit, longest_prompt = requested or task.max_new_tokens, 1
     if task.env:  # its prompts are checked as they come
         return longest_prompt, limit
-    solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
-    if longest := [max(found, key=len) for found in map(task.right_answers, solved) if found]:
-        lengths = [len(ids) + 1 for part in _in_parts(longest) for ids in policy.encode(part)]
-        if requested is None:
-            limit = max(limit, *lengths)
-        elif too_long := sum(length - 1 > limit for length in lengths):
-            warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(solved)} right answers")
     for prompts in map(task.prompts, _in_parts(rows)):
         check_prompts(policy, prompts, encoded := policy.encode(prompts), limit)
         longest_prompt = max(longest_prompt, *map(len, encoded))
+    solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
+    answers = [(row, max(found, key=len)) for row in solved if (found := task.right_answers(row))]
+    lengths = [
+        len(sample.completion_ids)
+        for part in _in_parts(answers)
+        for sample in policy.written_samples(
+            task.prompts([x[0] for x in part]), [x[1] for x in part]
+        )
+    ]
+    if requested and (too_long := sum(length - 1 > limit for length in lengths)):
+        warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(solved)} right answers")
+    if not requested and lengths:
+        limit, context = max(limit, *lengths), policy.context_length
+        if context and longest_prompt + limit > context:
+            row = answers[lengths.index(max(lengths))][0]
+            raise UserError(
+                f"the answer of the row {row!r:.150} is {limit:,} tokens, too long for the model's "
+                f"context of {context} after the longest prompt: remove the row, or pass "
+                "--max_new_tokens"
+            )
     return longest_prompt, limit
 
 

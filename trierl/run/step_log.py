@@ -24,8 +24,8 @@ class StepLog:
 
     _tracker: Tracker  # from when the run is entered
 
-    def __init__(self, task: Task, device: torch.device, total_steps: int) -> None:
-        self.task = task
+    def __init__(self, task: Task, device: torch.device, total_steps: int, logs_all: bool) -> None:
+        self.task, self._logs_all = task, logs_all
         self._metrics = StepMetrics(device)
         self._examples: list[dict[str, Any]] = []
         self._episodes: list[dict[str, Any]] = []  # of the step under way
@@ -93,14 +93,19 @@ class StepLog:
             self.log_as(name, value)
         self._stalls.observe(metrics)
         extras = plain_rows([trajectories.extras])[0]
-        for index, trajectory in enumerate(trajectories[: trajectories.group_size]):
+        size = trajectories.group_size
+        for index, trajectory in enumerate(trajectories if self._logs_all else trajectories[:size]):
             (turn,) = trajectory.turns
-            example = {
+            example: dict[str, Any] = {
                 "prompt": str(turn.prompt),
                 "completion": turn.sample.text,
                 "reward": None if math.isnan(turn.reward) else turn.reward,
                 "stop_reason": turn.sample.stop_reason,
             }
+            if self._logs_all:
+                example["group"] = index // size
+            if len(parts := trajectory.reward_parts) > 1:
+                example["parts"] = {name: None if math.isnan(x) else x for name, x in parts.items()}
             logged = {name: values[index] for name, values in extras.items() if index < len(values)}
             self._examples.append({**example, "extra": logged} if logged else example)
 
@@ -115,15 +120,15 @@ class StepLog:
             entropy=sum(x.entropy for x in turns) / sum(len(x.completion_ids) for x in turns),
         )
         self._stalls.observe_episodes(episodes)
-        first = episodes[0]
-        self._examples.append(
+        self._examples += [
             {
-                "prompt": first.turns[0].prompt,
-                "completion": first.actions,
-                "reward": first.total_reward,
-                "stop_reason": "length" if first.truncated else "stop",
+                "prompt": episode.turns[0].prompt,
+                "completion": episode.actions,
+                "reward": episode.total_reward,
+                "stop_reason": "length" if episode.truncated else "stop",
             }
-        )
+            for episode in (episodes if self._logs_all else episodes[:1])
+        ]
         self._episodes += [episode.describe() for episode in episodes if ranks.is_main()]
 
     def _take_files(self) -> dict[str, list[str]]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from trierl.config import RLConfig, TrainConfig
+from trierl.config import TrainConfig
 from trierl.core import ranks
 from trierl.core.errors import (
     Restart,
@@ -33,9 +33,9 @@ from trierl.model.lora import has_lora
 from trierl.model.optimizer import Optimizer
 from trierl.model.quantization import is_quantized
 from trierl.model.sharding import cut_like
-from trierl.rollouts.rollout import roll_out
 from trierl.run import checkpoints, lifecycle
 from trierl.run.changes import describe_work
+from trierl.run.dev import dev_scores, is_best
 from trierl.run.metrics import StepMetrics
 from trierl.run.order import count_steps, full_rows_for_step, rows_for_step
 from trierl.run.reference import AdapterState
@@ -72,7 +72,7 @@ class TrainingRun(StepLog):
         self.dir = Path(config.output_dir)
         self.steps_per_epoch = math.ceil(len(splits.train) / config.batch_size)
         self.total_steps = count_steps(config, len(splits.train), full_batches=full_batches)
-        super().__init__(task, self.policy.device, self.total_steps)
+        super().__init__(task, self.policy.device, self.total_steps, config.log_samples == "all")
         self.step = 0  # the last one finished
         dev_rows = splits.dev[: config.eval_limit] if config.eval_interval else []
         self._dev_rows = [variant for row in dev_rows for variant in task.variants_of(row)]
@@ -80,6 +80,7 @@ class TrainingRun(StepLog):
         self._unlogged: tuple[dict[str, float], list[dict[str, Any]]] | None = None
         self._avg_reward: float | None = None
         self._best = Origin()
+        self._earlier_splits = read_origin(self.policy.loaded_from or "none").split_recipes
         self._saved_step = 0
         self._version_at_step_end = 0
 
@@ -135,7 +136,8 @@ class TrainingRun(StepLog):
 
     def _start(self) -> None:
         if self.step == 0 and self._dev_rows:
-            self._metrics.add_mean("dev/start_accuracy", self._dev_accuracy())
+            for name, score in self._dev_scores().items():
+                self._metrics.add_mean(f"dev/start_{name}", score)
         if self._unlogged:
             self._record_step()
         if self.is_finished:  # resumed, perhaps for its --save_path
@@ -171,8 +173,8 @@ class TrainingRun(StepLog):
         """Begin the next step, or after the last one save the final model."""
         if self.is_finished:
             self._bar.close()
-            checkpoints.save_model(self.dir / "final", self.policy, self._origin())
-            best = partial(lifecycle.describe_best, self.dir, self._best)
+            self._ship("final", self._origin())
+            best = partial(lifecycle.describe_best, self.dir, self._best, self.config.best_metric)
             on_main(lambda: note(f"finished {self.dir}{best()}"))
         else:
             self.task.tell_reward_the_step(self.step, self.total_steps)
@@ -231,31 +233,26 @@ class TrainingRun(StepLog):
         if self._is_due(self.config.save_interval):
             self._save_checkpoint()
 
-    def _dev_accuracy(self) -> float:
-        config = self.config.part(RLConfig)
+    def _dev_scores(self) -> dict[str, float]:
         self.task.tell_reward_the_step(self.step, self.total_steps)
-        trajectories = roll_out(
-            self.policy,
-            self.task,
-            self._dev_rows,
-            max_new_tokens=self.config.token_limit,
-            greedy=config.dev_decoding == "greedy",
-            top_k=config.top_k,
-            seed=self.config.seed,  # the same draws each time, so that checkpoints compare closely
-        )
-        self._shown["dev"] = trajectories.correct.double().mean().item()
-        return self._shown["dev"]
+        scores = dev_scores(self.config, self.task, self.policy, self._dev_rows)
+        self._shown["dev"] = scores.get(self.config.best_metric, scores["accuracy"])
+        return scores
 
     def _evaluate(self) -> dict[str, float]:
-        metrics = StepMetrics(self.policy.device)
+        metrics, target = StepMetrics(self.policy.device), self.config.stop_at_accuracy
         with metrics.timer("eval"):
-            accuracy = self._dev_accuracy()
-            if accuracy >= (self._best.dev_accuracy or 0):
-                self._best = self._origin(accuracy)
-                checkpoints.save_model(self.dir / "best", self.policy, self._best)
-        return {"dev/accuracy": accuracy, **metrics.values()}
+            scores = self._dev_scores()
+            is_reached = target is not None and scores["accuracy"] >= target
+            if is_reached or is_best(self.config.best_metric, scores, self._best):
+                self._best = self._origin(scores)
+                self._ship("best", self._best)
+        return {**{f"dev/{name}": x for name, x in scores.items()}, **metrics.values()}
 
-    def _origin(self, dev_accuracy: float | None = None) -> Origin:
+    def _ship(self, name: str, origin: Origin) -> None:
+        checkpoints.save_model(self.dir / name, self.policy, origin, dtype=self.config.save_dtype)
+
+    def _origin(self, scores: dict[str, float] | None = None) -> Origin:
         return Origin(
             task=self.task.name,
             data=self.splits.source,
@@ -263,7 +260,13 @@ class TrainingRun(StepLog):
             split_seed=self.config.split_seed,
             max_new_tokens=self.config.max_new_tokens,
             step=self.step,
-            dev_accuracy=dev_accuracy,
+            dev_accuracy=scores["accuracy"] if scores else None,
+            dev_scores=scores,
+            eval_data=self.splits.eval_source,
+            earlier_splits=self._earlier_splits,
+            date=self.task.date,
+            adds_bos=self.task.starts_with_bos,
+            start_checksum=self.policy.start_checksum,
             model_name=self.config.model_name,
             task_options=dict(self.task.options) or None,
             reflect_model_path=getattr(self.policy.reflect, "source", None),

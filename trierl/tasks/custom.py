@@ -1,12 +1,28 @@
 """A task made from flags: the user's own columns and rewards."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from trierl.core.errors import UserError
+from trierl.data.files import read_text
 from trierl.data.shapes import PLACEHOLDER, Shape
-from trierl.tasks.rewards import RewardSet, absolute_reward, needs_answer
+from trierl.tasks.rewards import RewardSet, absolute_reward, answer_rules
 from trierl.tasks.task import Task
+
+
+def _template_variables(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(variables := json.loads(text or "{}"), dict):
+            return variables
+    except ValueError:
+        pass
+    raise UserError(
+        f"--chat_template_kwargs {text!r:.60}: expected a JSON object, such as "
+        """'{"enable_thinking": false}'"""
+    )
 
 
 def custom_task(
@@ -17,6 +33,7 @@ def custom_task(
     prompt_template: str = "",
     system_prompt: str = "",
     chat_template: str = "auto",
+    chat_template_kwargs: str = "",
     reward: Sequence[str] = ("exact",),
     reward_weights: Sequence[float] = (),
     reward_input: str = "auto",
@@ -27,6 +44,13 @@ def custom_task(
         raise UserError("--prompt_template names no column: write one in braces, as in {question}")
     if prompt_template and prompt_column:
         raise UserError("give --prompt_column or --prompt_template, not both")
+    template_options = _template_variables(chat_template_kwargs)
+    if chat_template not in ("auto", "none"):
+        path = Path(chat_template).expanduser().resolve()
+        try:
+            chat_template, template_options["chat_template"] = str(path), read_text(path, "Jinja")
+        except UserError as error:
+            raise UserError(f"--chat_template takes auto, none or a file: {error}") from error
     specs = [absolute_reward(spec) for spec in reward]
     columns = {
         "prompt_column": prompt_column,
@@ -35,17 +59,19 @@ def custom_task(
         "system_prompt": system_prompt,
         "chat_template": chat_template,
     }
-    shape = Shape(**columns, needs_answer=needs_answer(specs))
+    shape = Shape(**columns, **answer_rules(specs))
     return Task(
         source=source,
         shape=shape,
         prompt=shape.prompt,
-        solution=lambda row: shape.answer(row) or [],
+        solution=shape.answers,
         reward=RewardSet(specs, reward_weights, shape, as_chat=reward_input),
         correct_reward=correct_reward,
         max_new_tokens=16,
+        chat_template_kwargs=template_options,
         options={
             **columns,
+            "chat_template_kwargs": chat_template_kwargs,
             "reward": specs,
             "reward_weights": list(reward_weights),
             "reward_input": reward_input,

@@ -2,73 +2,137 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
-from fractions import Fraction
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from trierl.core.errors import UserError
-
-Matcher = Callable[[str, str], bool]  # (completion, answer)
-
-# A minus after a digit or letter is a subtraction or a hyphen. A comma joins only groups of three.
-NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-\u2212])?[$€£]?"
-    r"(?P<size>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:/(?P<over>[1-9]\d*))?",
-    re.ASCII,
+from trierl.core.reasoning import split_reasoning
+from trierl.tasks.answers import (
+    MAX_ANSWER_CHARACTERS,
+    final_choice,
+    final_expression,
+    final_number,
+    is_prose,
+    visible_answer,
 )
-MAX_DIGITS = 200
+from trierl.tasks.math_judge import MathJudge
+
+NAMES = "exact, number, math, choice, contains, format, regex, regex:PATTERN"
 
 
-def final_number(text: str) -> Fraction | None:
-    """The first number after the last ####, as in GSM8K, or else the last number."""
-    _, marked, ending = text.rpartition("####")
-    found = (marked and NUMBER.search(ending)) or [None, *NUMBER.finditer(text)][-1]
-    if not found or len(found[0]) > MAX_DIGITS:
-        return None
-    size = Fraction(found["size"].replace(",", "")) / int(found["over"] or 1)
-    return -size if found["sign"] else size
+class BuiltIn(NamedTuple):
+    matches: Callable[[str, str], bool]  # (completion, answer)
+    needs_answer: bool = True
+    can_judge: Callable[[str], bool] = bool  # this answer of the data's
 
 
 def exact(completion: str, answer: str) -> bool:
-    return unicodedata.normalize("NFC", completion.strip()) == answer
+    """The whole completion, or what it gives after its reasoning or inside <answer> tags."""
+    text = unicodedata.normalize("NFC", completion.strip())
+    return text == answer or visible_answer(text) == (visible_answer(answer) or None)
 
 
 def number(completion: str, answer: str) -> bool:
     if (expected := final_number(answer)) is None:
-        raise ValueError(f"the answer {answer!r:.60} has no number; choose another --reward")
+        raise ValueError(f"the answer {answer!r:.60} is no plain number; try --reward math")
     return final_number(completion) == expected
 
 
+def _expected_expression(answer: str) -> str:
+    """The data's answer may be a worked solution, a bare expression or a word."""
+    bare = answer.strip("$ ")
+    is_bare = "\\boxed" not in bare and "####" not in bare and "$" not in bare.replace("\\$", "")
+    is_word = re.fullmatch(r"[^\W\d]+", bare)
+    return bare if is_word or (is_bare and not is_prose(bare)) else final_expression(answer)
+
+
+def _math() -> BuiltIn:
+    judge = MathJudge()
+
+    def matches(completion: str, answer: str) -> bool:
+        reply = visible_answer(completion).rstrip(".")
+        given = reply if reply.isalpha() else final_expression(completion)
+        return judge.are_equal(_expected_expression(answer), given)
+
+    return BuiltIn(matches, can_judge=_is_expression)
+
+
+def _is_expression(answer: str) -> bool:
+    return 0 < len(_expected_expression(answer)) <= MAX_ANSWER_CHARACTERS
+
+
+def choice(completion: str, answer: str) -> bool:
+    return final_choice(completion) == (final_choice(answer) or "")
+
+
 def contains(completion: str, answer: str) -> bool:
-    """In any case, and not as a part of a longer word or number."""
-    text, wanted = (unicodedata.normalize("NFC", x).casefold() for x in (completion, answer))
+    """After any reasoning, in any case, and not as a part of a longer word or number."""
+    reply = split_reasoning(completion)[1]
+    text, wanted = (unicodedata.normalize("NFC", x).casefold() for x in (reply, answer))
     # From U+0E00 on, many scripts put no spaces between words.
     letter = r"[^\W\u0e00-\U0010ffff]"
     before = rf"(?<!{letter})" if re.match(letter, wanted) else ""
     after = rf"(?!{letter})" if re.match(letter, wanted[-1]) else ""
-    before += r"(?<!\d[.,])" if wanted[0].isdigit() else ""
-    after += r"(?![.,]\d)" if wanted[-1].isdigit() else ""
+    if wanted[0].isdigit():  # nor after a minus sign, which a hyphen after a word is not
+        before += r"(?<!\d[.,/^])(?:(?<![-\u2212\u2013])(?<!-[$€£])|(?<=\w-))"
+    after += r"(?![.,/^]\d)" if wanted[-1].isdigit() else ""
     return bool(re.search(before + re.escape(wanted) + after, text))
 
 
-def answer_as_regex(completion: str, answer: str) -> bool:
-    return bool(re.search(answer, completion))
+def think_and_answer(completion: str, answer: str) -> bool:
+    """One <think> block and then one <answer> block, neither empty, and nothing outside them."""
+    parts = [part.strip() for part in re.split(r"(</?(?:think|answer)>)", completion)]
+    has_tags = parts[1::2] == ["<think>", "</think>", "<answer>", "</answer>"]
+    return has_tags and [bool(text) for text in parts[::2]] == [False, True, False, True, False]
 
 
-def built_in(spec: str) -> tuple[Matcher, bool] | None:
-    """The matcher that a --reward names, if it is built in, and whether it needs an answer."""
-    plain = {"exact": exact, "number": number, "contains": contains, "regex": answer_as_regex}
-    if spec in plain:
-        return plain[spec], True
-    if not spec.startswith("regex:"):
-        return None
+def _is_pattern(answer: str) -> bool:
+    try:
+        return bool(re.compile(answer))
+    except (re.error, OverflowError):
+        return False
+
+
+def _regex(spec: str) -> BuiltIn:
     try:
         pattern = re.compile(spec.removeprefix("regex:"), re.DOTALL)
     except (re.error, OverflowError) as error:
         raise UserError(f"--reward {spec}: {error}") from error
 
-    def regex(completion: str, answer: str) -> bool:
-        matches = list(pattern.finditer(completion))
-        return bool(matches) and (not pattern.groups or exact(matches[-1][1] or "", answer))
+    def matches(completion: str, answer: str) -> bool:
+        found = list(pattern.finditer(completion))
+        return bool(found) and (not pattern.groups or exact(found[-1][1] or "", answer))
 
-    return regex, pattern.groups > 0
+    return BuiltIn(matches, needs_answer=pattern.groups > 0)
+
+
+BUILT_IN = {
+    "exact": BuiltIn(exact),
+    "number": BuiltIn(number, can_judge=lambda answer: final_number(answer) is not None),
+    "choice": BuiltIn(choice, can_judge=lambda answer: final_choice(answer) is not None),
+    "contains": BuiltIn(contains),
+    "format": BuiltIn(think_and_answer, needs_answer=False),
+    "regex": BuiltIn(lambda text, answer: bool(re.search(answer, text)), can_judge=_is_pattern),
+}
+
+
+def built_in(spec: str) -> BuiltIn | None:
+    """The reward that a --reward names, if it is built in."""
+    if spec.startswith("regex:"):
+        return _regex(spec)
+    return _math() if spec == "math" else BUILT_IN.get(spec)
+
+
+def suggest_reward(answers: Sequence[str]) -> str:
+    """The built-in reward that best fits these answers of the data's."""
+    if all(re.fullmatch(r"\(?[A-J]\)?", answer) for answer in answers):
+        return "choice"
+    is_worked = [bool(re.search(r"####|\\boxed|</answer>", answer)) for answer in answers]
+    is_maths = [
+        marked or not is_prose(answer) for answer, marked in zip(answers, is_worked, strict=True)
+    ]
+    if all(is_maths) and all(final_number(answer) is not None for answer in answers):
+        return "number"
+    has_symbols = sum(bool(re.search(r"[\d\\]", answer)) for answer in answers)
+    is_mostly_maths = min(sum(is_maths), has_symbols) > 0.8 * len(answers)
+    return "math" if is_mostly_maths and all(map(_is_expression, answers)) else "exact"

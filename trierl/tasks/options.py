@@ -1,8 +1,10 @@
 """A task's options: from flags, else from what checkpoints recorded, else the task's own."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from trierl.config import BaseConfig, CustomTaskConfig, RewardConfig
 from trierl.core.errors import UserError
 from trierl.core.run_folder import Origin, may_have_come_with
 from trierl.tasks.calls import Calls
-from trierl.tasks.rewards import reward_file
+from trierl.tasks.rewards import module_reward, reward_file
 from trierl.tasks.task import Task
 
 OPTION_FLAGS = [option.name for option in fields(CustomTaskConfig)]
@@ -69,7 +71,16 @@ def configured(
         # The rollout worker builds it in the same way.
         as_defined = (task.reward, task.env) if before.is_as_defined else ()
         task = replace(task, source=task.source or before.source, as_defined=as_defined)
-    return with_reward_calls(task, config)
+    return with_reward_calls(prompted_as_before(task, origins), config)
+
+
+def prompted_as_before(task: Task, origins: Mapping[str, Origin]) -> Task:
+    """With the date, and the choice of a BOS token, that these checkpoints were trained with."""
+    trained = [origin for origin in origins.values() if origin.task == task.name]
+    if task.adds_bos is None and trained:
+        task = replace(task, adds_bos=bool(trained[-1].adds_bos))  # format 1 never added one
+    days = [origin.date for origin in trained if origin.date]
+    return replace(task, date=task.date or (days[-1] if days else date.today().isoformat()))
 
 
 def with_reward_calls(task: Task, config: BaseConfig) -> Task:
@@ -79,8 +90,11 @@ def with_reward_calls(task: Task, config: BaseConfig) -> Task:
 
 
 def _refuse_enclosed_rewards(source: str, specs: Any) -> None:
-    files = map(reward_file, map(str, specs if isinstance(specs, list) else []))
-    for path in filter(None, files):
+    specs = list(map(str, specs if isinstance(specs, list) else []))
+    for spec in filter(module_reward, specs):  # it could name any function on this machine
+        if not re.fullmatch(r"trl\.rewards:\w+_reward", spec):
+            raise UserError(f"{source} names the reward {spec!r}: pass it as --reward to run it")
+    for path in filter(None, map(reward_file, specs)):
         if may_have_come_with(Path(path), source):
             raise UserError(
                 f"{source} names the reward file {str(path)!r}, which may have come with it: read "

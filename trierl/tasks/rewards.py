@@ -4,9 +4,11 @@ import asyncio
 import copy
 import inspect
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -19,10 +21,10 @@ from trierl.core.batch import Sample
 from trierl.core.chat import Chat
 from trierl.core.errors import UserError, summarize
 from trierl.data.files import Row
-from trierl.data.shapes import Shape
+from trierl.data.shapes import UNTRIMMED, Shape
 from trierl.tasks.calls import IN_TURN, Calls, EventLoop, Overdue
 from trierl.tasks.code_files import run_file
-from trierl.tasks.matching import built_in
+from trierl.tasks.matching import NAMES, built_in, suggest_reward
 from trierl.tasks.scores import Scores, call, fault, finite_reward, raised, texts_of, thread_hint
 
 
@@ -37,8 +39,27 @@ def absolute_reward(spec: str) -> str:
     return f"{path.expanduser().resolve()}:{spec.rpartition(':')[2]}" if path else spec
 
 
-def needs_answer(specs: Sequence[str]) -> bool:
-    return any(matcher[1] for matcher in map(built_in, specs) if matcher)
+def module_reward(spec: str) -> tuple[str, str] | None:
+    """The module and the function of a package.module:function reward."""
+    found = re.fullmatch(r"((?:\w+\.)*\w+):(\w+)", spec)
+    is_other = spec.startswith(("regex:", in_memory.PREFIX)) or reward_file(spec)
+    return (found[1], found[2]) if found and not is_other else None
+
+
+def answer_rules(specs: Sequence[str]) -> dict[str, Any]:
+    """The fields of `Shape` that make every row's answer one that these rewards can judge."""
+    rewards = {spec: x for spec in specs if (x := built_in(spec)) and x.needs_answer}
+
+    def check_answer(answer: str) -> None:
+        for spec, reward in rewards.items():
+            if not reward.can_judge(answer):
+                advice = "math" if spec == "number" else suggest_reward([answer])
+                raise ValueError(
+                    f"--reward {spec} cannot judge the answer {answer!r:.60}: mend the row, or "
+                    f"use --reward {advice}"
+                )
+
+    return {"needs_answer": bool(rewards), "check_answer": check_answer}
 
 
 class RewardSet:
@@ -55,15 +76,20 @@ class RewardSet:
         if weights and len(weights) != len(specs):
             raise UserError(f"--reward_weights has {len(weights)} numbers for {len(specs)} rewards")
         self.specs, self.shape, self._as_chat = list(specs), shape, as_chat
+        if as_chat == "auto" and any(spec.startswith("trl.") for spec in specs):
+            self._as_chat = "chat"  # TRL's own rewards take nothing else
         self.can_be_loaded = not any(spec.startswith(in_memory.PREFIX) for spec in specs)
         self.progress = 0, 0  # the steps finished and in all, for functions that follow them
         self._weights = torch.tensor(list(weights) or [1.0], dtype=torch.float64)
         self._loop = EventLoop()
         self._prompt: Callable[[Row], str] = shape.prompt if shape else str
+        self._built_in: list[Callable[..., Any]] = []
         self._files: dict[Path, dict[str, Any]] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
         for number, spec in enumerate(specs, 1):
-            is_function = reward_file(spec) or spec.startswith(in_memory.PREFIX)
+            is_function = (
+                reward_file(spec) or module_reward(spec) or spec.startswith(in_memory.PREFIX)
+            )
             name = spec.rpartition(":")[2] if is_function else spec.partition(":")[0]
             name = f"{name}_{number}" if name in self._functions else name
             self._functions[name] = self._load(spec)
@@ -74,6 +100,10 @@ class RewardSet:
         rewards = cls([], [], None)
         rewards._functions["reward"], rewards._prompt = function, prompt
         return rewards
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._functions)
 
     def __call__(self, row: Row, completion: str) -> float:
         return self.assess([row], [completion], 1.0).rewards.item()
@@ -91,7 +121,7 @@ class RewardSet:
         paid = [
             self._pay_lists(function, rows, completions, calls, logged, extras)
             if self._takes_lists(function)
-            else self._pay_each(function, rows, texts_of(completions), calls)
+            else self._pay_each(function, rows, self._texts(function, completions), calls)
             for function in self._functions.values()
         ]
         parts = torch.tensor(paid, dtype=torch.float64)  # [functions, completions]
@@ -109,9 +139,11 @@ class RewardSet:
         if (found := built_in(spec)) and (shape := self.shape):
 
             def reward(row: Row, completion: str) -> float:
-                return float(found[0](completion, shape.answer(row) or ""))
+                answers = shape.answers(row) if found.needs_answer else []
+                return float(any(found.matches(completion, answer) for answer in answers or [""]))
 
             reward.__name__ = spec.partition(":")[0]
+            self._built_in.append(reward)
             return reward
         is_in_memory = spec.startswith(in_memory.PREFIX)
         function = in_memory.value_of(spec, "reward") if is_in_memory else self._from_file(spec)
@@ -123,10 +155,14 @@ class RewardSet:
         return function
 
     def _from_file(self, spec: str) -> Callable[..., Any]:
+        if named := module_reward(spec):
+            try:
+                return getattr(import_module(named[0]), named[1])
+            except (Exception, SystemExit) as error:
+                raise UserError(f"--reward {spec}: {summarize(error)}") from error
         if (path := reward_file(spec)) is None:
             raise UserError(
-                f"--reward {spec}: expected exact, number, contains, regex, regex:PATTERN or "
-                "FILE.py:FUNCTION"
+                f"--reward {spec}: expected {NAMES}, FILE.py:FUNCTION or MODULE:FUNCTION"
             )
         if path not in self._files:
             if not path.is_file():
@@ -135,6 +171,14 @@ class RewardSet:
         if not callable(function := self._files[path].get(spec.rpartition(":")[2])):
             raise UserError(f"--reward {spec}: the file has no such function")
         return function
+
+    def _texts(
+        self, function: Callable[..., Any], completions: Sequence[Sample | str]
+    ) -> list[str]:
+        """A built-in reward is shown that a completion began inside the prompt's <think>."""
+        if function not in self._built_in:
+            return texts_of(completions)
+        return [x if isinstance(x, str) else x.opening + x.text for x in completions]
 
     def _takes_lists(self, function: Callable[..., Any]) -> bool:
         """Is it TRL's kind, which gets all the completions at once, by keyword?"""
@@ -150,15 +194,18 @@ class RewardSet:
     ) -> list[float]:
         """Call f(row, completion) on each pair. Calls of an async function all wait together."""
 
+        async def result_of(index: int) -> Any:
+            try:
+                return await results[index]
+            except (Exception, SystemExit) as error:
+                raise raised(function, rows[index], error, texts[index]) from error
+
         async def finish(index: int) -> None:
-            waiting = asyncio.ensure_future(results[index])
+            waiting = asyncio.ensure_future(result_of(index))
             if not (await asyncio.wait([waiting], timeout=calls.timeout or None))[0]:
                 waiting.cancel()
                 raise Overdue(index, calls.timeout)
-            try:
-                results[index] = waiting.result()
-            except Exception as error:
-                raise raised(function, rows[index], error, texts[index]) from error
+            results[index] = waiting.result()
 
         async def finish_all(places: list[int]) -> None:
             for error in await asyncio.gather(*map(finish, places), return_exceptions=True):
@@ -186,7 +233,10 @@ class RewardSet:
     ) -> list[float]:
         from transformers import TrainerState  # here, as it imports peft, which takes a while
 
-        texts, parameters = texts_of(completions), _parameters(function)
+        # As TRL gives them: without special tokens.
+        plain = [getattr(completion, "plain_text", None) for completion in completions]
+        texts = [x if p is None else p for x, p in zip(texts_of(completions), plain, strict=True)]
+        parameters = _parameters(function)
         takes_any = _takes_any(parameters)
         state = TrainerState(global_step=self.progress[0], max_steps=self.progress[1])
 
@@ -204,7 +254,7 @@ class RewardSet:
             own_extras: dict[str, list[Any]] = {}
             try:
                 result = ask(part, own_extras)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 # A function sees many rows, so the row is found by asking one at a time.
                 places = range(len(rows))[part]
                 at = next((i for i in places if _raises(ask, i, error)), places[0])
@@ -230,11 +280,11 @@ class RewardSet:
     ) -> dict[str, Any]:
         """What TRL passes. As there, a prompt of messages gets its completion as a message."""
         rows = copy.deepcopy(rows)  # the function may change what it is given
-        columns = {
-            key: [row.get(key) for row in rows] for key in dict.fromkeys(k for r in rows for k in r)
-        }
+        untrimmed = [{**row, **row.get(UNTRIMMED, {})} for row in rows]
+        names = dict.fromkeys(key for row in rows for key in row if key != UNTRIMMED)
+        columns = {name: [row.get(name) for row in untrimmed] for name in names}
         shape, rendered = self.shape, [self._prompt(row) for row in rows]
-        has_messages = any(isinstance(prompt, Chat) for prompt in rendered)
+        has_messages = any(isinstance(x, Chat) and x.uses_template for x in rendered)
         prompts: list[Any] = list(map(str, rendered))
         if shape:  # its prompts are all chats, and may have been plain text in the data
             as_read = [shape.prompt_as_read(row) for row in rows]
@@ -248,7 +298,7 @@ class RewardSet:
             replies = [[{"role": "assistant", "content": text}] for text in texts]
         answers = [shape.answer(row) for row in rows] if shape else []
         return {
-            **({"answer": answers} if any(answers) else {}),
+            **({"answer": answers, "solution": answers} if any(answers) else {}),
             **{key.lower(): values for key, values in columns.items()},
             **columns,
             **({"answer": answers} if shape and shape.answer_column else {}),
@@ -282,7 +332,7 @@ def _checked(function: Callable[..., Any], rows: Sequence[Row], result: Any) -> 
     ]
 
 
-def _hint(error: Exception) -> str:
+def _hint(error: BaseException) -> str:
     if isinstance(error, TypeError) and "string indices" in str(error):
         return "; if it expects messages, pass --reward_input chat"
     if isinstance(error, TypeError | KeyError) and "'answer'" in str(error):
@@ -290,9 +340,9 @@ def _hint(error: Exception) -> str:
     return thread_hint(error)
 
 
-def _raises(ask: Callable[..., Any], index: int, like: Exception) -> bool:
+def _raises(ask: Callable[..., Any], index: int, like: BaseException) -> bool:
     try:
         ask(slice(index, index + 1), {})
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return type(error) is type(like)
     return False

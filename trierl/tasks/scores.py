@@ -65,17 +65,19 @@ def fault(function: Callable[..., Any], row: Row, problem: str) -> UserError:
 def call(function: Callable[..., Any], row: Row, *arguments: str) -> Any:
     try:
         return function(row, *arguments)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise raised(function, row, error, *arguments) from error
 
 
-def raised(function: Callable[..., Any], row: Row, error: Exception, *arguments: str) -> UserError:
+def raised(
+    function: Callable[..., Any], row: Row, error: BaseException, *arguments: str
+) -> UserError:
     given = f", given the completion {arguments[0]!r:.200}" if arguments else ""
     problem = f"raised {summarize(error)}{place_in(function, error)}{given}{thread_hint(error)}"
     return fault(function, row, problem)
 
 
-def thread_hint(error: Exception) -> str:
+def thread_hint(error: BaseException) -> str:
     needs_main_thread = "signal" in str(error) and "thread" in str(error)
     return "; pass --reward_workers 1 --reward_timeout 0" if needs_main_thread else ""
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from trierl.core import in_memory
 from trierl.core.errors import UserError, note, warn
@@ -11,6 +13,7 @@ from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.files import SPLITS, Row, read_rows
 from trierl.data.hub import HUB_PREFIX, read_dataset
 from trierl.data.objects import read_object
+from trierl.data.shapes import UNTRIMMED
 from trierl.tasks.checks import check_definition, generated_rows
 from trierl.tasks.scores import call
 from trierl.tasks.task import Task
@@ -26,9 +29,8 @@ class Splits:
     test: list[Row]
     source: str  # the file, as --data takes it from any folder
     hash: str  # of the rows in each split, however the file was saved
-    as_read: list[Row] = field(
-        default_factory=list, compare=False
-    )  # every row, in the file's order
+    as_read: list[Row] = field(default_factory=list, compare=False)  # all, in the file's order
+    eval_source: str | None = None  # as --eval_data takes it
 
     @property
     def all(self) -> list[Row]:
@@ -56,37 +58,87 @@ def shuffle_key(seed: int, key: object) -> bytes:
 
 
 def load_splits(
-    task: Task, data: str | Path | None = None, split_seed: int = 0, *, quiet: bool = False
+    task: Task,
+    data: str | Path | None = None,
+    split_seed: int = 0,
+    *,
+    quiet: bool = False,
+    eval_data: str | None = None,
+    known_hash: str | None = None,
 ) -> Splits:
-    """Read `data`, or the task's own rows. Those that are not already split go 80/10/10."""
+    """Read `data`, or the task's own rows. Those that are not already split go 80/10/10.
+
+    `eval_data` has the dev rows. `known_hash` is that of a stored run's split, which may have been
+    made when questions that differ only in spacing counted as different.
+    """
     check_definition(task)
     defaults = (x for x in task.default_data if str(x).startswith(HUB_PREFIX) or Path(x).is_file())
     data = data or next(defaults, GENERATED)
     content, source = _read(task, data if isinstance(data, str) else str(data), split_seed)
     parts = content if isinstance(content, dict) else {"": content}
     kept = {name: list(filter(task.keeps, rows)) for name, rows in parts.items()}
-    splits = kept if isinstance(content, dict) else _split(task, kept[""], split_seed)
+    splits = kept if isinstance(content, dict) else _split(task, kept[""], split_seed, _unspaced)
+    if known_hash not in (None, _digest(splits)) and not isinstance(content, dict):
+        earlier = _split(task, kept[""], split_seed, str)
+        splits = earlier if _digest(earlier) == known_hash else splits
     read, passed, used = (sum(map(len, stage.values())) for stage in (parts, kept, splits))
     if not passed:
         options = f", with the options {dict(task.options)}" if task.options else ""
         raise UserError(f"{data}: the task keeps none of its {read:,} rows{options}")
+    if eval_data:
+        dev, eval_data = _read(task, eval_data, split_seed)
+        if isinstance(dev, dict):
+            raise UserError(f"--eval_data {eval_data}: expected a list of rows, and not splits")
+        spare = [] if isinstance(content, dict) else splits["dev"]
+        splits = {**splits, "train": splits["train"] + spare, "dev": [*filter(task.keeps, dev)]}
     if not quiet:
-        if isinstance(content, dict):
+        if isinstance(content, dict) or eval_data:
             _warn_of_leaks(task, str(data), splits)
         sizes = ", ".join(f"{len(splits[name]):,} {name}" for name in SPLITS)
         sizes += f"; {read - passed:,} rows that the task filters left out" if read > passed else ""
         sizes += f"; {passed - used:,} repeated rows left out" if passed > used else ""
         shown = data_path(data) if source.startswith(BUNDLED_PREFIX) else data
         note(f"data: {'made by the task' if source == GENERATED else shown} ({sizes})")
-    digest = hashlib.sha256(json.dumps(splits, sort_keys=True).encode()).hexdigest()
     return Splits(
         splits["train"],
         splits["dev"],
         splits["test"],
         source,
-        digest,
+        _digest(splits),
         [row for rows in parts.values() for row in rows],
+        eval_data,
     )
+
+
+def _trimmed(row: Row) -> Row:
+    is_marked = isinstance(row, dict) and UNTRIMMED in row
+    return {key: value for key, value in row.items() if key != UNTRIMMED} if is_marked else row
+
+
+def _digest(splits: dict[str, list[Row]]) -> str:
+    plain = {name: list(map(_trimmed, rows)) for name, rows in splits.items()}
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
+
+
+def _unspaced(key: str) -> str:
+    return " ".join(key.split())
+
+
+def count_trained_on(task: Task, rows: list[Row], recipes: Sequence[dict[str, Any]]) -> int | None:
+    """How many of the rows were in these runs' training splits. None if one cannot be rebuilt."""
+    seen: set[str] = set()
+    for recipe in recipes:
+        how = {"eval_data": recipe.get("eval_data"), "known_hash": recipe["data_hash"]}
+        try:
+            trained = load_splits(
+                task, recipe["data"], recipe["split_seed"] or 0, quiet=True, **how
+            )
+        except UserError:  # its file is gone, or has another task's rows
+            return None
+        if trained.hash != recipe["data_hash"]:
+            return None
+        seen.update(map(_unspaced, leak_keys(task, trained.train)))
+    return sum(_unspaced(key) in seen for key in leak_keys(task, rows))
 
 
 def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str, list[Row]], str]:
@@ -100,7 +152,7 @@ def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str,
     if data == GENERATED:
         raise UserError(f"the task {task.name} has no data of its own: pass --data, or --task")
     if data.startswith(in_memory.PREFIX):
-        return read_object(in_memory.value_of(data, "data"), task.columns), data
+        return read_object(in_memory.value_of(data, data.partition(":")[2]), task.columns), data
     if data.startswith(HUB_PREFIX):
         return read_dataset(data, task.columns)
     rows = read_rows(data_path(data), task.columns)
@@ -109,11 +161,16 @@ def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str,
     return rows, f"{BUNDLED_PREFIX}data/{path.name}" if is_bundled else str(path)
 
 
-def _split(task: Task, rows: list[Row], seed: int) -> dict[str, list[Row]]:
+def _split(
+    task: Task, rows: list[Row], seed: int, normalise: Callable[[str], str]
+) -> dict[str, list[Row]]:
     groups: dict[str, dict[str, Row]] = {}
+    spellings: dict[str, str] = {}  # a group is shuffled by the least of its keys as written
     for key, row in zip(leak_keys(task, rows), rows, strict=True):
-        groups.setdefault(key, {})[json.dumps(row, sort_keys=True)] = row
-    keys = sorted(groups, key=lambda key: shuffle_key(seed, key))
+        name = normalise(key)
+        groups.setdefault(name, {})[json.dumps(_trimmed(row), sort_keys=True)] = row
+        spellings[name] = min(key, spellings.get(name, key))
+    keys = sorted(groups, key=lambda name: shuffle_key(seed, spellings[name]))
     held_out = max(1, round(len(keys) / 10)) if len(keys) >= 3 else 0
     parts = {
         "train": keys[2 * held_out :],
@@ -127,7 +184,7 @@ def _split(task: Task, rows: list[Row], seed: int) -> dict[str, list[Row]]:
 
 
 def _warn_of_leaks(task: Task, path: str, splits: dict[str, list[Row]]) -> None:
-    keys = {name: leak_keys(task, rows) for name, rows in splits.items()}
+    keys = {name: [*map(_unspaced, leak_keys(task, rows))] for name, rows in splits.items()}
     for held_out, seen in [("dev", "train"), ("test", "train"), ("test", "dev")]:
         seen_keys = set(keys[seen])
         if count := sum(key in seen_keys for key in keys[held_out]):

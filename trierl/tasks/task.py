@@ -1,8 +1,10 @@
 """A task: how a row becomes a prompt, and how a completion is rewarded."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import InitVar, dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from trierl.core.batch import Sample
 from trierl.core.chat import Chat, Message, read_messages
 from trierl.core.errors import UserError, together, warn
 from trierl.core.paths import BUNDLED_ROOT
+from trierl.data.choices import parsed_cell
 from trierl.data.files import Columns, Row
 from trierl.data.objects import read_object
 from trierl.data.shapes import Shape
@@ -58,6 +61,9 @@ class Task:
     # The model
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # added in this order
     vocabulary: Sequence[str] = ()  # strings that a preset reads as one token
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # a row's own come first
+    # Start a plain-text prompt as the tokenizer would, with its BOS token. None: unless bundled.
+    adds_bos: bool | None = None
     sft_defaults: Mapping[str, Any] = field(default_factory=dict)  # for sft_train.py's flags
 
     # Settings that a checkpoint records, and the function that builds this task from them
@@ -68,6 +74,7 @@ class Task:
     source: str = ""  # the file that defines it
     default_data: tuple[str | Path, ...] = ()  # from `rows`: the first of these files that exists
     generate: Callable[[int], list[Row] | dict[str, list[Row]]] | None = None  # from `rows`
+    date: str | None = None  # the day that chat templates print, so that it never changes in a run
     reward_calls: Calls = IN_TURN  # from --reward_workers and --reward_timeout
     as_defined: tuple = field(default=(), compare=False, repr=False)  # see `is_as_defined`
     reward_set: Any = field(default=None, compare=False, repr=False)  # calls `reward`
@@ -119,19 +126,37 @@ class Task:
             return Columns((), parse=self.shape.check, is_header=self.shape.is_header)
         return Columns(self.fields, aliases=self.aliases, parse=self.parse)
 
-    def prompts(self, rows: Sequence[Row]) -> list[str]:
-        return [self._prompt_of(row) for row in rows]
+    @property
+    def starts_with_bos(self) -> bool:
+        return self.name not in bundled_tasks() if self.adds_bos is None else self.adds_bos
 
-    def _prompt_of(self, row: Row) -> str:
+    def prompts(self, rows: Sequence[Row]) -> list[str]:
+        with_bos = self.starts_with_bos
+        return [self._prompt_of(row, with_bos) for row in rows]
+
+    def _prompt_of(self, row: Row, with_bos: bool = False) -> str:
         prompt = call(self.prompt, row)
         try:
-            return (
-                Chat(read_messages(prompt))
-                if isinstance(prompt, list)
-                else _checked_text(self.prompt, row, prompt)
-            )
+            if isinstance(prompt, list):
+                prompt = Chat(read_messages(prompt))
+            if isinstance(prompt, Chat):
+                options = {**self._template_options(row), **prompt.options}
+                return Chat(prompt.messages, prompt.uses_template, options)
         except ValueError as error:
             raise fault(self.prompt, row, f"returned no usable prompt: {error}") from error
+        text = _checked_text(self.prompt, row, prompt)
+        return Chat([{"role": "user", "content": text}], uses_template=False) if with_bos else text
+
+    def _template_options(self, row: Row) -> dict[str, Any]:
+        columns = row if isinstance(row, dict) else {}
+        own = columns.get("chat_template_kwargs") or {}
+        if not isinstance(own := json.loads(own) if isinstance(own, str) else own, dict):
+            raise ValueError(f"chat_template_kwargs is {own!r:.60}, not a JSON object")
+        tools = parsed_cell(columns.get("tools"))
+        has_tools = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
+        options = {"tools": tools if has_tools and tools else None, "date": self.date}
+        given = [*options.items(), *self.chat_template_kwargs.items(), *own.items()]
+        return {name: value for name, value in given if value is not None}
 
     def right_answers(self, row: Row) -> list[str]:
         """Empty when the row, or the whole task, has no solution."""
@@ -216,6 +241,7 @@ def _checked_text(function: Callable[..., Any], row: Row, text: Any) -> str:
     return text
 
 
+@cache
 def bundled_tasks() -> dict[str, Path]:
     """A script named ALGORITHM_NAME.py holds the task NAME."""
     scripts = sorted([*BUNDLED_ROOT.glob("grpo_*.py"), *BUNDLED_ROOT.glob("ppo_*.py")])

@@ -1,0 +1,115 @@
+"""Rewards that are not 0 or 1, and the settings that people bring from TRL."""
+
+import json
+from pathlib import Path
+
+import pytest
+from every_script import flags_of, state_of, train, write_task
+from helpers import CUSTOM, GRPO, error_of, eval_json, read_jsonl, run_script
+
+import trierl
+
+ROWS = [{"prompt": f"Q{n}", "answer": "7"} for n in range(120)]
+SMALL = {"model_name": "gpt-nano", "max_new_tokens": 4, "batch_size": 2, "report_to": "none"}
+
+
+def letters(row, completion):
+    return (0.8 + int(row["prompt"][1:]) / 1200) * sum(map(str.isalpha, completion)) / 4
+
+
+def test_a_graded_reward_and_its_parts_are_reported_everywhere(capsys):
+    rewards = {"data": ROWS, "reward": [letters, "format"]}
+    how = {"max_steps": 20, "eval_interval": 10, "learning_rate": 5e-3, "log_samples": "all"}
+    metrics = trierl.train(**SMALL, **rewards, **how, output_dir="run").metrics
+    printed, after = (
+        capsys.readouterr().out,
+        json.loads(Path("run/result.json").read_text())["after"],
+    )
+    assert after["difference"] == 0 < 0.3 < after["reward_difference_ci95"][0]
+    assert f"{after['reward_difference']:+.3f} [" in printed and "accuracy by letters" in printed
+    parts = after["reward_parts"]
+    assert (parts["letters"]["mean"], parts["format"]["mean"]) == (after["reward"], 0)
+    assert metrics[-1]["dev/reward/letters"] > metrics[0]["dev/start_reward/letters"] + 0.3
+    assert metrics[-1]["dev/reward_margin"] > 0
+    samples = [line for line in read_jsonl("run/samples.jsonl") if line["step"] == 1]
+    assert [line["group"] for line in samples] == [0] * 8 + [1] * 8
+    assert all(line["reward"] == sum(line["parts"].values()) for line in samples)
+    trierl.evaluate("run", **rewards, report="a.html")
+    page = Path("a.html").read_text()
+    assert all(x in page for x in ("letters on dev", "<td>format</td>", "Best, at", "Worst, at"))
+
+
+@pytest.mark.parametrize(("metric", "step"), [(None, 2), ("early", 1), ("accuracy", 3)])
+def test_best_follows_any_score(metric, step):
+    def early(completions, trainer_state):
+        return [0.1 * (trainer_state.global_step == 1)] * len(completions)
+
+    def middle(completions, trainer_state):
+        return [0.5 * (trainer_state.global_step == 2)] * len(completions)
+
+    how = {"max_steps": 3, "eval_interval": 1, "best_metric": metric, "test_limit": 0}
+    trierl.train(**SMALL, **how, data=ROWS[:20], reward=[early, middle], output_dir="run")
+    assert json.loads(Path("run/best/trierl.json").read_text())["step"] == step
+
+
+def test_a_rewards_prints_do_not_spoil_the_json_and_a_recorded_module_is_not_run(capsys):
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, ROWS[:20])))
+    Path("loud.py").write_text("print('hi')\ndef f(row, text):\n    print('ho')\n    return 0.5")
+    flags = "--task custom --data a.jsonl --reward loud.py:f"
+    assert eval_json(capsys, "gpt-nano", flags)[0]["reward"] == 0.5
+    trierl.train(**SMALL, data="a.jsonl", reward="loud:f", max_steps=1, output_dir="run")
+    assert "names the reward 'loud:f': pass it as --reward" in error_of(capsys, "eval.py", "run")
+
+
+def test_eval_data_is_the_dev_split_and_is_remembered(capsys):
+    for name, rows in [("a", ROWS[:50]), ("b", ROWS[50:57])]:
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    trierl.train(**SMALL, data="a.jsonl", eval_data="b.jsonl", max_steps=1, output_dir="run")
+    assert "(45 train, 7 dev, 5 test" in capsys.readouterr().err
+    trierl.train(resume=True, max_steps=2, output_dir="run")
+    assert trierl.evaluate("run", split="dev")["n"] == 7
+    assert "trained on" not in capsys.readouterr().err
+
+
+def test_rows_that_an_earlier_run_trained_on_are_counted(capsys):
+    train("sft_train.py", run="sft")
+    train(GRPO, "--sft_model_path sft --split_seed 1")
+    task = trierl.load_task("task.py")
+    first, second = (trierl.load_splits(task, split_seed=seed) for seed in (0, 1))
+    dev, test = (sum(row in first.train for row in rows) for rows in (second.dev, second.test))
+    assert f"has seen {dev + test} of these 8" in capsys.readouterr().err
+    run_script("eval.py", "run --task task.py")
+    assert f"trained on {test} of these 4 rows" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [{"answer": "7" * 2000}, {"answer": "7" * 15_000_000}, {"prompt": "Odd" * 5_000_000}],
+    ids=len,
+)
+def test_one_very_long_row_is_the_one_that_is_named(odd):
+    rows = [*ROWS[:20], {"prompt": "Odd", "answer": "7", **odd}]
+    with pytest.raises(trierl.UserError, match=r"the row .*(Odd|7777)"):
+        trierl.train(model_name="gpt-nano", data=rows, check=True)
+
+
+def test_trls_schedule_betas_and_top_p():
+    flags = "--max_steps 4 --lr_schedule linear --learning_rate 0.004 --adam_beta2 0.95"
+    metrics = train(CUSTOM, flags, "--top_p 0.001")
+    assert [line["train/lr"] for line in metrics] == pytest.approx([0.004, 0.003, 0.002, 0.001])
+    assert state_of("run/checkpoint-4")["optimizer"]["param_groups"][0]["betas"] == (0.9, 0.95)
+    assert {line["train/identical_share"] for line in metrics} == {1}
+
+
+def test_idle_flags_trls_names_and_wandbs_variables(capsys, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "mine")
+    monkeypatch.setenv("WANDB_NAME", "outranked")
+    train(GRPO, "--lora_alpha 4 --wandb_run_name typed")
+    assert "--lora_alpha has no effect in this run: it needs --lora_rank" in capsys.readouterr().err
+    flags = json.loads(Path("run/run.json").read_text())["flags"]
+    assert (flags["wandb_project"], flags["wandb_run_name"]) == ("mine", "typed")
+    write_task(CUSTOM)
+    assert "is --num_samples_per_prompt here" in error_of(capsys, CUSTOM, "--num_generations 4")
+    assert "--best_metric style" in error_of(
+        capsys, CUSTOM, *flags_of(CUSTOM, "--best_metric style", run="b")
+    )

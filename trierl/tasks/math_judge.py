@@ -1,0 +1,89 @@
+"""Whether two mathematical expressions are equal, by Math-Verify, within a time limit."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+import weakref
+from functools import lru_cache
+from pathlib import Path
+
+from trierl.core.errors import UserError, warn
+from trierl.core.extras import require
+from trierl.tasks.answers import MAX_ANSWER_CHARACTERS, plain_number
+
+TIME_LIMIT = 5.0  # seconds for one comparison
+START = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+_SPACING = r"\\(?:left|right|[ ,;!]|(?:text|textbf|mathrm|mbox)(?=\s*\{))|[\s{}$]"
+
+
+class MathJudge:
+    """Its process starts at the first comparison that needs it, and again after a time-out."""
+
+    def __init__(self) -> None:
+        require("math_verify", "--reward math")
+        self._process: subprocess.Popen | None = None
+        self._lock = threading.Lock()
+        self.time_outs = 0
+
+    def are_equal(self, expected: str, given: str) -> bool:
+        if not given or len(given) > MAX_ANSWER_CHARACTERS:
+            return False
+        if expected == given:
+            return True
+        wanted, found = plain_number(expected), plain_number(given)
+        if wanted is not None and found is not None:
+            # Math-Verify rounds to six decimals, which makes all small numbers equal.
+            is_rounded = wanted.denominator > 1 and abs(found - wanted) < 2e-6 * abs(wanted) < 1e-3
+            shares = [
+                x / 100 if "%" in text else x for x, text in [(wanted, expected), (found, given)]
+            ]
+            return wanted == found or is_rounded or shares[0] == shares[1]
+        bare = [re.sub(_SPACING, "", text) for text in (expected, given)]
+        # It would read a time as a division, a word as a product, and drop a number's base.
+        if re.fullmatch(r"\d+:\d\d[a-zA-Z.]*|[a-zA-Z]{3,}|\w+\d_\d+|\d_\d+", bare[0]):
+            return bare[1].casefold() in (bare[0].casefold(), bare[0].partition("_")[0])
+        with self._lock:
+            return _compare(weakref.ref(self), expected, given)
+
+    def _ask(self, expected: str, given: str) -> bool:
+        if self._process is None or self._process.poll() is not None:
+            self._process = self._start()
+        assert self._process.stdin and self._process.stdout
+        print(json.dumps([expected, given]), file=self._process.stdin, flush=True)
+        if verdict := self._process.stdout.readline():
+            return verdict.strip() == "1"
+        _end(self._process)
+        if not self.time_outs:
+            warn(f"--reward math: {given!r:.60} took over {TIME_LIMIT:g} s; such answers are wrong")
+        self.time_outs += 1
+        return False
+
+    def _start(self) -> subprocess.Popen:
+        server = str(Path(__file__).with_name("math_server.py"))
+        process = subprocess.Popen(
+            [sys.executable, "-c", START, server, str(TIME_LIMIT)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=Path(__file__).parent.parent.parent,  # not the user's, whose files could shadow
+            text=True,
+            start_new_session=True,  # Ctrl-C lets the step finish, so it must not reach here
+        )
+        weakref.finalize(self, _end, process)
+        if not process.stdout or process.stdout.readline().strip() != "ready":
+            raise UserError("--reward math: Math-Verify failed to start; see above")
+        return process
+
+
+@lru_cache(maxsize=2**14)
+def _compare(judge: "weakref.ref[MathJudge]", expected: str, given: str) -> bool:
+    """A group's samples often agree, and one that times out should do so once."""
+    alive = judge()
+    assert alive
+    return alive._ask(expected, given)
+
+
+def _end(process: subprocess.Popen) -> None:
+    with process:
+        process.kill()

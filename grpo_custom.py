@@ -65,13 +65,13 @@ def collect(
     """
     size, groups = args.num_samples_per_prompt, []
     options = {name: getattr(args, name) for name in ("max_new_tokens", "top_k", "top_p", "seed")}
-    roll_out = partial(trierl.roll_out, old_policy, run.task, samples_per_prompt=size, **options)
-    latest = first or roll_out(rows, step=run.step + 1)
+    options |= {"samples_per_prompt": size, "step": run.step + 1}
+    latest = first or trierl.roll_out(old_policy, run.task, rows, **options)
     for attempt in range(resample_rounds + 1 if resample_rounds else 0):
         if attempt:
             with run.timer("sample"):
-                start = attempt * len(rows) * size  # so that its random numbers are new
-                latest = roll_out(run.extra_rows(attempt), step=run.step + 1, first_index=start)
+                options["first_index"] = attempt * len(rows) * size  # for new random numbers
+                latest = trierl.roll_out(old_policy, run.task, run.extra_rows(attempt), **options)
         samples, rewards = latest.samples, latest.rewards
         for i in algorithms.has_signal(rewards).nonzero()[:, 0].tolist():
             groups.append((samples[i * size : (i + 1) * size], rewards[i]))

@@ -85,6 +85,11 @@ def test_other_windows_code_pages(page, pair, capsys):
     assert capsys.readouterr().err.partition("it was read as ")[2].split()[0].endswith(page[2:])
 
 
+def test_plain_ascii_gets_no_warning(capsys):
+    Path("a.csv").write_text("question,answer\nQ,A")
+    assert read("a.csv") == [("Q", "A")] and "warning" not in capsys.readouterr().err
+
+
 def test_a_workbook():
     book = openpyxl.Workbook()
     for row in [("My quiz",), *HEADER, *PAIRS, (12, 0.5)]:

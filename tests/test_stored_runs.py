@@ -10,6 +10,7 @@ import torch
 from helpers import ROOT, eval_json, read_jsonl, run_script, weights_of
 from transformers import AutoModelForCausalLM
 
+import trierl
 from trierl.core.run_folder import FORMAT_VERSION
 
 ARCHIVES = [ROOT / f"tests/stored/format-{n}.zip" for n in range(1, FORMAT_VERSION + 1)]
@@ -32,7 +33,8 @@ def test_a_stored_run_opens_and_resumes_to_the_end_that_it_had(archive, script, 
 
     run_script(f"{script}.py", "--resume --output_dir", run)
     assert "resuming after step 2" in capsys.readouterr().err
-    start, ours, theirs = map(weights_of, [run / "checkpoint-2", run / "final", then / "final"])
+    start = trierl.load_policy(str(run / "checkpoint-2")).model.state_dict()
+    ours, theirs = map(weights_of, [run / "final", then / "final"])
     moved, apart = (
         torch.cat([(other[name] - weight).flatten() for name, weight in theirs.items()]).norm()
         for other in (start, ours)

@@ -20,7 +20,7 @@ SPLITS = ("train", "dev", "test")
 ENCODINGS = [
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *(f"cp{page}" for page in (1252, 1251, 1253, 1255, 1256, 874, 932, 949)),
-    *("gb18030", "big5hkscs"),
+    *("ascii", "gb18030", "big5hkscs"),
 ]
 SPLIT_ALIASES = {"val": "dev", "valid": "dev", "validation": "dev"}
 

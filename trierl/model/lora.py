@@ -41,7 +41,7 @@ def add_lora(
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
     )
-    base = model.name_or_path  # empty for a preset
+    base = model.name_or_path or ""  # empty for a preset
     if Path(base, ADAPTER_CONFIG).is_file() and not Path(base, "config.json").is_file():
         warn(f"the new adapter goes on top of {base}, so peft cannot load it: use the merged model")
         base = ""
@@ -111,7 +111,8 @@ def _merged(layer: Any) -> Tensor:
 def merged_weights(model: PreTrainedModel, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
     """The state dict of a stock model that computes the same. `model` is not changed."""
     modules: dict[str, Any] = dict(model.named_modules())
-    merged, converted = {}, {}  # the second by storage, so that tied weights stay one tensor
+    merged = {}
+    converted: dict[tuple, Tensor] = {}  # by storage, so that tied weights stay one tensor
     for name, weight in model.state_dict().items():
         if is_adapter_weight(name) or ".weight." in name:  # the second is a 4-bit weight's scales
             continue

@@ -88,7 +88,7 @@ def freeze_vision(model: PreTrainedModel) -> None:
 
 def processor_files(model: PreTrainedModel) -> dict[str, bytes]:
     names = PROCESSOR_FILES if hasattr(model.config, "vision_config") else []
-    found = {name: _file(model.name_or_path, name) for name in names}
+    found = {name: _file(str(model.name_or_path), name) for name in names}
     return {name: path.read_bytes() for name, path in found.items() if path}
 
 
@@ -103,7 +103,7 @@ def reading(location: str) -> Iterator[None]:
 
 
 def _cause(location: str) -> str:
-    config = {}
+    config: Any = {}
     with suppress(ValueError):
         config = json.loads(path.read_bytes()) if (path := _file(location, "config.json")) else {}
     kind = config.get("model_type") if isinstance(config, dict) else None

@@ -16,6 +16,7 @@ _DELIMITED = re.compile(
 _ANNOUNCED = re.compile(r"\banswer(?:\s+is\b|\W{0,2}\s*:)[\s:*]*", re.I)
 # As in GSM8K. "#### 2. Add them" and "#### Step 2" are Markdown headings.
 _HASHES = re.compile(r"####(?![ \t*]*(?:\d+[.):][ \t]+[^\W\d]|[^\W\d]{2}))([^\n#]*\d[^\n#]*)")
+_WORD = re.compile(r"[^\W\d_]{3}|(?<!\S)(?:is|or|so|to|of|in|it|be|at|by|we|on|as|if)(?!\S)", re.I)
 _OPERATOR = r"(?:[-+*/^=<>\u00d7\u00f7\u00b7\u00b1]|\\[a-zA-Z]+)"
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)"
 _NUMBER = re.compile(
@@ -46,13 +47,7 @@ def last_boxed(text: str) -> str | None:
 def is_prose(text: str) -> bool:
     """Does it have a word, outside LaTeX's commands?"""
     maths = re.sub(rf"{_TEXT}|\\(?:begin|end)\{{\w+\*?\}}|\\[a-zA-Z]+", " ", text)
-    return bool(
-        re.search(
-            r"[^\W\d_]{3}|(?<!\S)(?:is|or|so|to|of|in|it|be|at|by|we|on|as|if|no)(?!\S)",
-            maths,
-            re.I,
-        )
-    )
+    return bool(_WORD.search(maths))
 
 
 def final_expression(text: str) -> str:

@@ -52,7 +52,7 @@ def custom_task(
         except UserError as error:
             raise UserError(f"--chat_template takes auto, none or a file: {error}") from error
     specs = [absolute_reward(spec) for spec in reward]
-    columns = {
+    columns: dict[str, Any] = {
         "prompt_column": prompt_column,
         "answer_column": answer_column,
         "prompt_template": prompt_template,

@@ -13,6 +13,7 @@ from trierl.tasks.answers import (
     final_expression,
     final_number,
     is_prose,
+    plain_number,
     visible_answer,
 )
 from trierl.tasks.math_judge import MathJudge
@@ -52,7 +53,10 @@ def _math() -> BuiltIn:
     def matches(completion: str, answer: str) -> bool:
         reply = visible_answer(completion).rstrip(".")
         given = reply if reply.isalpha() else final_expression(completion)
-        return judge.are_equal(_expected_expression(answer), given)
+        expected = _expected_expression(answer)
+        if plain_number(expected) is not None and final_number(completion) is not None:
+            given = given.rpartition("=")[2].strip()  # the working before it need not be LaTeX
+        return judge.are_equal(expected, given)
 
     return BuiltIn(matches, can_judge=_is_expression)
 

@@ -43,8 +43,8 @@ class Config(GRPOConfig, CustomTaskConfig):
     save_interval: int = 25
     eval_interval: int = 25
     wandb_project: str = "grpo-custom"
-    lora_learning_rate = 3e-4  # the default of --learning_rate under LoRA
-    needs_sft = False
+    lora_learning_rate = 3e-4  # no flag: the default of --learning_rate under LoRA
+    needs_sft = False  # no flag: --model_name may be the start
 
 
 def parse_flags(argv: list[str] | None = None) -> Config:
@@ -102,11 +102,12 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
     optimizer = trierl.Optimizer.from_config(args, policy)
     saved = {"rollouts": collector, **({"reference": reference} if reference else {})}
 
+    # Checkpoints hold `saved` too. With `full_batches`, an epoch's last batch is filled up.
     with collector, TrainingRun(args, task, splits, optimizer, saved, full_batches=True) as run:
         while not run.is_finished:
             first = collector.collect(run)  # sampled by a frozen old policy, and scored
             run.log_trajectories(first)
-            rounds = algorithm.resample_rounds
+            rounds = algorithm.resample_rounds  # with 0, the next line keeps `first` as it is
             samples, rewards = collect(args, run, collector.old_policy, first.rows, rounds, first)
 
             with run.timer("update"):
@@ -121,7 +122,8 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
                 for _ in range(args.ppo_epochs):
                     for number, sampled in enumerate(batches):  # their gradients add up
                         logprobs = policy.logprobs(sampled)  # [T] completion tokens
-                        batch = proximal.decouple(sampled, logprobs)  # for --max_staleness
+                        # It differs from `sampled` for stale samples, which get a weight not of 1.
+                        batch = proximal.decouple(sampled, logprobs)
                         advantage = batch.per_token(advantages)
                         token_loss, is_clipped = algorithm.token_loss(
                             batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from every_script import write_model
 from helpers import (
     CUSTOM,
     assert_same_run,
@@ -236,3 +237,27 @@ def test_a_mistake_is_raised_and_leaves_nothing(flags, cause):
     with pytest.raises(trierl.UserError, match=cause):
         train(**flags)
     assert not list(Path().iterdir())
+
+
+def test_an_adapter_folder_remembers_its_run_and_a_report_has_the_start(capsys):
+    pytest.importorskip("peft")
+    write_model()
+    rows = [{"prompt": f"{n}+1", "answer": str(n + 1)} for n in range(40)]
+    Path("rows.json").write_text(json.dumps(rows))
+    how = {"lora_rank": 2, "max_steps": 1, "batch_size": 2, "report_to": "none", "test_limit": 0}
+    own = {"data": "rows.json", "split_seed": 7, "system_prompt": "Add."}
+    variables = {"chat_template_kwargs": {"enable_thinkng": False}}
+    trierl.train(model_name="model", output_dir="first", **own, **how, **variables)
+    assert "has no variable 'enable_thinkng'" in capsys.readouterr().err
+    trierl.train(model_name="first/final/adapter", output_dir="second", **how)
+    flags = json.loads(Path("second/run.json").read_text())["flags"]
+    assert (flags["split_seed"], flags["system_prompt"]) == (7, "Add.")
+    Path("first/final/adapter/trierl.json").unlink()  # as in format 1
+    assert trierl.evaluate("first/final/adapter", num_samples=0)["task"] == "custom"
+
+    assert trierl.evaluate("first", num_samples=0, report="page.html")["checkpoint"] == "first"
+    assert "Before and after" in Path("page.html").read_text()
+    scores = trierl.evaluate(["model", "gpt-nano"], data=rows, reward="number", num_samples=0)
+    assert [score["task"] for score in scores] == ["custom", "custom"]
+    with pytest.raises(trierl.UserError, match="unquoted"):
+        trierl.evaluate("first", chat_template_kwargs={"enable_thinking": "false"})

@@ -310,7 +310,7 @@ def test_the_report_has_curves_scores_and_the_spread_across_seeds(capsys):
     page, scores = Page("out.html"), [100 * result["accuracy"] for result in results[:2]]
     at = page.texts.index("a, b")
     assert page.texts[at - 4 : at - 1] == ["2", f"{fmean(scores):.1f}%", f"{stdev(scores):.1f}"]
-    assert page.tags.count("polyline") == 3 * page.tags.count("svg") == 12
+    assert page.tags.count("polyline") == 3 * page.tags.count("svg") == 15
     assert "i" not in page.tags
     assert page.attributes.isdisjoint({"src", "href"})
     assert "--overwrite" in error_of(capsys, "eval.py", "a --report out.html")

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 from itertools import combinations
 from pathlib import Path
@@ -92,6 +93,10 @@ def test_data_and_split_follow_the_checkpoint_through_rl_and_a_state_dict(names,
 def test_a_copied_script_is_told_when_it_leaves_the_checkpoints_split(sft_run, names, capsys):
     copy = Path(shutil.copy(ROOT / GRPO, "grpo_mine.py")).resolve()
     run_script(copy, "--sft_model_path", sft_run, "--max_steps 1 --eval_interval 0", QUIET)
+    said = capsys.readouterr().err
+    assert "other prompts split differently" in said and "has seen" not in said  # none, here
+    other = "--max_steps 1 --eval_interval 0 --split_seed 1 --data"
+    run_script(copy, "--sft_model_path", sft_run, other, names, QUIET)
     assert f"it had --data {names} --split_seed 0" in capsys.readouterr().err
     run_script("eval.py", sft_run, "--task grpo_mine.py --split all --num_samples 0 --limit 900")
     assert "was trained on" in capsys.readouterr().err
@@ -119,4 +124,9 @@ def test_the_limit_is_the_one_that_the_run_had():
     flags = "--model_name gpt-nano --max_steps 1 --batch_size 1 --eval_interval 0"
     run_script(GRPO, flags, "--max_new_tokens 2 --output_dir run", QUIET)
     run_script("eval.py", "run --limit 4 --items items.jsonl")
-    assert max(len(item["completion"]) for item in read_jsonl("items.jsonl")) == 2
+    assert (
+        max(
+            len(re.sub(r"<\|\w+\|>", "x", item["completion"])) for item in read_jsonl("items.jsonl")
+        )
+        == 2
+    )

@@ -8,6 +8,7 @@ import pytest
 
 import trierl
 from trierl.tasks import math_judge
+from trierl.tasks.answers import final_choice
 from trierl.tasks.matching import suggest_reward
 
 pytest.importorskip("math_verify")
@@ -45,7 +46,14 @@ def pay():
         ("2", ["The answer is 2, in 3 steps"], ["#### 2. Add\nWe get 7", "The area is 9 cm^2"]),
         ("So 3+4=7\n#### 7", ["#### 7\nThat took 2 steps", "#### Step 2\nWe get 7."], ["#### 8"]),
         ("7", ["<think>8?</think>7"], ["<think>Maybe 7", "<think>7</think>No idea", "7</think>"]),
-        ("1450000", ["1,450,000"], ["1450001"]),
+        ("1450000", ["1,450,000", "It is 1 450 000", r"\boxed{1.45 \text{ million}}"], ["1450001"]),
+        (
+            "5",
+            ["It is **5**.", "Answer:**5**"],
+            ["The answer is 5 million", "The answer is not 5."],
+        ),
+        ("210", ["210"], ["2**10"]),
+        ("0", ["0"], ["It is 1 000"]),
     ],
 )
 @pytest.mark.parametrize("name", ["math", "number"])
@@ -65,6 +73,11 @@ def test_plain_numbers(pay, name, answer, right, wrong):
         ("7:00", ["At 7:00."], ["5:00"]),
         ("101_2", [r"\boxed{101_{2}}"], [r"\boxed{101_3}", r"\boxed{110_2}"]),
         (r"\text{east}", [r"\boxed{\text{East}}", "east"], [r"\boxed{seat}"]),
+        ("pi/2", [r"\boxed{\frac{\pi}{2}}", "\u03c0/2"], [r"\boxed{\pi}"]),
+        ("2*pi", [r"\boxed{2\pi}", "2pi"], ["2"]),
+        ("x**2+1", [r"\boxed{x^2+1}"], [r"\boxed{2x+1}"]),
+        ("2**10", [r"\boxed{1024}"], ["210"]),
+        ("sqrt(2)", [r"\boxed{\sqrt{2}}", "\u221a2"], ["2"]),
         (r"\frac{\pi}{2}", [r"\boxed{\pi/2}"], ["2", r"\boxed{\pi}"]),
     ],
 )
@@ -110,3 +123,26 @@ def test_a_runaway_expression_costs_one_time_out_in_any_thread_and_nothing_is_ru
 )
 def test_the_suggested_reward(answers, name):
     assert suggest_reward(answers) == name
+
+
+def test_a_power_of_ten_in_either_notation(pay):
+    assert pay("math", "1e-3", r"\boxed{10^{-3}}") and not pay("math", "1e-3", r"\boxed{10^{-2}}")
+
+
+@pytest.mark.parametrize(
+    ("text", "chosen"),
+    [
+        ("Answer: B\nExplanation: option A is too small", "B"),
+        ("The answer is B because A is in Italy.", "B"),
+        ("The correct answer is B) Paris, not A) Rome.", "B"),
+        ("B is the correct answer, as A is in Italy.", "B"),
+        ("A) is wrong. B) is correct.", "B"),
+        ("The answer is not B", None),
+        ("B is incorrect.", None),
+        ("The answer is A. Wait, no, it's B.", None),
+        ("A is correct. B is correct.", None),
+        ("Answer: A\nB\nC", None),
+    ],
+)
+def test_a_choice_with_its_reasons(text, chosen):
+    assert final_choice(text) == chosen

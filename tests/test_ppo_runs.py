@@ -180,12 +180,13 @@ def test_a_resume_keeps_its_reference_and_its_kind_of_critic(game_sft, capsys):
     run_script(GAME, "--sft_model_path sft --max_steps 1 --output_dir run", QUIET)
     record, resume = Path("run/run.json").read_text(), "--resume --output_dir run --max_steps 2"
     assert "--critic shared, which cannot change" in error_of(capsys, GAME, resume, "--critic off")
-    shutil.move("sft", "moved")
+    moved = "far/away/moved"  # one beside the run would be found by its content
+    shutil.move("sft", moved)
     assert "the model that the run started from" in error_of(capsys, GAME, resume)
     shutil.copytree("run/final", "sft")
     assert "is no longer the model" in error_of(capsys, GAME, resume)
     assert Path("run/run.json").read_text() == record
-    run_script(GAME, resume, "--sft_model_path moved")
+    run_script(GAME, resume, "--sft_model_path", moved)
     assert len(read_jsonl("run/metrics.jsonl")) == 2
 
 

@@ -75,7 +75,7 @@ def test_what_a_run_folder_holds(straight):
         *("checkpoint-35", "checkpoint-40", "best", "final"),
     }
     record = json.loads((run / "run.json").read_text())
-    assert (record["format_version"], record["task"]) == (1, "name_reversal")
+    assert (record["format_version"], record["task"]) == (2, "name_reversal")
     assert (record["flags"]["max_steps"], record["versions"]["torch"]) == (40, torch.__version__)
     metrics = read_jsonl(run / "metrics.jsonl")
     assert [line["step"] for line in metrics] == list(range(1, 41))
@@ -162,10 +162,10 @@ def test_resuming_a_finished_run_exports_it_and_destroys_nothing(straight, capsy
 def test_an_evaluation_that_failed_is_made_on_resume(sft_run, straight, capsys, monkeypatch):
     save_model = checkpoints.save_model
 
-    def cannot_write_best(folder, *rest):
+    def cannot_write_best(folder, *rest, **options):
         if folder.name == "best":
             raise OSError(28, "No space left on device")
-        save_model(folder, *rest)
+        save_model(folder, *rest, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "save_model", cannot_write_best)

@@ -69,14 +69,15 @@ def evaluate(*checkpoints: Any, tokenizer: Any = None, **flags: Any) -> Any:
     """
     with _leaving_no_state(), tempfile.TemporaryDirectory() as scratch:
         names, sources = _load_script("eval"), []
-        for number, checkpoint in enumerate(checkpoints):
+        listed = [x for one in checkpoints for x in (one if isinstance(one, list) else [one])]
+        for number, checkpoint in enumerate(listed):
             if not isinstance(checkpoint, str | os.PathLike):
                 save_loaded_model(Path(scratch, f"model-{number}"), checkpoint, tokenizer)
                 checkpoint = Path(scratch, f"model-{number}")
             sources.append(os.fspath(checkpoint))
-        config = config_from_keywords(names, {"json": True, **flags}, sources)
+        config = config_from_keywords(names, flags, sources)
         summaries = call_main(lambda: [summary for _, summary, _ in names["evaluate"](config)])
-    results = json.loads(json.dumps(summaries))
+    results = json.loads(json.dumps(summaries[-len(sources) :]))  # a report may add the start
     return results[0] if len(results) == 1 else results
 
 

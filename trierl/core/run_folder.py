@@ -89,9 +89,15 @@ def run_folder_of(source: str) -> Path | None:
     return location.parent if location.is_dir() and (location.parent / RUN_FILE).is_file() else None
 
 
+def _with_its_model(location: Path) -> Path:
+    """For the adapter/ of one of our model folders, that folder."""
+    is_inside = location.name == "adapter" and (location.parent / ORIGIN_FILE).is_file()
+    return location.parent if is_inside else location
+
+
 def may_have_come_with(code: Path, source: str) -> bool:
     """Might this file, which the model `source` names, have been downloaded along with it?"""
-    location = Path(locate_model(source)).resolve()
+    location = _with_its_model(Path(locate_model(source)).resolve())
     is_inside = location.is_file() or (location.parent / RUN_FILE).is_file()
     return code != code.resolve() or code.is_relative_to(location.parent if is_inside else location)
 
@@ -110,6 +116,7 @@ def read_origin(source: str) -> Origin:
         record = state_dict_origins(location.parent).get(location.name, {})
     else:
         path = location / ORIGIN_FILE
+        path = path if path.is_file() else _with_its_model(location) / ORIGIN_FILE  # in format 1
         record = read_record(path) if path.is_file() else {}
     types = get_type_hints(Origin)
     for name, expected in types.items():

@@ -38,6 +38,11 @@ def _fold(name: str) -> str:
     return name.strip().lower()
 
 
+def without_untrimmed(row: Row) -> Row:
+    is_marked = isinstance(row, dict) and UNTRIMMED in row
+    return {key: value for key, value in row.items() if key != UNTRIMMED} if is_marked else row
+
+
 def _lookup(row: Mapping[str, Any], column: str) -> Any:
     """The value of a column in any case, where "a.b" may also mean the field b inside a."""
     if column in row:

@@ -21,7 +21,7 @@ from trierl.core.run_folder import (
     run_folder_of,
 )
 from trierl.data.files import Row, read_rows
-from trierl.tasks.options import configured
+from trierl.tasks.options import OPTION_FLAGS, configured
 from trierl.tasks.splits import count_trained_on, data_path, load_splits
 from trierl.tasks.task import Task, bundled_tasks, load_task
 
@@ -51,7 +51,8 @@ def choose_task(requested: str | None, origins: Mapping[str, Origin], fallback: 
 
 
 def task_to_score(config: EvalConfig, origins: Mapping[str, Origin], fallback: str) -> Task:
-    task = choose_task(config.task, origins, fallback)
+    is_custom = any(getattr(config, flag) is not None for flag in OPTION_FLAGS)
+    task = choose_task(config.task, origins, "custom" if is_custom else fallback)
     return configured(task, config, origins, config.task_option)
 
 

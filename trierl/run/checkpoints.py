@@ -14,7 +14,7 @@ import torch
 from transformers import AutoTokenizer
 
 from trierl.core import ranks
-from trierl.core.errors import UserError, on_main, summarize
+from trierl.core.errors import UserError, note, on_main, summarize
 from trierl.core.lineage import weights_checksum
 from trierl.core.run_folder import (
     FORMAT_VERSION,
@@ -137,6 +137,7 @@ def _write_model(
             if lora.has_lora(policy.model):
                 lora.save_adapter(policy.model, partial / "adapter")
                 policy.tokenizer.save_pretrained(partial / "adapter")
+                write_record(partial / "adapter" / ORIGIN_FILE, asdict(origin))
         policy.tokenizer.save_pretrained(partial)
         origin = replace(origin, weights_checksum=weights_checksum(partial))
         write_record(partial / ORIGIN_FILE, asdict(origin))
@@ -159,6 +160,7 @@ def save_loaded_model(folder: Path, model: Any, tokenizer: Any) -> None:
     except (OSError, ValueError) as error:
         raise UserError("the loaded model has no tokenizer beside it: pass tokenizer=") from error
     if hasattr(model, "merge_and_unload"):  # peft's
+        note("the loaded adapter is merged into its base; to train it further, give its folder")
         model = copy.deepcopy(model).merge_and_unload()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with atomic(folder) as partial, quiet_transformers():

@@ -94,6 +94,9 @@ def setup(
     check_ranks_agree({"the rows of --data": splits.hash[:8], "their step": origin.step, **plain})
     planner = Planner(config, task)
     policy = policy_to_train(config, task)
+    for name in task.chat_template_kwargs.keys() - {"chat_template"}:
+        if name not in str(policy.tokenizer.chat_template):
+            warn(f"--chat_template_kwargs: the model's template has no variable {name!r}")
     longest_prompt, limit = _fit_lengths(policy, task, splits.all, config.max_new_tokens)
     plan = planner.apply(policy, longest_prompt, limit)
     note(f"model: {source} ({_describe(policy)})")

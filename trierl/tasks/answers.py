@@ -16,6 +16,7 @@ _DELIMITED = re.compile(
 _ANNOUNCED = re.compile(r"\banswer(?:\s+is\b|\W{0,2}\s*:)[\s:*]*", re.I)
 # As in GSM8K. "#### 2. Add them" and "#### Step 2" are Markdown headings.
 _HASHES = re.compile(r"####(?![ \t*]*(?:\d+[.):][ \t]+[^\W\d]|[^\W\d]{2}))([^\n#]*\d[^\n#]*)")
+_RULED_OUT = re.compile(r"\bnot \(?[A-Z]\b\)?|\b[A-Z]\)? is (?:wrong|incorrect|not)\b")
 _WORD = re.compile(r"[^\W\d_]{3}|(?<!\S)(?:is|or|so|to|of|in|it|be|at|by|we|on|as|if)(?!\S)", re.I)
 _OPERATOR = r"(?:[-+*/^=<>\u00d7\u00f7\u00b7\u00b1]|\\[a-zA-Z]+)"
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)"
@@ -24,6 +25,19 @@ _NUMBER = re.compile(
     rf"|(?P<size>{_DECIMAL})(?:(?:[eE]|\s*\*\s*10\^)(?P<power>[-+]?\d{{1,3}}))?)",
     re.ASCII,
 )
+_PLAIN_NOTATION = [
+    (r"[\u2212\u2013]", "-"),
+    (r"(?<=[\w)])\*\*(-?\d+|\([^()]*\))(?!\S*\*\*(?![\d(-]))", r"^{\1}"),  # and not **bold**
+    (r"(?<![\\a-zA-Z])pi(?![a-zA-Z])|\u03c0", r"\\pi{}"),
+    (r"(?:(?<![\\a-zA-Z])sqrt|\u221a)(?:\(([^()]*)\)|(\d+|[a-z]\b))", r"\\sqrt{\1\2}"),
+    (r"\\pi\{\}(?![a-zA-Z])", r"\\pi"),
+    (r"(?<![\d.,])(\d{1,3})[ \u00a0\u202f](\d{3})[ \u00a0\u202f](\d{3})(?![\d/])", r"\1\2\3"),
+    (r"(?<![\d.,])(\d{1,3})[ \u00a0\u202f](\d{3})(?![\d/])", r"\1\2"),
+    *(
+        (rf"(?<=\d)\s*(?:\\text\{{\s*{word}\}}|{word}\b)", rf"e{power}")
+        for word, power in [("thousand", 3), ("million", 6), ("billion", 9)]
+    ),
+]
 
 
 def visible_answer(text: str) -> str:
@@ -50,15 +64,22 @@ def is_prose(text: str) -> bool:
     return bool(_WORD.search(maths))
 
 
+def as_latex(text: str) -> str:
+    """With what people write in plain text, such as 2**10, pi/2 or 5 million, in LaTeX."""
+    for pattern, latex in _PLAIN_NOTATION:
+        text = re.sub(pattern, latex, text)
+    return text
+
+
 def final_expression(text: str) -> str:
     """A box, a #### line, what "the answer is", or else the last expression. Empty if none.
 
     An expression is taken whole, so that the 7 of 3/7 or the 10 of 2^10 is never an answer.
     """
-    text = re.sub(r"[\u2212\u2013]", "-", visible_answer(text))
+    text = as_latex(visible_answer(text))
     if (boxed := last_boxed(text)) is not None:
         return boxed[: MAX_ANSWER_CHARACTERS + 1]
-    text = text[-TAIL_CHARACTERS:]
+    text = re.sub(r"\bnot \S*\d\S*", "", text[-TAIL_CHARACTERS:])
     if marked := _HASHES.findall(text):
         return _expressions(marked[-1].replace("!", ""))[0]
     if len(parts := _ANNOUNCED.split(text)) > 1 and (found := _expressions(parts[-1])):
@@ -143,9 +164,18 @@ def final_number(text: str) -> Fraction | None:
 
 def final_choice(text: str) -> str | None:
     """The one letter that it chooses. None if it names several, and so hedges."""
-    text = visible_answer(text)
-    boxed = last_boxed(text)
-    text = _ANNOUNCED.split(text)[-1] if boxed is None else re.sub(_TEXT, r"\1", boxed)
+    text = _RULED_OUT.sub("", visible_answer(text))
+    boxed, announced = last_boxed(text), _ANNOUNCED.split(text)
+    if boxed is not None:
+        text = re.sub(_TEXT, r"\1", boxed)
+    elif len(announced) > 1:
+        text = announced[-1]
+        if not re.search(r"\b(wait|actually)\b", text, re.I):  # it may change its mind
+            text = re.split(r"\n\s*\w{2}|\b(?:because|since|as)\b", text)[0]
+        else:
+            text = f"one of {text}"
+    elif confirmed := re.findall(r"\b([A-Z])[).*]* is (?:the )?(?:correct|right)\b", text):
+        text = " or ".join(confirmed)
     text = text.strip().lstrip("*$([ ")
     if re.fullmatch(r"[a-zA-Z]\W*", text):
         return text[0].upper()

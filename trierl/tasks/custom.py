@@ -16,6 +16,10 @@ from trierl.tasks.task import Task
 def _template_variables(text: str) -> dict[str, Any]:
     try:
         if isinstance(variables := json.loads(text or "{}"), dict):
+            if quoted := [
+                k for k, x in variables.items() if x in ("true", "false", "True", "False")
+            ]:
+                raise UserError(f"--chat_template_kwargs: give {quoted[0]} true or false, unquoted")
             return variables
     except ValueError:
         pass

@@ -9,6 +9,7 @@ from trierl.core.errors import UserError
 from trierl.core.reasoning import split_reasoning
 from trierl.tasks.answers import (
     MAX_ANSWER_CHARACTERS,
+    as_latex,
     final_choice,
     final_expression,
     final_number,
@@ -41,7 +42,7 @@ def number(completion: str, answer: str) -> bool:
 
 def _expected_expression(answer: str) -> str:
     """The data's answer may be a worked solution, a bare expression or a word."""
-    bare = answer.strip("$ ")
+    bare = as_latex(answer.strip("$ "))
     is_bare = "\\boxed" not in bare and "####" not in bare and "$" not in bare.replace("\\$", "")
     is_word = re.fullmatch(r"[^\W\d]+", bare)
     return bare if is_word or (is_bare and not is_prose(bare)) else final_expression(answer)

@@ -15,6 +15,7 @@ from trierl.tasks.answers import MAX_ANSWER_CHARACTERS, plain_number
 
 TIME_LIMIT = 5.0  # seconds for one comparison
 START = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+_EXPONENT = r"(?<=\d)e([-+]?\d+)$"
 _SPACING = r"\\(?:left|right|[ ,;!]|(?:text|textbf|mathrm|mbox)(?=\s*\{))|[\s{}$]"
 
 
@@ -44,6 +45,7 @@ class MathJudge:
         # It would read a time as a division, a word as a product, and drop a number's base.
         if re.fullmatch(r"\d+:\d\d[a-zA-Z.]*|[a-zA-Z]{3,}|\w+\d_\d+|\d_\d+", bare[0]):
             return bare[1].casefold() in (bare[0].casefold(), bare[0].partition("_")[0])
+        expected, given = (re.sub(_EXPONENT, r" \\times 10^{\1}", x) for x in (expected, given))
         with self._lock:
             return _compare(weakref.ref(self), expected, given)
 

@@ -19,9 +19,9 @@ import torch
 from trierl.core import in_memory
 from trierl.core.batch import Sample
 from trierl.core.chat import Chat
-from trierl.core.errors import UserError, summarize
+from trierl.core.errors import UserError, summarize, warn
 from trierl.data.files import Row
-from trierl.data.shapes import UNTRIMMED, Shape
+from trierl.data.shapes import UNTRIMMED, Shape, without_untrimmed
 from trierl.tasks.calls import IN_TURN, Calls, EventLoop, Overdue
 from trierl.tasks.code_files import run_file
 from trierl.tasks.matching import NAMES, built_in, suggest_reward
@@ -152,6 +152,10 @@ class RewardSet:
                 f"--reward {spec}: write it as f(row, completion), or with lists as "
                 "f(completions, answer, **kwargs)"
             )
+        if list(_parameters(function))[:2] == ["prompt", "completion"]:
+            warn(
+                f"--reward {spec}: its first argument is the whole row, a dict, and not the prompt"
+            )
         return function
 
     def _from_file(self, spec: str) -> Callable[..., Any]:
@@ -193,6 +197,8 @@ class RewardSet:
         self, function: Callable[..., Any], rows: Sequence[Row], texts: list[str], calls: Calls
     ) -> list[float]:
         """Call f(row, completion) on each pair. Calls of an async function all wait together."""
+
+        rows = [without_untrimmed(row) for row in rows]
 
         async def result_of(index: int) -> Any:
             try:

@@ -13,7 +13,7 @@ from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.files import SPLITS, Row, read_rows
 from trierl.data.hub import HUB_PREFIX, read_dataset
 from trierl.data.objects import read_object
-from trierl.data.shapes import UNTRIMMED
+from trierl.data.shapes import without_untrimmed
 from trierl.tasks.checks import check_definition, generated_rows
 from trierl.tasks.scores import call
 from trierl.tasks.task import Task
@@ -93,7 +93,7 @@ def load_splits(
         splits = {**splits, "train": splits["train"] + spare, "dev": [*filter(task.keeps, dev)]}
     if not quiet:
         if isinstance(content, dict) or eval_data:
-            _warn_of_leaks(task, str(data), splits)
+            _warn_of_leaks(task, str(data), eval_data, splits)
         sizes = ", ".join(f"{len(splits[name]):,} {name}" for name in SPLITS)
         sizes += f"; {read - passed:,} rows that the task filters left out" if read > passed else ""
         sizes += f"; {passed - used:,} repeated rows left out" if passed > used else ""
@@ -110,13 +110,8 @@ def load_splits(
     )
 
 
-def _trimmed(row: Row) -> Row:
-    is_marked = isinstance(row, dict) and UNTRIMMED in row
-    return {key: value for key, value in row.items() if key != UNTRIMMED} if is_marked else row
-
-
 def _digest(splits: dict[str, list[Row]]) -> str:
-    plain = {name: list(map(_trimmed, rows)) for name, rows in splits.items()}
+    plain = {name: list(map(without_untrimmed, rows)) for name, rows in splits.items()}
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
 
 
@@ -168,7 +163,7 @@ def _split(
     spellings: dict[str, str] = {}  # a group is shuffled by the least of its keys as written
     for key, row in zip(leak_keys(task, rows), rows, strict=True):
         name = normalise(key)
-        groups.setdefault(name, {})[json.dumps(_trimmed(row), sort_keys=True)] = row
+        groups.setdefault(name, {})[json.dumps(without_untrimmed(row), sort_keys=True)] = row
         spellings[name] = min(key, spellings.get(name, key))
     keys = sorted(groups, key=lambda name: shuffle_key(seed, spellings[name]))
     held_out = max(1, round(len(keys) / 10)) if len(keys) >= 3 else 0
@@ -183,12 +178,17 @@ def _split(
     }
 
 
-def _warn_of_leaks(task: Task, path: str, splits: dict[str, list[Row]]) -> None:
+def _warn_of_leaks(
+    task: Task, path: str, eval_data: str | None, splits: dict[str, list[Row]]
+) -> None:
     keys = {name: [*map(_unspaced, leak_keys(task, rows))] for name, rows in splits.items()}
     for held_out, seen in [("dev", "train"), ("test", "train"), ("test", "dev")]:
         seen_keys = set(keys[seen])
         if count := sum(key in seen_keys for key in keys[held_out]):
+            advice = "a plain list in --data gets a leak-free split"
+            if eval_data and "dev" in (held_out, seen):
+                advice = f"remove them from there or from --eval_data {eval_data}"
             warn(
                 f"{path}: {count} of {len(keys[held_out])} {held_out} rows are also in {seen}, so "
-                f"{held_out} scores will flatter; a plain list in --data gets a leak-free split"
+                f"{held_out} scores will flatter; {advice}"
             )

@@ -28,7 +28,7 @@ from trierl.run.policies import policy_to_score
 from trierl.run.setup import fit_max_new_tokens
 
 DEFAULT_TASK = "name_reversal"
-ANSWER_KEYS = ("prompt", "completion", "correct", "reward", "solution")
+ANSWER_KEYS = ("prompt", "completion", "correct", "reward", "solution", "messages", "stop_reason")
 Config = config.EvalConfig
 
 
@@ -51,7 +51,7 @@ def answer_question(args: Config) -> Iterator[Result]:
         limit = fit_max_new_tokens(policy, task, [row], args.max_new_tokens, floor)
         item = ask_policy(task, row, policy, limit)
         del policy  # one model in memory at a time
-        answer = {key: getattr(item, key) for key in ANSWER_KEYS}
+        answer = {key: getattr(item, key) for key in ANSWER_KEYS if hasattr(item, key)}
         yield name, {**describe(name, task), **answer}, [item]
 
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from functools import cache
 
 import trierl
-from trierl.config import CustomTaskConfig, TrainConfig, flag
+from trierl.config import CustomTaskConfig, ToolConfig, TrainConfig, flag
 
 load_task = cache(trierl.load_task)  # a task's file runs once
 ROLES = "policy", "reflection"
 
 
 @dataclass(frozen=True)
-class Config(TrainConfig, CustomTaskConfig):
+class Config(TrainConfig, CustomTaskConfig, ToolConfig):
     role: str = flag("policy", "which model to train, in an environment", ROLES, fixed=True)
     task: str = "name_reversal"
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M"
@@ -36,7 +36,7 @@ def main(args: Config | None = None) -> None:
     args = args or parse_flags()
     task = trierl.in_role(trierl.with_settings(args, load_task(args.task), for_sft=True), args.role)
     args, splits, policy = trierl.setup(args, task, multi_turn=True)
-    if task.env is None:
+    if not task.is_multi_turn:
         task.check_solutions(splits.train)
     optimizer = trierl.Optimizer.from_config(args, policy)
 
@@ -44,7 +44,7 @@ def main(args: Config | None = None) -> None:
         while not run.is_finished:
             step = run.step + 1
             rows, rng = run.rows(step), trierl.generator(args.seed, "solutions", step)
-            if task.env:  # a sample for each of the expert's turns
+            if task.is_multi_turn:  # a sample for each turn of a demonstration
                 samples = trierl.demonstrate(policy, task, rows, rng, args.token_limit)
             else:
                 samples = policy.written_samples(task.prompts(rows), task.solutions(rows, rng))

@@ -46,3 +46,27 @@ def chat_tokenizer(chat_template=PLAIN):
     )
     tokenizer.chat_template = chat_template
     return tokenizer
+
+
+def tool_template(call, reasoning="", opening=""):
+    """`call` is the Jinja of a call `f`, and `reasoning` what a finished turn has of its own."""
+    calls = "{% for c in m.tool_calls or [] %}{% set f = c.function %}" + call + "{% endfor %}"
+    turn = "<|im_start|>{{ m.role }}\n" + reasoning + "{{ " + REPLY + " }}" + calls + "<|im_end|>\n"
+    turns = "{% for m in messages %}" + turn + "{% endfor %}"
+    return "{{ tools | tojson if tools else '' }}" + turns + GENERATE.replace("OPENING", opening)
+
+
+JSON_CALL = "<tool_call>\n{{ {'name': f.name, 'arguments': f.arguments} | tojson }}\n</tool_call>"
+XML_CALL = (
+    "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments.items() %}"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
+THOUGHT = "{{ '<think>\\n' + m.reasoning_content + '\\n</think>\\n\\n' if m.reasoning_content }}"
+TOOL_TEMPLATES = {
+    "hermes": tool_template(JSON_CALL, THOUGHT),
+    "xml": tool_template(XML_CALL, THOUGHT),
+    "llama": tool_template("{{ {'name': f.name, 'parameters': f.arguments} | tojson }}"),
+    "drops": tool_template(JSON_CALL, opening="{{ '<think>\\n' }}"),  # rewrites its history
+    "no tools": PLAIN,
+    "none": None,
+}

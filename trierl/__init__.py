@@ -7,6 +7,7 @@ from trierl.cli.running import run_script
 from trierl.compat import *  # noqa: F403
 from trierl.core import algorithms, arithmetic, ppo, ranks
 from trierl.core.batch import Batch, Sample
+from trierl.core.chat import tool_turn
 from trierl.core.curriculum import Curriculum, Replay
 from trierl.core.errors import UserError, note
 from trierl.core.paths import bundled
@@ -39,6 +40,7 @@ from trierl.tasks.renderer import Renderer
 from trierl.tasks.scores import Scores
 from trierl.tasks.splits import Splits, load_splits, shuffle_key
 from trierl.tasks.task import Task, load_task
+from trierl.tasks.tools import Tools
 
 __all__ = [
     "Batch",
@@ -60,6 +62,7 @@ __all__ = [
     "Scores",
     "Splits",
     "Task",
+    "Tools",
     "TrainResult",
     "TrainingRun",
     "Trajectories",
@@ -100,6 +103,7 @@ __all__ = [
     "score_before_after",
     "setup",
     "shuffle_key",
+    "tool_turn",
     "train",
     "with_settings",
 ]

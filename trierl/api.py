@@ -39,9 +39,14 @@ def train(
 
     `data` may be a list of dicts, a DataFrame or a `datasets` data set. `reward` may be a function
     or a list of them, and `task` a `Task`. `model_name` may be a loaded model, with its
-    `tokenizer`: a copy is trained. A mistake raises `UserError`. Ctrl-C saves the step under way,
-    and then raises `KeyboardInterrupt`.
+    `tokenizer`: a copy is trained. With `tools` or `environment`, the script is grpo_tools.
+
+    A mistake raises `UserError`. Ctrl-C saves the step under way, and then
+    raises `KeyboardInterrupt`.
     """
+    has_tools = flags.get("tools") or getattr(flags.get("task"), "tools", None)
+    if script == "grpo_custom" and (has_tools or flags.get("environment")):
+        script = "grpo_tools"
     with _leaving_no_state():
         names = _load_script(script)
         if not issubclass(names["Config"], TrainConfig):

@@ -13,6 +13,8 @@ TRL_NAMES = {
     "train_dataset": "data",
     "eval_dataset": "eval_data",
     "reward_funcs": "reward",
+    "environment_factory": "environment",
+    "max_tool_calling_iterations": "max_turns",
     "num_generations": "num_samples_per_prompt",
     "per_device_train_batch_size": "batch_size",
     "gradient_accumulation_steps": "batch_size",

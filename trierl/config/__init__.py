@@ -17,6 +17,7 @@ from trierl.config.inputs import (
     ReflectionConfig,
     RewardConfig,
     SamplingConfig,
+    ToolConfig,
 )
 from trierl.config.rl import (
     ClipConfig,
@@ -47,6 +48,7 @@ __all__ = [
     "RewardConfig",
     "RunConfig",
     "SamplingConfig",
+    "ToolConfig",
     "TrainConfig",
     "WorkerConfig",
     "at_least",

@@ -11,13 +11,20 @@ from trierl.config.inputs import (
     ReflectionConfig,
     RewardConfig,
     SamplingConfig,
+    ToolConfig,
 )
 from trierl.core.errors import UsageError
 
 
 @dataclass(frozen=True)
 class EvalConfig(
-    DataConfig, SamplingConfig, CustomTaskConfig, RewardConfig, ReflectionConfig, ModelConfig
+    DataConfig,
+    SamplingConfig,
+    CustomTaskConfig,
+    ToolConfig,
+    RewardConfig,
+    ReflectionConfig,
+    ModelConfig,
 ):
     """Evaluation"""
 

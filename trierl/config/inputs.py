@@ -77,7 +77,7 @@ class DataConfig(BaseConfig):
         None, "random seed of the train, dev and test split", at_least(0),
         unset="the checkpoint's, else 0")
     max_new_tokens: int | None = flag(
-        None, "most tokens in a completion", at_least(1),
+        None, "most tokens in a completion, or in each turn", at_least(1),
         unset="the task's limit, raised to fit its longest solution")
 
 
@@ -109,6 +109,31 @@ class CustomTaskConfig(BaseConfig):
         "the data or --system_prompt has them", ["auto", "text", "chat"], unset="auto")
     correct_reward: float | None = flag(
         None, "what the first reward pays for a correct answer", number, unset="1")
+
+
+@dataclass(frozen=True)
+class ToolConfig(BaseConfig):
+    """Tools, and the limits of an episode. One that is not given is the checkpoint's"""
+
+    tools: list[str] | None = flag(
+        None, "functions that the model may call, as FILE.py:FUNCTION or MODULE:FUNCTION",
+        unset="none", options={"action": "extend"})
+    environment: str | None = flag(
+        None, "FILE.py:CLASS, made for each episode: it has reset(**row), public methods that are "
+        "tools, and perhaps get_reward()", unset="none")
+    max_turns: int | None = flag(
+        None, "most turns of the model in an episode, its answer included", at_least(1), unset="8")
+    max_episode_tokens: int | None = flag(
+        None, "most tokens in a whole conversation; a turn starts only with room for "
+        "--max_new_tokens", at_least(2), unset="8192")
+    max_result_characters: int | None = flag(
+        None, "a tool's result is cut off after this many characters", at_least(1), unset="4000")
+    tool_timeout: float | None = flag(
+        None, "seconds that a call may take before its episode ends; 0 is no limit", non_negative,
+        unset="60")
+    tool_workers: int | None = flag(
+        None, "how many calls run at once, in threads; 0 runs them in turn on the main thread, "
+        "where a call that hangs cannot be ended", at_least(0), unset="256")
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,8 @@ class OptimizerConfig(BaseConfig):
     """Optimization"""
 
     batch_size: int = flag(16, "prompts per step", at_least(1))
+    train_limit: int | None = flag(
+        None, "train on only this many of the training rows", at_least(1), unset="all", fixed=True)
     learning_rate: float = flag(1e-5, "peak learning rate", positive)
     lr_schedule: str = flag(
         "cosine", "learning rate after the warm-up", ["cosine", "linear", "constant"])
@@ -105,6 +107,7 @@ class TrainConfig(DataConfig, ModelConfig, LoRAConfig, OptimizerConfig, RunConfi
 
     main_flags = (
         *("task", "data", "sft_model_path", "model_name", "reward", "algorithm", "lora_rank"),
+        *("tools", "environment"),
         *("max_steps", "batch_size", "num_samples_per_prompt", "max_new_tokens", "learning_rate"),
         *("output_dir", "check", "resume"),
     )

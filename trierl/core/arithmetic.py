@@ -105,6 +105,13 @@ def expression_reaches(numbers: Sequence[int], target: int, expression: str) -> 
         return False
 
 
+def evaluate(expression: str) -> Number:
+    """The value of whole numbers under + - * / and brackets. Other text is a ValueError."""
+    if len(expression) > MAX_EXPRESSION_CHARACTERS:
+        raise ValueError("the expression is too long")
+    return _evaluate(re.findall(r"[0-9]+|\S", expression))
+
+
 def _evaluate(symbols: list[str]) -> Number:
     """Dijkstra's shunting yard, which needs no recursion. Malformed text is a ValueError."""
     values: list[Number] = []

@@ -10,6 +10,26 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from trierl.core.batch import Sample
+from trierl.core.chat import Message
+
+CALL_ERRORS = ("malformed", "unknown_tool", "wrong_arguments", "exception", "timeout")
+CALL_OUTCOMES = ("ok", "result_cut", *CALL_ERRORS)
+STOP_REASONS = (
+    *("stop", "length", "max_turns", "max_episode_tokens", "tool_timeout", "template_error"),
+)
+
+
+def error_rate(outcomes: Sequence[str]) -> float:
+    return sum(outcome in CALL_ERRORS for outcome in outcomes) / max(1, len(outcomes))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply(Sample):
+    """An episode with tools, as rewards see it. `text` is its last turn."""
+
+    prompt_messages: list[Message]
+    messages: list[Message]
+    environment: Any
 
 
 @dataclass
@@ -32,10 +52,29 @@ class Trajectory:
     next_turn: Sample | None = None
     stage: int = -1  # of the environment's curriculum; -1 is the last
     reward_parts: dict[str, float] = field(default_factory=dict)  # by name, before weighting
+    # With tools
+    messages: list[Message] = field(default_factory=list)  # all that follows the prompt
+    call_outcomes: list[str] = field(default_factory=list)  # each is one of CALL_OUTCOMES
+    stop_reason: str = "stop"  # one of STOP_REASONS
+    metrics: dict[str, float] = field(default_factory=dict)  # of those that it was scored with
+    extra: dict[str, Any] = field(default_factory=dict)  # what the rewards logged of it
 
     @property
     def truncated(self) -> bool:
-        return self.next_turn is not None
+        return self.next_turn is not None or self.stop_reason != "stop"
+
+    def joined(self) -> Sample:
+        """All its sampled tokens as one sample, to count and compare. It cannot be trained."""
+        samples = [turn.sample for turn in self.turns]
+        if len(samples) == 1 and not self.truncated:
+            return samples[0]
+        return Sample(
+            samples[0].prompt_ids,
+            tuple(token for sample in samples for token in sample.completion_ids),
+            samples[-1].text,
+            entropy=sum(sample.entropy for sample in samples),
+            stop_reason="length" if self.truncated else "stop",
+        )
 
     @property
     def total_reward(self) -> float:
@@ -109,6 +148,10 @@ class Trajectories(list[Trajectory]):
     def samples(self) -> list[Sample]:
         """One for each turn, in order."""
         return samples_of(self)
+
+    def per_turn(self, values: Tensor) -> Tensor:
+        """[rows, group] to a value for each of `samples`."""
+        return values.flatten().repeat_interleave(torch.tensor([len(x.turns) for x in self]))
 
     @property
     def rewards(self) -> Tensor:

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from trierl.core.chat import Chat, Message, read_messages, split_prefill
-from trierl.core.reasoning import END_THINK, THINK
+from trierl.core.chat import Chat, Message, plain_content, read_messages, reply_of, split_prefill
 from trierl.data.choices import choices_of, letter_of, listed, parsed_cell
 from trierl.data.files import Row
 
@@ -32,6 +31,11 @@ PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")  # other braces, as
 MISSING = object()
 CHAT_COLUMNS = ("messages", "conversations")
 UNTRIMMED = "_untrimmed"  # a row's texts as the file has them, where they differ, for TRL's rewards
+
+
+def as_in_file(row: Row) -> Row:
+    """The row with its texts untrimmed, as TRL would pass it."""
+    return {**without_untrimmed(row), **row.get(UNTRIMMED, {})}
 
 
 def _fold(name: str) -> str:
@@ -89,6 +93,8 @@ class Shape:
     system_prompt: str = ""
     chat_template: str = "auto"
     needs_answer: bool = False
+    has_tools: bool = False  # what follows the last user message is then a demonstration
+    has_environment: bool = False  # it may supply the prompt
     check_answer: Callable[[str], None] | None = field(default=None, compare=False)  # or ValueError
 
     def named_columns(self) -> list[str]:
@@ -99,7 +105,7 @@ class Shape:
         names = {_fold(cell) for cell in cells}
         if named := self.named_columns():
             return any(_fold(column) in names for column in named)
-        return not names.isdisjoint(PROMPT_COLUMNS + SPARE_PROMPT_COLUMNS)
+        return self.has_environment or not names.isdisjoint(PROMPT_COLUMNS + SPARE_PROMPT_COLUMNS)
 
     def parse(self, row: Row) -> Row:
         """The row with tidy names for the usual columns, once its prompt and answer are found."""
@@ -153,6 +159,8 @@ class Shape:
             )
         if messages := self._conversation(row)[0]:
             return messages
+        if self.has_environment and not row.get(self._prompt_column(row), self.prompt_column):
+            return ""
         columns = [self._prompt_column(row), *self._extra_input(row)]
         if not _as_text(self._value(row, columns[0])):
             raise ValueError(f"the prompt ({columns[0]}) is empty")
@@ -190,7 +198,7 @@ class Shape:
         if value is None:
             return []
         if _is_conversation(parsed := parsed_cell(value)):
-            value = _reply_of(read_messages(parsed)[-1])
+            value = reply_of(read_messages(parsed)[-1])
         # Several numbers are more likely one answer, such as a sorted list.
         is_any_of = isinstance(value, list) and (
             len(value) == 1 or all(isinstance(x, str) for x in value)
@@ -201,6 +209,16 @@ class Shape:
             raise ValueError(f"the answer ({column}) is empty")
         choices = self._choices(row)
         return [letter_of(x, choices) for x in members] if choices and texts else texts
+
+    def demonstration(self, row: Row) -> list[Message]:
+        """The messages that follow the prompt: calls, their results, and the answer."""
+        column, asked = self._answer_column(row), self._conversation(row)[0]
+        is_apart = column not in (None, self._prompt_column(row))
+        if is_apart and _is_conversation(given := parsed_cell(_lookup(row, str(column)))):
+            return read_messages(given)
+        whole = read_messages(parsed_cell(_lookup(row, self._prompt_column(row)))) if asked else []
+        answers = [{"role": "assistant", "content": answer} for answer in self.answers(row)[:1]]
+        return whole[len(asked) :] or answers
 
     def _template_columns(self) -> list[str]:
         return list(dict.fromkeys(filter(None, PLACEHOLDER.findall(self.prompt_template))))
@@ -218,6 +236,8 @@ class Shape:
             others = [column for column in candidates if column != taken or column in CHAT_COLUMNS]
             if column := self.prompt_column or _only(row, others, "prompt"):
                 return column
+        if self.has_environment:
+            return ""
         raise ValueError(
             f"no prompt is among the columns {list(row)}: name it with --prompt_column or "
             "--prompt_template"
@@ -236,9 +256,8 @@ class Shape:
 
     def _conversation(self, row: Row) -> tuple[list[Message], str | None]:
         """For a row of chat messages, those to be answered, and the answer if they end with it."""
-        if self.prompt_template:
+        if self.prompt_template or not (column := self._prompt_column(row)):
             return [], None
-        column = self._prompt_column(row)
         value = self._value(row, column)
         if column in CHAT_COLUMNS and isinstance(value := parsed_cell(value), str):
             raise ValueError(f"{column} is not a JSON list of messages: {value!r:.60}")
@@ -250,17 +269,14 @@ class Shape:
             not self.needs_answer or self._answer_column(row) not in (None, column)
         )
         if messages[-1]["role"] == "assistant" and not is_prefill:
-            answer = _reply_of(messages.pop())
-        if not any(m["role"] == "user" and m["content"].strip() for m in messages):
+            last = messages.pop()
+            answer = reply_of(last) or (plain_content(last) if self.has_tools else "")
+        asked = [m["content"] for m in messages if m["role"] == "user"]
+        if not any(text.strip() or self.has_environment for text in asked):
             raise ValueError(f"{column} has no message from the user")
+        while self.has_tools and column in CHAT_COLUMNS and messages[-1]["role"] != "user":
+            messages.pop()
         return messages, answer
-
-
-def _reply_of(message: Message) -> str:
-    """Its content, after any reasoning that it holds apart."""
-    reasoning = message.get("reasoning_content") or message.get("thinking")
-    lead = f"{THINK}\n{reasoning}\n{END_THINK}\n\n" if reasoning else ""
-    return lead + message["content"]
 
 
 def _is_conversation(value: Any) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from trierl.core.chat import transcript
 from trierl.core.run_folder import RUN_FILE, read_record, run_folder_of
 from trierl.evaluation.curves import COLOURS, chart, read_curves
 from trierl.evaluation.report import reward_cells, table_cells
@@ -26,6 +27,8 @@ CHARTS = {
     "train/reference_kl": "KL from the starting model",
     "train/completion_length": "Tokens per completion",
     "train/entropy": "Entropy per token",
+    "train/tool_calls": "Tool calls per episode",
+    "train/tool_error_rate": "Share of calls that fail",
 }
 # Runs that differ only in these are one experiment, on several seeds.
 INCIDENTAL_FLAGS = {
@@ -152,6 +155,12 @@ def _curves(results: Sequence[Result]) -> str:
     return section if charts else ""
 
 
+def _shown(text: str, messages: Any = None) -> str:
+    """The text, or the whole conversation if there is one, with each long part cut."""
+    parts = transcript(messages) if messages else [str(text)]
+    return "\n".join(part[:LONGEST_TEXT] + "…" * (len(part) > LONGEST_TEXT) for part in parts)
+
+
 def _groups(run: Path | None) -> str:
     """The groups with the highest and the lowest mean reward, of those that the run logged last."""
     if run is None or not (run / "samples.jsonl").is_file():
@@ -172,7 +181,7 @@ def _groups(run: Path | None) -> str:
             [
                 f"{sample['reward']:g}"
                 + "".join(f"\n{k}: {x}" for k, x in sample.get("parts", {}).items()),
-                str(sample["completion"])[:LONGEST_TEXT],
+                _shown(sample["completion"], sample.get("messages")),
             ]
             for sample in sorted(group, key=lambda x: -x["reward"])
         ]
@@ -201,9 +210,9 @@ def _samples(before: Result, after: Result) -> str:
         found = [(old, new) for old, new in pairs if (old.correct, new.correct) == verdicts]
         counts += [f"{len(found)} {label}"] if label else []
         for old, new in found[:SAMPLES_OF_EACH_KIND]:
-            texts = [new.prompt, new.solution or "", *[old.completion] * is_pair, new.completion]
+            answers = [_shown(x.completion, getattr(x, "messages", None)) for x in (old, new)]
             rows.append(
-                [label, *(text[:LONGEST_TEXT] + "…" * (len(text) > LONGEST_TEXT) for text in texts)]
+                [label, _shown(new.prompt), _shown(new.solution or ""), *answers[not is_pair :]]
             )
     title = f"Before and after: {before[0]} and {after[0]}" if is_pair else f"Samples: {after[0]}"
     header = [

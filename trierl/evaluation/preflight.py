@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,6 +16,8 @@ from trierl.core.seeds import generator
 from trierl.data.files import Row
 from trierl.data.shapes import UNTRIMMED
 from trierl.engine.kernels import COMPILE
+from trierl.evaluation.conversations import converse
+from trierl.evaluation.report import format_answer
 from trierl.model.policy import Policy
 from trierl.model.sampling import sample
 from trierl.run.checkpoints import write_record
@@ -25,6 +28,9 @@ from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
 
 REWARD_ROWS = 200
+NO_CALL = (
+    "the model called no tool in this episode: if it never does, start from SFT on demonstrations"
+)
 
 
 def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
@@ -38,7 +44,8 @@ def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) 
         for row in splits.as_read[:3]
     ]
     answers = [x for row in splits.as_read[:1000] for x in task.right_answers(row)]
-    findings = {
+    suggested = suggest_reward(answers) if shape and answers else None
+    findings: dict[str, Any] = {
         "data": splits.source,
         "rows": len(splits.as_read),
         "splits": {name: len(getattr(splits, name)) for name in ("train", "dev", "test")},
@@ -46,20 +53,28 @@ def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) 
         "all_columns": _columns_of(first),
         "examples": examples,
         "rendered_prompt": policy.tokenizer.decode(list(policy.encode(task.prompts([first]))[0])),
-        "suggested_reward": suggest_reward(answers) if shape and answers else None,
+        "suggested_reward": suggested,
         "max_new_tokens": config.max_new_tokens,
-        "reward": _probe_reward(task, splits.train[:REWARD_ROWS], policy, config.seed),
-        **_probe_model(config, task, splits, policy),
+        "warnings": _choice_of_reward(task, suggested),
     }
-    findings["warnings"] = [
-        *_data_warnings(task, splits),
-        *_choice_of_reward(task, findings["suggested_reward"]),
-        *_reward_warnings(task, findings["reward"]),
-        *findings.pop("stalls"),
-    ]
+    if task.tools:  # its tools and rewards may be slow or cost money, so one episode is all
+        episode = converse(task, splits.train[0], policy, config.token_limit)
+        findings |= {"tools": task.toolbox.schemas, "episode": asdict(episode)}
+        findings["warnings"] += [] if episode.call_outcomes else [NO_CALL]
+        text = f"{_format(findings)}\n{format_answer('one episode', episode)}"
+    else:
+        findings["reward"] = _probe_reward(task, splits.train[:REWARD_ROWS], policy, config.seed)
+        findings |= _probe_model(config, task, splits, policy)
+        findings["warnings"] = [
+            *_data_warnings(task, splits),
+            *findings["warnings"],
+            *_reward_warnings(task, findings["reward"]),
+            *findings.pop("stalls"),
+        ]
+        text = _format(findings)
     on_main(lambda: Path(config.output_dir).mkdir(parents=True, exist_ok=True))
     on_main(lambda: write_record(Path(config.output_dir) / "preflight.json", findings))
-    note(_format(findings))
+    note(text)
     if policy.memory_plan:
         note(policy.memory_plan.describe())
     for warning in findings["warnings"]:
@@ -183,19 +198,26 @@ def _pass_seconds(policy: Policy, samples: list[Sample]) -> float:
 
 def _format(found: dict[str, Any]) -> str:
     """repr() keeps line breaks and terminal escapes in data and model output inert."""
+    lines = {
+        "rows": f"{found['rows']:,} read, with the columns {found['all_columns']!r:.300}",
+        "columns": ", ".join(
+            f"{role} from {name!r}" for role, name in found["columns"].items() if name
+        ),
+        "model reads": repr(found["rendered_prompt"])[: 20_000 if "tools" in found else 1000],
+        "its answer": f"{found['examples'][0]['answer']!r:.300}",
+    }
+    lines |= {} if "tools" in found else _probe_lines(found)
+    return "\n".join(["preflight", *(f"  {name:12}{text}" for name, text in lines.items() if text)])
+
+
+def _probe_lines(found: dict[str, Any]) -> dict[str, str]:
     paid = [
         f"{name} {x['mean'] and round(x['mean'], 2)} ({x['correct']:.0%} correct)"
         for name, x in found["reward"].items()
         if x
     ]
     answer = found["first_answer"]
-    lines = {
-        "rows": f"{found['rows']:,} read, with the columns {found['all_columns']!r:.300}",
-        "columns": ", ".join(
-            f"{role} from {name!r}" for role, name in found["columns"].items() if name
-        ),
-        "model reads": f"{found['rendered_prompt']!r:.1000}",
-        "its answer": f"{found['examples'][0]['answer']!r:.300}",
+    return {
         "mean reward": ", ".join(paid),
         "start": f"{found['start_accuracy']:.0%} right on {found['start_accuracy_rows']} training "
         f"rows, such as {answer['prompt']!r:.150} -> {answer['completion']!r:.150}",
@@ -205,4 +227,3 @@ def _format(found: dict[str, Any]) -> str:
         "time": f"about {found['estimated_minutes']:.1f} min for {found['steps']:,} steps of "
         f"{found['seconds_per_step']:.1f} s, besides evaluation",
     }
-    return "\n".join(["preflight", *(f"  {name:12}{text}" for name, text in lines.items())])

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from trierl.core.chat import transcript
+from trierl.core.errors import inert
+from trierl.evaluation.conversations import ConversationItem
 from trierl.evaluation.episodes import EpisodeItem
 from trierl.evaluation.scoring import Item
 
@@ -18,6 +21,9 @@ def table_cells(summary: dict[str, Any]) -> dict[str, str]:
     }
     if "return" in summary:
         cells["return"], cells["turns"] = f"{summary['return']:.2f}", f"{summary['length']:.1f}"
+    if "tool_calls" in summary:
+        cells["calls"] = f"{summary['tool_calls']:.1f}"
+        cells["call errors"] = f"{summary['tool_error_rate']:.1%}"
     if "variant_accuracy" in summary:
         cells["all variants"] = f"{summary['variant_accuracy']:.1%}"
     if "sampled_accuracy" in summary:
@@ -78,6 +84,14 @@ def _start_of(item: Item) -> str:
     return text if len(text) <= 200 else f"{text[:80]} ... {text[-115:]}"
 
 
+def _conversation(item: Item, width: int) -> list[str]:
+    if not isinstance(item, ConversationItem):
+        return []
+    lines = [inert(entry).replace("\n", "\\n") for entry in transcript(item.messages)]
+    lines += [f"ended by {item.stop_reason}"] * (item.stop_reason != "stop")
+    return [f"    {line[:width]}{'...' * (len(line) > width)}" for line in lines]
+
+
 def format_failures(name: str, items: Sequence[Item], limit: int) -> str:
     """repr() keeps line breaks and terminal escapes in model output visible and inert."""
     failures = [item for item in items if not item.correct]
@@ -86,12 +100,13 @@ def format_failures(name: str, items: Sequence[Item], limit: int) -> str:
         expected = "" if item.solution is None else f", not {item.solution!r:.200}"
         ending = " (cut off)" if item.truncated else ""
         lines.append(f"  {_start_of(item)} -> {item.completion!r:.200}{ending}{expected}")
+        lines += _conversation(item, 200)
     return "\n".join(lines)
 
 
 def format_examples(name: str, items: Sequence[Item], limit: int) -> str:
     """The first rows' first samples, right or wrong: a collapse into one phrase shows here."""
-    if isinstance(items[0], EpisodeItem):
+    if isinstance(items[0], EpisodeItem | ConversationItem):
         return "\n\n".join(format_answer(name, item) for item in items[:limit])
     lines = [f"{name}: samples"]
     for item in items[:limit]:
@@ -124,6 +139,7 @@ def format_answer(name: str, item: Item) -> str:
     lines = [
         name,
         f"  prompt:  {item.prompt!r}",
+        *_conversation(item, 4000),
         f"  answer:  {item.completion!r}",
         f"  verdict: {verdict}",
     ]

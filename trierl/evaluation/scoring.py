@@ -10,6 +10,7 @@ from trierl.core.batch import Sample
 from trierl.core.errors import UserError
 from trierl.core.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
 from trierl.data.files import Row
+from trierl.evaluation.conversations import converse, score_conversations, summarize_calls
 from trierl.evaluation.episodes import EpisodeItem, score_episodes
 from trierl.evaluation.items import Item as Item
 from trierl.model.policy import Policy
@@ -22,7 +23,7 @@ from trierl.tasks.task import Task
 def score_completions(
     task: Task, rows: Sequence[Row], completions: Sequence[Sample | str]
 ) -> list[Item]:
-    if task.env:
+    if task.env or (task.tools and task.toolbox.environment):
         raise UserError(f"--completions cannot score {task.name}, which takes several turns")
     scores = task.assess(rows, completions)
     texts = texts_of(completions)
@@ -41,6 +42,8 @@ def ask_policy(task: Task, row: Row, policy: Policy, max_new_tokens: int) -> Ite
     """The greedy answer. A question of the user's own data with no answer may get no verdict."""
     if task.env:
         return score_episodes(task, [row], policy, max_new_tokens)[0]
+    if task.tools:
+        return converse(task, row, policy, max_new_tokens)
     (answer,) = sample(policy, task.prompts([row]), max_new_tokens=max_new_tokens, greedy=True)
     has_no_key = task.shape is not None and not task.right_answers(row)
     unjudged = Item(row, str(task.prompts([row])[0]), None, answer.text, None, False)
@@ -73,6 +76,11 @@ def score_policy(
         )
     if task.env:
         return score_episodes(task, rows, policy, max_new_tokens, num_samples, seed)
+    if task.tools and reference:
+        raise UserError("--reference is for tasks of one turn, and this one has tools")
+    if task.tools:
+        options = {"max_new_tokens": max_new_tokens, "seed": seed, "top_k": top_k, "top_p": top_p}
+        return score_conversations(task, rows, policy, num_samples, **options)
 
     def complete(asked: Sequence[Row], **how: Any) -> list[Sample]:
         return sample(policy, task.prompts(asked), max_new_tokens=max_new_tokens, **how)
@@ -137,7 +145,7 @@ def summarize_items(
         "reward": fmean(rewards) if rewards else None,
         "truncated_share": fmean(item.truncated for item in items),
     }
-    summary |= _summarize_rewards(items, baseline)
+    summary |= _summarize_rewards(items, baseline) | summarize_calls(items)
     if lengths := [len(item.turns) for item in items if isinstance(item, EpisodeItem)]:
         summary["return"], summary["return_ci95"] = mean_interval(rewards)
         summary["length"] = fmean(lengths)

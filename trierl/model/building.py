@@ -9,6 +9,7 @@ from trierl.model.loading import load_policy
 from trierl.model.policy import Policy
 from trierl.model.sources import adapter_folder
 from trierl.tasks.task import Task
+from trierl.tasks.tool_templates import preset_vocabulary, supply_tool_templates
 
 
 def is_sharded(config: ModelConfig) -> bool:
@@ -24,7 +25,7 @@ def build_policy(
     frozen: bool = False,
     for_lora: bool = False,
 ) -> Policy:
-    """`load_policy`, with the config's settings and the task's tokens."""
+    """`load_policy`, with the config's settings and the task's tokens and templates."""
     if config.load_in_4bit and is_sharded(config):
         raise UserError("--load_in_4bit does not work with --fsdp: drop one of them")
     own = config.part(LoRAConfig)
@@ -32,7 +33,8 @@ def build_policy(
     keep_adapter = (
         for_lora and own.continue_adapter and lora.has_shape(adapter_folder(source), *shape)
     )
-    return load_policy(
+    syntax = preset_vocabulary(task.toolbox.schemas) if task.tools else []
+    policy = load_policy(
         source,
         model_name=config.model_name or read_origin(source).model_name,
         special_tokens=task.special_tokens,
@@ -42,7 +44,7 @@ def build_policy(
         packing=config.packing,
         token_budget=config.token_budget,
         temperature=config.part(SamplingConfig).temperature,
-        vocabulary=task.vocabulary,
+        vocabulary=[*task.vocabulary, *syntax],
         stay_on_cpu=stay_on_cpu,
         cuda_graphs=config.cuda_graphs,
         kernels=config.kernels,
@@ -51,6 +53,11 @@ def build_policy(
         keep_vision=config.keep_vision,
         keep_adapter=keep_adapter,
     )
+    if template := task.chat_template_kwargs.get("chat_template"):
+        policy.tokenizer.chat_template = template  # so that the saved model is served with it
+    if task.tools:
+        supply_tool_templates(policy.renderer, source)
+    return policy
 
 
 def add_adapter(config: LoRAConfig, policy: Policy, seed: int) -> None:

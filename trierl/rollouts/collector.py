@@ -104,8 +104,10 @@ class Collector:
             options = self._options(run.step + 1)
             trajectories = generate(self.old_policy, self._task, rows, options, stage)
             rollout = _InFlight(run.step, seconds={"sample": time.perf_counter() - start})
-        if not self._task.env:
+        if not self._task.is_multi_turn:
             self._score(trajectories, rollout)
+        if not self._allow_unscored:
+            check_scored(trajectories.rows, trajectories.rewards)
         trajectories.seconds = {**rollout.seconds, "trainer_idle": time.perf_counter() - start}
         for phase, seconds in trajectories.seconds.items():
             run.log_seconds(phase, seconds)
@@ -118,8 +120,6 @@ class Collector:
             start = time.perf_counter()
             rollout.scores = self._task.assess(trajectories.rows, trajectories.samples)
             rollout.seconds["reward"] = time.perf_counter() - start
-        if not self._allow_unscored:
-            check_scored(trajectories.rows, rollout.scores.rewards)
         add_scores(trajectories, rollout.scores)
 
     def _options(self, step: int, first_row: int = 0) -> RolloutOptions:
@@ -187,6 +187,7 @@ class Collector:
         flags = [getattr(self._config, flag) for flag in SAMPLING_FLAGS]
         flags[-1] = flags[-1] or None  # settings that format 1 lacks are left out at their defaults
         flags += [self._config.top_p] * (self._config.top_p < 1)
+        flags += [self._task.toolbox.limits] if self._task.tools else []
         options = {k: x for k, x in self._task.options.items() if x or k != "chat_template_kwargs"}
         return json.dumps([flags, options], sort_keys=True)
 

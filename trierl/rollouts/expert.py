@@ -1,4 +1,4 @@
-"""Supervised data from the expert that an environment describes in its `info`."""
+"""Supervised data of several turns: from an environment's expert, or conversations with tools."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from trierl.core.batch import Sample
-from trierl.core.errors import SharedError, UserError
+from trierl.core.chat import Chat, read_messages
+from trierl.core.errors import SharedError, UserError, summarize, warn
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rollouts.transcript import new_transcripts, read_turns, turn_prompt
 from trierl.tasks.environments import Environment, Game
+from trierl.tasks.scores import call
 from trierl.tasks.task import Task
 
 DETOUR_SHARE = 0.2  # of turns, so that the data shows how to recover from a wrong move
@@ -43,9 +45,45 @@ def demonstrate(
 ) -> list[Sample]:
     """A sample for each turn of an expert's episode from each row, written as `roll_out` would."""
     try:
+        if task.tools:
+            return [sample for row in rows for sample in _conversation(policy, task, row)]
         return _demonstrate(policy, task, rows, rng, max_new_tokens)
     except UserError as error:  # every rank makes all the episodes
         raise SharedError(str(error)) from error
+
+
+def _conversation(policy: Policy, task: Task, row: Row) -> list[Sample]:
+    (prompt,) = task.prompts([row])
+    assert isinstance(prompt, Chat)
+    if task.demonstration is None:
+        raise UserError(f"the task {task.name} has tools, so SFT needs its `demonstration`")
+    try:
+        later = read_messages(call(task.demonstration, row))
+        names = [schema["function"]["name"] for schema in task.toolbox.schemas]
+        for message in [*prompt.messages, *later]:
+            for made in message.get("tool_calls", []):
+                if (function := made["function"])["name"] not in names:
+                    raise ValueError(f"it calls {function['name']!r:.60}, which is not in {names}")
+                if not isinstance(function["arguments"], dict):
+                    raise ValueError("a call's arguments are not a JSON object")
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"the row {row!r:.200} is no demonstration ({summarize(error)})") from error
+    return policy.renderer.demonstration(prompt, later)
+
+
+def check_demonstrations(policy: Policy, task: Task, rows: Sequence[Row], limit: int) -> None:
+    """Before SFT with tools: each row's turns can be written, and fit the model."""
+    longest_turn, context = 0, policy.context_length
+    for row in rows:
+        for sample in _conversation(policy, task, row):
+            longest_turn = max(longest_turn, len(sample.completion_ids))
+            if context and len(sample.input_ids) > context:
+                raise UserError(
+                    f"the row {row!r:.200} has {len(sample.input_ids):,} tokens with its tools, "
+                    f"and the model's context is {context:,}: shorten or remove it"
+                )
+    if longest_turn > limit:
+        warn(f"a demonstration's turn has {longest_turn} tokens: raise --max_new_tokens to play it")
 
 
 def _demonstrate(

@@ -10,6 +10,7 @@ from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.model.sampling import sample
 from trierl.rollouts.episodes import play_episodes
+from trierl.rollouts.tool_episodes import play_with_tools
 from trierl.tasks.scores import Scores
 from trierl.tasks.task import Task
 
@@ -37,7 +38,7 @@ def roll_out(
     trajectories, and all get the whole list.
     """
     trajectories = generate(policy, task, rows, RolloutOptions(**options), stage)
-    if not task.env:
+    if not task.is_multi_turn:
         add_scores(trajectories, task.assess(rows, trajectories.samples))
     return trajectories
 
@@ -50,13 +51,16 @@ def generate(
     stage: int = -1,
     prompts: Sequence[str] | None = None,  # if they have been made already
 ) -> Trajectories:
-    """An environment pays as it is played. Single turns are left for `add_scores`."""
+    """Episodes are paid as they are played. Single turns are left for `add_scores`."""
     how = dict(vars(options))
     if task.env:
         size = how.pop("samples_per_prompt")
         repeated = [row for row in rows for _ in range(size)]
         return Trajectories(play_episodes(policy, task, repeated, stage=stage, **how), size)
     prompts = prompts or task.prompts(rows)
+    if task.tools:
+        episodes = play_with_tools(policy, task, rows, prompts, **how)
+        return Trajectories(episodes, options.samples_per_prompt)
     return Trajectories.of_one_turn(rows, prompts, sample(policy, prompts, **how))
 
 
@@ -70,11 +74,11 @@ def add_scores(trajectories: Trajectories, scores: Scores) -> None:
 
 def to_records(task: Task, trajectories: Trajectories) -> list[dict[str, Any]]:
     """As JSON holds them. Single turns are just their samples, as the rest can be made again."""
-    return [x.to_record() for x in (trajectories if task.env else trajectories.samples)]
+    return [x.to_record() for x in (trajectories if task.is_multi_turn else trajectories.samples)]
 
 
 def from_records(task: Task, rows: Sequence[Row], records: list[dict[str, Any]]) -> Trajectories:
-    if task.env:
+    if task.is_multi_turn:
         return Trajectories(map(Trajectory.from_record, records), len(records) // len(rows))
     samples = [Sample.from_record(record) for record in records]
     return Trajectories.of_one_turn(rows, task.prompts(rows), samples)

@@ -26,6 +26,8 @@ def _load_task(setup: dict[str, Any], config: RLConfig) -> Task:
     """The trainer's task, or where that cannot be loaded, one that only has its tokens."""
     task = load_task(setup["task"]) if setup["task"] else Task(prompt=str, reward=str)
     task = task.with_options(**setup["options"]) if task.with_options else task
+    if task.tools:
+        task = replace(task, tools=replace(task.toolbox, **setup["tool_limits"]))
     return with_reward_calls(replace(task, **setup["task_fields"]), config)
 
 
@@ -90,7 +92,7 @@ def _serve(channel: Channel, weights_file: int) -> None:
     while not isinstance(item := sampled.get(), BaseException):
         (job, made, seconds), scores, start = item, None, time.perf_counter()
         task.tell_reward_the_step(job["options"]["step"] - 1, job["total_steps"])
-        if made and setup["task"] and not task.env and not reward_error:
+        if made and setup["task"] and not task.is_multi_turn and not reward_error:
             try:
                 scores = task.assess(job["rows"], made.samples).to_record()
             except UserError as error:

@@ -8,7 +8,7 @@ from typing import Any
 from trierl.config import TrainConfig
 from trierl.core.errors import UserError, warn
 from trierl.data.files import SPLITS
-from trierl.tasks.rewards import reward_file
+from trierl.tasks.code_files import spec_file
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
 
@@ -19,7 +19,7 @@ def _digest(content: bytes) -> str:
 
 def describe_work(script: str, task: Task, splits: Splits) -> dict[str, Any]:
     """For run.json. An upgrade may change a bundled task's file, which the user need not hear."""
-    files = [Path(task.name), *filter(None, map(reward_file, task.reward_set.specs))]
+    files = [Path(task.name), *filter(None, map(spec_file, task.code_specs))]
     own = [file for file in files if file.suffix == ".py" and file.is_file()]
     return {
         "task": task.name,

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +16,7 @@ from trierl.core import ranks
 from trierl.core.algorithms import has_signal
 from trierl.core.batch import Sample
 from trierl.core.errors import warn
-from trierl.core.trajectory import Trajectory, samples_of
+from trierl.core.trajectory import Trajectory, error_rate, samples_of
 
 NO_SUCCESS = (
     "no episode succeeds: start from more SFT. In your own environment, also check that it gives "
@@ -30,6 +30,8 @@ LONG_ACTIONS = (
     "most actions are free text that hits the length limit: for a menu, give info['actions']; "
     "else raise --max_new_tokens, or do more SFT"
 )
+NO_CALLS = "the model calls no tool: teach it by SFT on demonstrations (sft_train.py --tools)"
+FAILING_CALLS = "nearly all tool calls fail: read their errors in samples.jsonl"
 
 
 class StepMetrics:
@@ -148,6 +150,7 @@ class StallWatch:
         self._correct_reward = correct_reward
         self._open_ended = open_ended
         self._said: set[str] = set()
+        self._streaks: Counter[str] = Counter()  # steps in a row
 
     def observe(self, rollout: dict[str, float]) -> None:
         is_right = rollout.get("reward", -math.inf) >= self._correct_reward
@@ -169,6 +172,22 @@ class StallWatch:
         self._recent.append({reason: float(holds) for reason, holds in signs.items()})
         for reason in signs if len(self._recent) == self._recent.maxlen else ():
             if all(step[reason] for step in self._recent):
+                self._say_once(reason)
+
+    def observe_calls(self, episodes: Sequence[Trajectory]) -> None:
+        outcomes = [outcome for episode in episodes for outcome in episode.call_outcomes]
+        stops = Counter(episode.stop_reason for episode in episodes)
+        signs = {
+            NO_CALLS: not outcomes,
+            FAILING_CALLS: error_rate(outcomes) > 0.9,
+            **{
+                f"most episodes are ended by --{flag}: raise it": stops[flag] > len(episodes) / 2
+                for flag in ("max_turns", "max_episode_tokens", "tool_timeout")
+            },
+        }
+        for reason, holds in signs.items():
+            self._streaks[reason] = self._streaks[reason] + 1 if holds else 0
+            if self._streaks[reason] == self._recent.maxlen:
                 self._say_once(reason)
 
     def _say_once(self, reason: str) -> None:

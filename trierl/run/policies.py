@@ -52,8 +52,6 @@ def policy_to_train(config: TrainConfig, task: Task) -> Policy:
     policy.loaded_from, policy.start_checksum = source, read_origin(source).start_checksum
     if source == config.starting_model:
         policy.start_checksum = weights_checksum(locate_model(source))
-    if template := task.chat_template_kwargs.get("chat_template"):
-        policy.tokenizer.chat_template = template  # so that the saved model is served with it
     if is_quantized(policy.model) and not config.lora_rank:
         raise UserError(
             f"{source} is stored in 4 bits, which cannot be trained: pass --lora_rank 16"

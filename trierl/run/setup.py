@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trierl.config import CustomTaskConfig, RLConfig, TrainConfig
+from trierl.config import CustomTaskConfig, RLConfig, ToolConfig, TrainConfig
 from trierl.core import ranks
 from trierl.core.errors import UserError, check_ranks_agree, note, on_main, warn
 from trierl.core.run_folder import RUN_FILE, Origin, read_origin, read_record
@@ -13,6 +13,8 @@ from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
 from trierl.model.sampling import check_prompts
+from trierl.rollouts.expert import check_demonstrations
+from trierl.rollouts.tool_episodes import check_first_turn, token_limit
 from trierl.run.changes import check_same_work
 from trierl.run.dev import check_best_metric
 from trierl.run.lifecycle import check_destination, check_unused
@@ -37,7 +39,14 @@ PER_MACHINE_FLAGS = (
 
 
 def choose_task(config: TrainConfig, own: Task) -> Task:
-    """The task of --task, or else the script's own, with the config's settings."""
+    """The task of --task, or else the script's own, with the config's settings.
+
+    Given tools, or a checkpoint of the task `custom`, a script that takes tools runs that task.
+    """
+    if isinstance(config, ToolConfig) and not config.task and not own.shape:
+        started_on = read_origin(latest_model(config)).task
+        if config.tools or config.environment or started_on == "custom":
+            own = load_task("custom")
     if config.task or isinstance(config, CustomTaskConfig):
         return with_settings(config, load_task(config.task) if config.task else own)
     return own_task(config, own)
@@ -50,11 +59,11 @@ def own_task(config: TrainConfig, task: Task) -> Task:
 
 def with_settings(config: TrainConfig, task: Task, *, for_sft: bool = False) -> Task:
     """The task with the options that the config gives, or else that its model was trained with."""
-    if for_sft and task.solution is None and task.env is None:
+    if for_sft and not (task.solution or task.demonstration or task.env):
         raise UserError(f"--task {config.task} has no `solution` for SFT to train on")
     source, defaults = latest_model(config), task.options
     task = configured(task, config, {source: read_origin(source)})
-    if task.shape and for_sft and all(task.options[x] == defaults[x] for x in REWARD_FLAGS):
+    if task.shape and for_sft and all(task.options[x] in (defaults[x], []) for x in REWARD_FLAGS):
         # Unrecorded, as nobody chose it: the model can then be scored beside any later run.
         task = replace(
             task, options={k: v for k, v in task.options.items() if k not in REWARD_FLAGS}
@@ -74,6 +83,8 @@ def setup(
         raise UserError(
             f"the task {task.name} takes several turns: train it with ppo_taxi.py --env"
         )
+    if task.tools and not isinstance(config, ToolConfig):
+        raise UserError(f"the task {task.name} has tools: train it with grpo_tools.py --task")
     on_main(lambda: check_unused(Path(config.output_dir)))
     check_destination(config)
     check_best_metric(config, task)
@@ -98,7 +109,13 @@ def setup(
         if name not in str(policy.tokenizer.chat_template):
             warn(f"--chat_template_kwargs: the model's template has no variable {name!r}")
     longest_prompt, limit = _fit_lengths(policy, task, splits.all, config.max_new_tokens)
-    plan = planner.apply(policy, longest_prompt, limit)
+    new_tokens = limit
+    if task.tools:  # the lengths of results are not known beforehand
+        room = token_limit(policy, task.toolbox) - longest_prompt
+        new_tokens = min(room, limit * task.toolbox.max_turns)
+        if not isinstance(config, RLConfig):
+            check_demonstrations(policy, task, splits.train, limit)
+    plan = planner.apply(policy, longest_prompt, new_tokens)
     note(f"model: {source} ({_describe(policy)})")
     if config.fsdp and not policy.shards:
         note("--fsdp does nothing in one process: start several with torchrun")
@@ -125,6 +142,7 @@ def _load_splits(config: TrainConfig, task: Task, source: str, origin: Origin) -
     splits = load_splits(task, data, seed, eval_data=eval_data, known_hash=origin.data_hash)
     if not splits.train:
         raise UserError(f"{splits.source}: there are no train rows")
+    splits = replace(splits, train=splits.train[: config.train_limit])
     if config.stop_at_accuracy is not None and not (config.eval_interval and splits.dev):
         raise UserError("--stop_at_accuracy needs dev rows, and an --eval_interval above 0")
     if config.resume:
@@ -180,8 +198,13 @@ def _fit_lengths(
     if task.env:  # its prompts are checked as they come
         return longest_prompt, limit
     for prompts in map(task.prompts, _in_parts(rows)):
-        check_prompts(policy, prompts, encoded := policy.encode(prompts), limit)
+        encoded = policy.encode(prompts)
+        for prompt, ids in zip(prompts, encoded, strict=True) if task.tools else ():
+            check_first_turn(policy, task.toolbox, prompt, len(ids), limit)
+        check_prompts(policy, prompts, encoded, limit)
         longest_prompt = max(longest_prompt, *map(len, encoded))
+    if task.tools:
+        return longest_prompt, limit
     solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
     answers = [(row, max(found, key=len)) for row in solved if (found := task.right_answers(row))]
     lengths = [

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from trierl.core import ranks
-from trierl.core.trajectory import Trajectories, Trajectory, samples_of
+from trierl.core.trajectory import (
+    CALL_OUTCOMES,
+    STOP_REASONS,
+    Trajectories,
+    Trajectory,
+    error_rate,
+    samples_of,
+)
 from trierl.data.files import plain_rows
 from trierl.model.meter import Meter
 from trierl.run.metrics import StallWatch, StepMetrics, peak_bytes, rollout_metrics
@@ -85,9 +92,12 @@ class StepLog:
             self._log_episodes(trajectories)
         else:
             self._log_completions(trajectories)
+        if self.task.tools:
+            self._log_calls(trajectories)
 
     def _log_completions(self, trajectories: Trajectories) -> None:
-        metrics = rollout_metrics(trajectories.samples, trajectories.rewards, trajectories.correct)
+        samples = [trajectory.joined() for trajectory in trajectories]
+        metrics = rollout_metrics(samples, trajectories.rewards, trajectories.correct)
         self.log(**metrics)
         for name, value in trajectories.metrics.items():
             self.log_as(name, value)
@@ -95,19 +105,38 @@ class StepLog:
         extras = plain_rows([trajectories.extras])[0]
         size = trajectories.group_size
         for index, trajectory in enumerate(trajectories if self._logs_all else trajectories[:size]):
-            (turn,) = trajectory.turns
+            turn = trajectory.turns[-1]
             example: dict[str, Any] = {
-                "prompt": str(turn.prompt),
+                "prompt": str(trajectory.turns[0].prompt),
                 "completion": turn.sample.text,
                 "reward": None if math.isnan(turn.reward) else turn.reward,
                 "stop_reason": turn.sample.stop_reason,
             }
+            if self.task.tools:
+                shown = "stop_reason", "messages", "call_outcomes"
+                example |= {name: getattr(trajectory, name) for name in shown}
             if self._logs_all:
                 example["group"] = index // size
             if len(parts := trajectory.reward_parts) > 1:
                 example["parts"] = {name: None if math.isnan(x) else x for name, x in parts.items()}
             logged = {name: values[index] for name, values in extras.items() if index < len(values)}
+            logged |= trajectory.extra
             self._examples.append({**example, "extra": logged} if logged else example)
+
+    def _log_calls(self, episodes: Trajectories) -> None:
+        outcomes = [outcome for episode in episodes for outcome in episode.call_outcomes]
+        self.log(
+            turns=len(episodes.samples) / len(episodes),
+            tool_calls=len(outcomes) / len(episodes),
+            tool_error_rate=error_rate(outcomes),
+        )
+        for outcome in CALL_OUTCOMES:
+            self.log_as(f"calls/{outcome}", outcomes.count(outcome) / len(episodes))
+        for reason in STOP_REASONS:
+            self.log_as(f"stop/{reason}", fmean(x.stop_reason == reason for x in episodes))
+        for name in dict.fromkeys(name for episode in episodes for name in episode.metrics):
+            self.log_as(name, fmean(x.metrics[name] for x in episodes if name in x.metrics))
+        self._stalls.observe_calls(episodes)
 
     def _log_episodes(self, episodes: Sequence[Trajectory]) -> None:
         """The next checkpoint also gets every turn of each episode."""

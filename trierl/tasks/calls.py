@@ -5,9 +5,9 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -64,7 +64,7 @@ IN_TURN = Calls()
 
 
 class EventLoop:
-    """One loop for all of a run's async rewards, as their clients and locks bind to theirs."""
+    """One loop for a run's async rewards and tools, as their clients and locks bind to theirs."""
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -73,11 +73,33 @@ class EventLoop:
     def __reduce__(self) -> tuple[Any, ...]:
         return EventLoop, ()  # a copy of a task gets a loop of its own
 
+    def _opened(self) -> asyncio.AbstractEventLoop:
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            weakref.finalize(self, _close, self._loop).atexit = False
+        return self._loop
+
+    @contextmanager
+    def running(self) -> Iterator[asyncio.AbstractEventLoop]:
+        """The loop, run by a thread for as long as this is entered."""
+        with self._lock:
+            thread = threading.Thread(target=(loop := self._opened()).run_forever, daemon=True)
+            thread.start()
+            try:
+                yield loop
+            finally:
+                loop.call_soon_threadsafe(loop.stop)
+                thread.join(5)
+                if thread.is_alive():  # an async tool blocks it, and so it is left behind
+                    self._loop = None
+
     def wait_for(self, work: Awaitable[Any]) -> Any:
         with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                weakref.finalize(self, self._loop.close).atexit = False  # it may hang in a call
-            run = partial(self._loop.run_until_complete, work)
+            run = partial(self._opened().run_until_complete, work)
             # A thread runs one loop at a time, and a notebook's has its own running.
             return Calls(workers=2 if asyncio._get_running_loop() else 1).run([run])[0]
+
+
+def _close(loop: asyncio.AbstractEventLoop) -> None:
+    if not loop.is_running():  # it may hang in a call
+        loop.close()

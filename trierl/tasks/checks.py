@@ -13,7 +13,15 @@ from trierl.data import limits
 from trierl.data.files import SPLIT_ALIASES, SPLITS, Row
 from trierl.tasks.scores import place_in
 
-OPTIONAL_FUNCTIONS = ("solution", "parse", "keep", "generate", "variants", "question")
+OPTIONAL_FUNCTIONS = (
+    "solution",
+    "parse",
+    "keep",
+    "generate",
+    "variants",
+    "question",
+    "demonstration",
+)
 SPECIAL_TOKENS = [f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
@@ -53,6 +61,7 @@ def check_definition(task: Any) -> None:
         },
         **{name: (callable(getattr(task, name)), "a function") for name in functions},
     }
+    assert not task.tools or task.toolbox.schemas  # which refuses a tool that cannot be described
     for name, (is_right, wanted) in expected.items():
         if not is_right:
             found = getattr(task, name)

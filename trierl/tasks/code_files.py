@@ -1,14 +1,65 @@
-"""Running a Python file that the user has named: a task, rewards or a script."""
+"""Running a Python file that the user has named: a task, rewards, tools or a script."""
 
+import re
 import sys
 import zlib
+from collections.abc import Callable
+from importlib import import_module
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trierl.core import in_memory
 from trierl.core.errors import UserError, last_line_in, summarize
 from trierl.core.paths import BUNDLED_ROOT
+
+
+def spec_file(spec: str) -> Path | None:
+    """The file of FILE.py:FUNCTION."""
+    path, found, _ = spec.rpartition(".py:")
+    return Path(path + ".py") if found and not spec.startswith("regex:") else None
+
+
+def absolute_spec(spec: str) -> str:
+    path = spec_file(spec)
+    return f"{path.expanduser().resolve()}:{spec.rpartition(':')[2]}" if path else spec
+
+
+def spec_module(spec: str) -> tuple[str, str] | None:
+    """The module and the function of package.module:function."""
+    found = re.fullmatch(r"((?:\w+\.)*\w+):(\w+)", spec)
+    is_other = spec.startswith(("regex:", in_memory.PREFIX)) or spec_file(spec)
+    return (found[1], found[2]) if found and not is_other else None
+
+
+class CodeFiles:
+    """Runs each file once, so that a task's rewards and tools share its globals."""
+
+    def __init__(self) -> None:
+        self._names: dict[Path, dict[str, Any]] = {}
+
+    def load(self, spec: str, flag: str, others: str = "") -> Callable[..., Any]:
+        """What `spec` names. `others` lists what else the flag takes, for an error."""
+        about = f"--{flag} {spec}"
+        if spec.startswith(in_memory.PREFIX):
+            return in_memory.value_of(spec, flag)
+        if named := spec_module(spec):
+            try:
+                return getattr(import_module(named[0]), named[1])
+            except (Exception, SystemExit) as error:
+                raise UserError(f"{about}: {summarize(error)}") from error
+        kind = "class" if flag == "environment" else "function"
+        if (path := spec_file(spec)) is None:
+            name = kind.upper()
+            raise UserError(f"{about}: expected {others}FILE.py:{name} or MODULE:{name}")
+        if path not in self._names:
+            if not path.is_file():
+                raise UserError(f"{about}: no such file")
+            self._names[path] = run_file(path, about)
+        if not callable(found := self._names[path].get(spec.rpartition(":")[2])):
+            raise UserError(f"{about}: the file has no such {kind}")
+        return found
 
 
 def run_file(path: Path, flag: str) -> dict[str, Any]:

@@ -9,8 +9,10 @@ from typing import Any
 from trierl.core.errors import UserError
 from trierl.data.files import read_text
 from trierl.data.shapes import PLACEHOLDER, Shape
-from trierl.tasks.rewards import RewardSet, absolute_reward, answer_rules
+from trierl.tasks.code_files import CodeFiles, absolute_spec
+from trierl.tasks.rewards import RewardSet, answer_rules
 from trierl.tasks.task import Task
+from trierl.tasks.tools import Tools
 
 
 def _template_variables(text: str) -> dict[str, Any]:
@@ -42,6 +44,8 @@ def custom_task(
     reward_weights: Sequence[float] = (),
     reward_input: str = "auto",
     correct_reward: float = 1.0,
+    tools: Sequence[str] = (),
+    environment: str = "",
 ) -> Task:
     """Each argument but `source` means what the flag of its name does."""
     if prompt_template and not any(PLACEHOLDER.findall(prompt_template)):
@@ -55,7 +59,17 @@ def custom_task(
             chat_template, template_options["chat_template"] = str(path), read_text(path, "Jinja")
         except UserError as error:
             raise UserError(f"--chat_template takes auto, none or a file: {error}") from error
-    specs = [absolute_reward(spec) for spec in reward]
+    files, toolbox = CodeFiles(), None
+    named: dict[str, Any] = {}
+    if tools or environment:
+        if chat_template == "none":
+            raise UserError("tools need a chat template: drop --chat_template none")
+        tools, environment = [*map(absolute_spec, tools)], absolute_spec(environment)
+        make = files.load(environment, "environment") if environment else None
+        toolbox = Tools([files.load(spec, "tools") for spec in tools], make)
+        named = {"tools": tools, "environment": environment}
+    own_rewards = toolbox.rewards() if toolbox else {}
+    specs = [absolute_spec(spec) for spec in reward] or ([] if own_rewards else ["exact"])
     columns: dict[str, Any] = {
         "prompt_column": prompt_column,
         "answer_column": answer_column,
@@ -63,18 +77,25 @@ def custom_task(
         "system_prompt": system_prompt,
         "chat_template": chat_template,
     }
-    shape = Shape(**columns, **answer_rules(specs))
+    uses: dict[str, Any] = {"has_tools": bool(toolbox), "has_environment": bool(environment)}
+    shape = Shape(**columns, **answer_rules(specs), **uses)
+    rewards = RewardSet(specs, reward_weights, shape, as_chat=reward_input, files=files)
     return Task(
         source=source,
         shape=shape,
         prompt=shape.prompt,
         solution=shape.answers,
-        reward=RewardSet(specs, reward_weights, shape, as_chat=reward_input),
+        reward=rewards.add(own_rewards),
+        tools=toolbox,
+        demonstration=shape.demonstration if toolbox else None,
+        # An environment reads the whole row, and many rows may have one prompt.
+        question=partial(json.dumps, sort_keys=True) if environment else None,
         correct_reward=correct_reward,
-        max_new_tokens=16,
+        max_new_tokens=512 if toolbox else 16,
         chat_template_kwargs=template_options,
         options={
             **columns,
+            **named,
             "chat_template_kwargs": chat_template_kwargs,
             "reward": specs,
             "reward_weights": list(reward_weights),

@@ -8,14 +8,16 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from trierl.config import BaseConfig, CustomTaskConfig, RewardConfig
+from trierl.config import BaseConfig, CustomTaskConfig, RewardConfig, ToolConfig
 from trierl.core.errors import UserError
 from trierl.core.run_folder import Origin, may_have_come_with
 from trierl.tasks.calls import Calls
-from trierl.tasks.rewards import module_reward, reward_file
+from trierl.tasks.code_files import spec_file, spec_module
 from trierl.tasks.task import Task
+from trierl.tasks.tools import LIMITS
 
-OPTION_FLAGS = [option.name for option in fields(CustomTaskConfig)]
+NO_TOOLS = {"tools": [], "environment": ""}  # options that are recorded only if they are set
+OPTION_FLAGS = [*(option.name for option in fields(CustomTaskConfig)), *NO_TOOLS]
 REWARD_FLAGS = ("reward", "reward_weights", "reward_input", "correct_reward")
 # Giving the first of these drops what was recorded for the second.
 OUTDATES = {
@@ -25,9 +27,12 @@ OUTDATES = {
 }
 
 
-def _given_options(task: Task, config: CustomTaskConfig, pairs: Sequence[str]) -> dict[str, Any]:
-    given = {flag: x for flag in OPTION_FLAGS if (x := getattr(config, flag)) is not None}
-    if unused := given.keys() - task.options.keys():
+def _given_options(
+    task: Task, defaults: Mapping[str, Any], config: BaseConfig, pairs: Sequence[str]
+) -> dict[str, Any]:
+    flags = config.part(CustomTaskConfig).as_flags() | config.part(ToolConfig).as_flags()
+    given = {flag: flags[flag] for flag in OPTION_FLAGS if flags[flag] is not None}
+    if unused := given.keys() - defaults.keys():
         raise UserError(f"--{min(unused)} is for --task custom; the task {task.name} sets its own")
     for name, is_pair, text in (pair.partition("=") for pair in pairs):
         if not is_pair or name not in task.options:
@@ -44,17 +49,21 @@ def configured(
     task: Task, config: BaseConfig, origins: Mapping[str, Origin], pairs: Sequence[str] = ()
 ) -> Task:
     """`origins` are those of the checkpoints that the command names. `pairs` are NAME=VALUE."""
-    options = _given_options(task, config.part(CustomTaskConfig), pairs)
+    takes_tools = task.shape and isinstance(config, ToolConfig)
+    defaults = {**(NO_TOOLS if takes_tools else {}), **task.options}
+    options = _given_options(task, defaults, config, pairs)
     recorded = {
         source: o.task_options
         for source, o in origins.items()
         if o.task == task.name and o.task_options
     }
-    if "reward" not in options:
+    for flag in [x for x in ("reward", *NO_TOOLS) if x in defaults and x not in options]:
         for source, saved in recorded.items():
-            _refuse_enclosed_rewards(source, saved.get("reward"))
+            _refuse_enclosed_code(source, flag, saved.get(flag))
+    if takes_tools and any(x.get("environment") for x in (options, *recorded.values())):
+        defaults["reward"] = []  # the environment's own, if it has one
     outdated = {OUTDATES.get(name) for name in options}
-    for name, default in task.options.items():
+    for name, default in defaults.items():
         values = [] if name in outdated else [r[name] for r in recorded.values() if name in r]
         if name not in options and any(value != values[0] for value in values):
             how = f"--{name}" if name in OPTION_FLAGS else f"--task_option {name}=VALUE"
@@ -69,9 +78,23 @@ def configured(
     if task.with_options:
         before, task = task, task.with_options(**options)
         # The rollout worker builds it in the same way.
-        as_defined = (task.reward, task.env) if before.is_as_defined else ()
+        as_defined = task.code if before.is_as_defined else ()
         task = replace(task, source=task.source or before.source, as_defined=as_defined)
-    return with_reward_calls(prompted_as_before(task, origins), config)
+    return with_reward_calls(
+        _with_tool_limits(prompted_as_before(task, origins), config, origins), config
+    )
+
+
+def _with_tool_limits(task: Task, config: BaseConfig, origins: Mapping[str, Origin]) -> Task:
+    flags = config.part(ToolConfig).as_flags()
+    given = {name: flags[name] for name in LIMITS if flags[name] is not None}
+    if not task.tools:
+        if given:
+            raise UserError(f"--{min(given)} is for a task with tools, and {task.name} has none")
+        return task
+    recorded = [x.tool_limits for x in origins.values() if x.task == task.name and x.tool_limits]
+    limits = {name: x[name] for x in recorded[-1:] for name in LIMITS if name in x}
+    return replace(task, tools=replace(task.toolbox, **limits | given))
 
 
 def prompted_as_before(task: Task, origins: Mapping[str, Origin]) -> Task:
@@ -89,14 +112,14 @@ def with_reward_calls(task: Task, config: BaseConfig) -> Task:
     return replace(task, reward_calls=Calls(config.reward_workers, config.reward_timeout))
 
 
-def _refuse_enclosed_rewards(source: str, specs: Any) -> None:
-    specs = list(map(str, specs if isinstance(specs, list) else []))
-    for spec in filter(module_reward, specs):  # it could name any function on this machine
-        if not re.fullmatch(r"trl\.rewards:\w+_reward", spec):
-            raise UserError(f"{source} names the reward {spec!r}: pass it as --reward to run it")
-    for path in filter(None, map(reward_file, specs)):
+def _refuse_enclosed_code(source: str, flag: str, specs: Any) -> None:
+    specs = list(map(str, specs if isinstance(specs, list) else [specs or ""]))
+    for spec in filter(spec_module, specs):  # it could name any function on this machine
+        if flag != "reward" or not re.fullmatch(r"trl\.rewards:\w+_reward", spec):
+            raise UserError(f"{source} names the {flag} {spec!r}: pass it as --{flag} to run it")
+    for path in filter(None, map(spec_file, specs)):
         if may_have_come_with(Path(path), source):
             raise UserError(
-                f"{source} names the reward file {str(path)!r}, which may have come with it: read "
-                "that file, and pass it as --reward to run it"
+                f"{source} names the {flag} file {str(path)!r}, which may have come with it: read "
+                f"that file, and pass it as --{flag} to run it"
             )

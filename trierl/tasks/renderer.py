@@ -11,11 +11,14 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from trierl.core.batch import Sample
-from trierl.core.chat import Chat, Message, split_prefill
+from trierl.core.chat import Chat, Message, reply_of, split_prefill
 from trierl.core.errors import UserError, summarize
 from trierl.core.reasoning import END_THINK, THINK, split_reasoning
 from trierl.core.trie import Indices, Tokens
 from trierl.tasks.environments import LABELS
+
+# How a call begins, in the formats that we know. Text that has one, and no call, is malformed.
+CALL_START = re.compile(r"<tool_call>|\[TOOL_CALLS\]|to=functions\.|<\|python_tag\|>")
 
 
 @lru_cache(maxsize=8)
@@ -101,6 +104,90 @@ class Renderer:
         if opening:
             return f"{reasoning}\n{END_THINK}\n\n{reply}"
         return reply if rendered.rstrip().endswith(END_THINK) else answer
+
+    def demonstration(self, prompt: Chat, later: Sequence[Message]) -> list[Sample]:
+        """A sample for each assistant turn, in the context that it would be sampled in."""
+        messages, samples = [*prompt.messages, *later], []
+        for place, message in enumerate(messages):
+            if message["role"] == "assistant" and place:
+                context = Chat(messages[:place], options=prompt.options)
+                if message.get("tool_calls"):
+                    samples.append(self._written_call(context, message))
+                else:
+                    samples += self.written_samples([context], [reply_of(message)])
+        return samples
+
+    def _written_call(self, prompt: Chat, message: Message) -> Sample:
+        reasoning, reply = split_reasoning(reply_of(message))
+        fields = {"reasoning_content": reasoning, "thinking": reasoning} if reasoning else {}
+        rendered = self.render(prompt)
+        whole = self._apply(prompt, [*prompt.messages, {**message, "content": reply, **fields}])
+        opening, header = self.opening(prompt, rendered), rendered.rpartition(THINK)[0]
+        if whole.startswith(rendered):
+            target = whole.removeprefix(rendered)
+        elif header and whole.startswith(header):  # a finished turn loses the prompt's <think>
+            target = f"{reasoning}\n{END_THINK}\n\n" if opening else ""
+            target += split_reasoning(whole.removeprefix(header))[1]
+        else:
+            raise UserError("the chat template writes a tool call without its generation prompt")
+        context, ids = self.encode([rendered, target])
+        if (end := next((i for i, x in enumerate(ids) if x in self.stop_ids), None)) is None:
+            # As in a base model, whose template ends a turn with a token that it does not stop on.
+            chat = [*prompt.messages, {"role": "assistant", "content": "\ue000"}]
+            ending = self._apply(prompt, chat).rpartition("\ue000")[2]
+            ids = (*self.encode([target.removesuffix(ending)])[0], self.stop_ids[0])
+            end = len(ids) - 1
+        return Sample(context, ids[: end + 1], self._decode(ids[:end]), opening=opening)
+
+    def read_reply(self, prompt: Chat, rendered: str, sample: Sample) -> tuple[Message, bool]:
+        """A sampled turn as a message, and whether it has a call that cannot be read."""
+        raw = {"role": "assistant", "content": sample.opening + sample.text}
+        try:
+            parsed = self.tokenizer.parse_response(
+                self._decode(sample.completion_ids), prefix=rendered, tools=prompt.options["tools"]
+            )
+            calls = [
+                {"name": call["function"]["name"], "arguments": call["function"].get("arguments")}
+                for call in parsed.pop("tool_calls", None) or []
+            ]
+        except Exception:  # each content parser has its own errors
+            return raw, True
+        if not all(isinstance(call["name"], str) for call in calls):
+            return raw, True
+        content = parsed.get("content") or ""
+        if CALL_START.search(content):
+            return raw, True
+        message = {**parsed, "role": "assistant", "content": content}
+        for call in calls:
+            call["arguments"] = {} if call["arguments"] is None else call["arguments"]
+            message.setdefault("tool_calls", []).append({"type": "function", "function": call})
+        return message, False
+
+    def encode_after(self, earlier: str, sample: Sample, rendered: str) -> Tokens:
+        """The ids of `rendered`, the context after `sample`, whose own context was `earlier`.
+
+        The sampled ids are kept, unless the template has rewritten them or what came before.
+        """
+        known = earlier + self._decode(sample.completion_ids)
+        if rendered.startswith(known):
+            # With the stop token first, as some tokenizers add a space to the start of a text.
+            stop = sample.completion_ids[-1:]
+            (rest,) = self.encode([self._decode(stop) + rendered.removeprefix(known)])
+            if rest[:1] == stop:
+                return sample.prompt_ids + sample.completion_ids + rest[1:]
+        return self.encode([rendered])[0]
+
+    def as_text(self, text: str) -> str:
+        """With a zero-width space in each special token, so that a tool cannot end a turn."""
+        return self._special_tokens.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", text)
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return re.compile("|".join(re.escape(x.content) for x in added if x.special) or "(?!)")
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def _apply(self, prompt: Chat, messages: list[Message], **how: Any) -> str:
         options = dict(prompt.options)

@@ -4,13 +4,10 @@ import asyncio
 import copy
 import inspect
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from importlib import import_module
 from itertools import pairwise
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -20,30 +17,13 @@ from trierl.core import in_memory
 from trierl.core.batch import Sample
 from trierl.core.chat import Chat
 from trierl.core.errors import UserError, summarize, warn
+from trierl.core.trajectory import Reply
 from trierl.data.files import Row
-from trierl.data.shapes import UNTRIMMED, Shape, without_untrimmed
+from trierl.data.shapes import Shape, as_in_file, without_untrimmed
 from trierl.tasks.calls import IN_TURN, Calls, EventLoop, Overdue
-from trierl.tasks.code_files import run_file
+from trierl.tasks.code_files import CodeFiles, spec_file, spec_module
 from trierl.tasks.matching import NAMES, built_in, suggest_reward
 from trierl.tasks.scores import Scores, call, fault, finite_reward, raised, texts_of, thread_hint
-
-
-def reward_file(spec: str) -> Path | None:
-    """The file of a FILE.py:FUNCTION reward."""
-    path, found, _ = spec.rpartition(".py:")
-    return Path(path + ".py") if found and not spec.startswith("regex:") else None
-
-
-def absolute_reward(spec: str) -> str:
-    path = reward_file(spec)
-    return f"{path.expanduser().resolve()}:{spec.rpartition(':')[2]}" if path else spec
-
-
-def module_reward(spec: str) -> tuple[str, str] | None:
-    """The module and the function of a package.module:function reward."""
-    found = re.fullmatch(r"((?:\w+\.)*\w+):(\w+)", spec)
-    is_other = spec.startswith(("regex:", in_memory.PREFIX)) or reward_file(spec)
-    return (found[1], found[2]) if found and not is_other else None
 
 
 def answer_rules(specs: Sequence[str]) -> dict[str, Any]:
@@ -72,24 +52,22 @@ class RewardSet:
         shape: Shape | None,
         *,
         as_chat: str = "auto",
+        files: CodeFiles | None = None,
     ) -> None:
         if weights and len(weights) != len(specs):
             raise UserError(f"--reward_weights has {len(weights)} numbers for {len(specs)} rewards")
         self.specs, self.shape, self._as_chat = list(specs), shape, as_chat
         if as_chat == "auto" and any(spec.startswith("trl.") for spec in specs):
             self._as_chat = "chat"  # TRL's own rewards take nothing else
-        self.can_be_loaded = not any(spec.startswith(in_memory.PREFIX) for spec in specs)
         self.progress = 0, 0  # the steps finished and in all, for functions that follow them
-        self._weights = torch.tensor(list(weights) or [1.0], dtype=torch.float64)
-        self._loop = EventLoop()
+        self._weights = list(weights) or [1.0] * len(specs)
+        self.loop = EventLoop()
         self._prompt: Callable[[Row], str] = shape.prompt if shape else str
         self._built_in: list[Callable[..., Any]] = []
-        self._files: dict[Path, dict[str, Any]] = {}
+        self._files = files or CodeFiles()
         self._functions: dict[str, Callable[..., Any]] = {}
         for number, spec in enumerate(specs, 1):
-            is_function = (
-                reward_file(spec) or module_reward(spec) or spec.startswith(in_memory.PREFIX)
-            )
+            is_function = spec_file(spec) or spec_module(spec) or spec.startswith(in_memory.PREFIX)
             name = spec.rpartition(":")[2] if is_function else spec.partition(":")[0]
             name = f"{name}_{number}" if name in self._functions else name
             self._functions[name] = self._load(spec)
@@ -98,8 +76,15 @@ class RewardSet:
     def of(cls, function: Callable[..., Any], prompt: Callable[[Row], str]) -> "RewardSet":
         """A task's own reward, and the function that makes its prompts."""
         rewards = cls([], [], None)
-        rewards._functions["reward"], rewards._prompt = function, prompt
-        return rewards
+        rewards._prompt = prompt
+        return rewards.add({"reward": function})
+
+    def add(self, functions: Mapping[str, Callable[..., Any]]) -> "RewardSet":
+        """More rewards, each with a weight of 1."""
+        for name, function in functions.items():
+            self._functions[f"{name}_2" if name in self._functions else name] = function
+            self._weights.append(1.0)
+        return self
 
     @property
     def names(self) -> list[str]:
@@ -126,11 +111,13 @@ class RewardSet:
         ]
         parts = torch.tensor(paid, dtype=torch.float64)  # [functions, completions]
         is_given = parts.isfinite()
-        total = torch.where(is_given.any(0), (parts * self._weights[:, None]).nansum(0), math.nan)
+        weighted = parts * parts.new_tensor(self._weights)[:, None]
+        total = torch.where(is_given.any(0), weighted.nansum(0), math.nan)
         first = parts.gather(0, is_given.byte().argmax(0, keepdim=True))[0]
         metrics = {f"logged/{name}": fmean(values) for name, values in logged.items()}
         for name, part in zip(self._functions, parts, strict=True):
-            if self.specs and part.isfinite().any():  # a task's own reward is train/reward
+            # A task's one reward is train/reward.
+            if (self.specs or len(paid) > 1) and part.isfinite().any():
                 metrics[f"reward/{name}"] = part.nanmean().item()
         named = [dict(zip(self._functions, x, strict=True)) for x in zip(*paid, strict=True)]
         return Scores(total, first >= correct_reward, metrics, dict(extras), named)
@@ -145,8 +132,7 @@ class RewardSet:
             reward.__name__ = spec.partition(":")[0]
             self._built_in.append(reward)
             return reward
-        is_in_memory = spec.startswith(in_memory.PREFIX)
-        function = in_memory.value_of(spec, "reward") if is_in_memory else self._from_file(spec)
+        function = self._files.load(spec, "reward", f"{NAMES}, ")
         if next(iter(_parameters(function)), "") in ("completion", "response", "text"):
             raise UserError(
                 f"--reward {spec}: write it as f(row, completion), or with lists as "
@@ -156,24 +142,6 @@ class RewardSet:
             warn(
                 f"--reward {spec}: its first argument is the whole row, a dict, and not the prompt"
             )
-        return function
-
-    def _from_file(self, spec: str) -> Callable[..., Any]:
-        if named := module_reward(spec):
-            try:
-                return getattr(import_module(named[0]), named[1])
-            except (Exception, SystemExit) as error:
-                raise UserError(f"--reward {spec}: {summarize(error)}") from error
-        if (path := reward_file(spec)) is None:
-            raise UserError(
-                f"--reward {spec}: expected {NAMES}, FILE.py:FUNCTION or MODULE:FUNCTION"
-            )
-        if path not in self._files:
-            if not path.is_file():
-                raise UserError(f"--reward {spec}: no such file")
-            self._files[path] = run_file(path, f"--reward {spec}")
-        if not callable(function := self._files[path].get(spec.rpartition(":")[2])):
-            raise UserError(f"--reward {spec}: the file has no such function")
         return function
 
     def _texts(
@@ -223,7 +191,7 @@ class RewardSet:
                 [partial(call, function, *x) for x in zip(rows, texts, strict=True)]
             )
             if places := [i for i, result in enumerate(results) if hasattr(result, "__await__")]:
-                self._loop.wait_for(finish_all(places))
+                self.loop.wait_for(finish_all(places))
         except Overdue as error:
             raise fault(function, rows[error.index], str(error)) from None
         return [finite_reward(function, *pair) for pair in zip(rows, results, strict=True)]
@@ -254,7 +222,7 @@ class RewardSet:
                 "log_extra": lambda column, values: extras.setdefault(column, []).extend(values),
             }
             result = function(**{k: v for k, v in offered.items() if takes_any or k in parameters})
-            return self._loop.wait_for(result) if inspect.isawaitable(result) else result
+            return self.loop.wait_for(result) if inspect.isawaitable(result) else result
 
         def pay(part: slice) -> tuple[list[float], dict[str, list[Any]]]:
             own_extras: dict[str, list[Any]] = {}
@@ -286,8 +254,8 @@ class RewardSet:
     ) -> dict[str, Any]:
         """What TRL passes. As there, a prompt of messages gets its completion as a message."""
         rows = copy.deepcopy(rows)  # the function may change what it is given
-        untrimmed = [{**row, **row.get(UNTRIMMED, {})} for row in rows]
-        names = dict.fromkeys(key for row in rows for key in row if key != UNTRIMMED)
+        untrimmed = [as_in_file(row) for row in rows]
+        names = dict.fromkeys(key for row in untrimmed for key in row)
         columns = {name: [row.get(name) for row in untrimmed] for name in names}
         shape, rendered = self.shape, [self._prompt(row) for row in rows]
         has_messages = any(isinstance(x, Chat) and x.uses_template for x in rendered)
@@ -302,12 +270,20 @@ class RewardSet:
         if self._as_chat == "chat" or (self._as_chat == "auto" and has_messages):
             prompts = [getattr(prompt, "messages", prompt) for prompt in rendered]
             replies = [[{"role": "assistant", "content": text}] for text in texts]
+        live: dict[str, Any] = {}
+        if episodes := [x for x in completions if isinstance(x, Reply)]:
+            if self._as_chat != "text":
+                prompts = [copy.deepcopy(episode.prompt_messages) for episode in episodes]
+                replies = [copy.deepcopy(episode.messages) for episode in episodes]
+            if episodes[0].environment is not None:
+                live["environments"] = [episode.environment for episode in episodes]
         answers = [shape.answer(row) for row in rows] if shape else []
         return {
             **({"answer": answers, "solution": answers} if any(answers) else {}),
             **{key.lower(): values for key, values in columns.items()},
             **columns,
             **({"answer": answers} if shape and shape.answer_column else {}),
+            **live,
             "prompts": prompts,
             "completions": replies,
             "completion_ids": [

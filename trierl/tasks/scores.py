@@ -77,9 +77,15 @@ def raised(
     return fault(function, row, problem)
 
 
+def needs_its_thread(error: BaseException) -> bool:
+    """Signals work only on the main thread, and a SQLite connection on the one that made it."""
+    said = str(error)
+    return "only works in main thread" in said or "SQLite objects created in a thread" in said
+
+
 def thread_hint(error: BaseException) -> str:
-    needs_main_thread = "signal" in str(error) and "thread" in str(error)
-    return "; pass --reward_workers 1 --reward_timeout 0" if needs_main_thread else ""
+    flags = "--reward_workers 1 --reward_timeout 0" + " --tool_workers 0" * ("SQLite" in str(error))
+    return f"; pass {flags}" if needs_its_thread(error) else ""
 
 
 def finite_reward(function: Callable[..., Any], row: Row, reward: Any) -> float:

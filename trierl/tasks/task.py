@@ -26,6 +26,7 @@ from trierl.tasks.code_files import run_file
 from trierl.tasks.environments import Environment
 from trierl.tasks.rewards import RewardSet
 from trierl.tasks.scores import Scores, call, check_scored, fault
+from trierl.tasks.tools import Tools
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,10 @@ class Task:
     reward: Callable[..., Any]  # f(row, completion), or one of TRL's kind; either may be async
     # The answer that SFT trains on, or a list of all the right answers, of which it draws one.
     solution: Callable[[Row], str | list[str]] | None = None
+
+    # Tools
+    tools: Tools | Sequence[Callable[..., Any]] | None = None  # that the model may call
+    demonstration: Callable[[Row], list[Message]] | None = None  # what follows the prompt, for SFT
 
     # Completions
     max_new_tokens: int = 64  # raised to fit the longest solution
@@ -91,16 +96,44 @@ class Task:
                 own[name] = (value,) if value else ()
         if isinstance(self.vocabulary, Iterator):  # it is read more than once
             own["vocabulary"] = tuple(self.vocabulary)
-        is_set = isinstance(self.reward, RewardSet)
-        own["reward_set"] = self.reward if is_set else RewardSet.of(self.reward, self._prompt_of)
+        if self.tools and not isinstance(self.tools, Tools):
+            own["tools"] = Tools(self.tools)
+        own["reward_set"] = self.reward
+        if not isinstance(self.reward, RewardSet):
+            others = self.toolbox.rewards() if self.tools else {}
+            own["reward_set"] = RewardSet.of(self.reward, self._prompt_of).add(others)
+
+    @property
+    def toolbox(self) -> Tools:
+        assert isinstance(self.tools, Tools), "the task has no tools"
+        return self.tools
+
+    @property
+    def is_multi_turn(self) -> bool:
+        return bool(self.env or self.tools)
+
+    @property
+    def code(self) -> tuple:
+        """What an episode runs."""
+        tools = (*self.toolbox.functions, self.toolbox.environment) if self.tools else ()
+        return self.reward, self.env, *tools
+
+    @property
+    def code_specs(self) -> list[str]:
+        """Its rewards, tools and environment, where flags have named them."""
+        named = (
+            [*self.options.get("tools", ()), self.options.get("environment")] if self.shape else []
+        )
+        return [*self.reward_set.specs, *filter(None, named)]
 
     @property
     def is_as_defined(self) -> bool:
-        """Would another process get this same reward and environment by loading `source`?
+        """Would another process get this same reward, tools and environment by loading `source`?
 
         Only identity can tell: two closures of one function look alike, and may pay differently.
         """
-        return self.as_defined == (self.reward, self.env) and self.reward_set.can_be_loaded
+        is_in_files = not any(spec.startswith(in_memory.PREFIX) for spec in self.code_specs)
+        return self.as_defined == self.code and is_in_files
 
     @property
     def environment(self) -> Environment:
@@ -137,6 +170,8 @@ class Task:
     def _prompt_of(self, row: Row, with_bos: bool = False) -> str:
         prompt = call(self.prompt, row)
         try:
+            if self.tools and type(prompt) is str:
+                prompt = [{"role": "user", "content": prompt}]
             if isinstance(prompt, list):
                 prompt = Chat(read_messages(prompt))
             if isinstance(prompt, Chat):
@@ -156,7 +191,10 @@ class Task:
         has_tools = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
         options = {"tools": tools if has_tools and tools else None, "date": self.date}
         given = [*options.items(), *self.chat_template_kwargs.items(), *own.items()]
-        return {name: value for name, value in given if value is not None}
+        options = {name: value for name, value in given if value is not None}
+        if self.tools:  # the tokenizer has been given the template, with tools added if need be
+            options |= {"tools": self.toolbox.schemas, "chat_template": None}
+        return options
 
     def right_answers(self, row: Row) -> list[str]:
         """Empty when the row, or the whole task, has no solution."""
@@ -253,7 +291,7 @@ def mark_as_defined_in(names: Mapping[str, Any]) -> None:
     if isinstance(task := names.get("TASK"), Task) and (file := names.get("__file__")):
         vars(task)["source"] = str(Path(file).resolve()) if task.source == "" else task.source
         if Path(str(task.source)).resolve() == Path(file).resolve():  # and not another file's
-            vars(task)["as_defined"] = task.reward, task.env
+            vars(task)["as_defined"] = task.code
 
 
 def load_task(name: str) -> Task:

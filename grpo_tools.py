@@ -1,7 +1,7 @@
 """RL for a chat model that calls tools over several turns.
 
     python sft_train.py --task tools --output_dir checkpoints/tools_sft
-    python grpo_tools.py --sft_model_path checkpoints/tools_sft
+    python grpo_tools.py --sft_model_path checkpoints/tools_sft --config examples/tools_preset.yaml
     python grpo_tools.py --data my.jsonl --tools tools.py:search tools.py:calculate --reward exact
     python grpo_tools.py --data my.jsonl --environment game.py:Game --lora_rank 16 --check
 
@@ -98,8 +98,8 @@ TASK = trierl.Task(
     question=lambda row: (row["question"], row["staff"]),
     max_new_tokens=48,
     vocabulary=[*NAMES, *OPERATIONS, "What is ", "'s ", "age", "pay", "boss"],
-    sft_defaults={"model_name": "gpt-micro", "train_limit": 300, "max_steps": 300}
-    | {"learning_rate": 1e-3},
+    sft_defaults={"model_name": "gpt-nano", "train_limit": 300, "batch_size": 8}
+    | {"learning_rate": 3e-3, "weight_decay": 0.3, "warmup_steps": 20, "max_steps": 1200},
 )
 SETTINGS = ("clip_low", "clip_high", "resample_rounds", "overlong_share", "mask_truncated")
 setting = partial(flag, None, unset="the algorithm's own")

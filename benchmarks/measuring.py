@@ -21,6 +21,7 @@ from workloads import GROUP, LEARNING_RATE, Shape
 
 import trierl
 from trierl.core.trie import build_trie
+from trierl.engine import cpu_linear
 from trierl.run.metrics import peak_bytes
 
 Result = dict[str, Any]
@@ -166,7 +167,8 @@ def matrix_rate(device: str) -> float:
     matrix, seconds = torch.randn(size, size, device=device), []
     for _ in range(6):
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        is_ours = cpu_linear.suits(matrix, matrix)
+        (cpu_linear.product(matrix, matrix) if is_ours else matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds) / 1e9
 

@@ -38,6 +38,7 @@ class Renderer:
     ) -> None:
         self.tokenizer, self.stop_ids = tokenizer, stop_ids
         self._most_characters = min(2**22, 256 * (context or 2**22))
+        self._latest: dict[str, str] = {}
 
     def render(self, prompt: str) -> str:
         """The prompt with every special token that it needs spelled out."""
@@ -196,8 +197,13 @@ class Renderer:
         )
         options["chat_template"] = _dated(template, options.pop("date", None))
         try:
-            apply = self.tokenizer.apply_chat_template
-            return str(apply(messages, tokenize=False, **how, **options))
+            # A group's episodes often have the same turns so far, and are rendered side by side.
+            if (key := repr((messages, how, options))) not in self._latest:
+                if len(self._latest) == 32:
+                    self._latest.clear()
+                apply = self.tokenizer.apply_chat_template
+                self._latest[key] = str(apply(messages, tokenize=False, **how, **options))
+            return self._latest[key]
         except (TemplateError, TypeError, ValueError) as error:
             raise UserError(
                 f"the chat template refuses the prompt {prompt[:80]!r} ({summarize(error)})"

@@ -116,8 +116,8 @@ class RewardSet:
         first = parts.gather(0, is_given.byte().argmax(0, keepdim=True))[0]
         metrics = {f"logged/{name}": fmean(values) for name, values in logged.items()}
         for name, part in zip(self._functions, parts, strict=True):
-            # A task's one reward is train/reward.
-            if (self.specs or len(paid) > 1) and part.isfinite().any():
+            is_only_own = self.names == ["reward"] and not self.specs  # which is train/reward
+            if not is_only_own and part.isfinite().any():
                 metrics[f"reward/{name}"] = part.nanmean().item()
         named = [dict(zip(self._functions, x, strict=True)) for x in zip(*paid, strict=True)]
         return Scores(total, first >= correct_reward, metrics, dict(extras), named)

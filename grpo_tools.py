@@ -29,7 +29,7 @@ from trierl.config import (
     non_negative,
 )
 
-# The bundled task. --tools or --environment replaces it with your own data and reward.
+# The bundled task, named `tools`. --tools or --environment replaces it with your own.
 PEOPLE = "Ada Bo Cyd Dev Eli Fay Gus Hal Ivy Jo Kai Lee Max Ned Oz Pam Quin Rex Sue Tom"
 NAMES = PEOPLE.split()
 OPERATIONS = {"plus": "+", "minus": "-", "times": "*"}
@@ -67,7 +67,7 @@ def make_row(rng: Random) -> Row:
     for name in names:
         staff[name]["boss"] = rng.choice([other for other in names if other != name])
     paths = [[name, rng.choice(["age", "pay"])] for name in names[:2]]
-    if (longer := rng.randrange(3)) < 2:
+    if (longer := rng.randrange(3)) < 2:  # in two rows of three, one side asks about a boss
         paths[longer].insert(1, "boss")
     left, right = ("'s ".join(path) for path in paths)
     row: Row = {"question": f"What is {left} {word} {right}?", "staff": staff}
@@ -79,7 +79,7 @@ def demonstration(row: Row) -> list[Row]:
     """The messages of a right episode, for SFT."""
     messages, values = [], []
     for value, *fields in row["paths"]:
-        for field in fields:
+        for field in fields:  # each result is the next call's name, until it is a number
             arguments, value = {"name": value, "field": field}, row["staff"][value][field]
             messages += trierl.tool_turn("look_up", arguments, value)
         values.append(str(value))
@@ -95,9 +95,9 @@ TASK = trierl.Task(
     solution=lambda row: row["answer"],
     demonstration=demonstration,
     tools=trierl.Tools(environment=Staff, max_turns=6),
-    question=lambda row: (row["question"], row["staff"]),
+    question=lambda row: (row["question"], row["staff"]),  # equal rows share a split
     max_new_tokens=48,
-    vocabulary=[*NAMES, *OPERATIONS, "What is ", "'s ", "age", "pay", "boss"],
+    vocabulary=[*NAMES, *OPERATIONS, "What is ", "'s ", "age", "pay", "boss"],  # of a preset
     sft_defaults={"model_name": "gpt-nano", "train_limit": 300, "batch_size": 8}
     | {"learning_rate": 3e-3, "weight_decay": 0.3, "warmup_steps": 20, "max_steps": 1200},
 )
@@ -124,8 +124,8 @@ class Config(GRPOConfig, CustomTaskConfig, ToolConfig):
     save_interval: int = 25
     eval_interval: int = 25
     wandb_project: str = "grpo-tools"
-    lora_learning_rate = 3e-4  # the default of --learning_rate under LoRA
-    needs_sft = False
+    lora_learning_rate = 3e-4  # no flag: the default of --learning_rate under LoRA
+    needs_sft = False  # no flag: --model_name may be the start
 
 
 def parse_flags(argv: list[str] | None = None) -> Config:
@@ -179,9 +179,9 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
 
     with collector, TrainingRun(args, task, splits, optimizer, saved, full_batches=True) as run:
         while not run.is_finished:
-            episodes = collector.collect(run)  # played by a frozen old policy, and scored
+            episodes = collector.collect(run)  # samples turns, calls the tools, and scores
             run.log_trajectories(episodes)
-            rounds = algorithm.resample_rounds
+            rounds = algorithm.resample_rounds  # with 0, the next line changes nothing
             episodes = resample(args, run, collector.old_policy, episodes, rounds)
 
             with run.timer("update"):
@@ -198,7 +198,8 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
                 for _ in range(args.ppo_epochs):
                     for number, sampled in enumerate(batches):  # their gradients add up
                         logprobs = policy.logprobs(sampled)  # [T] sampled tokens
-                        batch = proximal.decouple(sampled, logprobs)  # for --max_staleness
+                        # It differs from `sampled` for stale samples, which get a weight not of 1.
+                        batch = proximal.decouple(sampled, logprobs)
                         advantage = batch.per_token(advantages)
                         token_loss, is_clipped = algorithm.token_loss(
                             batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high

@@ -70,3 +70,16 @@ TOOL_TEMPLATES = {
     "no tools": PLAIN,
     "none": None,
 }
+# As gpt-oss: channels, and no analysis in any turn once there is a final answer.
+HARMONY = (
+    "{{ tools | tojson if tools else '' }}"
+    "{% set is_over = messages[-1].role == 'assistant' and not messages[-1].tool_calls %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}"
+    "{% if m.thinking and (loop.last or not is_over) %}"
+    "<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% for c in m.tool_calls or [] %} to=functions.{{ c.function.name }}<|channel|>commentary"
+    "<|message|>{{ c.function.arguments | tojson }}{% else %}"
+    "{{ '<|channel|>final<|message|>' if m.role == 'assistant' }}{{ m.content }}{% endfor %}"
+    "<|im_end|>{% endfor %}{{ '<|im_start|>assistant' if add_generation_prompt }}"
+)
+TOOL_TEMPLATES["harmony"] = HARMONY

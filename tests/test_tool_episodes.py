@@ -94,7 +94,7 @@ def test_what_sft_writes_is_read_back_and_trained_in_the_context_that_it_is_samp
     for message in later[::2] if template != "llama" else ():
         message["reasoning_content"] = "Hm." if template not in ("no tools", "none") else ""
     later.append({"role": "assistant", "content": "12"})
-    task = task_with([multiply], lambda row, x: x.endswith("12"), demonstration=lambda row: later)
+    task = task_with([multiply], demonstration=lambda row: later)
     policy = policy_with(TOOL_TEMPLATES[template])
     written = trierl.demonstrate(policy, task, [{"q": "row0."}], None, 100)
     (episode,) = play(task, [sample.text for sample in written], template=template)
@@ -107,7 +107,7 @@ def test_what_sft_writes_is_read_back_and_trained_in_the_context_that_it_is_samp
     assert not any("tool_response" in x.text or "<|im_start|>" in x.text for x in written)
     is_kept = second.prompt_ids[: len(first.input_ids)] == first.input_ids
     assert is_kept == (template != "drops")
-    assert ("Hm." in first.text) == (template in ("hermes", "xml", "drops"))
+    assert ("Hm." in first.text) == (template in ("hermes", "xml", "drops", "harmony"))
     assert_matches_stock(play.policy, samples)
 
 
@@ -263,3 +263,21 @@ def test_what_cannot_be_a_tool_or_be_parsed_is_refused(play):
             play(task_with(tools), ["12"])
     with pytest.raises(UserError, match="no `response_template` that reads"):
         policy_with(tool_template("CALL {{ f.name }} WITH {{ f.arguments }}"))
+
+
+def test_other_spellings_of_a_call_are_never_an_answer(play):
+    typed = '{"type": "function", "name": "multiply", "arguments": {"a": 6}}'
+    assert results(play(task_with([multiply]), [typed, "12"], template="llama")[0]) == ["12"]
+    turns = [" to=browser.search<|channel|>analysis<|message|>{}", "<|channel|>final<|message|>12"]
+    assert play(task_with([multiply]), turns, template="harmony")[0].call_outcomes == ["malformed"]
+
+
+def test_a_demonstrations_arguments_lose_their_padding_and_are_checked():
+    def written(**arguments):
+        later = trierl.tool_turn("multiply", arguments, 6)
+        task = task_with([multiply], demonstration=lambda row: later)
+        return trierl.demonstrate(policy_with(None), task, [{"q": "Q"}], None, 100)[0].text
+
+    assert written(a=3, b=None, text=None) == call(a=3)
+    with pytest.raises(UserError, match="it gives multiply"):
+        written(c=3)

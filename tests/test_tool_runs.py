@@ -247,3 +247,15 @@ def test_the_bundled_tasks_demonstrations_are_what_its_tools_give():
             function = asked["tool_calls"][0]["function"]
             assert str(getattr(staff, function["name"])(**function["arguments"])) == told["content"]
         assert len(messages) in (7, 9) and task.reward(row, messages[-2]["content"])
+
+
+def test_sft_says_when_it_trains_no_call(capsys):
+    write_jsonl("demos.jsonl", [{**demonstration(n), "q": f"Q{n}", "a": "ok"} for n in range(9)])
+    flags = "--task custom --model_name gpt-nano --data demos.jsonl --check"
+    for more, said in [
+        ("", "for its tool calls too, pass --tools"),
+        (f"{CODE} --prompt_column q --answer_column a", "no demonstration calls a tool"),
+    ]:
+        with pytest.raises(SystemExit):
+            run_script("sft_train.py", flags, more, QUIET)
+        assert said in capsys.readouterr().err

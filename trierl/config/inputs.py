@@ -116,8 +116,8 @@ class ToolConfig(BaseConfig):
     """Tools, and the limits of an episode. One that is not given is the checkpoint's"""
 
     tools: list[str] | None = flag(
-        None, "functions that the model may call, as FILE.py:FUNCTION or MODULE:FUNCTION",
-        unset="none", options={"action": "extend"})
+        None, "functions that the model may call, as FILE.py:FUNCTION or MODULE:FUNCTION; none "
+        "drops the checkpoint's", unset="none", options={"action": "extend"})
     environment: str | None = flag(
         None, "FILE.py:CLASS, made for each episode: it has reset(**row), public methods that are "
         "tools, and perhaps get_reward()", unset="none")

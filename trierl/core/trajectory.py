@@ -25,8 +25,9 @@ def error_rate(outcomes: Sequence[str]) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Reply(Sample):
-    """An episode with tools, as rewards see it. `text` is its last turn."""
+    """An episode with tools, as rewards see it. `text` is the content of its last turn."""
 
+    written: str  # that turn as it was sampled, with its reasoning and markup
     prompt_messages: list[Message]
     messages: list[Message]
     environment: Any
@@ -150,7 +151,7 @@ class Trajectories(list[Trajectory]):
         return samples_of(self)
 
     def per_turn(self, values: Tensor) -> Tensor:
-        """[rows, group] to a value for each of `samples`."""
+        """Repeat each of [rows, group] values for its trajectory's turns, as in `samples`."""
         return values.flatten().repeat_interleave(torch.tensor([len(x.turns) for x in self]))
 
     @property

@@ -1,12 +1,12 @@
 """Supervised data of several turns: from an environment's expert, or conversations with tools."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trierl.core.batch import Sample
-from trierl.core.chat import Chat, read_messages
+from trierl.core.chat import Chat, Message, read_messages
 from trierl.core.errors import SharedError, UserError, summarize, warn
 from trierl.data.files import Row
 from trierl.model.policy import Policy
@@ -59,16 +59,31 @@ def _conversation(policy: Policy, task: Task, row: Row) -> list[Sample]:
         raise UserError(f"the task {task.name} has tools, so SFT needs its `demonstration`")
     try:
         later = read_messages(call(task.demonstration, row))
-        names = [schema["function"]["name"] for schema in task.toolbox.schemas]
-        for message in [*prompt.messages, *later]:
-            for made in message.get("tool_calls", []):
-                if (function := made["function"])["name"] not in names:
-                    raise ValueError(f"it calls {function['name']!r:.60}, which is not in {names}")
-                if not isinstance(function["arguments"], dict):
-                    raise ValueError("a call's arguments are not a JSON object")
+        schemas = {x["function"]["name"]: x["function"] for x in task.toolbox.schemas}
+        asked, later = (
+            [_with_checked_calls(x, schemas) for x in own] for own in (prompt.messages, later)
+        )
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"the row {row!r:.200} is no demonstration ({summarize(error)})") from error
-    return policy.renderer.demonstration(prompt, later)
+    return policy.renderer.demonstration(Chat(asked, options=prompt.options), later)
+
+
+def _with_checked_calls(message: Message, schemas: Mapping[str, Any]) -> Message:
+    """Without the null arguments that `datasets` adds, from the other calls in a column."""
+    calls = []
+    for made in message.get("tool_calls", []):
+        name, given = made["function"]["name"], made["function"]["arguments"]
+        if name not in schemas:
+            raise ValueError(f"it calls {name!r:.60}, which is not in {[*schemas]}")
+        if not isinstance(given, dict):
+            raise ValueError("a call's arguments are not a JSON object")
+        parameters = schemas[name]["parameters"]
+        required = set(parameters.get("required", ()))
+        given = {key: x for key, x in given.items() if x is not None or key in required}
+        if not required <= given.keys() <= parameters["properties"].keys():
+            raise ValueError(f"it gives {name} {[*given]}, not {[*parameters['properties']]}")
+        calls.append({**made, "function": {"name": name, "arguments": given}})
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def check_demonstrations(policy: Policy, task: Task, rows: Sequence[Row], limit: int) -> None:
@@ -82,6 +97,10 @@ def check_demonstrations(policy: Policy, task: Task, rows: Sequence[Row], limit:
                     f"the row {row!r:.200} has {len(sample.input_ids):,} tokens with its tools, "
                     f"and the model's context is {context:,}: shorten or remove it"
                 )
+    demonstration = task.demonstration
+    assert demonstration
+    if not any("tool_calls" in message for row in rows for message in demonstration(row)):
+        warn("no demonstration calls a tool: the prompt's column should be the whole `messages`")
     if longest_turn > limit:
         warn(f"a demonstration's turn has {longest_turn} tokens: raise --max_new_tokens to play it")
 

@@ -142,13 +142,12 @@ class _Episode:
 
     def reply(self) -> Reply:
         """An episode that ends in a call has given no answer, whatever numbers the call holds."""
-        last = Sample((), ()) if self._ends_in_call else self._last_sample
+        last, has_answer = self._last_sample, not self._ends_in_call
         return Reply(
-            self._last_sample.prompt_ids,
+            last.prompt_ids,
             self.trajectory.joined().completion_ids,
-            last.text,
-            plain_text=last.plain_text,
-            opening=last.opening,
+            self.trajectory.messages[-1]["content"] * has_answer,
+            written=(last.opening + last.text) * has_answer,
             prompt_messages=self.prompt.messages,
             messages=self.trajectory.messages,
             environment=self.runner.environment,

@@ -109,6 +109,10 @@ def setup(
         if name not in str(policy.tokenizer.chat_template):
             warn(f"--chat_template_kwargs: the model's template has no variable {name!r}")
     longest_prompt, limit = _fit_lengths(policy, task, splits.all, config.max_new_tokens)
+    if task.shape and not task.tools and not isinstance(config, RLConfig):
+        chats = (task.shape.prompt(row).messages for row in splits.train[:1000])
+        if any("tool_calls" in message for chat in chats for message in chat):
+            warn("only each row's last turn is trained: for its tool calls too, pass --tools")
     new_tokens = limit
     if task.tools:  # the lengths of results are not known beforehand
         room = token_limit(policy, task.toolbox) - longest_prompt

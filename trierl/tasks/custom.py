@@ -61,6 +61,7 @@ def custom_task(
             raise UserError(f"--chat_template takes auto, none or a file: {error}") from error
     files, toolbox = CodeFiles(), None
     named: dict[str, Any] = {}
+    tools = [spec for spec in tools if spec != "none"]
     if tools or environment:
         if chat_template == "none":
             raise UserError("tools need a chat template: drop --chat_template none")

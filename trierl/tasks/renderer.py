@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
@@ -19,6 +20,9 @@ from trierl.tasks.environments import LABELS
 
 # How a call begins, in the formats that we know. Text that has one, and no call, is malformed.
 CALL_START = re.compile(r"<tool_call>|\[TOOL_CALLS\]|to=functions\.|<\|python_tag\|>")
+OTHER_RECIPIENT = re.compile(
+    r"(?:^|assistant|analysis|commentary) to=\S+.*?<\|message\|>"
+)  # gpt-oss
 
 
 @lru_cache(maxsize=8)
@@ -109,13 +113,19 @@ class Renderer:
     def demonstration(self, prompt: Chat, later: Sequence[Message]) -> list[Sample]:
         """A sample for each assistant turn, in the context that it would be sampled in."""
         messages, samples = [*prompt.messages, *later], []
-        for place, message in enumerate(messages):
-            if message["role"] == "assistant" and place:
-                context = Chat(messages[:place], options=prompt.options)
-                if message.get("tool_calls"):
-                    samples.append(self._written_call(context, message))
-                else:
-                    samples += self.written_samples([context], [reply_of(message)])
+        asked = prompt
+        for place, message in enumerate(messages, 1):
+            if message["role"] == "user":
+                asked = Chat(messages[:place], options=prompt.options)
+            if message["role"] != "assistant" or place == 1:
+                continue
+            # Written as a first turn, since after an answer a template may rewrite those before.
+            if message.get("tool_calls"):
+                sample = self._written_call(asked, message)
+            else:
+                (sample,) = self.written_samples([asked], [reply_of(message)])
+            (context,) = self.encode([Chat(messages[: place - 1], options=prompt.options)])
+            samples.append(replace(sample, prompt_ids=context))
         return samples
 
     def _written_call(self, prompt: Chat, message: Message) -> Sample:
@@ -156,7 +166,7 @@ class Renderer:
         if not all(isinstance(call["name"], str) for call in calls):
             return raw, True
         content = parsed.get("content") or ""
-        if CALL_START.search(content):
+        if CALL_START.search(content) or (not calls and OTHER_RECIPIENT.search(sample.text)):
             return raw, True
         message = {**parsed, "role": "assistant", "content": content}
         for call in calls:

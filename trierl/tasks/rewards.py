@@ -150,7 +150,10 @@ class RewardSet:
         """A built-in reward is shown that a completion began inside the prompt's <think>."""
         if function not in self._built_in:
             return texts_of(completions)
-        return [x if isinstance(x, str) else x.opening + x.text for x in completions]
+        return [
+            x.written if isinstance(x, Reply) else x if isinstance(x, str) else x.opening + x.text
+            for x in completions
+        ]
 
     def _takes_lists(self, function: Callable[..., Any]) -> bool:
         """Is it TRL's kind, which gets all the completions at once, by keyword?"""

@@ -129,7 +129,8 @@ def _response_templates(ends: str) -> Iterator[dict[str, Any]]:
         "content_args": {"tag_pattern": parameter},
     }
     llama = {
-        "open_pattern": r'(?:<\|python_tag\|>)?\{\s*"name":\s*"(?P<name>[^"]*)",\s*"parameters":',
+        "open_pattern": r'(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?'
+        r'"name":\s*"(?P<name>[^"]*)",\s*"(?:parameters|arguments)":',
         "close_pattern": rf"\}}\s*(?:{ends})",
     }
     harmony = {

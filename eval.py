@@ -13,7 +13,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,8 @@ def evaluate_checkpoints(args: Config) -> Iterator[Result]:
     rows, num_samples = subjects.choose_rows(args, task, origins), args.num_samples
     if num_samples is None:
         num_samples = max(len(task.variants_of(row)) for row in rows) if task.variants else 4
-    reference = policy_to_score(args, task, args.reference) if args.reference else None
+    scorer = replace(args, sampler="builtin", sampler_gpus=1)  # a reference does not sample
+    reference = policy_to_score(scorer, task, args.reference) if args.reference else None
     trained_limit = max((x.max_new_tokens or 0) * (x.task == task.name) for x in origins.values())
 
     def load(name: str) -> tuple[trierl.Policy, int]:

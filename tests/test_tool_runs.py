@@ -43,12 +43,16 @@ def demonstration(n):
     return {"messages": [asked, *calls, {"role": "assistant", "content": "ok"}], "id": n}
 
 
+def write_jsonl(path, rows):
+    Path(path).write_text("\n".join(map(json.dumps, rows)))
+
+
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
     """The flags of a short run from an SFT checkpoint."""
     folder = tmp_path_factory.mktemp("tools")
-    for name, rows in [("demos", map(demonstration, range(60))), ("rows", ROWS)]:
-        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write_jsonl(folder / "demos.jsonl", map(demonstration, range(60)))
+    write_jsonl(folder / "rows.jsonl", ROWS)
     how = "--model_name gpt-nano --max_steps 120 --learning_rate 5e-3 --batch_size 8"
     where = f"--data {folder}/demos.jsonl --output_dir {folder}/sft --eval_interval 0"
     run_script("sft_train.py", "--task custom --max_turns 4", CODE, how, where, QUIET)

@@ -15,6 +15,8 @@ TRL_NAMES = {
     "reward_funcs": "reward",
     "environment_factory": "environment",
     "max_tool_calling_iterations": "max_turns",
+    "use_vllm": "sampler",
+    "vllm_tensor_parallel_size": "sampler_gpus",
     "num_generations": "num_samples_per_prompt",
     "per_device_train_batch_size": "batch_size",
     "gradient_accumulation_steps": "batch_size",
@@ -48,6 +50,7 @@ NEEDS: list[tuple[str, str, Callable[[Mapping[str, Any]], Any]]] = [
         "--max_staleness or --rollout_device",
         lambda x: x.get("max_staleness", 1) or x.get("rollout_device"),
     ),
+    ("max_sampler_gap", "--sampler vllm", lambda x: x.get("sampler") != "builtin"),
     ("kl_target kl_horizon", "--kl_control adaptive", lambda x: x.get("kl_control") != "fixed"),
     (
         "value_coef value_clip value_head value_head_lr_scale gae_lambda",

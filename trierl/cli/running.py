@@ -10,6 +10,7 @@ from typing import Any
 
 from trierl.core import ranks
 from trierl.core.errors import Restart, UsageError, UserError, exit_with, is_out_of_memory, note
+from trierl.model.vllm import ending_vllm
 from trierl.tasks.task import mark_as_defined_in
 
 
@@ -24,7 +25,11 @@ def call_main(main: Callable[..., Any], *args: Any) -> Any:
     Under torchrun it first joins the other ranks, and only the main rank's prints are shown.
     """
     attempt = partial(main, *args)
-    with ranks.joined(), nullcontext() if ranks.is_main() else redirect_stdout(_Nowhere()):
+    with (
+        ranks.joined(),
+        ending_vllm(),
+        nullcontext() if ranks.is_main() else redirect_stdout(_Nowhere()),
+    ):
         while True:
             try:
                 return attempt()

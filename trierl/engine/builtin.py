@@ -9,7 +9,6 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from trierl.core.batch import Sample
-from trierl.core.errors import UserError
 from trierl.core.trie import Indices, Tokens
 from trierl.engine.attention import attention_named, compute_dtype, computing
 from trierl.engine.draws import draw
@@ -19,7 +18,7 @@ from trierl.engine.limits import LOOKAHEAD, Limits, context_length
 from trierl.engine.logprobs import OutputLayer
 from trierl.engine.model_runner import ModelRunner
 from trierl.engine.padded import decode_padded
-from trierl.engine.requests import Requests
+from trierl.engine.requests import Requests, check_prompt_ids
 from trierl.engine.sampler import SamplingParams, Uniforms
 from trierl.engine.scheduler import Decode, Prefill, Scheduler
 
@@ -64,7 +63,7 @@ class BuiltinSampler:
     ) -> list[Sample]:
         if not prompts:
             return []
-        self._check(prompts, params.max_new_tokens)
+        check_prompt_ids(prompts, params.max_new_tokens, context_length(self._runner.model))
         requests = Requests(prompts, params, uniforms_of, choices, self._tokenizer, self._device)
         if self._runner.specs:
             steps = self._decode_paged(requests)
@@ -85,16 +84,6 @@ class BuiltinSampler:
             if not is_kept:
                 self._kv_cache.clear()
         return requests.samples(self._version)
-
-    def _check(self, prompts: Sequence[Tokens], new_tokens: int) -> None:
-        if any(isinstance(prompt, str) or not len(prompt) for prompt in prompts):
-            raise UserError("each prompt must be one or more token ids, as `policy.encode` gives")
-        context, longest = context_length(self._runner.model), max(map(len, prompts))
-        if context and longest + new_tokens > context:
-            raise UserError(
-                f"a prompt of {longest} tokens and {new_tokens} new tokens exceed the model's "
-                f"context of {context}"
-            )
 
     def _decode_paged(self, requests: Requests) -> Iterator[int]:
         """Run the requests to their ends, and yield how many have just ended."""

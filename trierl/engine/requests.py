@@ -16,6 +16,16 @@ from trierl.engine.draws import Drawn
 from trierl.engine.sampler import SamplingParams, Uniforms
 
 
+def check_prompt_ids(prompts: Sequence[Tokens], new_tokens: int, context: int | None) -> None:
+    if any(isinstance(prompt, str) or not len(prompt) for prompt in prompts):
+        raise UserError("each prompt must be one or more token ids, as `policy.encode` gives")
+    if context and (longest := max(map(len, prompts))) + new_tokens > context:
+        raise UserError(
+            f"a prompt of {longest} tokens and {new_tokens} new tokens exceed the model's "
+            f"context of {context}"
+        )
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     index: int  # of its prompt
@@ -72,13 +82,24 @@ class Requests:
         rows = zip(batch, tokens.tolist(), logprobs.tolist(), entropies.tolist(), strict=True)
         kept = candidates.numpy() if candidates.numel() else None
         for row, (request, new, new_logprobs, new_entropies) in enumerate(rows):
-            if request.stop_reason:
-                continue
-            count = self._extend(request, new)
-            request.logprobs += new_logprobs[:count]
-            request.entropies += new_entropies[:count]
-            if kept is not None:
-                request.candidates.append(kept[row, :count])
+            if not request.stop_reason:
+                self.add(
+                    request, new, new_logprobs, new_entropies, None if kept is None else kept[row]
+                )
+
+    def add(
+        self,
+        request: Request,
+        tokens: list[int],
+        logprobs: list[float],
+        entropies: list[float],
+        candidates: Indices | None,  # [tokens, k]
+    ) -> None:
+        count = self._extend(request, tokens)
+        request.logprobs += logprobs[:count]
+        request.entropies += entropies[:count]
+        if candidates is not None:
+            request.candidates.append(candidates[:count])
 
     def _extend(self, request: Request, new: list[int]) -> int:
         """Add tokens until the request ends, and return how many that was."""

@@ -14,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from trierl.core.errors import UserError, summarize, warn
@@ -21,6 +22,7 @@ from trierl.core.extras import require
 from trierl.core.lineage import weights_checksum
 from trierl.core.run_folder import FORMAT_VERSION
 from trierl.model.quantization import dequantized
+from trierl.model.sharding import whole
 from trierl.model.sources import ADAPTER_CONFIG, BASE_FILE, language_model
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -160,6 +162,30 @@ def adapted_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
     """Each adapted weight under its stock name, merged from the clean base, one at a time."""
     for name, layer in _adapted_layers(model).items():
         yield f"{name}.weight", _merged(layer)
+
+
+@torch.no_grad()
+def checkpoint_weights(
+    model: PreTrainedModel, device: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    """Every weight as a checkpoint names it, one at a time, with adapters merged on `device`.
+
+    Under FSDP, every rank must take them all.
+    """
+    adapted = _adapted_layers(model)
+    for name, shard in model.named_parameters():
+        if is_adapter_weight(name):
+            continue
+        weight = whole(shard.detach())
+        if layer := adapted.get(name.removesuffix(".base_layer.weight")):
+            down, up = (
+                whole(x["default"].weight).to(device).float() for x in (layer.lora_A, layer.lora_B)
+            )
+            delta = up @ down * layer.scaling["default"]
+            weight = (delta.T if layer.fan_in_fan_out else delta) + weight.to(device)
+        yield from revert_weight_conversion(
+            model, {name.replace(".base_layer.", "."): weight}
+        ).items()
 
 
 def has_named_base(model: Any) -> bool:

@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -17,6 +17,7 @@ from trierl.model.quantization import BYTES_PER_WEIGHT
 GPU_BUDGETS = [2**power for power in range(14, 7, -1)]  # larger ones are no faster
 UPDATE_SHARE = 0.85  # of the spare memory; the rest is for the allocator's gaps
 MERGE_SHARE = 1 / 3  # of the spare memory, at most, for a merged copy under LoRA
+VLLM_SHARE = 0.85  # of the memory that is left to it; the rest is for merging LoRA, and for gaps
 
 
 class ModelSize(NamedTuple):
@@ -78,6 +79,7 @@ class Job:
     has_separate_critic: bool = False
     shares_with_worker: bool = False
     shards: int = 1
+    vllm: Literal["", "beside", "apart"] = ""  # on the trainer's device, or on its own
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,11 @@ class MemoryPlan:
     samples_at_once: int
     gradient_checkpointing: bool
     merges_lora: bool
+    vllm: float = 0.0  # the least that it needs of the trainer's device: weights, and one sample
+
+    @property
+    def held_while_sampling(self) -> float:
+        return self.weights + self.optimizer * 2 / 3 + self.copies  # with no gradients
 
     @property
     def needed(self) -> float:
@@ -103,7 +110,8 @@ class MemoryPlan:
     @property
     def fits(self) -> bool:
         """Compiled layers may keep as little as half the estimate, so a close call is tried."""
-        return self.needed - self.activations / 2 <= self.job.device_bytes
+        sampling = self.held_while_sampling + self.vllm / VLLM_SHARE
+        return max(self.needed - self.activations / 2, sampling) <= self.job.device_bytes
 
     def describe(self) -> str:
         job, recomputes = self.job, ", with gradient checkpointing" * self.gradient_checkpointing
@@ -123,7 +131,11 @@ class MemoryPlan:
             ),
         }
         if not job.samples:
-            del rows["cache"], rows["copies"]
+            del rows["cache"]
+        if not job.samples and not job.vllm:
+            del rows["copies"]
+        if self.vllm:
+            rows["vLLM"] = self.vllm, "at least; it takes what is free, and sleeps for the update"
         lines = [f"  {name:12}{size / 1e9:6.2f} GB  {text}" for name, (size, text) in rows.items()]
         return "\n".join([f"memory plan, for {job.device_bytes / 1e9:.1f} GB", *lines])
 
@@ -163,7 +175,8 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
     # Under LoRA, copies in this process share the base. FSDP gathers a whole one to sample from.
     frozen = item * trained + (base if job.shards > 1 else 0)
     copies = frozen * (job.samples + job.has_reference) / job.shards
-    copies += (base + item * trained) * (job.shards > 1 or (job.shares_with_worker and job.samples))
+    has_whole_copy = (job.shards > 1 and not job.vllm) or (job.shares_with_worker and job.samples)
+    copies += (base + item * trained) * has_whole_copy
     spare = job.device_bytes - weights - optimizer - copies
     merged = item * size.linear_parameters * (1 + job.shares_with_worker)
     can_merge = bool(job.lora_rank) and job.samples and not job.load_in_4bit and job.shards == 1
@@ -206,6 +219,7 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
         max(1, min(limits.max_sequences, limits.cache_tokens // sequence)),
         recomputes,
         merges,
+        (item * size.parameters + sequence * token_bytes) * (job.vllm == "beside"),
     )
 
 
@@ -219,17 +233,21 @@ def check_fits(size: ModelSize, job: Job, name: str) -> MemoryPlan:
         "--gradient_checkpointing": replace(job, gradient_checkpointing=True),
         "--token_budget 256": replace(job, token_budget=256),
         "--max_staleness 0": replace(job, shares_with_worker=False),
+        "--sampler builtin": replace(job, vllm="", samples=True) if job.vllm else job,
         adapt.strip(): replace(job, lora_rank=rank),
-        f"{adapt}--load_in_4bit": replace(job, lora_rank=rank, load_in_4bit=True),
+        f"{adapt}--load_in_4bit": job
+        if job.vllm
+        else replace(job, lora_rank=rank, load_in_4bit=True),
         "a lower --max_new_tokens, or shorter prompts": replace(
             free, prompt_tokens=1, new_tokens=1
         ),
     }
     fitting = (flags for flags, other in tries.items() if plan_memory(size, other).fits)
     advice = next(fitting, "a smaller model" + ", or --fsdp on more GPUs" * (not job.load_in_4bit))
+    in_turn = f", or in its place vLLM {plan.vllm / 1e9:.1f}" if plan.vllm else ""
     raise UserError(
         f"{name} does not fit: the run needs about {plan.needed / 1e9:.1f} GB (weights "
         f"{plan.weights / 1e9:.1f}, optimizer {plan.optimizer / 1e9:.1f}, copies "
-        f"{plan.copies / 1e9:.1f}, update {plan.activations / 1e9:.1f}), and the device has "
-        f"{job.device_bytes / 1e9:.1f}. Try {advice}"
+        f"{plan.copies / 1e9:.1f}, update {plan.activations / 1e9:.1f}{in_turn}), and the "
+        f"device has {job.device_bytes / 1e9:.1f}. Try {advice}"
     )

@@ -24,6 +24,7 @@ from trierl.engine.logprobs import Chunks, log_distribution, score_logits
 from trierl.engine.model_runner import ModelRunner
 from trierl.engine.probe import Unsupported, attention_specs
 from trierl.engine.sampler import Sampler
+from trierl.engine.vllm_sampler import VLLMSampler
 from trierl.model import lora
 from trierl.model.copies import copy_model
 from trierl.model.memory_plan import MemoryPlan, default_budget
@@ -70,6 +71,7 @@ class Policy:
         self.memory_plan: MemoryPlan | None = None
         self.merges_lora = False  # into a copy, for sampling
         self._merged: list[ModelRunner] = []  # that copy, once made, which all copies share
+        self.vllm: VLLMSampler | None = None  # in place of the built-in sampler
         self.meter = Meter()
         self.largest_batch = 0  # in positions, of those packed so far with several samples
         self.loaded_from: str | None = None  # of a policy that is to be trained
@@ -144,6 +146,11 @@ class Policy:
 
         Under FSDP that is gathered, as every layer would be sent round again for each token.
         """
+        if self.vllm:
+            self.vllm.load_weights(
+                lora.checkpoint_weights(self.model, self.vllm.device), self.version
+            )
+            return self
         if self.shards or not (self.merges_lora and lora.can_merge(self.model)):
             return self.gathered(self.device, torch.bfloat16 if self.bf16 else None)
         if not self._merged:
@@ -152,8 +159,21 @@ class Policy:
         merged.sampler().load_weights(lora.adapted_weights(self.model), self.version)
         return merged
 
+    def sampling_share(self, size: int) -> slice:
+        """This rank's part of `size` things to sample."""
+        if self.vllm and self.vllm.is_shared:
+            return slice(0, size if ranks.is_main() else 0)
+        return ranks.share(size)
+
+    @property
+    def sampler_rounds(self) -> bool:
+        """Do the sampler's log-probs differ from the trainer's, even under the same weights?"""
+        return self.bf16 or self.vllm is not None
+
     def sampler(self, kv_cache: KVCache | None = None) -> Sampler:
-        """The built-in engine on these weights. A `kv_cache` keeps prefixes between its calls."""
+        """The sampler of `for_sampling()`. A `kv_cache` keeps prefixes between built-in calls."""
+        if self.vllm:
+            return self.vllm
         cache_tokens, is_cuda = self.cache_tokens, self.device.type == "cuda"
         if cache_tokens is not None and is_cuda:
             free = limits.free_bytes(self.device) + (kv_cache.nbytes if kv_cache else 0)

@@ -25,7 +25,7 @@ class ProximalPolicy:
         self._policy, self._version, self._cap = policy, policy.version, cap
         self._logprobs: Tensor | None = None  # [samples, tokens]; None is as they were sampled
         is_stale = any(sample.policy_version != policy.version for sample in samples)
-        if is_stale or (policy.bf16 and not minibatches):
+        if is_stale or (policy.sampler_rounds and not minibatches):
             longest = max(len(sample.completion_ids) for sample in samples)
             self._logprobs = torch.zeros(len(samples), longest, device=policy.device)
         if self._logprobs is not None and minibatches:
@@ -43,5 +43,5 @@ class ProximalPolicy:
             return replace(batch, behaviour_weight=torch.ones_like(batch.old_logprobs))
         if self._policy.version == self._version:
             self._logprobs[batch.sample_index, batch.token_index] = logprobs.detach()
-        proximal, bf16 = batch.select(self._logprobs), self._policy.bf16
-        return algorithms.decouple(batch, proximal, self._version, self._cap, bf16=bf16)[0]
+        proximal, rounds = batch.select(self._logprobs), self._policy.sampler_rounds
+        return algorithms.decouple(batch, proximal, self._version, self._cap, bf16=rounds)[0]

@@ -38,6 +38,8 @@ def sampling_from(policy: Policy) -> Iterator[Policy]:
     """`policy.for_sampling()`. If that runs out of memory, `policy` keeps the smaller sizes."""
     fast = policy.for_sampling()
     yield fast
+    if policy.vllm:
+        policy.vllm.sleep()
     policy.token_budget, policy.cache_tokens = fast.token_budget, fast.cache_tokens
 
 
@@ -72,7 +74,7 @@ def sample(
     prompt_ids, openings = renderer.encode(rendered), [*map(renderer.opening, prompts, rendered)]
     check_prompts(policy, prompts, prompt_ids, max_new_tokens)
     prompt_ids = [ids for ids in prompt_ids for _ in range(samples_per_prompt)]
-    own = ranks.share(len(prompt_ids))
+    own = policy.sampling_share(len(prompt_ids))
 
     def uniforms_of(index: int) -> np.ndarray:
         stream = generator(seed, "sample", step, first_index + own.start + index)

@@ -18,7 +18,7 @@ from trierl.core.errors import SharedError, together, warn
 from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
-from trierl.rollouts.process import WorkerProcess
+from trierl.rollouts.process import NoWorker, WorkerProcess
 from trierl.rollouts.rollout import RolloutOptions, add_scores, from_records, generate
 from trierl.tasks.scores import Scores, check_scored
 from trierl.tasks.task import Task
@@ -67,7 +67,7 @@ class Collector:
         self._config, self._task, self._policy = config, task, policy
         self._allow_unscored = allow_unscored
         # For a script that samples more within a step. After `collect`, it has the newest weights.
-        self.old_policy = policy if config.has_worker else policy.frozen_copy()
+        self.old_policy = policy if config.has_worker or policy.vllm else policy.frozen_copy()
         self._in_flight: dict[int, _InFlight] = {}  # by the step that trains on them
         self._failure: SharedError | None = None
         self._run: Progress | None = None
@@ -77,7 +77,9 @@ class Collector:
     def __enter__(self) -> Any:
         if self._config.has_worker:
             with ExitStack() as stack:
-                self._worker = WorkerProcess(self._config, self._task, self._policy, stack)
+                self._worker: WorkerProcess | NoWorker = NoWorker(self._policy)
+                if ranks.is_main() or not self._policy.vllm:
+                    self._worker = WorkerProcess(self._config, self._task, self._policy, stack)
                 self._cleanup = stack.pop_all()
         return self
 
@@ -96,7 +98,8 @@ class Collector:
             rollout = self._wait_for(run.step + 1)
             trajectories = from_records(self._task, rows, rollout.records or [])
             if "sample" in rollout.seconds:  # the worker's, for this rank's share
-                tokens = sum(len(x.completion_ids) for x in trajectories.samples) // ranks.count()
+                workers = 1 if self._policy.vllm else ranks.count()
+                tokens = sum(len(x.completion_ids) for x in trajectories.samples) // workers
                 self._policy.meter.sampled_tokens += tokens
                 self._policy.meter.sampling_seconds += rollout.seconds["sample"]
         else:
@@ -139,10 +142,10 @@ class Collector:
         last = min(run.step + 1 + self._config.max_staleness, run.total_steps)
         steps = [step for step in range(run.step + 1, last + 1) if step not in self._in_flight]
         if steps:
-            self._worker.slots.write(run.step)  # whatever last used this slot has been trained on
+            self._worker.send_weights(run.step)
         for step in steps:
             rows = run.rows(step)
-            own = ranks.share(len(rows))
+            own = self._policy.sampling_share(len(rows))
             self._worker.send_job(
                 rows[own],
                 [] if self._task.env else self._task.prompts(rows)[own],

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from trierl.core import ranks
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, join_shares
 from trierl.core.seeds import generator
@@ -36,7 +35,7 @@ def play_episodes(
     first_index: int,
 ) -> list[Trajectory]:
     """An episode from each row. `roll_out` describes the arguments."""
-    own = ranks.share(len(rows))
+    own = policy.sampling_share(len(rows))
     places = range(first_index, first_index + len(rows))[own]
     streams = [generator(seed, "episode", step, index) for index in places]
     with sampling_from(policy) as fast:

@@ -3,7 +3,6 @@
 import json
 import mmap
 import os
-import tempfile
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -47,14 +46,6 @@ def changing_weights(policy: Policy) -> list[Tensor]:
     has_lora = lora.has_lora(policy.model)
     named = policy.model.named_parameters()
     return [weight for name, weight in named if not has_lora or lora.is_adapter_weight(name)]
-
-
-def nameless_file() -> int:
-    """Nothing is left of it after a kill, and it is not in /dev/shm, which containers cap."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("weights")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 class WeightSlots:

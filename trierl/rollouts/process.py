@@ -1,12 +1,9 @@
 """The trainer's side of the rollout worker: starting it, talking to it, and ending it."""
 
 import os
-import signal
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import fields
 from multiprocessing import Pipe
 from queue import Empty
@@ -17,28 +14,13 @@ import torch
 from trierl.config import RLConfig
 from trierl.core.chat import Chat
 from trierl.core.errors import UserError, note
+from trierl.core.processes import ChildProcess, nameless_file
 from trierl.data.files import Row, plain_rows
+from trierl.model import sharding
 from trierl.model.loading import choose_device
 from trierl.model.policy import Policy
-from trierl.rollouts.link import Channel, WeightSlots, nameless_file
+from trierl.rollouts.link import Channel, WeightSlots, changing_weights
 from trierl.tasks.task import Task
-
-# The worker leads a process group, which also holds whatever its rewards start. A small guard in
-# that group kills it all when the trainer's end of a pipe closes, as it does even on SIGKILL. A
-# thread could not do this, as a hung reward may hold the interpreter's lock.
-START = """
-import os, signal, sys
-if not os.fork():
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    os.close(int(sys.argv[1]))
-    os.read(int(sys.argv[3]), 1)
-    os.killpg(0, signal.SIGKILL)
-signal.signal(signal.SIGTERM, lambda *_: None)  # the trainer finishes its step, and then ends us
-os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-sys.path[:] = sys.argv[4:]
-from trierl.rollouts.worker import main
-main(int(sys.argv[1]), int(sys.argv[2]))
-"""
 
 
 def _check_possible(task: Task, policy: Policy) -> None:
@@ -71,19 +53,24 @@ class WorkerProcess:
             torch.set_num_threads(max(1, threads // 2))
             threads = max(1, threads - threads // 2)
         stack.callback(os.close, file := nameless_file())
-        self.slots = WeightSlots(file, policy, config.max_staleness + 1)
-        self._start(file)
-        stack.callback(self.end)
+        self._slots = WeightSlots(file, policy, config.max_staleness + 1)
+        ours, theirs = Pipe()
+        with theirs:
+            self._process = ChildProcess("trierl.rollouts.worker", [theirs.fileno(), file])
+        stack.callback(self._process.end)
+        self.channel = Channel(ours)
+        vllm = policy.vllm and policy.vllm.client
         settings = {own.name: getattr(config, own.name) for own in fields(RLConfig)}
         settings |= {"device": str(device), "precision": "bf16" if policy.bf16 else "fp32"}
         setup = {
             "config": settings,
             "threads": threads,
+            "vllm": vllm and {"address": vllm.address, "context_length": vllm.context_length},
             "model": (not config.lora_rank and policy.loaded_from) or config.starting_model,
             "reflect_model_path": getattr(policy.reflect, "source", None),
             "cache_tokens": policy.cache_tokens,
             "merges_lora": policy.merges_lora,
-            "sizes": self.slots.sizes,
+            "sizes": self._slots.sizes,
             "task": task.name if task.is_as_defined else None,
             "options": dict(task.options),
             "tool_limits": task.toolbox.limits if task.tools else None,
@@ -97,33 +84,19 @@ class WorkerProcess:
         work = "samples and scores" if task.is_as_defined else "samples, and this process scores"
         note(f"rollout worker: on {device}, {config.max_staleness} steps ahead; it {work}")
 
+    def send_weights(self, step: int) -> None:
+        self._slots.write(step)  # whatever last used this slot has been trained on
+
     def send_job(self, rows: Sequence[Row], prompts: Sequence[str], **job: Any) -> None:
         plain = [p.__reduce__()[1] if isinstance(p, Chat) else p for p in prompts]
         self.channel.send({"rows": rows, "prompts": plain, **job})
-
-    def _start(self, weights_file: int) -> None:
-        ours, theirs = Pipe()
-        watched, lifeline = os.pipe()
-        self._lifeline = os.fdopen(lifeline, "wb", buffering=0)
-        # A process that a reward forks may outlive us, and must not hold the pipe open.
-        os.register_at_fork(after_in_child=self._lifeline.close)
-        files = (theirs.fileno(), weights_file, watched)
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", "-c", START, *map(str, files), *sys.path],
-            stdin=subprocess.DEVNULL,
-            pass_fds=files,
-            start_new_session=True,
-        )
-        theirs.close()
-        os.close(watched)
-        self.channel = Channel(ours)
 
     def receive(self, timeout: float, last_moment: Callable[[], float]) -> dict[str, Any]:
         """The next rollout. A worker that has failed, died or hung is a UserError."""
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             # Polled too, as a process forked by a reward keeps a dead worker's channel open.
-            is_dead = self._process.poll() is not None
+            is_dead = self._process.is_dead
             try:
                 message = self.channel.inbox.get(timeout=0.5)
             except Empty:
@@ -133,7 +106,7 @@ class WorkerProcess:
                     continue
                 message = None
             if message is None:
-                raise UserError(f"the rollout worker died ({self._cause_of_death()})")
+                raise UserError(f"the rollout worker died ({self._process.cause_of_death()})")
             if "error" in message:
                 raise UserError(message["error"])
             return message
@@ -142,16 +115,19 @@ class WorkerProcess:
             "--rollout_timeout"
         )
 
-    def _cause_of_death(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        code = self._process.returncode
-        if code == -signal.SIGKILL:
-            return "it was killed, perhaps for lack of memory"
-        return str(signal.strsignal(-code)) if code and code < 0 else f"exit code {code}"
 
-    def end(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):  # the group has ended already
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._lifeline.close()
+class NoWorker:
+    """For the other ranks, when the main rank's worker samples for all of them."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def send_weights(self, step: int) -> None:
+        for weight in changing_weights(self._policy):
+            sharding.whole(weight)  # under FSDP, every rank takes part in gathering each
+
+    def send_job(self, *work: Any, **job: Any) -> None:
+        pass
+
+    def receive(self, *limits: Any) -> dict[str, Any]:
+        return {"records": [], "scores": None, "seconds": {}, "reward_error": None}

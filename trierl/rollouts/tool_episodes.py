@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from trierl.core import ranks
 from trierl.core.batch import Sample
 from trierl.core.chat import Chat, Message, call_id
 from trierl.core.errors import UserError, join_shares
@@ -171,7 +170,7 @@ def play_with_tools(
     is_scored: bool = True,
 ) -> list[Trajectory]:
     """Episodes, scored where they are played, as a reward may ask their environments."""
-    own, size = ranks.share(len(rows)), samples_per_prompt
+    own, size = policy.sampling_share(len(rows)), samples_per_prompt
     starts = [pair for pair in zip(rows[own], prompts[own], strict=True) for _ in range(size)]
     first = first_index + own.start * size
     streams = [generator(seed, "episode", step, first + i) for i in range(len(starts))]

@@ -13,6 +13,7 @@ from trierl.config import RLConfig
 from trierl.core.chat import Chat
 from trierl.core.errors import UserError, silence, summarize
 from trierl.core.trajectory import Trajectories
+from trierl.engine.vllm_sampler import VLLMClient, VLLMSampler
 from trierl.model.building import add_adapter, build_policy
 from trierl.model.policy import Policy
 from trierl.rollouts.link import Channel, WeightSlots
@@ -33,7 +34,9 @@ def _load_task(setup: dict[str, Any], config: RLConfig) -> Task:
 
 def _load_policy(setup: dict[str, Any], config: RLConfig, task: Task) -> Policy:
     """A frozen policy of the trainer's shape. Each job says which of its weights to use."""
-    frozen = bool(config.lora_rank)
+    frozen, device = bool(config.lora_rank), torch.device(config.device)
+    if setup["vllm"]:  # which has the GPUs, so this copy only passes weights on
+        config = replace(config, device="cpu", packing="none", kernels="plain")
     policy = build_policy(
         config, task, setup["model"], stay_on_cpu=True, frozen=frozen, for_lora=frozen
     )
@@ -41,6 +44,12 @@ def _load_policy(setup: dict[str, Any], config: RLConfig, task: Task) -> Policy:
         add_adapter(config, policy, config.seed)
     policy = policy.frozen_copy()
     torch.nn.Module.to(policy.model, policy.device)
+    if setup["vllm"]:
+        client = VLLMClient(
+            setup["vllm"]["address"], torch.bfloat16 if policy.bf16 else torch.float32
+        )
+        client.context_length = setup["vllm"]["context_length"]
+        policy.vllm = VLLMSampler(client, policy.tokenizer, device, is_shared=True)
     policy.merges_lora = setup["merges_lora"]
     if policy.cache_tokens:  # the trainer's plan, as they may share a GPU
         policy.cache_tokens = setup["cache_tokens"] or policy.cache_tokens

@@ -10,6 +10,7 @@ from trierl.model.building import is_sharded
 from trierl.model.loading import choose_device, load_skeleton, uses_bf16
 from trierl.model.memory_plan import Job, MemoryPlan, ModelSize, check_fits, device_bytes
 from trierl.model.policy import Policy
+from trierl.model.vllm import uses_vllm
 from trierl.run.policies import latest_model
 from trierl.tasks.task import Task
 
@@ -19,7 +20,9 @@ class Planner:
 
     def __init__(self, config: TrainConfig, task: Task) -> None:
         rl, device = config.part(RLConfig), choose_device(config.device)
-        worker_device = choose_device(rl.rollout_device or config.device, flag="--rollout_device")
+        has_vllm, worker_device = uses_vllm(config), device
+        if rl.rollout_device and not has_vllm:
+            worker_device = choose_device(rl.rollout_device, flag="--rollout_device")
         self._source = latest_model(config)
         self._job = Job(
             device_bytes(device),
@@ -27,7 +30,7 @@ class Planner:
             bf16=uses_bf16(config.precision, device),
             prompt_tokens=1,
             new_tokens=config.max_new_tokens or task.max_new_tokens,
-            samples=isinstance(config, RLConfig),
+            samples=isinstance(config, RLConfig) and not has_vllm,
             sequences=None if task.env else config.batch_size * rl.num_samples_per_prompt,
             lora_rank=config.lora_rank,
             load_in_4bit=config.load_in_4bit,
@@ -36,8 +39,10 @@ class Planner:
             has_reference=isinstance(config, PPOConfig) or bool(config.as_flags().get("kl_coef")),
             has_separate_critic=config.part(CriticConfig).critic == "separate",
             shares_with_worker=rl.has_worker
+            and not has_vllm
             and (worker_device.type, worker_device.index or 0) == (device.type, device.index or 0),
             shards=ranks.count() if is_sharded(config) else 1,
+            vllm=("apart" if rl.has_worker else "beside") if has_vllm else "",
         )
         name = config.model_name or read_origin(self._source).model_name
         self._size = ModelSize.of(load_skeleton(self._source, name))

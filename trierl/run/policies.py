@@ -13,8 +13,10 @@ from trierl.core.run_folder import locate_model, read_origin
 from trierl.engine.layers import decoder_layers
 from trierl.model.building import add_adapter, build_policy, is_sharded
 from trierl.model.cpu import keep_freed_memory
+from trierl.model.loading import choose_device, uses_bf16
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
+from trierl.model.vllm import attach_vllm, check_vllm, uses_vllm
 from trierl.rollouts.reflection import load_reflector
 from trierl.run.damage import newest_whole_checkpoint
 from trierl.tasks.task import Task
@@ -75,8 +77,15 @@ def policy_to_train(config: TrainConfig, task: Task) -> Policy:
 
 
 def policy_to_score(config: ModelConfig, task: Task, source: str) -> Policy:
-    policy = build_policy(config, task, source, stay_on_cpu=is_sharded(config), frozen=True)
+    check_vllm(config)
+    own = config
+    if uses_vllm(config) and not is_sharded(config):  # vLLM has the GPU's only copy
+        precision = "bf16" if uses_bf16(config.precision, choose_device(config.device)) else "fp32"
+        own = replace(config, device="cpu", precision=precision, packing="none", kernels="plain")
+    policy = build_policy(own, task, source, stay_on_cpu=is_sharded(config), frozen=True)
     _add_reflector(config, task, _sharded_if_asked(config, policy), source)
+    if uses_vllm(config):
+        attach_vllm(config, policy)
     return policy
 
 

@@ -13,6 +13,7 @@ from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
 from trierl.model.sampling import check_prompts
+from trierl.model.vllm import attach_vllm, check_vllm, uses_vllm
 from trierl.rollouts.expert import check_demonstrations
 from trierl.rollouts.tool_episodes import check_first_turn, token_limit
 from trierl.run.changes import check_same_work
@@ -88,6 +89,7 @@ def setup(
     on_main(lambda: check_unused(Path(config.output_dir)))
     check_destination(config)
     check_best_metric(config, task)
+    check_vllm(config)
     config = with_moved_start(config)
     source = latest_model(config)
     origin = read_origin(source)
@@ -121,6 +123,8 @@ def setup(
             check_demonstrations(policy, task, splits.train, limit)
     plan = planner.apply(policy, longest_prompt, new_tokens)
     note(f"model: {source} ({_describe(policy)})")
+    if uses_vllm(config):
+        attach_vllm(config, policy, longest_prompt + limit)
     if config.fsdp and not policy.shards:
         note("--fsdp does nothing in one process: start several with torchrun")
     if config.check and stop_on_check:

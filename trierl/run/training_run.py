@@ -33,6 +33,7 @@ from trierl.model.lora import has_lora
 from trierl.model.optimizer import Optimizer
 from trierl.model.quantization import is_quantized
 from trierl.model.sharding import cut_like
+from trierl.model.vllm import GAP_CAUSES, gap_limit
 from trierl.run import checkpoints, lifecycle
 from trierl.run.changes import describe_work
 from trierl.run.dev import dev_scores, is_best
@@ -211,7 +212,11 @@ class TrainingRun(StepLog):
         self._log_meter(self.policy.meter)
         self.log_seconds("step", time.perf_counter() - self._step_began)
         self.log(lr=self.optimizer.learning_rate)
-        metrics, _ = self._unlogged = self._take_step(step)
+        metrics, examples = self._take_step(step)
+        gap = metrics.get("train/sampler_gap", 0.0)
+        if self.policy.vllm and gap > gap_limit(self.config, self.policy):
+            raise SharedError(f"train/sampler_gap is {gap:.3g} at step {step}: {GAP_CAUSES}")
+        self._unlogged = metrics, examples
         if (reward := metrics.get("train/reward")) is not None:
             previous = reward if self._avg_reward is None else self._avg_reward
             self._avg_reward = self._shown["reward"] = 0.9 * previous + 0.1 * reward

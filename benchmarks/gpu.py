@@ -63,6 +63,7 @@ class Row:
     target: str
     trl_micro_batch: int = 0  # 0 runs no baseline
     lora_rank: int = 0
+    against_vllm: bool = False  # TRL samples with vLLM too
 
 
 ROWS = {
@@ -70,6 +71,10 @@ ROWS = {
     "names": Row("135M", SHAPES["names"], 8, "5 times TRL", trl_micro_batch=128),
     "lora": Row("7B", MATHS, 1, "8,000 sampled tokens a second on an H100", lora_rank=16),
 }
+if find_spec("vllm"):
+    ROWS["vllm"] = Row(
+        "0.5B", Shape(32, 512, 256), 2, "1.5 times TRL with vLLM", 16, against_vllm=True
+    )
 
 
 def parse_flags() -> Namespace:
@@ -124,6 +129,13 @@ def fill_compiler_cache(args: Namespace, row: Row, deadline: float) -> None:
         measure(run_trierl, replace(trial, steps=1, warmup_steps=0), flags=own)
 
 
+def with_weight_files(trial: Trial) -> Trial:
+    """TRL's vLLM loads the model from its folder."""
+    config = transformers.AutoConfig.from_pretrained(trial.folder / "model")
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(trial.folder / "model")
+    return replace(trial, random_weights=False)
+
+
 def time_row(args: Namespace, name: str, deadline: float, report: Callable[..., None]) -> None:
     row = ROWS[name]
 
@@ -135,10 +147,20 @@ def time_row(args: Namespace, name: str, deadline: float, report: Callable[..., 
     with trial_of(args, row, deadline) as trial:
         ours = measure(run_trierl, trial, flags=[f"--lora_rank={row.lora_rank}"])
         report(row=name, side="trierl", **summary(ours), target=row.target)
+        if find_spec("vllm"):
+            flags = [f"--lora_rank={row.lora_rank}", "--sampler=vllm"]
+            with_vllm = measure(run_trierl, trial, flags=flags)
+            report(row=name, side="trierl_vllm", **summary(with_vllm))
         if not row.trl_micro_batch:
             return
+        micro_batch = min(row.trl_micro_batch, trial.shape.prompts * GROUP)
+        if row.against_vllm and find_spec("vllm") and find_spec("trl"):
+            on_vllm = {"use_vllm": True, "vllm_enable_sleep_mode": True}
+            theirs = measure(run_trl, with_weight_files(trial), micro_batch=micro_batch, **on_vllm)
+            speedup = theirs["seconds_per_step"] / with_vllm["seconds_per_step"]
+            report(row=name, side="trl_vllm", **summary(theirs), our_speedup=speedup)
+            return
         if find_spec("trl"):
-            micro_batch = min(row.trl_micro_batch, trial.shape.prompts * GROUP)
             side, theirs = "trl", measure(run_trl, trial, micro_batch=micro_batch)
         else:
             side, theirs = "packing_none", measure(run_trierl, trial, flags=["--packing=none"])

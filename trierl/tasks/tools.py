@@ -65,9 +65,7 @@ class Tools:
         schemas = [_schema(function) for function in (*self.functions, *self._methods.values())]
         names = [schema["function"]["name"] for schema in schemas]
         if repeated := [name for name in names if names.count(name) > 1]:
-            raise UserError(
-                f"two tools are named {repeated[0]}: rename one, or drop the checkpoint's with --tools none"
-            )
+            raise UserError(f"two tools are named {repeated[0]}: rename one, or pass --tools none")
         if not names:
             raise UserError("there is no tool: give --tools, or the environment a public method")
         return schemas

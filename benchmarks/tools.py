@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from statistics import fmean
@@ -75,6 +76,7 @@ def write_work(folder: Path, checkpoint: str, count: int, prompt_tokens: int) ->
     policy = trierl.load_policy(checkpoint, device="cpu")
     policy.model.save_pretrained(folder / "model")
     policy.tokenizer.save_pretrained(folder / "model")
+    task = replace(BUNDLED, prompt=lambda row: row["messages"])
     test = trierl.load_splits(BUNDLED).test
     rows = [row for row in test if len(sum(row["paths"], [])) == 4][:count]  # noqa: RUF017
 
@@ -83,10 +85,7 @@ def write_work(folder: Path, checkpoint: str, count: int, prompt_tokens: int) ->
         return [*system, {"role": "user", "content": row["question"]}]
 
     def length(repeats: int) -> int:
-        how = {"tools": BUNDLED.toolbox.schemas, "add_generation_prompt": True}
-        return len(
-            policy.tokenizer.apply_chat_template(messages(rows[0], repeats), **how).input_ids
-        )
+        return len(policy.encode(task.prompts([{"messages": messages(rows[0], repeats)}]))[0])
 
     repeats = next(n for n in range(prompt_tokens + 1) if length(n) >= prompt_tokens)
     train = [{"prompt": messages(x, repeats), "facts": json.dumps(x["staff"])} for x in rows]

@@ -24,7 +24,7 @@ def random_state():
 
 @pytest.fixture(scope="module", params=["builtin", pytest.param("vllm", marks=pytest.mark.vllm)])
 def policy(request):
-    model = tiny_model("llama", **SHAPE)
+    model = tiny_model("llama", **SHAPE, tie_word_embeddings=True)
     model.generation_config.update(top_k=2, repetition_penalty=5.0, do_sample=True)
     model.generation_config.eos_token_id = list(range(0, 256, 16))
     policy = trierl.Policy(model, character_tokenizer(), temperature=0.7)

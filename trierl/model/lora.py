@@ -173,7 +173,8 @@ def checkpoint_weights(
     Under FSDP, every rank must take them all.
     """
     adapted = _adapted_layers(model)
-    for name, shard in model.named_parameters():
+    # On a CPU, vLLM's output layer is untied, and needs its own copy of the embeddings.
+    for name, shard in model.named_parameters(remove_duplicate=device.type != "cpu"):
         if is_adapter_weight(name):
             continue
         weight = whole(shard.detach())

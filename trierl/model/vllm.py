@@ -134,6 +134,8 @@ def _client(config: ModelConfig, policy: Policy, device: torch.device) -> VLLMCl
     shape = copy.deepcopy(policy.model.config)
     shape.architectures = [type(policy.model).__name__.removeprefix("FSDP")]
     shape.name_or_path, shape.dtype = "", torch.bfloat16 if policy.bf16 else torch.float32
+    if device.type == "cpu":  # there, a tied output layer would keep its first weights for good
+        shape.tie_word_embeddings = shape.get_text_config().tie_word_embeddings = False
     if (key := json.dumps(shape.to_dict(), default=str, sort_keys=True)) in _running:
         return _running[key]
     _end()

@@ -67,6 +67,7 @@ def test_when_vllm_dies_the_last_step_is_saved_and_resumes(monkeypatch, capsys):
         patch.setattr(VLLMClient, "generate", dies_after_a_step)
         assert "vLLM died (it was killed" in error_of(capsys, CUSTOM, *flags_of(CUSTOM, VLLM))
     assert Path("run/checkpoint-1").is_dir()
+    capsys.readouterr()
     run_script(CUSTOM, "--resume --output_dir run")
     assert_close_while_moving(steps := read_jsonl("run/metrics.jsonl"))
     assert len(steps) == 3 and capsys.readouterr().err.count("starting vLLM") == 1

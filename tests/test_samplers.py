@@ -10,6 +10,7 @@ from helpers import stock_outputs, tiny_model
 
 import trierl
 from trierl.config import RLConfig
+from trierl.model.lora import checkpoint_weights
 from trierl.model.presets import character_tokenizer
 from trierl.model.sampling import complete, sampling_from
 from trierl.model.vllm import attach_vllm, ending_vllm
@@ -108,3 +109,14 @@ def test_new_weights_take_effect_and_no_old_prefix_is_used(policy):
 def test_a_prompt_past_the_context_is_refused(policy):
     with sampling_from(policy) as fast, pytest.raises(trierl.UserError, match="context of 512"):
         complete(fast, [(1,) * 510], 5)
+
+
+def test_more_prompt_tokens_than_one_prefill_takes(policy):
+    samples = trierl.sample(policy, [f"{n} " * 110 for n in range(10, 30)], max_new_tokens=2)
+    assert_stock_logprobs(policy, samples)
+
+
+def test_a_checkpoints_buffers_are_among_the_weights_that_are_sent():
+    model = tiny_model("llama")
+    model.model.register_buffer("scale", torch.ones(1))
+    assert dict(checkpoint_weights(model, torch.device("cpu"))).keys() == model.state_dict().keys()

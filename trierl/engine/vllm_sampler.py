@@ -8,7 +8,7 @@ import socket
 import tempfile
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -137,6 +137,7 @@ class VLLMSampler:
     ) -> None:
         self.client, self.device, self.is_shared = client, device, is_shared
         self._tokenizer, self._version = tokenizer, 0
+        self._failure: UserError | None = None
 
     def load_weights(self, policy_weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """All of them, named as in the model's checkpoint."""
@@ -150,8 +151,10 @@ class VLLMSampler:
 
     def sleep(self) -> None:
         if self.client and not self.is_shared:
-            with suppress(UserError):  # the next batch reports it, on all ranks together
+            try:
                 self.client.ask("sleep", "sleep")
+            except UserError as error:  # the next batch raises it, on all ranks together
+                self._failure = error
 
     def generate(
         self,
@@ -164,6 +167,8 @@ class VLLMSampler:
     ) -> list[Sample]:
         if not prompts:
             return []
+        if self._failure:
+            raise self._failure
         assert self.client
         check_prompt_ids(prompts, params.max_new_tokens, self.client.context_length)
         cpu = torch.device("cpu")

@@ -174,7 +174,12 @@ def checkpoint_weights(
     """
     adapted = _adapted_layers(model)
     # On a CPU, vLLM's output layer is untied, and needs its own copy of the embeddings.
-    for name, shard in model.named_parameters(remove_duplicate=device.type != "cpu"):
+    stored = dict(model.named_parameters(remove_duplicate=device.type != "cpu"))
+    for name, buffer in model.named_buffers():  # such as a router's bias
+        owner, _, leaf = name.rpartition(".")
+        if leaf not in model.get_submodule(owner)._non_persistent_buffers_set:
+            stored[name] = buffer  # type: ignore[assignment]
+    for name, shard in stored.items():
         if is_adapter_weight(name):
             continue
         weight = whole(shard.detach())

@@ -55,7 +55,10 @@ def gap_limit(config: ModelConfig, policy: Policy) -> float:
 def vllm_device(config: ModelConfig) -> torch.device:
     """The first of its devices. With a worker, only the main rank has them."""
     if named := config.part(RLConfig).rollout_device:
-        return choose_device(named if ranks.is_main() else "cpu", flag="--rollout_device")
+        if ranks.is_main():
+            return choose_device(named, flag="--rollout_device")
+        # The other ranks must gather the same weights, and a CPU is sent one more.
+        return torch.device("meta" if torch.cuda.is_available() and named != "cpu" else "cpu")
     return choose_device(config.device)
 
 
@@ -145,6 +148,9 @@ def _client(config: ModelConfig, policy: Policy, device: torch.device) -> VLLMCl
     settings["enforce_eager"] = (
         device.type == "cpu" or config.kernels == "plain" or not config.cuda_graphs
     )
+    if device.type == "cpu":  # there, a seeded prompt that is prefilled in two parts crashes it
+        settings["enable_chunked_prefill"] = False
+        settings["max_num_batched_tokens"] = max(4096, policy.context_length or 0)
     if device.type == "cuda":
         every = ",".join(map(str, range(torch.cuda.device_count())))
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 import trierl
-from trierl import Row
-from trierl.config import ClipConfig, GRPOConfig
+from trierl import Row, algorithms
+from trierl.config import ClipConfig, GRPOConfig, flag
 
 
 def prompt(row: Row) -> str:
@@ -51,6 +51,7 @@ TASK = trierl.Task(
 class Config(GRPOConfig, ClipConfig):
     """Every field is a flag, the inherited ones too. These are this script's own defaults."""
 
+    algorithm: str = flag("grpo", "maxrl's advantage is (reward - mean) / mean", ["grpo", "maxrl"])
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M"
     num_epochs: int | None = 3
     ppo_epochs: int = 3
@@ -83,6 +84,7 @@ def main(args: Config | None = None) -> None:
     collector = trierl.Collector(args, task, policy)  # samples from a frozen old policy
     optimizer = trierl.Optimizer.from_config(args, policy)
     run = trierl.TrainingRun(args, task, splits, optimizer, saved={"rollouts": collector})
+    advantages_of = algorithms.mean_normalized if args.algorithm == "maxrl" else group_advantages
 
     with collector, run:
         while not run.is_finished:
@@ -90,7 +92,7 @@ def main(args: Config | None = None) -> None:
             run.log_trajectories(trajectories)
 
             with run.timer("update"):
-                samples, advantages = trajectories.samples, group_advantages(trajectories.rewards)
+                samples, advantages = trajectories.samples, advantages_of(trajectories.rewards)
                 # A sample with no advantage has no gradient: it is not run, but still counts in
                 # the mean. Drop `keep` if you add a KL or entropy term to the loss.
                 batches = policy.pack(samples, keep=advantages != 0)

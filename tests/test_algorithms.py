@@ -8,7 +8,7 @@ import torch
 from helpers import tiny_policy
 from torch import tensor
 
-from trierl import Sample, algorithms
+from trierl import Sample, UserError, algorithms
 from trierl.core.algorithms import ALGORITHMS
 
 NAN = math.nan
@@ -26,6 +26,7 @@ def advantages(name, rewards, lengths=None):
         ("grpo", [0.57725, 0, -1.1545, 0.57725]),
         ("dr_grpo", [1 / 3, 0, -2 / 3, 1 / 3]),
         ("rloo", [0.5, 0, -1, 0.5]),
+        ("maxrl", [0.5, 0, -1, 0.5]),
         ("reinforce_pp", [0.707107, 0, -1.414214, 0.707107]),
     ],
 )
@@ -37,6 +38,14 @@ def test_a_reward_of_none_is_left_out_of_the_baseline(name, expected):
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1] * 7, [NAN] * 3, [NAN, 0.3, NAN]])
 def test_no_differences_give_exactly_no_advantage(name, rewards):
     assert not any(advantages(name, [rewards, rewards]))
+
+
+def test_maxrl_counts_a_rare_success_for_more_and_refuses_a_reward_below_zero():
+    rewards = [[1, 0, 0, 0], [1, 1, 1, 0], [0, 0, 0, 0]]
+    expected = [3, -1, -1, -1, 1 / 3, 1 / 3, 1 / 3, -1, 0, 0, 0, 0]
+    assert advantages("maxrl", rewards) == pytest.approx(expected)
+    with pytest.raises(UserError, match=r"maxrl .* one is -0\.5"):
+        advantages("maxrl", [[1, -0.5]])
 
 
 def test_reinforce_pp_whitens_over_tokens_across_prompts():
@@ -65,6 +74,7 @@ def loss_of(name, lengths, advantage, log_ratio=0.0, masked=(), budget=100):
     [
         ("grpo", 0, -1 / 2, 1 / 6),
         ("gspo", 0, -1 / 2, 1 / 6),
+        ("maxrl", 0, -1 / 2, 1 / 6),
         ("rloo", 0, -1 / 2, 1 / 2),
         ("dapo", 0.5, -1 / 4, 1 / 4),
         ("reinforce_pp", 0.5, -1 / 4, 1 / 4),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trierl.core import ppo
 from trierl.core.batch import Batch
+from trierl.core.errors import SharedError
 
 
 def _centred(rewards: Tensor) -> Tensor:
@@ -36,6 +37,17 @@ def group_centred(rewards: Tensor, lengths: Tensor) -> Tensor:
 def group_normalized(rewards: Tensor, lengths: Tensor | None = None) -> Tensor:
     centred = _centred(rewards)
     return centred / ((centred.square().sum(dim=1, keepdim=True) / _others(rewards)).sqrt() + 1e-4)
+
+
+def mean_normalized(rewards: Tensor, lengths: Tensor | None = None) -> Tensor:
+    """MaxRL's (reward - mean) / mean: the rarer a success is in its group, the more it counts."""
+    if (lowest := rewards.nan_to_num(0).min()) < 0:
+        raise SharedError(
+            f"--algorithm maxrl divides by a group's mean, so no reward may be below 0, and one is "
+            f"{lowest:g}: shift the rewards, or choose another algorithm"
+        )
+    mean = rewards.nanmean(dim=1, keepdim=True)
+    return torch.where(mean > 0, _centred(rewards) / mean, 0)
 
 
 def leave_one_out(rewards: Tensor, lengths: Tensor) -> Tensor:
@@ -157,4 +169,5 @@ ALGORITHMS = {
     "gspo": Algorithm(group_normalized, mean_ratio_clip, per_sample, clip_low=3e-4, clip_high=4e-4),
     "cispo": Algorithm(group_normalized, capped_weight, per_token, clip_low=1.0, clip_high=4.0),
     "reinforce_pp": Algorithm(batch_whitened, token_clip, per_token),
+    "maxrl": Algorithm(mean_normalized, token_clip, per_sample),
 }

@@ -244,7 +244,8 @@ def main(args: Config | None = None) -> None:
 
     with collector, TrainingRun(args, task, splits, optimizer, saved, full_batches=True) as run:
         while not run.is_finished:
-            episodes = collector.collect(run, curriculum.stage)
+            stages = curriculum.mix(args.batch_size * args.num_samples_per_prompt)
+            episodes = collector.collect(run, stages)
             run.log_trajectories(episodes)
             run.log(stage=episodes[0].stage)
 

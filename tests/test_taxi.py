@@ -220,7 +220,7 @@ def test_training_equals_the_textbook(trainer, critic, staleness):
     "flags",
     [
         "--curriculum steps --stage_steps 4 --critic separate --value_head mlp",
-        "--curriculum success --stage_thresholds 0.3 --batch_size 30 --lora_rank 2 --trainer pg",
+        "--curriculum success --stage_thresholds 0.3 --batch_size 60 --lora_rank 2 --trainer pg",
     ],
 )
 def test_a_resume_on_either_side_of_a_stage_change_is_exact(flags):
@@ -247,6 +247,23 @@ def test_a_worker_plays_the_stage_of_its_time_and_its_episodes_in_flight_are_res
     shutil.copytree("straight", "resumed", ignore=shutil.ignore_patterns("*-4", "final", "best"))
     run_script(TAXI, "--resume --output_dir resumed")
     assert_same_run(Path("straight"), Path("resumed"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--curriculum steps --stage_steps 2 3", ["00002222", "11112020", "22220101"]),
+        ("--curriculum steps --stage_steps 2 3 --stage_share 1", ["0" * 8, "1" * 8, "2" * 8]),
+        ("--curriculum steps --stage_steps 2 3 --rollout_device cpu --stage_share 0.75",
+         ["00000022", "11111120", "22222201"]),
+        ("--curriculum off", ["2" * 8] * 3),
+    ],
+)  # fmt: skip
+def test_every_stage_is_mixed_with_earlier_ones_and_the_whole_task(flags, expected):
+    small = "--model_name gpt-nano --batch_size 8 --max_steps 3 --eval_interval 0"
+    run_script(TAXI, QUIET, small, flags, "--output_dir run")
+    stages = "".join(str(x["stage"]) for x in read_jsonl("run/checkpoint-3/episodes.jsonl"))
+    assert stages == "".join(expected)
 
 
 def test_a_checkpoint_holds_the_episodes_since_the_one_before():

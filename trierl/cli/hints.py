@@ -66,6 +66,7 @@ NEEDS: list[tuple[str, str, Callable[[Mapping[str, Any]], Any]]] = [
         "--algorithm baseline",
         lambda x: x.get("algorithm") != "ppo",
     ),
+    ("stage_share", "a --curriculum", lambda x: x.get("curriculum") != "off"),
     ("ppo_epochs", "--algorithm ppo", lambda x: x.get("trainer") != "pg"),
 ]
 

@@ -16,7 +16,12 @@ from trierl.core.errors import UserError, note, on_main
 from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
 
 # What runs did before these flags existed, and so what a resume of such a run takes them to be.
-FORMAT_1_FLAGS = {"keep_vision": False, "continue_adapter": False, "best_metric": "accuracy"}
+FORMAT_1_FLAGS = {
+    "keep_vision": False,
+    "continue_adapter": False,
+    "best_metric": "accuracy",
+    "stage_share": 1.0,
+}
 WANDB_VARIABLES = {"wandb_project": "WANDB_PROJECT", "wandb_run_name": "WANDB_NAME"}
 
 

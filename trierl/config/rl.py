@@ -132,3 +132,6 @@ class EnvironmentConfig(RLConfig, ReflectionConfig):
     stage_thresholds: list[float] | None = flag(
         None, "for --curriculum success, the success rate that ends each stage but the last",
         fraction, unset="0.8 each")
+    stage_share: float = flag(
+        0.5, "under a curriculum, the share of episodes in the current stage; the rest are of "
+        "earlier stages and of the last", fraction)

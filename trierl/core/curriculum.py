@@ -3,11 +3,13 @@
 import json
 from collections import deque
 from collections.abc import Sequence
+from itertools import cycle, islice
 from statistics import fmean
 from typing import Any
 
 from trierl.core.trajectory import Trajectory
 
+Stages = int | Sequence[int]  # one for all of a step's episodes, or one for each
 RECENT_EPISODES = 100  # over which a stage's success rate is measured
 
 
@@ -15,15 +17,29 @@ class Curriculum:
     """The stage to train on, from 0. With neither `starts` nor `thresholds` it is the last.
 
     Stage i + 1 begins at step `starts[i]`, or when the success rate reaches `thresholds[i]`.
+    A `share` of the episodes are in that stage, and `mix` spreads the rest over others.
     """
 
     def __init__(
-        self, stages: int, starts: Sequence[int] = (), thresholds: Sequence[float] = ()
+        self,
+        stages: int,
+        starts: Sequence[int] = (),
+        thresholds: Sequence[float] = (),
+        share: float = 1.0,
     ) -> None:
         self._last = max(0, stages - 1)
-        self._starts, self._thresholds = starts, thresholds
+        self._starts, self._thresholds, self._share = starts, thresholds, share
         self.stage = 0 if starts or thresholds else self._last
         self._recent: list[bool] = []
+
+    def mix(self, episodes: int) -> list[int]:
+        """The stage of each of a step's episodes, those of the current stage first.
+
+        The rest take the whole task and the earlier stages in turn, so that none is forgotten.
+        """
+        others = [x for x in (self._last, *range(self.stage)) if x != self.stage]
+        rest = min(round((1 - self._share) * episodes), episodes - 1) if others else 0
+        return [self.stage] * (episodes - rest) + list(islice(cycle(others), rest))
 
     def advance(self, step: int, episodes: Sequence[Trajectory]) -> bool:
         """Take in the episodes of `step`. True when the next step is in a new stage."""

@@ -116,6 +116,7 @@ class Trajectory:
             )
             to_come -= turn.reward
         about = {"row": self.row, "success": self.success, "truncated": self.truncated}
+        about |= {"stage": self.stage} if self.stage >= 0 else {}
         return {**about, "turns": turns, "last_observation": self.last_observation}
 
 

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from trierl.config import RLConfig
 from trierl.core import ranks
+from trierl.core.curriculum import Stages
 from trierl.core.errors import SharedError, together, warn
 from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
@@ -86,7 +87,7 @@ class Collector:
     def __exit__(self, *error: Any) -> None:
         self._cleanup.close()
 
-    def collect(self, run: Progress, stage: int = -1) -> Trajectories:
+    def collect(self, run: Progress, stage: Stages = -1) -> Trajectories:
         """The trajectories of the step under way. With a worker, it also starts later steps'.
 
         `stage` is that of an environment's curriculum, for the trajectories that start now.
@@ -138,7 +139,7 @@ class Collector:
             config.top_p,
         )
 
-    def _send_jobs(self, run: Progress, stage: int) -> None:
+    def _send_jobs(self, run: Progress, stage: Stages) -> None:
         last = min(run.step + 1 + self._config.max_staleness, run.total_steps)
         steps = [step for step in range(run.step + 1, last + 1) if step not in self._in_flight]
         if steps:

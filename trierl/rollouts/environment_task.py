@@ -104,4 +104,5 @@ def make_curriculum(config: EnvironmentConfig, task: Task) -> Curriculum:
         )
     if by_step and config.max_steps and values[-1] > config.max_steps:
         warn(f"the run ends at step {config.max_steps}, before the stage {stages[-1]} begins")
-    return Curriculum(len(stages), *((values, ()) if by_step else ((), values)))
+    starts, thresholds = (values, ()) if by_step else ((), values)
+    return Curriculum(len(stages), starts, thresholds, config.stage_share)

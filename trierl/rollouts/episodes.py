@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trierl.core.batch import Sample
+from trierl.core.curriculum import Stages
 from trierl.core.errors import UserError, join_shares
 from trierl.core.seeds import generator
 from trierl.core.trajectory import Trajectory, Turn
@@ -26,7 +27,7 @@ def play_episodes(
     rows: Sequence[Row],
     *,
     max_new_tokens: int,
-    stage: int,
+    stage: Stages,
     greedy: bool,
     top_k: int,
     top_p: float,
@@ -38,8 +39,9 @@ def play_episodes(
     own = policy.sampling_share(len(rows))
     places = range(first_index, first_index + len(rows))[own]
     streams = [generator(seed, "episode", step, index) for index in places]
+    stages = [stage if isinstance(stage, int) else stage[index] for index in places]
     with sampling_from(policy) as fast:
-        how = max_new_tokens, stage, greedy, {"top_k": top_k, "top_p": top_p}
+        how = max_new_tokens, stages, greedy, {"top_k": top_k, "top_p": top_p}
         return join_shares(partial(_play, fast, task, rows[own], streams, *how), Trajectory)
 
 
@@ -49,15 +51,15 @@ def _play(
     rows: Sequence[Row],
     streams: list[np.random.Generator],
     max_new_tokens: int,
-    stage: int,
+    stages: list[int],
     greedy: bool,
     cuts: dict[str, Any],  # top_k and top_p
 ) -> list[Trajectory]:
-    starts = zip(rows, streams, strict=True)
-    games = [Game(task.environment, row, stage, int(rng.integers(2**31))) for row, rng in starts]
+    seeds = [int(rng.integers(2**31)) for rng in streams]
+    games = [Game(task.environment, *start) for start in zip(rows, stages, seeds, strict=True)]
     if len({id(game.env) for game in games}) < len(games):
         raise UserError(f"{task.name}: each episode needs a new environment, and they all got one")
-    episodes = [Trajectory(row, stage=stage) for row in rows]
+    episodes = [Trajectory(row, stage=stage) for row, stage in zip(rows, stages, strict=True)]
     transcripts = new_transcripts(policy, len(rows), task.environment, max_new_tokens)
     kv_cache = KVCache() if task.environment.history else None  # so that history is run once
     live = list(range(len(rows)))

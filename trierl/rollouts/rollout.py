@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trierl.core.batch import Sample
+from trierl.core.curriculum import Stages
 from trierl.core.trajectory import Trajectories, Trajectory
 from trierl.data.files import Row
 from trierl.model.policy import Policy
@@ -30,7 +31,7 @@ class RolloutOptions:
 
 
 def roll_out(
-    policy: Policy, task: Task, rows: Sequence[Row], *, stage: int = -1, **options: Any
+    policy: Policy, task: Task, rows: Sequence[Row], *, stage: Stages = -1, **options: Any
 ) -> Trajectories:
     """Scored trajectories for the rows. `options` are the fields of `RolloutOptions`.
 
@@ -48,7 +49,7 @@ def generate(
     task: Task,
     rows: Sequence[Row],
     options: RolloutOptions,
-    stage: int = -1,
+    stage: Stages = -1,
     prompts: Sequence[str] | None = None,  # if they have been made already
 ) -> Trajectories:
     """Episodes are paid as they are played. Single turns are left for `add_scores`."""

@@ -19,6 +19,9 @@ ROLES = "policy", "reflection"
 @dataclass(frozen=True)
 class Config(TrainConfig, CustomTaskConfig, ToolConfig):
     role: str = flag("policy", "which model to train, in an environment", ROLES, fixed=True)
+    spell_answers: bool | None = flag(
+        None, "write answers with a token for each character", unset="as --model_name was trained"
+    )
     task: str = "name_reversal"
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M"
     learning_rate: float = 5e-5
@@ -47,7 +50,8 @@ def main(args: Config | None = None) -> None:
             if task.is_multi_turn:  # a sample for each turn of a demonstration
                 samples = trierl.demonstrate(policy, task, rows, rng, args.token_limit)
             else:
-                samples = policy.written_samples(task.prompts(rows), task.solutions(rows, rng))
+                answers = task.solutions(rows, rng)
+                samples = policy.written_samples(task.prompts(rows), answers, task.spell_answers)
             answer_tokens = sum(len(sample.completion_ids) for sample in samples)
             for batch in policy.pack(samples):  # micro-batches, whose gradients add up
                 loss = -policy.logprobs(batch).sum() / answer_tokens

@@ -36,6 +36,7 @@ class Origin:
     dev_scores: dict | None = None
     date: str | None = None  # that chat templates printed
     adds_bos: bool | None = None
+    spell_answers: bool | None = None
     tool_limits: dict | None = None
     weights_checksum: str | None = None
     start_checksum: str | None = None  # of the model that its run started from

@@ -113,8 +113,10 @@ class Policy:
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         return self.renderer.encode(texts)
 
-    def written_samples(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Sample]:
-        return self.renderer.written_samples(prompts, answers)
+    def written_samples(
+        self, prompts: Sequence[str], answers: Sequence[str], spell: bool | None = False
+    ) -> list[Sample]:
+        return self.renderer.written_samples(prompts, answers, spell)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)

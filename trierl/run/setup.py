@@ -64,6 +64,10 @@ def with_settings(config: TrainConfig, task: Task, *, for_sft: bool = False) -> 
         raise UserError(f"--task {config.task} has no `solution` for SFT to train on")
     source, defaults = latest_model(config), task.options
     task = configured(task, config, {source: read_origin(source)})
+    if (spell := getattr(config, "spell_answers", None)) is not None:
+        if spell and task.is_multi_turn:
+            raise UserError(f"--spell_answers is for tasks of one turn, and not {task.name}")
+        task = replace(task, spell_answers=spell)
     if task.shape and for_sft and all(task.options[x] in (defaults[x], []) for x in REWARD_FLAGS):
         # Unrecorded, as nobody chose it: the model can then be scored beside any later run.
         task = replace(
@@ -219,7 +223,7 @@ def _fit_lengths(
         len(sample.completion_ids)
         for part in _in_parts(answers)
         for sample in policy.written_samples(
-            task.prompts([x[0] for x in part]), [x[1] for x in part]
+            task.prompts([x[0] for x in part]), [x[1] for x in part], task.spell_answers
         )
     ]
     if requested and (too_long := sum(length - 1 > limit for length in lengths)):

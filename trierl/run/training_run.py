@@ -271,6 +271,7 @@ class TrainingRun(StepLog):
             earlier_splits=self._earlier_splits,
             date=self.task.date,
             adds_bos=self.task.starts_with_bos,
+            spell_answers=self.task.spell_answers,
             tool_limits=self.task.toolbox.limits if self.task.tools else None,
             start_checksum=self.policy.start_checksum,
             model_name=self.config.model_name,

@@ -98,10 +98,12 @@ def _with_tool_limits(task: Task, config: BaseConfig, origins: Mapping[str, Orig
 
 
 def prompted_as_before(task: Task, origins: Mapping[str, Origin]) -> Task:
-    """With the date, and the choice of a BOS token, that these checkpoints were trained with."""
+    """With the date, BOS token and spelling of answers that these checkpoints were trained with."""
     trained = [origin for origin in origins.values() if origin.task == task.name]
     if task.adds_bos is None and trained:
         task = replace(task, adds_bos=bool(trained[-1].adds_bos))  # format 1 never added one
+    if task.spell_answers is None and any(origin.spell_answers for origin in trained):
+        task = replace(task, spell_answers=True)
     days = [origin.date for origin in trained if origin.date]
     return replace(task, date=task.date or (days[-1] if days else date.today().isoformat()))
 

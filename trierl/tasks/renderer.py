@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jinja2 import TemplateError
@@ -79,16 +79,34 @@ class Renderer:
         is_open = rendered.rstrip().endswith(THINK) or THINK in prefill.rpartition(END_THINK)[2]
         return THINK if is_open else ""
 
-    def written_samples(self, prompts: Sequence[str], answers: Sequence[str]) -> list[Sample]:
-        """Samples for supervised training: each answer as it would be sampled, and its ending."""
+    def written_samples(
+        self, prompts: Sequence[str], answers: Sequence[str], spell: bool | None = False
+    ) -> list[Sample]:
+        """Samples for supervised training: each answer as it would be sampled, and its ending.
+
+        With `spell`, an answer has a token for each character.
+        """
         rendered = [self.render(prompt) for prompt in prompts]
         openings = list(map(self.opening, prompts, rendered))
         targets = list(map(self._target, prompts, rendered, openings, answers))
         ends = map(self._end_of_turn, prompts)
-        parts = zip(
-            self.encode(rendered), self.encode(targets), ends, targets, openings, strict=True
-        )
+        encoded = list(map(self._spelled, self.encode(targets))) if spell else self.encode(targets)
+        parts = zip(self.encode(rendered), encoded, ends, targets, openings, strict=True)
         return [Sample(x, (*ids, end), text, opening=mark) for x, ids, end, text, mark in parts]
+
+    def _spelled(self, ids: Tokens) -> Tokens:
+        """The same text. Added tokens stay whole, as do those that no characters stand in for."""
+        spelled: list[int] = []
+        for token, piece in zip(ids, self.tokenizer.convert_ids_to_tokens(list(ids)), strict=True):
+            letters = cast(list[int], self.tokenizer.convert_tokens_to_ids(list(piece)))
+            can_split = token not in self._added_ids and None not in letters
+            is_same = can_split and self._decode(letters) == self._decode([token])
+            spelled += letters if is_same else [token]
+        return tuple(spelled)
+
+    @cached_property
+    def _added_ids(self) -> set[int]:
+        return set(self.tokenizer.added_tokens_decoder)
 
     def _target(self, prompt: str, rendered: str, opening: str, answer: str) -> str:
         """What follows the generation prompt when the model gives this answer."""

@@ -69,6 +69,8 @@ class Task:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # a row's own come first
     # Start a plain-text prompt as the tokenizer would, with its BOS token. None: unless bundled.
     adds_bos: bool | None = None
+    # Solutions are written a token per character. None: as its checkpoint was trained.
+    spell_answers: bool | None = None
     sft_defaults: Mapping[str, Any] = field(default_factory=dict)  # for sft_train.py's flags
 
     # Settings that a checkpoint records, and the function that builds this task from them

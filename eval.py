@@ -7,6 +7,7 @@
     python eval.py --task name_reversal --completions answers.jsonl --json
 
 Accuracy is greedy. Each later checkpoint is compared with the first, row by row.
+Runs that differ only in --seed also get a mean, with an interval that covers seeds.
 """
 
 import json
@@ -21,9 +22,11 @@ import trierl
 from trierl import config, ranks
 from trierl.core.run_folder import locate_model, read_origin
 from trierl.evaluation import subjects
-from trierl.evaluation.page import Result, write_page
+from trierl.evaluation.items import Result
+from trierl.evaluation.page import write_page
 from trierl.evaluation.report import format_answer, format_examples, format_failures, format_table
 from trierl.evaluation.scoring import ask_policy, score_completions, score_policy, summarize_items
+from trierl.evaluation.seeds import across_seeds
 from trierl.run.policies import policy_to_score
 from trierl.run.setup import fit_max_new_tokens
 
@@ -78,7 +81,7 @@ def evaluate_checkpoints(args: Config) -> Iterator[Result]:
     )
     for name in names[1:]:  # so that a damaged one is found before the long work
         load(name)
-    first = None
+    results: list[Result] = []
     for name in names:
         policy, limit = load(name)
         items = score_policy(
@@ -93,9 +96,12 @@ def evaluate_checkpoints(args: Config) -> Iterator[Result]:
             reference=reference,
         )
         del policy  # one model in memory at a time
-        summary = summarize_items(items, baseline=first)
-        yield name, {**describe(name, task), "split": args.split, **summary}, items
-        first = first or items
+        summary = {**describe(name, task), "split": args.split}
+        summary |= summarize_items(items, baseline=results[0][2] if results else None)
+        results.append((name, summary, items))
+        if len(results) == len(names) and (groups := across_seeds(results)):
+            summary["across_seeds"] = groups
+        yield results[-1]
 
 
 def evaluate_completions(args: Config) -> Iterator[Result]:

@@ -309,7 +309,11 @@ def test_the_report_has_curves_scores_and_the_spread_across_seeds(capsys):
     results = eval_json(capsys, "a b <i> --report out.html")
     page, scores = Page("out.html"), [100 * result["accuracy"] for result in results[:2]]
     at = page.texts.index("a, b")
-    assert page.texts[at - 4 : at - 1] == ["2", f"{fmean(scores):.1f}%", f"{stdev(scores):.1f}"]
+    seeds, _, mean, each = page.texts[at + 1 : at + 5]
+    assert (seeds, mean.split()[0]) == ("2", f"{fmean(scores):.1f}")
+    assert each == " ".join(f"{score:.1f}" for score in scores)
+    spread = results[-1]["across_seeds"][0]["accuracy"]["stdev"]
+    assert 100 * spread == pytest.approx(stdev(scores))
     assert page.tags.count("polyline") == 3 * page.tags.count("svg") == 15
     assert "i" not in page.tags
     assert page.attributes.isdisjoint({"src", "href"})

@@ -1,3 +1,4 @@
+import json
 import sys
 from pathlib import Path
 
@@ -42,6 +43,20 @@ def test_a_copy_runs_as_the_original_does_and_replaces_nothing(trierl_command):
     assert Path("tasks/mine.py").read_text() == "edited"
 
 
+def test_each_seed_of_the_demo_has_its_own_folder(trierl_command, monkeypatch, capsys):
+    from trierl.cli import launcher
+
+    Path("names.txt").write_text("\n".join(a + b for a in "abcdef" for b in "abcdef"))
+    for command in ("DEMO_SFT", "DEMO_RL"):
+        shorter = f"{getattr(launcher, command)} --max_steps 1 --batch_size 2 --data names.txt"
+        monkeypatch.setattr(launcher, command, shorter)
+    trierl_command("demo")
+    trierl_command("demo --seed=2")
+    runs = [Path("checkpoints", x, y) for x in ("demo", "demo-2") for y in ("sft", "grpo")]
+    assert [json.loads((x / "run.json").read_text())["flags"]["seed"] for x in runs] == [0, 0, 2, 2]
+    assert "checkpoints/demo-2/grpo" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -51,7 +66,8 @@ def test_a_copy_runs_as_the_original_does_and_replaces_nothing(trierl_command):
         ("broken.py", "not valid Python"),
         ("copy", "copy takes a script"),
         ("copy ../README.md", "no such script"),
-        ("demo --seed 1", "takes no flags"),
+        ("demo --max_steps 1", "takes only --seed"),
+        ("demo --seed -1", "takes only --seed"),
     ],
 )
 def test_a_wrong_command_is_one_line(trierl_command, words, message):

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import re
 import runpy
 import shlex
 import shutil
@@ -13,20 +14,21 @@ from trierl.core.paths import BUNDLED_ROOT, bundled
 from trierl.core.version import __version__
 
 USAGE = """\
-trierl demo                 SFT, GRPO and a before/after table on a tiny model, with no download
+trierl demo [--seed N]      SFT, GRPO and a before/after table on a tiny model, with no download
 trierl SCRIPT [flags]       what `python SCRIPT.py` does in a clone; see `trierl SCRIPT --help`
 trierl FILE.py [flags]      run a script of your own
 trierl copy SCRIPT [FILE]   copy a script here, to make it your own
 trierl copy examples        copy the example tasks, rewards and config here
 
 scripts:"""
-BOTH = "--model_name gpt-nano --data bundled:data/names.txt --warmup_steps 20 --report_to none"
-DEMO = (
-    f"sft_train {BOTH} --overwrite --output_dir checkpoints/demo/sft --max_steps 2000 "
-    "--batch_size 32 --learning_rate 3e-3 --eval_interval 10 --stop_at_accuracy 0.3",
-    f"grpo_name_reversal {BOTH} --overwrite --output_dir checkpoints/demo/grpo "
-    "--sft_model_path checkpoints/demo/sft --max_steps 1000 --ppo_epochs 1 --learning_rate 5e-4",
-    "eval checkpoints/demo/sft checkpoints/demo/grpo",
+BOTH = "--model_name gpt-nano --data bundled:data/names.txt --warmup_steps 20"
+DEMO_SFT = (
+    f"sft_train {BOTH} --max_steps 2000 --batch_size 32 --learning_rate 3e-3 --eval_interval 10 "
+    "--stop_at_accuracy 0.3"
+)
+DEMO_RL = (
+    f"grpo_name_reversal {BOTH} --algorithm maxrl --max_steps 400 --batch_size 32 "
+    "--num_samples_per_prompt 16 --learning_rate 1.5e-3 --lr_schedule linear --adam_beta2 0.99"
 )
 
 
@@ -71,12 +73,22 @@ def run(script: Path, flags: list[str]) -> None:
 
 
 def demo(words: list[str]) -> None:
-    if words:
-        raise UserError("demo takes no flags: it prints its commands, which you can then change")
-    for command in DEMO:
+    flags = re.fullmatch(r"(?:--seed[ =]([0-9]{1,18}))?", " ".join(words))
+    if not flags:
+        raise UserError(
+            "demo takes only --seed N, a whole number: it prints its commands, which you can change"
+        )
+    seed = int(flags[1] or 0)
+    folder = f"checkpoints/demo-{seed}" if seed else "checkpoints/demo"
+    both = f"--seed {seed} --report_to none --overwrite --output_dir {folder}"
+    commands = (
+        f"{DEMO_SFT} {both}/sft",
+        f"{DEMO_RL} --sft_model_path {folder}/sft {both}/grpo",
+        f"eval {folder}/sft {folder}/grpo",
+    )
+    for command in commands:
         note(f"\n$ trierl {command}")
-        name, *flags = command.split()
-        run(bundled_script(name), flags)
+        launch(command.split())
 
 
 def copy(words: list[str]) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 Z95 = 1.959964
+# Student's t by degrees of freedom. Between two entries, the larger t is used.
+T95 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 7: 2.365, 9: 2.262, 19: 2.093}
 
 
 def wilson_interval(share: float, rows: int) -> tuple[float, float]:
@@ -47,3 +49,21 @@ def mean_interval(values: Sequence[float]) -> tuple[float, tuple[float, float] |
         return mean, None
     margin = Z95 * stdev(values) / math.sqrt(len(values))
     return mean, (mean - margin, mean + margin)
+
+
+def widen_for_seeds(
+    mean: float, over_rows: tuple[float, float] | None, *recipes: Sequence[float]
+) -> tuple[float, float] | None:
+    """An interval over rows, widened by Student's t for each recipe's scores, one per seed.
+
+    Margins add in squares. It errs wide, as the noise of single answers is in both of them.
+    """
+    if over_rows is None:
+        return None
+    margins = [
+        T95[max(df for df in T95 if df < len(scores))] * stdev(scores) / math.sqrt(len(scores))
+        for scores in recipes
+        if len(scores) > 1
+    ]
+    below, above = (math.hypot(mean - end, *margins) for end in over_rows)
+    return mean - below, mean + above

@@ -1,6 +1,7 @@
 """What evaluation records of a row."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from trierl.data.files import Row
 
@@ -21,3 +22,6 @@ class Item:
     variant_accuracy: float | None = None  # greedy, over every way to put the question
     kl: float | None = None  # from a reference, in nats per sampled completion
     reward_parts: dict[str, float | None] = field(default_factory=dict)  # if there are several
+
+
+Result = tuple[str, dict[str, Any], list[Item]]  # a name, its summary, and its rows' outcomes

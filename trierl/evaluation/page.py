@@ -7,17 +7,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from html import escape
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 from trierl.core.chat import transcript
-from trierl.core.run_folder import RUN_FILE, read_record, run_folder_of
+from trierl.core.run_folder import run_folder_of
 from trierl.evaluation.curves import COLOURS, chart, read_curves
-from trierl.evaluation.report import reward_cells, table_cells
-from trierl.evaluation.scoring import Item
+from trierl.evaluation.items import Result as Result
+from trierl.evaluation.report import reward_cells, seed_cells, table_cells
 from trierl.run.checkpoints import atomic
-
-Result = tuple[str, dict[str, Any], list[Item]]  # a name, its summary, and its rows' outcomes
 
 CHARTS = {
     "dev/accuracy": "Accuracy on dev",
@@ -29,20 +27,6 @@ CHARTS = {
     "train/entropy": "Entropy per token",
     "train/tool_calls": "Tool calls per episode",
     "train/tool_error_rate": "Share of calls that fail",
-}
-# Runs that differ only in these are one experiment, on several seeds.
-INCIDENTAL_FLAGS = {
-    *(
-        "seed",
-        "output_dir",
-        "resume",
-        "overwrite",
-        "save_path",
-        "save_interval",
-        "keep_checkpoints",
-    ),
-    *("report_to", "wandb_project", "wandb_run_name", "device", "token_budget"),
-    *("kernels", "cuda_graphs"),
 }
 SAMPLES_OF_EACH_KIND = 3
 LONGEST_TEXT = 2000
@@ -77,8 +61,8 @@ def write_page(path: Path, results: Sequence[Result]) -> None:
     body = [
         f"<h1>{escape(title)}</h1>",
         "<p>Accuracy is greedy. The 95% intervals cover the choice of rows, not of seed.</p>",
-        *(_table([*x[-1]], [[row.get(k, "") for k in x[-1]] for row in x]) for x in tables if x),
-        _seeds(results),
+        *(_cells_table(lines) for lines in tables if lines),
+        _seeds(summaries),
         _curves(results),
         *(_samples(results[0], later) for later in results[1:] or results),
         _groups(_run_of(summaries[-1])),
@@ -104,27 +88,19 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "")
     return f'<div class="scroll {kind}"><table>{lines}</table></div>'
 
 
+def _cells_table(lines: Sequence[dict[str, str]]) -> str:
+    return _table([*lines[-1]], [[line.get(key, "") for key in lines[-1]] for line in lines])
+
+
 def _run_of(summary: dict[str, Any]) -> Path | None:
     return run_folder_of(summary["model"]) if "model" in summary else None
 
 
-def _seeds(results: Sequence[Result]) -> str:
-    experiments: dict[str, dict[Any, Result]] = {}
-    for result in results:
-        if run := _run_of(result[1]):
-            flags = read_record(run / RUN_FILE).get("flags", {})
-            settings = {flag: x for flag, x in flags.items() if flag not in INCIDENTAL_FLAGS}
-            key = json.dumps([Path(result[1]["model"]).name, settings], sort_keys=True)
-            experiments.setdefault(key, {})[flags.get("seed")] = result
-    rows = []
-    for by_seed in experiments.values():
-        scores = [100 * summary["accuracy"] for _, summary, _ in by_seed.values()]
-        if len(scores) > 1:
-            names = ", ".join(name for name, _, _ in by_seed.values())
-            spread = [f"{stdev(scores):.1f}", f"{min(scores):.1f} to {max(scores):.1f}"]
-            rows.append([str(len(scores)), f"{fmean(scores):.1f}%", *spread, names])
-    header = ["seeds", "mean accuracy", "standard deviation", "range", "runs"]
-    return f"<h2>Across seeds</h2>{_table(header, rows)}" if rows else ""
+def _seeds(summaries: Sequence[dict[str, Any]]) -> str:
+    if not (lines := seed_cells(summaries)):
+        return ""
+    about = "Runs that differ only in their seed. These intervals cover both rows and seeds."
+    return f"<h2>Across seeds</h2><p>{about}</p>{_cells_table(lines)}"
 
 
 def _curves(results: Sequence[Result]) -> str:

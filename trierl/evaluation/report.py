@@ -30,7 +30,7 @@ def table_cells(summary: dict[str, Any]) -> dict[str, str]:
         cells["sampled" if "return" in summary else "sampled acc."] = (
             f"{summary['sampled_accuracy']:.1%}"
         )
-        if (k := max(summary["pass_at_k"])) > 1:
+        if int(k := max(summary["pass_at_k"], key=int)) > 1:  # in JSON, the keys are text
             cells[f"pass@{k}"] = f"{summary['pass_at_k'][k]:.1%}"
     if "kl" in summary:
         cells["KL"] = f"{round(summary['kl'], 2) + 0.0:.2f}"  # adding 0.0 turns -0.0 into 0.0
@@ -61,14 +61,41 @@ def reward_cells(summaries: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
     return lines
 
 
-def _with_interval(value: float | None, interval: Sequence[float] | None, sign: str) -> str:
-    shown = [f"{x:{sign}.3f}" for x in (value, *(interval or ())) if x is not None]
+def seed_cells(summaries: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
+    """A line for each measure of each recipe that has several seeds."""
+    titles = {"accuracy": "accuracy, %", "sampled_accuracy": "sampled, %"}
+    titles["pass"] = f"pass@{max(map(int, summaries[-1].get('pass_at_k', [1])))}, %"
+    titles |= {"reward": "reward"} if any(x.get("is_graded") for x in summaries) else {}
+    lines = []
+    for group in summaries[-1].get("across_seeds", []):
+        runs = {"runs": ", ".join(group["runs"]), "seeds": str(len(group["runs"]))}
+        for place, measure in enumerate(x for x in titles if x in group):
+            own, style = group[measure], (1, 3) if measure == "reward" else (100, 1)
+            line = dict.fromkeys(runs, "") if place else dict(runs)
+            line["measure"] = titles[measure]
+            line["mean [95%]"] = _with_interval(own["mean"], own["ci95"], "", *style)
+            line["each"] = " ".join(_with_interval(x, None, "", *style) for x in own["by_seed"])
+            if "difference" in own:
+                change = own["difference"], own["difference_ci95"]
+                line["vs first [95%]"] = _with_interval(*change, "+", *style)
+            lines.append(line)
+    return lines
+
+
+def _with_interval(
+    value: float | None,
+    interval: Sequence[float] | None,
+    sign: str,
+    scale: int = 1,
+    digits: int = 3,
+) -> str:
+    shown = [f"{scale * x:{sign}.{digits}f}" for x in (value, *(interval or ())) if x is not None]
     return f"{shown[0]} [{shown[1]}, {shown[2]}]" if interval else "".join(shown)
 
 
 def format_table(summaries: Sequence[dict[str, Any]]) -> str:
     tables = [table_cells(summary) for summary in summaries], reward_cells(summaries)
-    return "\n\n".join(_aligned(rows) for rows in tables if rows)
+    return "\n\n".join(_aligned(rows) for rows in (*tables, seed_cells(summaries)) if rows)
 
 
 def _aligned(rows: Sequence[dict[str, str]]) -> str:

@@ -18,6 +18,7 @@ from trierl.data.files import Row
 from trierl.engine.sampler import Sampler, SamplingParams
 from trierl.evaluation.before_after import score_before_after
 from trierl.evaluation.preflight import run_preflight
+from trierl.model.building import build_policy
 from trierl.model.critic import Critic
 from trierl.model.loading import load_policy
 from trierl.model.optimizer import Optimizer, scheduled_lr
@@ -72,6 +73,7 @@ __all__ = [
     "action_menu",
     "algorithms",
     "arithmetic",
+    "build_policy",
     "bundled",
     "choose_task",
     "config",

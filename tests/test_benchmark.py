@@ -1,10 +1,15 @@
 import json
+import runpy
+import shutil
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
-from helpers import command, run_script
+import torch
+from helpers import ROOT, command, run_script, weights_of
 
 
 def json_of(script, *flags):
@@ -49,3 +54,22 @@ def test_the_overhead_is_a_share_of_the_step(sft_run):
     side = result["trierl"]
     assert len(side["model_seconds"]) == len(side["seconds"]) == 3
     assert 0 < result["share_outside_model"] < 1
+
+
+def test_a_row_of_the_results_resumes_where_it_was_stopped(names):
+    results = runpy.run_path(str(ROOT / "benchmarks/results.py"))
+    tiny = "--max_steps 2 --batch_size 2 --eval_interval 0 --save_interval 1"
+    recipe = results["Recipe"](
+        sft=f"sft_train --model_name gpt-nano {tiny}",
+        rl={"grpo": f"grpo_name_reversal {tiny}"},
+        control=f"sft_train {tiny}",
+        scoring={"limit": 4},
+    )
+    row = partial(results["run_row"], recipe, Path("row"), [0, 1], ["--data", str(names)])
+    assert row().count("accuracy, %") == 3
+    before, finished = weights_of("row/grpo-1/final"), Path("row/grpo-0/final").stat()
+    for folder in ("final", "checkpoint-2"):
+        shutil.rmtree(f"row/grpo-1/{folder}")
+    assert row().count("accuracy, %") == 3
+    torch.testing.assert_close(weights_of("row/grpo-1/final"), before, rtol=0, atol=0)
+    assert Path("row/grpo-0/final").stat().st_mtime_ns == finished.st_mtime_ns

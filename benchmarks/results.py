@@ -1,0 +1,145 @@
+"""Rerun rows of the results table in docs/tasks.md. Stop it at any time: the same command resumes.
+
+    python benchmarks/results.py demo taxi
+    python benchmarks/results.py names --data names.txt --device cuda
+
+A row is an SFT start, the RL runs from it, and a control: more SFT from that start, for as long as
+the first RL run took. Dev rows choose each run's checkpoint, and the test rows are scored once.
+"""
+
+import json
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import trierl
+from trierl.cli.launcher import DEMO_RL, DEMO_SFT, launch
+from trierl.cli.parser import Parser
+from trierl.config import at_least
+from trierl.core.run_folder import RUN_FILE
+from trierl.evaluation.report import format_table
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Commands of `trierl`. In an RL run's, {teacher} is the teacher's folder."""
+
+    sft: str
+    rl: dict[str, str]
+    control: str = ""  # it is given its start and its number of steps
+    seeds: int = 3  # where a run takes under 15 minutes on two cores
+    teacher: str = ""
+    scoring: dict[str, Any] = field(default_factory=dict)  # flags of eval.py
+
+
+EXAMPLES = shlex.quote(str(trierl.bundled("examples")))
+STEADY = "--lr_schedule linear --adam_beta2 0.99"
+TAXI = (
+    "ppo_taxi --max_steps 120 --learning_rate 5e-4 --warmup_steps 5 --entropy_coef 0.1 "
+    f"--clip_low 0.2 --clip_high 0.3 --replay_size 0 --eval_interval 10 {STEADY}"
+)
+ROWS = {
+    "names": Recipe(
+        sft="sft_train --spell_answers --max_steps 400 --learning_rate 2e-4 --eval_interval 200",
+        rl={
+            "grpo": "grpo_name_reversal --max_steps 120 --ppo_epochs 1 --learning_rate 2e-5 "
+            "--warmup_steps 10 --eval_interval 120"
+        },
+        control="sft_train --learning_rate 1e-4 --warmup_steps 10",
+        seeds=1,
+        scoring={"num_samples": 0},
+    ),
+    "demo": Recipe(
+        sft=DEMO_SFT,
+        rl={
+            "maxrl": DEMO_RL,
+            "distill": f"{EXAMPLES}/distill.py --teacher {{teacher}} --max_steps 450 "
+            f"--learning_rate 2e-3 --warmup_steps 20 {STEADY}",
+        },
+        control="sft_train --batch_size 32 --learning_rate 3e-3 --warmup_steps 20",
+        teacher="sft_train --model_name gpt-micro --data bundled:data/names.txt --max_steps 1200 "
+        "--batch_size 32 --learning_rate 2e-3 --warmup_steps 20",
+        scoring={"num_samples": 0},
+    ),
+    "taxi": Recipe(
+        sft="sft_train --task taxi --max_steps 50",
+        rl={"curriculum": f"{TAXI} --curriculum steps --stage_steps 10 80", "plain": TAXI},
+        control="sft_train --task taxi",
+    ),
+}
+
+
+def train(command: str, folder: Path, shared: list[str]) -> None:
+    """A finished run is left as it is, and a stopped one goes on."""
+    if (folder / "final").is_dir():
+        return
+    words = [*shlex.split(command), *shared, "--report_to", "none", "--output_dir", str(folder)]
+    if (folder / RUN_FILE).is_file():
+        words = [words[0], "--resume", "--output_dir", str(folder)]
+    trierl.note(f"\n$ trierl {shlex.join(words)}")
+    launch(words)
+
+
+def step_seconds(folder: Path) -> list[float]:
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line)["time/step"] for line in lines]
+
+
+def run_seed(recipe: Recipe, folder: Path, seed: int, shared: list[str]) -> None:
+    start, shared = folder / f"sft-{seed}", [*shared, "--seed", str(seed)]
+    train(recipe.sft, start, shared)
+    for name, command in recipe.rl.items():
+        command = command.replace("{teacher}", shlex.quote(str(folder / "teacher")))
+        train(command, folder / f"{name}-{seed}", [*shared, "--sft_model_path", str(start)])
+
+
+def run_controls(recipe: Recipe, folder: Path, seeds: list[int], shared: list[str]) -> None:
+    """All take the same steps, so that they are one recipe."""
+    seconds = fmean(sum(step_seconds(folder / f"{next(iter(recipe.rl))}-{x}")) for x in seeds)
+    steps = round(seconds / fmean(y for x in seeds for y in step_seconds(folder / f"sft-{x}")))
+    for seed in seeds:
+        flags = ["--model_name", str(folder / f"sft-{seed}"), "--max_steps", str(max(1, steps))]
+        flags += ["--seed", str(1000 + seed)]  # or it would repeat the start's batches
+        train(recipe.control, folder / f"more_sft-{seed}", [*shared, *flags])
+
+
+def run_row(recipe: Recipe, folder: Path, seeds: list[int], shared: list[str]) -> str:
+    if recipe.teacher:
+        train(recipe.teacher, folder / "teacher", shared)
+    for seed in seeds:
+        run_seed(recipe, folder, seed, shared)
+    if recipe.control:
+        run_controls(recipe, folder, seeds, shared)
+    names = ["sft", *recipe.rl, *["more_sft"] * bool(recipe.control)]
+    runs = {name: [folder / f"{name}-{seed}" for seed in seeds] for name in names}
+    runs |= {"teacher": [folder / "teacher"]} if recipe.teacher else {}
+    scored = [run for own in runs.values() for run in own]
+    summaries = trierl.evaluate(scored, **recipe.scoring)
+    (folder / "scores.json").write_text(json.dumps(summaries, indent=1))
+    minutes = (
+        f"{x} {fmean(sum(step_seconds(y)) for y in own) / 60:.1f}" for x, own in runs.items()
+    )
+    return f"{format_table(summaries)}\n\nminutes in training steps, a run: {', '.join(minutes)}"
+
+
+def main() -> None:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add("rows", nargs="+", choices=ROWS)
+    add("--seeds", nargs="+", type=at_least(0), help="default: 0 1 2, or 0 for a long row")
+    add("--output_dir", default="checkpoints/results", help="it gets a folder for each row")
+    add("--data", help="in place of the task's own rows")
+    add("--device", help="for training")
+    args = parser.parse_args()
+    given = {"--data": args.data, "--device": args.device}
+    shared = [word for flag, value in given.items() if value for word in (flag, value)]
+    for name in args.rows:
+        seeds = sorted(set(args.seeds or range(ROWS[name].seeds)))
+        table = run_row(ROWS[name], Path(args.output_dir, name), seeds, shared)
+        print(f"\n{name}\n{table}", flush=True)
+
+
+if __name__ == "__main__":
+    trierl.run_script(main)

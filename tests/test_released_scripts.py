@@ -60,6 +60,7 @@ def test_a_released_script_logs_what_it_logged_then_and_trains_as_its_successor_
         ("ppo_24game.py", "--data hands.txt"),
         ("ppo_target_word.py", ""),
         ("ppo_taxi.py", ""),
+        ("ppo_taxi.py", "--curriculum success"),
         ("ppo_taxi.py", f"--env {EXAMPLES}/file_tree.py"),
         ("grpo_countdown.py", f"--config {EXAMPLES}/countdown_preset.yaml --data puzzles.jsonl"),
         ("grpo_custom.py", f"--task {EXAMPLES}/gsm8k.py --data sums.jsonl"),

@@ -61,14 +61,8 @@ def as_config(args: Any) -> Any:
     optional = config.LoRAConfig, config.RewardConfig, config.WorkerConfig
     foreign = {name for group in optional if group not in bases for name in group.flag_names()}
     values = {name: own[name] for name in kind.flag_names() if name in own.keys() - foreign}
-    return kind(
-        **{
-            **FORMAT_1_FLAGS,
-            **values,
-            "check": "plan_only" in own,
-            "script": Path(sys.argv[0]).name,
-        }
-    )
+    values = {name: x for name, x in FORMAT_1_FLAGS.items() if name in kind.flag_names()} | values
+    return kind(**values | {"check": "plan_only" in own, "script": Path(sys.argv[0]).name})
 
 
 def configure_task(args: Namespace, task: Task, *, for_sft: bool = False) -> Task:
@@ -100,7 +94,8 @@ def policy_from_flags(args: Namespace, task: Task, source: str) -> Policy:
 
 
 def curriculum_from_flags(args: Any, task: Task) -> Curriculum:
-    return make_curriculum(args, task)
+    flags: Any = Namespace(**FORMAT_1_FLAGS | vars(args))
+    return make_curriculum(flags, task)
 
 
 def preflight(args: Namespace, task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:

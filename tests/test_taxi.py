@@ -350,7 +350,7 @@ def test_rl_learns_an_environment_from_a_file(capsys):
     gains = []
     for seed in range(3):  # one batch of 16 is a noisy measure of the start
         run = f"--seed {seed} --output_dir run{seed}"
-        run_script(TAXI, TINY, flags, "--curriculum steps --stage_steps 99", run)
+        run_script(TAXI, TINY, flags, "--curriculum steps --stage_steps 99 --stage_share 1", run)
         success = [line["train/accuracy"] for line in read_jsonl(f"run{seed}/metrics.jsonl")]
         gains.append(sum(success[-5:]) / 5 - success[0])
     assert sum(gains) / 3 > 0.25

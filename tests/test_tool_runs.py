@@ -107,6 +107,7 @@ def test_the_gradient_is_that_of_each_turn_alone_in_the_stock_model(start, algor
         "gspo": normal / lengths / 12,
         "dapo": normal / lengths.sum(),
         "cispo": normal / lengths.sum(),
+        "maxrl": (centred / rewards.mean(1, keepdim=True)).nan_to_num().flatten() / lengths / 12,
         "dr_grpo": centred.flatten() / (12 * 12 * 4),
         "rloo": centred.flatten() * 4 / 3 / 12,
         "reinforce_pp": (rewards.flatten() - tokens.mean()) / tokens.std(False) / lengths.sum(),

@@ -1,6 +1,6 @@
 """Plot dev accuracy against training time for some runs. Needs matplotlib.
 
-python benchmarks/plot_curves.py checkpoints/grpo checkpoints/more_sft --output curve.png
+python benchmarks/plot_curves.py checkpoints/results/demo/{maxrl,distill,more_sft}-0 --output x.png
 """
 
 import argparse

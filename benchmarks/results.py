@@ -26,11 +26,12 @@ from trierl.evaluation.report import format_table
 class Recipe:
     """Commands of `trierl`. In an RL run's, {teacher} is the teacher's folder."""
 
-    sft: str
+    sft: str  # or nothing, where RL starts from `base`
     rl: dict[str, str]
     control: str = ""  # it is given its start and its number of steps
     seeds: int = 3  # where a run takes under 15 minutes on two cores
     teacher: str = ""
+    base: str = ""
     scoring: dict[str, Any] = field(default_factory=dict)  # flags of eval.py
 
 
@@ -40,6 +41,12 @@ TAXI = (
     "ppo_taxi --max_steps 120 --learning_rate 5e-4 --warmup_steps 5 --entropy_coef 0.1 "
     f"--clip_low 0.2 --clip_high 0.3 --replay_size 0 --eval_interval 10 {STEADY}"
 )
+GPT2 = "openai-community/gpt2"
+WORD = (
+    f"ppo_target_word --model_name {GPT2} --batch_size 32 --minibatch_size 16 --ppo_epochs 1 "
+    "--learning_rate 2e-5 --max_steps 50 --eval_interval 0 --min_chars 200"
+)
+TOOLS = "sft_train --task tools --eval_limit 100 --max_new_tokens 14 --max_turns 5"
 ROWS = {
     "names": Recipe(
         sft="sft_train --spell_answers --max_steps 400 --learning_rate 2e-4 --eval_interval 200",
@@ -63,10 +70,38 @@ ROWS = {
         "--batch_size 32 --learning_rate 2e-3 --warmup_steps 20",
         scoring={"num_samples": 0},
     ),
+    "24game": Recipe(
+        sft="sft_train --task 24game",
+        rl={
+            "ppo": "ppo_24game --max_steps 600 --ppo_epochs 1 --learning_rate 2e-4 "
+            "--warmup_steps 10 --value_head_lr_scale 2"
+        },
+        control="sft_train --task 24game",
+        seeds=1,
+    ),
     "taxi": Recipe(
         sft="sft_train --task taxi --max_steps 50",
         rl={"curriculum": f"{TAXI} --curriculum steps --stage_steps 10 80", "plain": TAXI},
         control="sft_train --task taxi",
+    ),
+    "word": Recipe(
+        sft="",
+        base=GPT2,
+        rl={"ppo": WORD, "baseline": f"{WORD} --algorithm baseline"},
+        seeds=1,
+        scoring={"limit": 400, "num_samples": 1, "top_k": 50, "reference": GPT2},
+    ),
+    "countdown": Recipe(
+        sft="sft_train --task countdown --stop_at_accuracy 0.3 --eval_interval 50",
+        rl={"grpo": f"grpo_countdown --config {EXAMPLES}/countdown_preset.yaml"},
+        control="sft_train --task countdown",
+        scoring={"max_new_tokens": 32},
+    ),
+    "tools": Recipe(
+        sft=f"{TOOLS} --stop_at_accuracy 0.3 --eval_interval 25",
+        rl={"grpo": f"grpo_tools --config {EXAMPLES}/tools_preset.yaml"},
+        control=f"{TOOLS} --eval_interval 250",
+        scoring={"limit": 500, "num_samples": 0},
     ),
 }
 
@@ -89,10 +124,12 @@ def step_seconds(folder: Path) -> list[float]:
 
 def run_seed(recipe: Recipe, folder: Path, seed: int, shared: list[str]) -> None:
     start, shared = folder / f"sft-{seed}", [*shared, "--seed", str(seed)]
-    train(recipe.sft, start, shared)
+    if recipe.sft:
+        train(recipe.sft, start, shared)
+        shared += ["--sft_model_path", str(start)]
     for name, command in recipe.rl.items():
         command = command.replace("{teacher}", shlex.quote(str(folder / "teacher")))
-        train(command, folder / f"{name}-{seed}", [*shared, "--sft_model_path", str(start)])
+        train(command, folder / f"{name}-{seed}", shared)
 
 
 def run_controls(recipe: Recipe, folder: Path, seeds: list[int], shared: list[str]) -> None:
@@ -105,17 +142,29 @@ def run_controls(recipe: Recipe, folder: Path, seeds: list[int], shared: list[st
         train(recipe.control, folder / f"more_sft-{seed}", [*shared, *flags])
 
 
+def record_or_check(folder: Path, seeds: list[int], shared: list[str]) -> None:
+    """Finished runs are reused, so a folder keeps the seeds and flags that it began with."""
+    path, given = folder / "command.txt", shlex.join(["--seeds", *map(str, seeds), *shared])
+    if path.exists() and (first := path.read_text()) != given:
+        raise trierl.UserError(
+            f"{folder} was begun with {first}: give those, or a new --output_dir"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(given)
+
+
 def run_row(recipe: Recipe, folder: Path, seeds: list[int], shared: list[str]) -> str:
+    record_or_check(folder, seeds, shared)
     if recipe.teacher:
         train(recipe.teacher, folder / "teacher", shared)
     for seed in seeds:
         run_seed(recipe, folder, seed, shared)
     if recipe.control:
         run_controls(recipe, folder, seeds, shared)
-    names = ["sft", *recipe.rl, *["more_sft"] * bool(recipe.control)]
+    names = ["sft"] * bool(recipe.sft) + [*recipe.rl] + ["more_sft"] * bool(recipe.control)
     runs = {name: [folder / f"{name}-{seed}" for seed in seeds] for name in names}
     runs |= {"teacher": [folder / "teacher"]} if recipe.teacher else {}
-    scored = [run for own in runs.values() for run in own]
+    scored = [recipe.base] * bool(recipe.base) + [str(x) for own in runs.values() for x in own]
     summaries = trierl.evaluate(scored, **recipe.scoring)
     (folder / "scores.json").write_text(json.dumps(summaries, indent=1))
     minutes = (

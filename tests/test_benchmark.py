@@ -1,5 +1,6 @@
 import json
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ROOT, command, run_script, weights_of
+
+from trierl import UserError
 
 
 def json_of(script, *flags):
@@ -73,3 +76,23 @@ def test_a_row_of_the_results_resumes_where_it_was_stopped(names):
     assert row().count("accuracy, %") == 3
     torch.testing.assert_close(weights_of("row/grpo-1/final"), before, rtol=0, atol=0)
     assert Path("row/grpo-0/final").stat().st_mtime_ns == finished.st_mtime_ns
+    for seeds, flags in [([0], ["--data", str(names)]), ([0, 1], [])]:
+        with pytest.raises(UserError, match="was begun with --seeds 0 1 --data"):
+            results["run_row"](recipe, Path("row"), seeds, flags)
+
+
+def test_a_row_may_start_from_a_model_that_it_does_not_train(sft_run, names):
+    results = runpy.run_path(str(ROOT / "benchmarks/results.py"))
+    grpo = f"grpo_name_reversal --model_name {sft_run} --max_steps 1 --eval_interval 0"
+    scoring = {"limit": 4, "num_samples": 1, "top_k": 50, "reference": str(sft_run)}
+    recipe = results["Recipe"](sft="", base=str(sft_run), rl={"grpo": grpo}, scoring=scoring)
+    table = results["run_row"](recipe, Path("row"), [0], ["--data", str(names)])
+    assert table.index(str(sft_run)) < table.index("row/grpo-0")
+
+
+def test_the_scripts_accept_every_command_of_the_results():
+    for recipe in runpy.run_path(str(ROOT / "benchmarks/results.py"))["ROWS"].values():
+        for line in filter(None, [recipe.sft, *recipe.rl.values(), recipe.control, recipe.teacher]):
+            script, *flags = shlex.split(line)
+            parse = runpy.run_path(str((ROOT / script).with_suffix(".py")))["parse_flags"]
+            assert parse([*flags, "--model_name", "gpt-nano", "--seed", "7"]).seed == 7

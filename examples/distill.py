@@ -4,6 +4,7 @@
         --learning_rate 2e-3 --warmup_steps 20 --output_dir checkpoints/teacher
     trierl demo   # its checkpoints/demo/sft is the student
     python examples/distill.py --teacher checkpoints/teacher --learning_rate 2e-3 \\
+        --max_steps 450 --warmup_steps 20 --lr_schedule linear --adam_beta2 0.99 \\
         --sft_model_path checkpoints/demo/sft --output_dir checkpoints/distilled
     python eval.py checkpoints/demo/sft checkpoints/distilled checkpoints/teacher
 
@@ -16,6 +17,7 @@ from dataclasses import dataclass
 
 import trierl
 from trierl.config import CustomTaskConfig, RLConfig, flag
+from trierl.model.presets import PRESETS
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Config(RLConfig, CustomTaskConfig):
     max_steps: int | None = 500
     wandb_project: str = "distill"
     lora_learning_rate = 3e-4
+    learns_from_rewards = False
 
     def validate(self) -> None:
         super().validate()
@@ -33,6 +36,8 @@ class Config(RLConfig, CustomTaskConfig):
             raise trierl.UserError("--ppo_epochs: distillation makes one pass over its samples")
         if not self.teacher:
             raise trierl.UserError("--teacher is needed: the model to imitate")
+        if self.teacher in PRESETS:
+            raise trierl.UserError(f"--teacher {self.teacher} has random weights: train it first")
 
 
 def parse_flags(argv: list[str] | None = None) -> Config:

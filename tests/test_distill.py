@@ -1,5 +1,8 @@
 """examples/distill.py"""
 
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from helpers import QUIET, error_of, read_jsonl, run_script, stock_logprobs
@@ -42,8 +45,21 @@ def test_the_student_nears_its_teacher(sft_run, names):
     assert 0 < sum(kl[-5:]) < 0.8 * sum(kl[:5])
 
 
+def test_equal_rewards_bring_no_warning_and_the_teacher_is_recorded_in_full(sft_run, names, capsys):
+    flags = "--max_steps 2 --batch_size 4 --teacher"
+    run_script(DISTILL, STUDENT, flags, os.path.relpath(sft_run), "--data", names)
+    assert [line["train/reward"] for line in read_jsonl("run/metrics.jsonl")] == [0, 0]
+    assert "nothing is learned" not in capsys.readouterr().err
+    assert f'"teacher": "{sft_run.resolve()}"' in Path("run/run.json").read_text()
+
+
 @pytest.mark.parametrize(
-    ("flags", "cause"), [("", "is needed"), ("--teacher other", "other tokens")]
+    ("flags", "cause"),
+    [
+        ("", "is needed"),
+        ("--teacher other", "other tokens"),
+        ("--teacher gpt-nano", "random weights"),
+    ],
 )
 def test_a_missing_or_unsuited_teacher_is_refused(flags, cause, capsys):
     other = trierl.load_policy("gpt-nano", vocabulary=["ab"])

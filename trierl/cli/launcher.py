@@ -14,7 +14,7 @@ from trierl.core.paths import BUNDLED_ROOT, bundled
 from trierl.core.version import __version__
 
 USAGE = """\
-trierl demo [--seed N]      SFT, GRPO and a before/after table on a tiny model, with no download
+trierl demo [--seed N]      SFT, RL and a before/after table on a tiny model, with no download
 trierl SCRIPT [flags]       what `python SCRIPT.py` does in a clone; see `trierl SCRIPT --help`
 trierl FILE.py [flags]      run a script of your own
 trierl copy SCRIPT [FILE]   copy a script here, to make it your own

@@ -25,6 +25,7 @@ class LoRAConfig(BaseConfig):
 
     # The default of --learning_rate under LoRA: adapters start at zero, and need larger steps.
     lora_learning_rate: ClassVar[float | None] = None
+    learns_from_rewards: ClassVar[bool] = True  # if not, equal rewards are no cause for a warning
 
     lora_rank: int = flag(
         0, "train LoRA adapters of this rank; 0 trains every weight", at_least(0), fixed=True)

@@ -123,7 +123,7 @@ def stall_reasons(rollout: Mapping[str, float], open_ended: bool) -> list[str]:
         reasons.append(
             "nearly all samples hit the length limit: raise --max_new_tokens, or do more SFT"
         )
-    if rollout["no_signal_share"] >= 0.97:
+    if rollout.get("no_signal_share", 0) >= 0.97:
         if rollout["accuracy"] >= 0.95:
             cause = "samples are all right already, so give harder --data, or stop"
         elif rollout["identical_share"] >= 0.9:

@@ -27,7 +27,7 @@ from trierl.tasks.task import Task, load_task
 
 T = TypeVar("T")
 Config = TypeVar("Config", bound=TrainConfig)
-PATH_FLAGS = ("sft_model_path", "model_name", "save_path", "task", "reflect_model_path")
+PATH_FLAGS = ("sft_model_path", "model_name", "save_path", "task", "reflect_model_path", "teacher")
 PER_MACHINE_FLAGS = (
     *PATH_FLAGS,
     "data",

@@ -30,6 +30,7 @@ class StepLog:
     """The part of `TrainingRun` that collects a step's figures, until the step ends."""
 
     _tracker: Tracker  # from when the run is entered
+    _learns_from_rewards: bool
 
     def __init__(self, task: Task, device: torch.device, total_steps: int, logs_all: bool) -> None:
         self.task, self._logs_all = task, logs_all
@@ -98,6 +99,8 @@ class StepLog:
     def _log_completions(self, trajectories: Trajectories) -> None:
         samples = [trajectory.joined() for trajectory in trajectories]
         metrics = rollout_metrics(samples, trajectories.rewards, trajectories.correct)
+        if not self._learns_from_rewards:
+            del metrics["no_signal_share"]
         self.log(**metrics)
         for name, value in trajectories.metrics.items():
             self.log_as(name, value)

@@ -74,6 +74,7 @@ class TrainingRun(StepLog):
         self.steps_per_epoch = math.ceil(len(splits.train) / config.batch_size)
         self.total_steps = count_steps(config, len(splits.train), full_batches=full_batches)
         super().__init__(task, self.policy.device, self.total_steps, config.log_samples == "all")
+        self._learns_from_rewards = config.learns_from_rewards
         self.step = 0  # the last one finished
         dev_rows = splits.dev[: config.eval_limit] if config.eval_interval else []
         self._dev_rows = [variant for row in dev_rows for variant in task.variants_of(row)]

@@ -95,4 +95,4 @@ def test_the_scripts_accept_every_command_of_the_results():
         for line in filter(None, [recipe.sft, *recipe.rl.values(), recipe.control, recipe.teacher]):
             script, *flags = shlex.split(line)
             parse = runpy.run_path(str((ROOT / script).with_suffix(".py")))["parse_flags"]
-            assert parse([*flags, "--model_name", "gpt-nano", "--seed", "7"]).seed == 7
+            assert parse([script, *flags, "--model_name", "gpt-nano", "--seed", "7"]).seed == 7

@@ -1,8 +1,9 @@
 """GRPO on name reversal: "emma" becomes "amme".
 
-    python sft_train.py --max_steps 400 --learning_rate 2e-4 --output_dir checkpoints/sft
+    python sft_train.py --spell_answers --max_steps 400 --learning_rate 2e-4 \\
+        --output_dir checkpoints/sft
     python grpo_name_reversal.py --sft_model_path checkpoints/sft --output_dir checkpoints/grpo \\
-        --max_steps 320 --ppo_epochs 1 --learning_rate 4e-5 --warmup_steps 10
+        --max_steps 120 --ppo_epochs 1 --learning_rate 2e-5 --warmup_steps 10
     python eval.py checkpoints/sft checkpoints/grpo
 
 Unlike the GRPO paper, advantages are divided by the whole batch's spread, the ratio may rise

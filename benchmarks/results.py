@@ -38,7 +38,7 @@ class Recipe:
 EXAMPLES = shlex.quote(str(trierl.bundled("examples")))
 STEADY = "--lr_schedule linear --adam_beta2 0.99"
 TAXI = (
-    "ppo_taxi --max_steps 120 --learning_rate 5e-4 --warmup_steps 5 --entropy_coef 0.1 "
+    "ppo_taxi --max_steps 300 --learning_rate 5e-4 --warmup_steps 5 --entropy_coef 0.1 "
     f"--clip_low 0.2 --clip_high 0.3 --replay_size 0 --eval_interval 10 {STEADY}"
 )
 GPT2 = "openai-community/gpt2"

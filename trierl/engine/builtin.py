@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trierl.core.batch import Sample
 from trierl.core.trie import Indices, Tokens
-from trierl.engine.attention import attention_named, compute_dtype, computing
+from trierl.engine.attention import compute_dtype, computing
 from trierl.engine.draws import draw
 from trierl.engine.kernels import DECODE
 from trierl.engine.kv_cache import KVCache
@@ -99,8 +99,7 @@ class BuiltinSampler:
             lookahead=1 if is_stepwise else LOOKAHEAD,
             cache_completions=self._keeps_cache,
         )
-        head = OutputLayer.of(runner.model)
-        with attention_named(runner.model, "trie"):  # once, and not for each token
+        with runner.decoding() as head:
             while scheduler.waiting or scheduler.running:
                 if prefill := scheduler.schedule_prefill():
                     self._prefill(prefill, requests, head)

@@ -1,8 +1,10 @@
-"""Large fp32 linear layers on an x86 CPU, through oneDNN.
+"""Large linear layers on an x86 CPU, through oneDNN.
 
-torch uses MKL for these, which is slow on a few rows, and does not use AVX-512 on AMD's CPUs.
+In fp32 torch uses MKL, which is slow on a few rows, and does not use AVX-512 on AMD's CPUs. In bf16
+it uses oneDNN, but lays each weight out again for every product, and so for every decoded token.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,6 +12,13 @@ from torch import Tensor, nn
 
 LARGE_WEIGHT = 2**16  # below this, the call costs more than it saves
 IS_AVAILABLE = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+PACKED_BYTES = 2**31  # at most, of the copies that decoding makes
+
+
+def has_bf16() -> bool:
+    """Does this CPU multiply in bf16 in hardware?"""
+    found = torch.cpu.get_capabilities()
+    return IS_AVAILABLE and bool(found.get("avx512_bf16") or found.get("amx_bf16"))
 
 
 def large_linears(module: nn.Module) -> list[nn.Module]:
@@ -23,14 +32,35 @@ def suits(inputs: Tensor, weight: Tensor) -> bool:
     return IS_AVAILABLE and inputs.is_cpu and is_fp32 and is_large
 
 
-def product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """inputs @ weight.T, with no gradient."""
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """inputs @ weight.T + bias, with no gradient. The weight may be packed."""
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
-def call_linear(layer: Any, inputs: Tensor) -> Tensor:
-    """What calling the layer gives."""
-    if layer._forward_hooks or layer._forward_pre_hooks or not suits(inputs, layer.weight):
+def pack(weight: Tensor) -> Tensor:
+    """A copy in the layout that oneDNN multiplies from, for about 16 rows at a time."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)
+
+
+def pack_in_bf16(layers: Iterable[Any]) -> dict[nn.Module, Tensor]:
+    """The packed weights of as many of these layers as PACKED_BYTES holds."""
+    packed, room = {}, PACKED_BYTES
+    for layer in layers:
+        if (room := room - 2 * layer.weight.numel()) >= 0 and not _has_hooks(layer):
+            packed[layer] = pack(layer.weight.bfloat16())
+    return packed
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
+
+
+def call_linear(layer: Any, inputs: Tensor, packed: Tensor | None = None) -> Tensor:
+    """What calling the layer gives. With its `packed` weight, that has no gradient."""
+    if packed is not None:
+        bias = None if layer.bias is None else layer.bias.bfloat16()
+        return product(inputs.bfloat16(), packed, bias)
+    if _has_hooks(layer) or not suits(inputs, layer.weight):
         return layer._call_impl(inputs)
     outputs = (_Product.apply if torch.is_grad_enabled() else product)(inputs, layer.weight)
     return outputs if layer.bias is None else outputs + layer.bias

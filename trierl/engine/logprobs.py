@@ -18,7 +18,7 @@ from trierl.engine.attention import compute_dtype, softcapped
 class OutputLayer(NamedTuple):
     """A model's last layer. Its logits are fp32: near -100, as GPT-2's are, bf16 steps by 0.5."""
 
-    weight: Tensor  # [vocabulary, hidden], in the type of compute
+    weight: Tensor  # [vocabulary, hidden], in the type of compute, or on a CPU in fp32
     bias: Tensor | None
     softcap: float | None
 
@@ -26,10 +26,18 @@ class OutputLayer(NamedTuple):
     def of(cls, model: PreTrainedModel) -> "OutputLayer":
         layer = model.get_output_embeddings()
         cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
-        return cls(layer.weight.detach().to(compute_dtype(model)), layer.bias, cap)
+        # A CPU has no product of bf16 matrices with an fp32 result.
+        dtype = torch.float32 if layer.weight.is_cpu else compute_dtype(model)
+        return cls(layer.weight.detach().to(dtype), layer.bias, cap)
+
+    def packed(self) -> "OutputLayer":
+        """For decoding on an x86 CPU."""
+        return self._replace(weight=cpu_linear.pack(self.weight))
 
     def linear(self, hidden: Tensor) -> Tensor:
-        product = _product(hidden.to(self.weight.dtype), self.weight.T)
+        hidden, weight = hidden.to(self.weight.dtype), self.weight
+        is_packed = weight.is_mkldnn
+        product = cpu_linear.product(hidden, weight) if is_packed else _product(hidden, weight.T)
         return product if self.bias is None else product.add_(self.bias)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -100,7 +108,8 @@ class Chunks:
     def score(self, model: PreTrainedModel, hidden: Tensor) -> Tensor:
         """`score_logits` of the whole batch, from the last hidden state of each of its nodes."""
         head, states = model.get_output_embeddings(), hidden.index_select(0, self._nodes)
-        return _ChunkedScores.apply(states, head.weight, head.bias, OutputLayer.of(model), self)
+        layer, dtype = OutputLayer.of(model), compute_dtype(model)
+        return _ChunkedScores.apply(states, head.weight, head.bias, layer, self, dtype)
 
     def __len__(self) -> int:
         return len(self._order)
@@ -116,7 +125,11 @@ class Chunks:
 
 
 class _ChunkedScores(torch.autograd.Function):
-    """It keeps no logits: the backward pass makes each chunk's again."""
+    """It keeps no fp32 logits: the backward pass makes each chunk's again.
+
+    A CPU in bf16 makes them in fp32, at half its speed. So it keeps them, in fp16, and takes the
+    gradient's products in bf16.
+    """
 
     @staticmethod
     def forward(
@@ -126,37 +139,43 @@ class _ChunkedScores(torch.autograd.Function):
         bias: Tensor | None,
         layer: OutputLayer,
         chunks: Chunks,
+        dtype: torch.dtype,  # of compute
     ) -> Tensor:
-        ctx.save_for_backward(states, layer.weight, bias)
-        ctx.softcap, ctx.chunks = layer.softcap, chunks
+        keeps_logits, kept = dtype != layer.weight.dtype, []
         scores = states.new_empty(2, len(chunks), dtype=torch.float32)
         for part, tokens, score in chunks.split(states):
-            scores[:, tokens] = score(layer.logits(part))
+            logits = layer.linear(part)
+            scores[:, tokens] = score(softcapped(logits, layer.softcap))
+            if keeps_logits and any(ctx.needs_input_grad):
+                kept.append(logits.half())
+            del logits
+        ctx.save_for_backward(states, weight if keeps_logits else layer.weight, bias, *kept)
+        ctx.softcap, ctx.chunks, ctx.dtype = layer.softcap, chunks, dtype
         return scores
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, bias = ctx.saved_tensors
-        layer, (_, trains_weight, trains_bias, *_) = (
-            OutputLayer(weight, bias, ctx.softcap),
-            ctx.needs_input_grad,
-        )
+        states, weight, bias, *kept = ctx.saved_tensors
+        _, trains_weight, trains_bias, *_ = ctx.needs_input_grad
+        weight = weight.to(ctx.dtype)
+        layer = OutputLayer(weight, bias, ctx.softcap)
+        product, dtype = (torch.mm, ctx.dtype) if kept else (_product, torch.float32)
         of_states = []
-        of_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if trains_weight else None
+        of_weight = weight.new_zeros(weight.shape, dtype=dtype) if trains_weight else None
         of_bias = bias.new_zeros(bias.shape, dtype=torch.float32) if trains_bias else None
-        for part, tokens, score in ctx.chunks.split(states.to(weight.dtype)):
-            logits = layer.linear(part).requires_grad_()
+        for number, (part, tokens, score) in enumerate(ctx.chunks.split(states.to(ctx.dtype))):
+            logits = (kept[number].float() if kept else layer.linear(part)).requires_grad_()
             with torch.enable_grad():
                 scores = score(softcapped(logits, layer.softcap))
             (slope,) = torch.autograd.grad(scores, logits, upstream[:, tokens])
             del logits, scores
             if of_bias is not None:
                 of_bias += slope.sum(0)
-            slope = slope.to(weight.dtype)
-            of_states.append(_product(slope, weight))
-            if of_weight is not None and weight.dtype == torch.float32:
+            slope = slope.to(ctx.dtype)
+            of_states.append(product(slope, weight))
+            if of_weight is not None and of_weight.dtype == slope.dtype:
                 of_weight.addmm_(slope.T, part)
             elif of_weight is not None:
-                of_weight += _product(slope.T, part)
-        return torch.cat(of_states), of_weight, of_bias, None, None
+                of_weight += product(slope.T, part)
+        return torch.cat(of_states), of_weight, of_bias, None, None, None

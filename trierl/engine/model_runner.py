@@ -1,9 +1,9 @@
 """Forward passes of a stock transformers model: over a trie, a prefill or a decoding step."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ from transformers import PreTrainedModel
 
 from trierl.core.trie import Indices, Trie
 from trierl.engine.attention import AttentionSpec, Layout, attention_named, compute_dtype
-from trierl.engine.cpu_linear import call_linear, large_linears
+from trierl.engine.cpu_linear import call_linear, has_bf16, large_linears, pack_in_bf16
 from trierl.engine.fused_attention import FusedDecodeLayout, FusedTrieLayout, fused_trie_layout
 from trierl.engine.graphs import DecodeGraphs
 from trierl.engine.kernels import DECODE, TRIE, Kernels
 from trierl.engine.kv_cache import KVCache
 from trierl.engine.layers import CompiledLayers, calling, decoder_layers, recomputed
+from trierl.engine.logprobs import OutputLayer
 from trierl.engine.paged_attention import GatherLayout, PrefillLayout, sparse_layout
 from trierl.engine.scheduler import Decode, Prefill
 from trierl.engine.trie_attention import trie_layout
@@ -33,6 +34,7 @@ class ModelRunner:
         self.model, self.specs, self.kernels = model, specs, kernels
         self._layers = decoder_layers(model)
         self._linears = [large_linears(layer) for layer in self._layers]
+        self._packed: dict[torch.nn.Module, Tensor] = {}
         self._compiled = CompiledLayers(kernels)
         self._graphs: DecodeGraphs | None = None
 
@@ -74,8 +76,27 @@ class ModelRunner:
 
     def _run_on_cpu(self, number: int, *args: Any, **kwargs: Any) -> Any:
         linears = self._linears[number]
-        with calling(linears, lambda index, inputs: call_linear(linears[index], inputs)):
+
+        def call(index: int, inputs: Tensor) -> Tensor:
+            return call_linear(linears[index], inputs, self._packed.get(linears[index]))
+
+        with calling(linears, call):
             return self._layers[number]._call_impl(*args, **kwargs)
+
+    @contextmanager
+    def decoding(self) -> Iterator[OutputLayer]:
+        """Set the model up once for many tokens, and give its output layer.
+
+        The weights must not change in here, as a CPU in bf16 multiplies by packed copies of them.
+        """
+        head, is_cpu = OutputLayer.of(self.model), self.model.device.type == "cpu"
+        if is_cpu and compute_dtype(self.model) == torch.bfloat16 and has_bf16():
+            self._packed, head = pack_in_bf16(chain(*self._linears)), head.packed()
+        try:
+            with attention_named(self.model, "trie"):
+                yield head
+        finally:
+            self._packed = {}
 
     def recomputing(self) -> AbstractContextManager[None]:
         """Gradient checkpointing for the model's own forward pass."""

@@ -33,30 +33,41 @@ class PrefillLayout(NamedTuple):
         return self.trie.attend(spec, query, key, value, None)
 
 
-class GatherLayout(NamedTuple):
+class GatherLayout:
     """One new token per sequence. It copies each sequence's keys, and runs on any device."""
 
-    block_table: Tensor  # [sequences, longest]
-    positions: Tensor  # [sequences] of the new token
+    def __init__(self, block_table: Tensor, positions: Tensor) -> None:
+        """[sequences, longest] slots, and the [sequences] positions of the new tokens."""
+        self._block_table = block_table
+        self._new_slots = block_table.gather(1, positions[:, None])[:, 0]
+        every = torch.arange(block_table.shape[1], device=positions.device)
+        self._distances = positions[:, None] - every
+        self._parts: dict[AttentionSpec, list[tuple[slice, Tensor, Tensor]]] = {}
+
+    def _split(self, spec: AttentionSpec, dtype: torch.dtype) -> list[tuple[slice, Tensor, Tensor]]:
+        """The sequences of each copy, with their slots and their mask."""
+        count, width = self._block_table.shape
+        visible = (self._distances >= 0) & (self._distances < (spec.window or width))
+        # Unwritten slots may hold NaN.
+        slots = torch.where(visible, self._block_table, self._new_slots[:, None])
+        masks = torch.where(visible, 0.0, -math.inf).to(dtype)[:, None, None]
+        size = max(1, GATHERED_ELEMENTS // (width * spec.kv_heads * spec.key_size))
+        parts = (slice(start, start + size) for start in range(0, count, size))
+        return [(part, slots[part].flatten(), masks[part]) for part in parts]
 
     def attend(
         self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: LayerCache
     ) -> Tensor:
-        positions, width = self.positions[:, None], self.block_table.shape[1]
-        new_slots = self.block_table.gather(1, positions)
-        kv_cache.store(new_slots[:, 0], key, value)
-        distances = positions - torch.arange(width, device=query.device)
-        visible = (distances >= 0) & (distances < (spec.window or width))
-        slots = torch.where(visible, self.block_table, new_slots)  # unwritten slots may hold NaN
-        masks = torch.where(visible, 0.0, -math.inf).to(value.dtype)[:, None, None]
-        query = query.unflatten(1, (spec.kv_heads, -1))
-        size, outputs = max(1, GATHERED_ELEMENTS // (width * key[0].numel())), []
-        for queries, part, mask in zip(
-            *(x.split(size) for x in (query, slots, masks)), strict=True
-        ):
-            keys, values = (states[part].transpose(1, 2) for states in kv_cache)
-            outputs.append(masked_attention(spec, queries, keys, values, mask))
-        return torch.cat(outputs).flatten(1, 2)
+        kv_cache.store(self._new_slots, key, value)
+        if spec not in self._parts:  # once for all the layers of a kind
+            self._parts[spec] = self._split(spec, value.dtype)
+        query, outputs = query.reshape(len(query), spec.kv_heads, -1, spec.key_size), []
+        for part, slots, mask in self._parts[spec]:
+            # On a CPU, index_select is several times as fast as indexing.
+            rows = (states.index_select(0, slots) for states in kv_cache)
+            keys, values = (x.view(len(mask), -1, *x.shape[1:]).transpose(1, 2) for x in rows)
+            outputs.append(masked_attention(spec, query[part], keys, values, mask))
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1, 2)
 
 
 class SparseLayout(NamedTuple):

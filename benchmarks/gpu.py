@@ -37,7 +37,7 @@ import trierl
 from trierl.cli.parser import Parser
 from trierl.config import positive
 from trierl.core.extras import require
-from trierl.model.loading import choose_device, uses_bf16
+from trierl.model.loading import choose_device, choose_precision
 from trierl.model.memory_plan import Job, ModelSize, plan_memory
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
@@ -91,7 +91,7 @@ def parse_flags() -> Namespace:
 
 
 def print_plans(gigabytes: float) -> None:
-    job = Job(gigabytes * 1e9, is_cuda=True, bf16=True, prompt_tokens=128, new_tokens=1024)
+    job = Job(gigabytes * 1e9, is_cuda=True, precision="bf16", prompt_tokens=128, new_tokens=1024)
     adapted = replace(job, lora_rank=16)
     for title, own in [
         ("0.5B, all weights", job),
@@ -111,9 +111,8 @@ def trial_of(args: Namespace, row: Row, deadline: float, **sizes: int) -> Iterat
     if args.tiny:
         sizes, steps, warmup_steps = {**TINY, "num_hidden_layers": 1}, 1, 0
         shape = replace(shape, prompts=2, prompt_tokens=13, completion_tokens=10)
-    config, precision = workloads.model_config(row.model, **sizes), "fp32"
-    if uses_bf16("auto", torch.device(args.device)):
-        precision = "bf16"
+    config = workloads.model_config(row.model, **sizes)
+    precision = choose_precision("auto", torch.device(args.device))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         workloads.write_workload(folder, config, workloads.word_tokenizer(config.vocab_size), shape)

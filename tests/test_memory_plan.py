@@ -29,7 +29,7 @@ def size_of(name):
 
 def on_gpu(gigabytes, **options):
     lengths = {"prompt_tokens": 128, "new_tokens": 1024}
-    return Job(gigabytes * 1e9, is_cuda=True, bf16=True, **{**lengths, **options})
+    return Job(gigabytes * 1e9, is_cuda=True, precision="bf16", **{**lengths, **options})
 
 
 def test_half_a_billion_on_24_gb_runs_256_samples_of_1024_tokens_at_once():

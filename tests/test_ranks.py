@@ -110,6 +110,22 @@ def assert_same_update(alone, shared, steps=2):
     assert read_jsonl(f"{shared}/samples.jsonl") == read_jsonl(f"{alone}/samples.jsonl")
 
 
+def test_two_ranks_in_fp16_skip_the_same_updates_and_make_the_gradient_of_one():
+    prepare_folder()
+    # One rank is idle, and so has no overflow of its own. The large entropy term overflows.
+    flags = "--precision fp16 --batch_size 2 --minibatch_size 1 --critic separate --ppo_epochs 4"
+    case = GAME, f"{LLAMA} {flags} --entropy_coef 300 --max_steps 1"
+    run_script(*words_for(case, "alone"))
+    runs = {"shared": "", "sharded": "--fsdp"}
+    run_on_two_ranks({name: words_for((GAME, f"{case[1]} {x}"), name) for name, x in runs.items()})
+    (alone,) = read_jsonl("alone/metrics.jsonl")
+    assert 0 < alone["train/skipped_updates"] < 8
+    for name in runs:
+        (line,) = read_jsonl(f"{name}/metrics.jsonl")
+        for key in ("train/skipped_updates", "train/loss_scale", "train/grad_norm"):
+            assert line[key] == pytest.approx(alone[key], rel=0.01)
+
+
 @pytest.mark.parametrize("fsdp", ["", "--fsdp"])
 def test_two_ranks_make_the_update_of_one_in_every_script(fsdp, capsys):
     prepare_folder()

@@ -19,8 +19,9 @@ class ModelConfig(BaseConfig):
     seed: int = flag(0, "random seed of the data order, sampling and new weights", at_least(0))
     device: str = flag("auto", "cuda, cuda:N, mps or cpu; auto takes the first that exists")
     precision: str = flag(
-        "auto", "precision of compute (trained weights stay fp32); auto is bf16 on a CUDA GPU",
-        ["auto", "fp32", "bf16"])
+        "auto", "precision of compute (trained weights stay fp32); auto is bf16 on a CUDA GPU, or "
+        "fp16 with loss scaling on one without bf16, such as a T4",
+        ["auto", "fp32", "bf16", "fp16"])
     packing: str = flag(
         "trie", "trie runs each shared prefix once; none runs plain padded batches",
         ["trie", "none"])
@@ -49,7 +50,7 @@ class SamplingConfig(BaseConfig):
         1, "GPUs that vLLM splits the model across, from --rollout_device on", at_least(1))
     max_sampler_gap: float | None = flag(
         None, "stop when vLLM's log-probs are further than this from the model's own, on average",
-        positive, unset="0.2 in bf16, and 0.01 in fp32")
+        positive, unset="0.2 in bf16 or fp16, and 0.01 in fp32")
     temperature: float = flag(1.0, "sampling temperature, which training uses too", positive)
     top_k: int = flag(
         0, "sample and score each token among the k likeliest; 0 uses all tokens", _top_k)

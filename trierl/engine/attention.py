@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedModel
 
+from trierl.engine.precision import autocast
+
 # Not cuDNN's, which builds a slow plan for each new shape, and our shapes seldom repeat.
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -78,9 +80,9 @@ def attention_named(model: PreTrainedModel, name: str) -> Iterator[None]:
 
 
 @contextmanager
-def computing(device: torch.device, bf16: bool) -> Iterator[None]:
+def computing(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """The precision and the stock attention kernels of every forward pass."""
-    with torch.autocast(device.type, torch.bfloat16, enabled=bf16), sdpa_kernel(SDPA_BACKENDS):
+    with autocast(device, dtype), sdpa_kernel(SDPA_BACKENDS):
         yield
 
 

@@ -36,12 +36,12 @@ class BuiltinSampler:
         tokenizer: PreTrainedTokenizerBase,
         limits: Limits,
         *,
-        bf16: bool = False,
+        dtype: torch.dtype = torch.float32,
         version: int = 0,
         kv_cache: KVCache | None = None,
     ) -> None:
         self._runner, self._tokenizer, self._limits = runner, tokenizer, limits
-        self._bf16, self._version, self._device = bf16, version, runner.model.device
+        self._dtype, self._version, self._device = dtype, version, runner.model.device
         self._keeps_cache, self._kv_cache = kv_cache is not None, kv_cache or KVCache()
 
     @torch.no_grad()
@@ -76,14 +76,14 @@ class BuiltinSampler:
         mode = torch.no_grad() if self._runner.kernels.parts else torch.inference_mode()
         is_kept = False  # after an error, requests still hold its slots
         try:
-            with bar, mode, computing(self._device, self._bf16):
+            with bar, mode, computing(self._device, self._dtype):
                 for ended in steps:
                     bar.update(ended)
             is_kept = self._keeps_cache
         finally:
             if not is_kept:
                 self._kv_cache.clear()
-        return requests.samples(self._version)
+        return requests.samples(self._version, self._dtype)
 
     def _decode_paged(self, requests: Requests) -> Iterator[int]:
         """Run the requests to their ends, and yield how many have just ended."""

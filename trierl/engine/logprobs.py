@@ -40,7 +40,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     """A matrix product whose result is never rounded to the type of its inputs."""
     with torch.autocast(left.device.type, enabled=False):
         is_narrow = left.dtype != torch.float32
-        if is_narrow and left.is_cuda and torch.cuda.get_device_capability(left.device) >= (8, 0):
+        if is_narrow and left.is_cuda:
             return torch.mm(left, right, out_dtype=torch.float32)
         if cpu_linear.suits(left, right):
             return cpu_linear.product(left, right.T)

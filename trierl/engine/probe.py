@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trierl.core.errors import is_out_of_memory, summarize
+from trierl.core.errors import UserError, is_out_of_memory, summarize
 from trierl.core.seeds import generator
 from trierl.core.trie import Trie, build_trie
 from trierl.engine.attention import AttentionSpec
 from trierl.engine.kernels import Kernels
 from trierl.engine.logprobs import OutputLayer
 from trierl.engine.model_runner import ModelRunner
+from trierl.engine.precision import FP16_OVERFLOW
 from trierl.engine.trie_attention import trie_layout
 
-# Of the logits' spread. In fp32 it bounds the largest error, and for bf16 weights the typical one.
+# Of the logits' spread. In fp32 it bounds the largest error, and in 16 bits the typical one.
 TOLERANCE, NARROW_TOLERANCE = 1e-3, 0.1
 
 
@@ -53,6 +54,8 @@ def attention_specs(model: PreTrainedModel) -> list[AttentionSpec]:
     trie = build_trie([tuple(row) for row in rows.tolist()])
     layout = _RecordingLayout(trie)
     expected = model(input_ids=torch.as_tensor(rows, device=model.device), use_cache=False).logits
+    if expected.dtype == torch.float16 and not expected.isfinite().all():
+        raise UserError(FP16_OVERFLOW)
     try:
         runner = ModelRunner(model, [], Kernels())
         hidden = runner.forward(trie.tokens, trie.positions, layout, range(10_000))

@@ -13,6 +13,7 @@ from trierl.core.batch import Sample
 from trierl.core.errors import UserError
 from trierl.core.trie import Indices, Tokens
 from trierl.engine.draws import Drawn
+from trierl.engine.precision import FP16_OVERFLOW
 from trierl.engine.sampler import SamplingParams, Uniforms
 
 
@@ -123,7 +124,7 @@ class Requests:
         # Stray special tokens stay in the text, so the reward sees what the model really wrote.
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
-    def samples(self, version: int) -> list[Sample]:
+    def samples(self, version: int, dtype: torch.dtype = torch.float32) -> list[Sample]:
         texts: dict[Tokens, str] = {}
         added = self._tokenizer.added_tokens_decoder
         special = {number for number, token in added.items() if token.special}
@@ -131,6 +132,8 @@ class Requests:
         for request in self.all:
             assert request.stop_reason
             if not math.isfinite(sum(request.logprobs)):
+                if dtype == torch.float16:
+                    raise UserError(FP16_OVERFLOW)
                 raise UserError(
                     "the model's outputs are not finite: its weights are damaged, or training "
                     "diverged (lower --learning_rate)"

@@ -18,6 +18,7 @@ from transformers import (
 from trierl.core import ranks
 from trierl.core.errors import UserError, warn
 from trierl.core.run_folder import locate_model, read_origin
+from trierl.engine.precision import DTYPES, check_precision, is_before_ampere
 from trierl.model import lora, quantization
 from trierl.model.policy import Policy
 from trierl.model.presets import PRESETS, build_preset
@@ -51,9 +52,14 @@ def choose_device(name: str = "auto", *, flag: str = "--device") -> torch.device
     return torch.device(kind, int(index)) if index else torch.device(kind)
 
 
-def uses_bf16(precision: str, device: torch.device) -> bool:
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-    return precision == "bf16" or (precision == "auto" and has_bf16)
+def choose_precision(name: str, device: torch.device) -> str:
+    """fp32, bf16 or fp16: what --precision means on this device."""
+    if name != "auto":
+        check_precision(name, device)
+        return name
+    if device.type == "cuda":
+        return "fp16" if is_before_ampere(device) else "bf16"
+    return "fp32"
 
 
 def load_policy(
@@ -90,8 +96,8 @@ def load_policy(
     if chosen_device.type == "cuda" and ranks.count() > 1:
         torch.cuda.set_device(chosen_device)
     location = locate_model(source)
-    bf16 = uses_bf16(precision, chosen_device)
-    dtype = torch.bfloat16 if bf16 and (frozen or load_in_4bit) else torch.float32
+    precision = choose_precision(precision, chosen_device)
+    dtype = DTYPES[precision] if frozen or load_in_4bit else torch.float32
     options: dict[str, Any] = {"dtype": dtype}
     if read_origin(source).load_in_4bit and not load_in_4bit and adapter_folder(source):
         warn(f"{source} was trained on a 4-bit base: pass --load_in_4bit for that same model")
@@ -126,8 +132,9 @@ def load_policy(
         if mismatch := _mismatch(model, weights):
             raise UserError(f"{source} does not fit --model_name {model_name}: {mismatch}")
         model.load_state_dict(weights, strict=False)
-    if not all(weight.detach().sum().isfinite() for weight in model.parameters()):
-        raise UserError(f"{location}: damaged (some weights are not finite)")
+    if not all(map(_is_finite, model.parameters())):
+        or_large = ", or too large for --precision fp16" * (dtype == torch.float16)
+        raise UserError(f"{location}: damaged (some weights are not finite{or_large})")
 
     policy = Policy(
         model if stay_on_cpu or load_in_4bit else model.to(chosen_device),
@@ -138,10 +145,15 @@ def load_policy(
         temperature=temperature,
         cuda_graphs=cuda_graphs,
         kernels=kernels,
-        bf16=bf16,
+        precision=precision,
     )
     policy.processor_files = files
     return policy
+
+
+def _is_finite(weight: torch.Tensor) -> bool:
+    """By its extremes, as a sum can overflow fp16, and a mask would take memory."""
+    return not weight.numel() or bool(torch.stack(weight.detach().aminmax()).isfinite().all())
 
 
 def load_skeleton(source: str, model_name: str | None) -> PreTrainedModel:

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trierl.core.errors import UserError
 from trierl.engine.limits import CACHE_SHARE, free_bytes, logits_per_chunk, sampling_limits
+from trierl.engine.precision import DTYPES
 from trierl.model.quantization import BYTES_PER_WEIGHT
 
 GPU_BUDGETS = [2**power for power in range(14, 7, -1)]  # larger ones are no faster
@@ -66,7 +67,7 @@ class Job:
 
     device_bytes: float
     is_cuda: bool
-    bf16: bool
+    precision: str
     prompt_tokens: int
     new_tokens: int
     samples: bool = True  # False in SFT
@@ -115,7 +116,7 @@ class MemoryPlan:
 
     def describe(self) -> str:
         job, recomputes = self.job, ", with gradient checkpointing" * self.gradient_checkpointing
-        stored = "4-bit" if job.load_in_4bit else "bf16" if job.bf16 and job.lora_rank else "fp32"
+        stored = "4-bit" if job.load_in_4bit else job.precision if job.lora_rank else "fp32"
         rows = {
             "weights": (self.weights, stored + " base and adapters" * bool(job.lora_rank)),
             "optimizer": (self.optimizer, "gradients and AdamW's moments"),
@@ -162,7 +163,7 @@ def _cpu_budget(layers: int, hidden: int) -> int:
 
 
 def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
-    item, sequence = 2 if job.bf16 else 4, job.prompt_tokens + job.new_tokens
+    item, sequence = DTYPES[job.precision].itemsize, job.prompt_tokens + job.new_tokens
     trained = job.lora_rank * size.linear_widths or size.parameters
     base = item * size.parameters if job.lora_rank else 0.0
     if job.load_in_4bit:
@@ -191,7 +192,7 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
         tokens = max(budget, sequence, job.prompt_tokens + budget // 2)
         tokens = min(tokens, sequence * job.sequences) if job.sequences else tokens
         logits = 16 * min(logits_per_chunk(budget), tokens * size.vocabulary)
-        casts = 2 * trained * models if job.bf16 else 0  # autocast's copies of the weights
+        casts = 2 * trained * models if item < 4 else 0  # autocast's copies of the weights
         head = 0 if job.lora_rank else 8 * size.vocabulary * size.hidden  # its gradient's parts
         return tokens * models * size.activation_bytes(item, recomputes) + logits + casts + head
 

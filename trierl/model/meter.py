@@ -12,6 +12,7 @@ from trierl.core.batch import Batch
 class Meter:
     sampled_tokens: int = 0
     sampling_seconds: float = 0.0
+    skipped_updates: int = 0  # whose gradient overflowed fp16
     # Over the trained tokens that today's weights sampled. They stay on the device until logged.
     gap_sum: Tensor | float = 0.0
     fresh_tokens: Tensor | int = 0

@@ -84,10 +84,27 @@ class Optimizer:
     def step(self, learning_rate: float) -> float:
         """Apply and clear the accumulated gradient. Returns the policy's norm before clipping.
 
-        Under torchrun the gradient is the sum of those of the ranks.
+        Under torchrun the gradient is the sum of those of the ranks. In fp16, one that has
+        overflowed is dropped, the loss scale is lowered, and the norm is given as 0.
         """
         self.learning_rate = learning_rate
         norms = [self._clip(weights) for weights in self._clipped_together]
+        overflowed = not all(map(math.isfinite, norms))
+        if self.policy.loss_scaler:
+            self.policy.loss_scaler.update(overflowed)
+        elif overflowed:
+            raise SharedError(
+                "the gradient is not finite, so it was not applied: lower --learning_rate"
+            )
+        if overflowed:
+            self.policy.meter.skipped_updates += 1
+        else:
+            self._apply(learning_rate)
+        self.discard()
+        self.policy.version += 1
+        return 0.0 if overflowed else norms[0]
+
+    def _apply(self, learning_rate: float) -> None:
         for group, scale in zip(self.adamw.param_groups, self._lr_scales, strict=True):
             group.update(self._settings, lr=learning_rate * scale, weight_decay=self.weight_decay)
         try:
@@ -99,9 +116,6 @@ class Optimizer:
                 "the device is out of memory for AdamW's state: use --lora_rank, --fsdp or a "
                 "smaller model"
             ) from error
-        self.discard()
-        self.policy.version += 1
-        return norms[0]
 
     def discard(self) -> None:
         """Clear the accumulated gradient without applying it."""
@@ -128,11 +142,7 @@ class Optimizer:
         if slices := [sharding.local(x) for x in gradients if sharding.is_shard(x)]:
             squares = ranks.total(torch.nn.utils.get_total_norm(slices).square())
             norm = (squares + norm.cpu().square()).sqrt()
-        if not norm.isfinite():
-            raise SharedError(
-                "the gradient is not finite, so it was not applied: lower --learning_rate"
-            )
-        if 0 < self.grad_clip < norm:
+        if 0 < self.grad_clip < norm < math.inf:
             scale = (self.grad_clip / (norm + 1e-6)).clamp(max=1.0)
             torch._foreach_mul_([*whole, *slices], scale.item())
         return norm.item()

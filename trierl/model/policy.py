@@ -22,11 +22,13 @@ from trierl.engine.kernels import choose_kernels
 from trierl.engine.kv_cache import KVCache, bytes_per_token
 from trierl.engine.logprobs import Chunks, log_distribution, score_logits
 from trierl.engine.model_runner import ModelRunner
+from trierl.engine.precision import DTYPES, autocast, check_precision
 from trierl.engine.probe import Unsupported, attention_specs
 from trierl.engine.sampler import Sampler
 from trierl.engine.vllm_sampler import VLLMSampler
 from trierl.model import lora
 from trierl.model.copies import copy_model
+from trierl.model.loss_scaling import LossScaler
 from trierl.model.memory_plan import MemoryPlan, default_budget
 from trierl.model.meter import Meter
 from trierl.model.sharding import Shards, local
@@ -42,7 +44,10 @@ class Outputs(NamedTuple):
 
 
 class Policy:
-    """`temperature` is part of the policy: sampling and scoring both use it."""
+    """`temperature` is part of the policy: sampling and scoring both use it.
+
+    `precision` is that of compute: fp32, bf16 or fp16. `bf16=True` is short for "bf16".
+    """
 
     def __init__(
         self,
@@ -57,6 +62,7 @@ class Policy:
         device: torch.device | None = None,  # where the model is going, if it is not there yet
         cuda_graphs: bool = True,
         kernels: str = "auto",
+        precision: str | None = None,
     ) -> None:
         self.model = model.eval()  # with dropout on, the first ratio would not be 1
         self.tokenizer = tokenizer
@@ -66,7 +72,9 @@ class Policy:
         self.reflect: Callable[[Sequence[str]], list[str]] | None = None
         self.token_budget = token_budget or default_budget(model.config, self.device.type == "cuda")
         self.temperature = temperature
-        self.bf16 = bf16
+        self.precision = precision or ("bf16" if bf16 else "fp32")
+        check_precision(self.precision, self.device)
+        self.loss_scaler = LossScaler() if self.precision == "fp16" else None
         self.gradient_checkpointing = gradient_checkpointing
         self.memory_plan: MemoryPlan | None = None
         self.merges_lora = False  # into a copy, for sampling
@@ -94,13 +102,31 @@ class Policy:
             warn(f"{type(model).__name__} falls back to the slower --packing none: {reason}")
             specs = []
         self.uses_trie = bool(specs)
-        dtype = torch.bfloat16 if bf16 else model.dtype
+        dtype = self._narrow_dtype or model.dtype
         self.kernels = choose_kernels(kernels, cuda_graphs, specs, dtype, self.device)
         self.runner = ModelRunner(model, specs, self.kernels)
         self._token_bytes = bytes_per_token(specs, dtype)
         self.cache_tokens: int | None = None  # the most; None follows the token budget
         if self.device.type == "cuda" and specs and not token_budget:
             self.cache_tokens = limits.free_bytes(self.device) // self._token_bytes
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of compute."""
+        return DTYPES[self.precision]
+
+    @property
+    def _narrow_dtype(self) -> torch.dtype | None:
+        return None if self.precision == "fp32" else self.dtype
+
+    @property
+    def bf16(self) -> bool:
+        return self.precision == "bf16"
+
+    @bf16.setter
+    def bf16(self, is_on: bool) -> None:
+        if is_on != self.bf16:
+            self.precision, self.loss_scaler = "bf16" if is_on else "fp32", None
 
     @property
     def context_length(self) -> int | None:
@@ -119,12 +145,12 @@ class Policy:
         return self.renderer.written_samples(prompts, answers, spell)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+        return autocast(self.device, self.dtype)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
         """The precision and attention kernels of every forward pass."""
-        with computing(self.device, self.bf16):
+        with computing(self.device, self.dtype):
             yield
 
     def shard(self) -> None:
@@ -154,7 +180,7 @@ class Policy:
             )
             return self
         if self.shards or not (self.merges_lora and lora.can_merge(self.model)):
-            return self.gathered(self.device, torch.bfloat16 if self.bf16 else None)
+            return self.gathered(self.device, self._narrow_dtype)
         if not self._merged:
             self._merged.append(self._around(lora.without_adapters(self.model)).runner)
         merged = self._around(self._merged[0].model, self._merged[0])
@@ -170,7 +196,7 @@ class Policy:
     @property
     def sampler_rounds(self) -> bool:
         """Do the sampler's log-probs differ from the trainer's, even under the same weights?"""
-        return self.bf16 or self.vllm is not None
+        return self.precision != "fp32" or self.vllm is not None
 
     def sampler(self, kv_cache: KVCache | None = None) -> Sampler:
         """The sampler of `for_sampling()`. A `kv_cache` keeps prefixes between built-in calls."""
@@ -182,13 +208,13 @@ class Policy:
             cache_tokens = min(cache_tokens, int(limits.CACHE_SHARE * free / self._token_bytes))
         vocabulary = self.model.config.get_text_config().vocab_size
         sizes = limits.sampling_limits(self.token_budget, vocabulary, is_cuda, cache_tokens)
-        state: dict[str, Any] = {"bf16": self.bf16, "version": self.version, "kv_cache": kv_cache}
+        state: dict[str, Any] = {"dtype": self.dtype, "version": self.version, "kv_cache": kv_cache}
         return BuiltinSampler(self.runner, self.tokenizer, sizes, **state)
 
     def frozen_copy(self) -> "Policy":
-        """A copy that is never trained. Under bf16 it stores bf16 weights."""
+        """A copy that is never trained. Its weights are in the precision of compute."""
         # Only parameters are narrowed: rotary frequencies in bf16 would shift positions.
-        frozen = self._copy(torch.bfloat16 if self.bf16 else None, trainable=False)
+        frozen = self._copy(self._narrow_dtype, trainable=False)
         frozen.gradient_checkpointing = False
         return frozen
 
@@ -265,6 +291,8 @@ class Policy:
         if scores.requires_grad:
             self.meter.add_gap(batch, scores[0], self.version)
         states = states.index_select(0, batch.nodes) if hidden and states is not None else None
+        if self.loss_scaler:
+            self.loss_scaler.watch([scores] if states is None else [scores, states])
         return Outputs(scores[0], scores[1], states)
 
     def hidden_states(self, batch: Batch) -> Tensor:
@@ -276,7 +304,10 @@ class Policy:
                 return output.last_hidden_state.flatten(0, 1).index_select(0, batch.nodes)
             return self.run_trie(batch.trie)[0].index_select(0, batch.nodes)
 
-        return self._as_forward(run, batch)
+        states = self._as_forward(run, batch)
+        if self.loss_scaler:
+            self.loss_scaler.watch([states])
+        return states
 
     @property
     def _recomputes(self) -> bool:

@@ -10,8 +10,6 @@ import torch
 from trierl.model import lora
 from trierl.model.policy import Policy
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def save_merged(policy: Policy, folder: Path, dtype: torch.dtype = torch.float32) -> None:
     """The class, keys and files of the model that came in, with any adapter merged."""

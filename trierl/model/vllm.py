@@ -49,7 +49,9 @@ def uses_vllm(config: ModelConfig) -> bool:
 
 
 def gap_limit(config: ModelConfig, policy: Policy) -> float:
-    return config.part(SamplingConfig).max_sampler_gap or (0.2 if policy.bf16 else 0.01)
+    return config.part(SamplingConfig).max_sampler_gap or (
+        0.01 if policy.precision == "fp32" else 0.2
+    )
 
 
 def vllm_device(config: ModelConfig) -> torch.device:
@@ -136,7 +138,7 @@ def attach_vllm(config: ModelConfig, policy: Policy, tokens: int = 0) -> None:
 def _client(config: ModelConfig, policy: Policy, device: torch.device) -> VLLMClient:
     shape = copy.deepcopy(policy.model.config)
     shape.architectures = [type(policy.model).__name__.removeprefix("FSDP")]
-    shape.name_or_path, shape.dtype = "", torch.bfloat16 if policy.bf16 else torch.float32
+    shape.name_or_path, shape.dtype = "", policy.dtype
     if device.type == "cpu":  # there, a tied output layer would keep its first weights for good
         shape.tie_word_embeddings = shape.get_text_config().tie_word_embeddings = False
     if (key := json.dumps(shape.to_dict(), default=str, sort_keys=True)) in _running:

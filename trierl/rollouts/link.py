@@ -54,7 +54,7 @@ class WeightSlots:
     def __init__(self, file: int, policy: Policy, slots: int) -> None:
         self._policy = policy
         self.sizes = [weight.numel() for weight in changing_weights(policy)]
-        dtype = torch.bfloat16 if policy.bf16 else torch.float32
+        dtype = policy.dtype
         length = slots * sum(self.sizes) * dtype.itemsize
         if os.fstat(file).st_size < length:
             os.ftruncate(file, length)

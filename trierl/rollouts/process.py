@@ -61,7 +61,7 @@ class WorkerProcess:
         self.channel = Channel(ours)
         vllm = policy.vllm and policy.vllm.client
         settings = {own.name: getattr(config, own.name) for own in fields(RLConfig)}
-        settings |= {"device": str(device), "precision": "bf16" if policy.bf16 else "fp32"}
+        settings |= {"device": str(device), "precision": policy.precision}
         setup = {
             "config": settings,
             "threads": threads,

@@ -45,9 +45,7 @@ def _load_policy(setup: dict[str, Any], config: RLConfig, task: Task) -> Policy:
     policy = policy.frozen_copy()
     torch.nn.Module.to(policy.model, policy.device)
     if setup["vllm"]:
-        client = VLLMClient(
-            setup["vllm"]["address"], torch.bfloat16 if policy.bf16 else torch.float32
-        )
+        client = VLLMClient(setup["vllm"]["address"], policy.dtype)
         client.context_length = setup["vllm"]["context_length"]
         policy.vllm = VLLMSampler(client, policy.tokenizer, device, is_shared=True)
     policy.merges_lora = setup["merges_lora"]

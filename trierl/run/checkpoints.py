@@ -23,10 +23,11 @@ from trierl.core.run_folder import (
     Origin,
     state_dict_origins,
 )
+from trierl.engine.precision import DTYPES
 from trierl.model import lora, sharding
 from trierl.model.loading import quiet_transformers
 from trierl.model.policy import Policy
-from trierl.model.saving import DTYPES, save_merged
+from trierl.model.saving import save_merged
 
 
 def _aside(path: Path, state: str) -> Path:

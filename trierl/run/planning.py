@@ -7,7 +7,7 @@ from trierl.core import ranks
 from trierl.core.errors import note
 from trierl.core.run_folder import read_origin
 from trierl.model.building import is_sharded
-from trierl.model.loading import choose_device, load_skeleton, uses_bf16
+from trierl.model.loading import choose_device, choose_precision, load_skeleton
 from trierl.model.memory_plan import Job, MemoryPlan, ModelSize, check_fits, device_bytes
 from trierl.model.policy import Policy
 from trierl.model.vllm import uses_vllm
@@ -27,7 +27,7 @@ class Planner:
         self._job = Job(
             device_bytes(device),
             is_cuda=device.type == "cuda",
-            bf16=uses_bf16(config.precision, device),
+            precision=choose_precision(config.precision, device),
             prompt_tokens=1,
             new_tokens=config.max_new_tokens or task.max_new_tokens,
             samples=isinstance(config, RLConfig) and not has_vllm,

@@ -11,9 +11,10 @@ from trierl.core.errors import UserError, check_ranks_agree, note
 from trierl.core.lineage import find_model, weights_checksum
 from trierl.core.run_folder import locate_model, read_origin
 from trierl.engine.layers import decoder_layers
+from trierl.engine.precision import is_before_ampere
 from trierl.model.building import add_adapter, build_policy, is_sharded
 from trierl.model.cpu import keep_freed_memory
-from trierl.model.loading import choose_device, uses_bf16
+from trierl.model.loading import choose_device, choose_precision
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
 from trierl.model.vllm import attach_vllm, check_vllm, uses_vllm
@@ -80,7 +81,7 @@ def policy_to_score(config: ModelConfig, task: Task, source: str) -> Policy:
     check_vllm(config)
     own = config
     if uses_vllm(config) and not is_sharded(config):  # vLLM has the GPU's only copy
-        precision = "bf16" if uses_bf16(config.precision, choose_device(config.device)) else "fp32"
+        precision = choose_precision(config.precision, choose_device(config.device))
         own = replace(config, device="cpu", precision=precision, packing="none", kernels="plain")
     policy = build_policy(own, task, source, stay_on_cpu=is_sharded(config), frozen=True)
     _add_reflector(config, task, _sharded_if_asked(config, policy), source)
@@ -93,9 +94,11 @@ def load_start(config: TrainConfig, task: Task) -> Policy:
     return _sharded_if_asked(config, _load_start(config, task, is_sharded(config)))
 
 
-def start_on_cpu(config: TrainConfig, task: Task, bf16: bool) -> Policy:
-    """The starting model's weights in bf16 or fp32, whatever this run's precision."""
-    config = replace(config, precision="bf16" if bf16 else "fp32", packing="none", kernels="plain")
+def start_on_cpu(config: TrainConfig, task: Task, precision: str) -> Policy:
+    """The starting model's weights in that precision, whatever this run's."""
+    config = replace(config, precision=precision, packing="none", kernels="plain")
+    if precision == "bf16" and is_before_ampere(choose_device(config.device)):
+        config = replace(config, device="cpu")
     return _load_start(config, task, True, frozen=True)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trierl.config import TrainConfig
 from trierl.core.errors import UserError
+from trierl.engine.precision import DTYPES
 from trierl.model import lora, sharding
 from trierl.model.policy import Policy
 from trierl.model.quantization import dequantized
@@ -30,15 +31,21 @@ def _norms(policy: Policy) -> Tensor:
 class _Fingerprinted:
     def __init__(self, config: TrainConfig, task: Task, policy: Policy) -> None:
         self._config, self._task, self._source = config, task, config.starting_model
-        self._norms, self._is_bf16 = _norms(policy), policy.model.dtype == torch.bfloat16
+        self._norms = _norms(policy)
+        self._precision = next((k for k, x in DTYPES.items() if x == policy.model.dtype), "fp32")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"norms": self._norms, "bf16": self._is_bf16}
+        return {
+            "norms": self._norms,
+            "bf16": self._precision == "bf16",
+            "fp16": self._precision == "fp16",
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        saved, norms, was_bf16 = state["norms"], self._norms, state.get("bf16", False)
-        if was_bf16 != self._is_bf16:  # rounding changes the norms, so compare like with like
-            norms = _norms(start_on_cpu(self._config, self._task, was_bf16))
+        saved, norms = state["norms"], self._norms
+        precision = next((name for name in DTYPES if state.get(name)), "fp32")
+        if precision != self._precision:  # rounding changes the norms, so compare like with like
+            norms = _norms(start_on_cpu(self._config, self._task, precision))
         if saved.shape != norms.shape or not saved.allclose(norms, rtol=1e-7):
             raise UserError(
                 f"--resume: {self._source} is no longer the model that the run started from: pass "

@@ -173,7 +173,7 @@ def _load_splits(config: TrainConfig, task: Task, source: str, origin: Origin) -
 
 
 def _describe(policy: Policy) -> str:
-    facts = [str(policy.device), "bf16" if policy.bf16 else "fp32"]
+    facts = [str(policy.device), policy.precision]
     facts += ["trie" if policy.uses_trie else "padded", *policy.kernels.parts]
     if is_quantized(policy.model):
         facts.append("4-bit base")

@@ -68,6 +68,8 @@ class TrainingRun(StepLog):
         self._saved = dict(saved or {})
         if has_lora(optimizer.policy.model):
             self._saved["adapter"] = AdapterState(config, task, optimizer.policy)
+        if optimizer.policy.loss_scaler:
+            self._saved["loss_scaler"] = optimizer.policy.loss_scaler
         self.config, self.splits = config, splits
         self.optimizer, self.policy = optimizer, optimizer.policy
         self.dir = Path(config.output_dir)
@@ -213,6 +215,8 @@ class TrainingRun(StepLog):
         self._log_meter(self.policy.meter)
         self.log_seconds("step", time.perf_counter() - self._step_began)
         self.log(lr=self.optimizer.learning_rate)
+        if scaler := self.policy.loss_scaler:
+            self.log(loss_scale=scaler.scale, skipped_updates=self.policy.meter.skipped_updates)
         metrics, examples = self._take_step(step)
         gap = metrics.get("train/sampler_gap", 0.0)
         if self.policy.vllm and gap > gap_limit(self.config, self.policy):

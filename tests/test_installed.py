@@ -44,7 +44,7 @@ def test_the_wheel_holds_the_product_alone_and_runs_every_script_from_an_empty_f
     shell(f"python -m build && python -m pip install --no-deps --target {site} dist/*.whl", source)
     names = set(zipfile.ZipFile(next(source.glob("dist/*.whl"))).namelist())
     wanted = {str(path.relative_to(source)) for path in source.glob("trierl/**/*.py")}
-    for pattern in ("*.py", "data/*", "examples/*"):
+    for pattern in ("*.py", "pyproject.toml", "data/*", "examples/*"):
         wanted |= {f"trierl/_bundled/{path.relative_to(source)}" for path in source.glob(pattern)}
     assert {name for name in names if ".dist-info/" not in name} == {*wanted, "trierl/py.typed"}
     shutil.rmtree(source)

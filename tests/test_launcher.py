@@ -89,6 +89,6 @@ def test_a_wrong_command_is_one_line(trierl_command, words, message):
 )
 def test_a_missing_extra_names_its_install_command(trierl_command, monkeypatch, flags, package):
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
-    with pytest.raises(SystemExit, match=f"pip install {package}$"):
+    with pytest.raises(SystemExit, match=f'needs a package: pip install "{package}>=[^ ]+"$'):
         trierl_command(f"sft_train {TINY} {flags}")
     assert not list(Path().iterdir())

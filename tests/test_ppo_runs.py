@@ -271,7 +271,7 @@ def test_the_default_tracker_may_be_missing(game_sft, capsys, monkeypatch):
     flags = ["--sft_model_path", game_sft, "--max_steps 1 --device cpu"]
     run_script(GAME, *flags)
     assert "pip install tensorboard" in capsys.readouterr().err
-    assert "pip install tensorboard" in error_of(capsys, GAME, *flags, "--report_to tensorboard")
+    assert 'pip install "tensorboard>=' in error_of(capsys, GAME, *flags, "--report_to tensorboard")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

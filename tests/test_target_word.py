@@ -144,7 +144,7 @@ def test_a_datasets_data_set(capsys, monkeypatch):
     monkeypatch.chdir("run")
     assert eval_json(capsys, "final --split all")[0]["n"] == 20
     monkeypatch.setitem(sys.modules, "datasets", None)
-    assert "pip install datasets" in error_of(capsys, "eval.py", "final")
+    assert 'pip install "datasets>=' in error_of(capsys, "eval.py", "final")
 
 
 def test_wandb_gets_the_published_scripts_logs():

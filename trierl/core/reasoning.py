@@ -1,11 +1,12 @@
 """The reasoning block that a reasoning model writes before its reply."""
 
 THINK, END_THINK = "<think>", "</think>"
-# How each family opens and closes it: most, Mistral's, and gpt-oss.
+# How each family opens and closes it: most, Mistral's, gpt-oss and Gemma 4.
 MARKERS = [
     (THINK, END_THINK),
     ("[THINK]", "[/THINK]"),
     ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+    ("<|channel>thought", "<channel|>"),
 ]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import trierl
 from trierl.tasks import math_judge
-from trierl.tasks.answers import final_choice
+from trierl.tasks.chosen_letter import final_choice
 from trierl.tasks.matching import suggest_reward
 
 pytest.importorskip("math_verify")

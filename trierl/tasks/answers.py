@@ -1,187 +1,216 @@
-"""Finding the final answer in a completion, and reading it as a number or a choice."""
+"""Finding the final answer in a completion or in the data, and reading it as a number.
+
+Everything that a text offers as its answer is read, so that a hedge never passes for one answer.
+"""
 
 import re
+from dataclasses import replace
 from fractions import Fraction
 
 from trierl.core.reasoning import split_reasoning
-
-MAX_DIGITS = 200
-MAX_ANSWER_CHARACTERS = 1000
-TAIL_CHARACTERS = 4000  # of a completion with no marked answer, only the end is searched
-
-_TEXT = r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}"
-_DELIMITED = re.compile(
-    r"\$\$([^$]+)\$\$|(?<!\\)\$([^$\n]*[^$\n\\])\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.S
+from trierl.tasks.mentions import (
+    BOX,
+    DOUBT,
+    SECOND_THOUGHT,
+    Mention,
+    are_offered_together,
+    mentions_in,
 )
-_ANNOUNCED = re.compile(r"\banswer(?:\s+is\b|\W{0,2}\s*:)[\s:*]*", re.I)
-# As in GSM8K. "#### 2. Add them" and "#### Step 2" are Markdown headings.
-_HASHES = re.compile(r"####(?![ \t*]*(?:\d+[.):][ \t]+[^\W\d]|[^\W\d]{2}))([^\n#]*\d[^\n#]*)")
-_RULED_OUT = re.compile(r"\bnot \(?[A-Z]\b\)?|\b[A-Z]\)? is (?:wrong|incorrect|not)\b")
-_WORD = re.compile(r"[^\W\d_]{3}|(?<!\S)(?:is|or|so|to|of|in|it|be|at|by|we|on|as|if)(?!\S)", re.I)
-_OPERATOR = r"(?:[-+*/^=<>\u00d7\u00f7\u00b7\u00b1]|\\[a-zA-Z]+)"
-_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)"
-_NUMBER = re.compile(
-    rf"(?P<sign>[-+]?)\s*(?:(?:(?P<whole>\d+)\s+)?(?P<top>-?{_DECIMAL})\s*/\s*(?P<bottom>{_DECIMAL})"
-    rf"|(?P<size>{_DECIMAL})(?:(?:[eE]|\s*\*\s*10\^)(?P<power>[-+]?\d{{1,3}}))?)",
-    re.ASCII,
+from trierl.tasks.notation import (
+    as_latex,
+    is_prose,
+    is_working,
+    numeric_result,
+    parts_of,
+    plain_number,
+    sides_of,
 )
-_PLAIN_NOTATION = [
-    (r"[\u2212\u2013]", "-"),
-    (r"(?<=[\w)])\*\*(-?\d+|\([^()]*\))(?!\S*\*\*(?![\d(-]))", r"^{\1}"),  # and not **bold**
-    (r"(?<![\\a-zA-Z])pi(?![a-zA-Z])|\u03c0", r"\\pi{}"),
-    (r"(?:(?<![\\a-zA-Z])sqrt|\u221a)(?:\(([^()]*)\)|(\d+|[a-z]\b))", r"\\sqrt{\1\2}"),
-    (r"\\pi\{\}(?![a-zA-Z])", r"\\pi"),
-    (r"(?<![\d.,])(\d{1,3})[ \u00a0\u202f](\d{3})[ \u00a0\u202f](\d{3})(?![\d/])", r"\1\2\3"),
-    (r"(?<![\d.,])(\d{1,3})[ \u00a0\u202f](\d{3})(?![\d/])", r"\1\2"),
-    *(
-        (rf"(?<=\d)\s*(?:\\text\{{\s*{word}\}}|{word}\b)", rf"e{power}")
-        for word, power in [("thousand", 3), ("million", 6), ("billion", 9)]
-    ),
-]
+
+MAX_ANSWER_CHARACTERS = 1000  # of all its parts
+TAIL_CHARACTERS = 4000  # boxes count anywhere, but only this much of the end is read
+
+ANNOUNCEMENT = r"\banswers?(?:\s+(?:is|are|(?:[wc]ould|will|must|should|might) be)\b|\W{0,2}\s*:)"
+_ANNOUNCED = re.compile(
+    rf"{ANNOUNCEMENT}(?:\W|\b(?:about|approximately|exactly|either|probably|also|between|just"
+    rf"|simply|therefore|thus|indeed|equal to|{DOUBT})\b)*$",
+    re.I,
+)
+# "#### 2. Add them" is a Markdown heading, and "#### 2" is GSM8K's mark.
+_HEADING = re.compile(rf"####[ \t*]*\d+(?!{SECOND_THOUGHT}|\. it\b)[.):](?=[ \t]+[^\W\d])", re.I)
+_DENIED = re.compile(
+    r"(?:\bnot|n't|\bneither|\bnor|\bnever|\bcannot)(?: be| equal(?: to)?)?[ $]*$", re.I
+)
+# With these words beside it, the answer is not the value that is written.
+_CHANGED_BEFORE = re.compile(
+    r"\b(?:(?:half|third|quarter|root|square|cube|factorial|negative|opposite) of|twice|negative"
+    r"|minus|log|ln|sin|cos|tan)[ $]*$|(?:[<>\u2260\u2264\u2265]|\\[lgn]eq?)\s*$",
+    re.I,
+)
+_BOUND = re.compile(
+    r"\b(?:(?:more|less|fewer|greater|larger|smaller|other) than|at (?:least|most)|up to"
+    r"|(?:is|be) (?:over|under|above|below))[ $]*$",
+    re.I,
+)
+_FOLLOWS_A_RIVAL = re.compile(r"(?:\bor|\\pm)\W*$", re.I)  # as in "forty or 42"
+_CHANGED_AFTER = re.compile(
+    r"\s*(?:[-+*] *[a-z](?! *\w)|\^(?!\{?\\circ)|\\(?:pm|pi|sqrt)\b)"
+    r"|\s*is (?:wrong|incorrect|not (?:the answer|right|correct))"
+    r"|\s*(?:squared|cubed|factorial|hundred|halves|thirds|tenths|hundredths"
+    r"|and (?:a|one) (?:half|third|quarter))\b|\W*(?:\w+\W+)?or\b(?! not)",
+    re.I,
+)
+# What makes "84 = 42" a step of the working, as in "half of 84 = 42" or "day 3 = 42".
+_LABELS = re.compile(r"\b(?:of|for|by|in|on|from|than|times|twice|day|week|month|year) $", re.I)
 
 
 def visible_answer(text: str) -> str:
-    """What follows any reasoning, or of that the content of the last <answer> tags."""
+    """What follows any reasoning, or of that the content of its <answer> tags."""
     reply = split_reasoning(text)[1]
-    before, is_closed, _ = reply.rpartition("</answer>")
-    return (before.rpartition("<answer>")[2] if is_closed else reply).strip()
+    *closed, rest = reply.split("</answer>")
+    if not closed:
+        return reply.strip()
+    if re.search(rf"^\W*{DOUBT}\b|<answer>", rest, re.I) or re.search(
+        r"\bor\s{0,9}<answer>", closed[0]
+    ):
+        return ""
+    contents = dict.fromkeys(block.rpartition("<answer>")[2].strip() for block in closed)
+    return " or ".join(filter(None, contents))
 
 
-def last_boxed(text: str) -> str | None:
-    """The content of the last \\boxed{}. It is empty if the text ends inside it."""
-    if not (found := [*re.finditer(r"\\(?:boxed|fbox)\s*\{", text)]):
-        return None
-    start, depth = found[-1].end(), 1
-    for brace in re.finditer(r"\\.|[{}]", text[start:], re.S):
-        if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
-            return text[start : start + brace.start()].strip()
-    return ""
+def without_boxes(text: str) -> tuple[str, list[str]]:
+    """The text with BOX in place of each box, and their contents. Empty if it ends inside one."""
+    text, kept, boxes = text.replace(BOX, " "), [], []
+    start = depth = 0
+    for mark in re.finditer(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]", text, re.S):
+        if depth:
+            if not (depth := depth + {"{": 1, "}": -1}.get("{" if mark[1] else mark[0], 0)):
+                if content := text[start : mark.start()].strip():
+                    kept.append(BOX)
+                    boxes.append(content)
+                start = mark.end()
+        elif mark[1]:
+            kept.append(text[start : mark.start()])
+            start, depth = mark.end(), 1
+    return ("", []) if depth else ("".join([*kept, text[start:]]), boxes)
 
 
-def is_prose(text: str) -> bool:
-    """Does it have a word, outside LaTeX's commands?"""
-    maths = re.sub(rf"{_TEXT}|\\(?:begin|end)\{{\w+\*?\}}|\\[a-zA-Z]+", " ", text)
-    return bool(_WORD.search(maths))
+def last_words(text: str) -> str:
+    """The end of a long text, from the start of a word."""
+    return text if len(text) <= TAIL_CHARACTERS else re.sub(r"^\S*", "", text[-TAIL_CHARACTERS:])
 
 
-def as_latex(text: str) -> str:
-    """With what people write in plain text, such as 2**10, pi/2 or 5 million, in LaTeX."""
-    for pattern, latex in _PLAIN_NOTATION:
-        text = re.sub(pattern, latex, text)
-    return text
+def _without_numbering(text: str) -> str:
+    """Without the numbers of steps, of headings and of a list that counts from 1."""
+    text = re.sub(r"(?i)\bstep \d+\b", "step", _HEADING.sub("", text))
+    lines, following = [], 1
+    for line in text.split("\n"):
+        found = re.match(r"[ \t#*]*\(?(\d{1,2})[.)](?=\s+\S|\s*$)", line)
+        if found and int(found[1]) in (1, following) and (following > 1 or line[found.end() :]):
+            line, following = line[found.end() :], int(found[1]) + 1
+        lines.append(line)
+    return "\n".join(lines)
 
 
-def final_expression(text: str) -> str:
-    """A box, a #### line, what "the answer is", or else the last expression. Empty if none.
+def _is_bare(text: str) -> bool:
+    """Is it mathematics alone, with no words or delimiters around it?"""
+    has_markup = re.search(rf"\n|[.?]\s|####|{BOX}|(?<!\\)\$.*\$|\\[(\[]", text)
+    are_sums = text.count("=") > 1 and ", " in text and not re.search("[a-z]", text)
+    return bool(text) and not has_markup and not are_sums and not is_prose(text)
 
-    An expression is taken whole, so that the 7 of 3/7 or the 10 of 2^10 is never an answer.
+
+def _delimited(found: re.Match) -> str:
+    """Delimiters make a mention of an announced answer that has no digit, or has spaces."""
+    is_symbolic = _is_bare(found[2]) and re.search(r"[a-zA-Z]", found[2]) and "$" not in found[2]
+    return rf"{found[1]}\({found[2]}\)" if is_symbolic else found[0]
+
+
+def _mentions(text: str, boxes: list[str]) -> list[Mention]:
+    text = re.sub(r"<<[^<>]*>>", "", text)  # GSM8K's calls of a calculator
+    text = _without_numbering(as_latex(text).replace("**", "")).strip()
+    if _is_bare(text):
+        return [Mention(text.strip("\"'`:;,= ").rstrip(".?\"'`"), "", "")]
+    text = re.sub(rf"(?im)({ANNOUNCEMENT}[ :]*)(.+?)(?=\.?$)", _delimited, text)
+    found, is_announced = [], False
+    for mention in mentions_in(text, boxes):
+        expression, before = mention.expression, mention.before[-200:]
+        first, *others = sides_of(expression)
+        if others and _LABELS.search(before) and plain_number(first) is not None:
+            expression = expression.partition("=")[2].strip() or expression
+            mention = replace(mention, before=mention.before + first + " = ")
+        if announced := _ANNOUNCED.search(before):  # "Answer:" may head the working
+            is_announced = ":" not in announced[0] or not (
+                is_working(expression) or ("\n" in announced[0] and len(mention.tail.split()) > 1)
+            )
+        else:
+            is_announced = is_announced and mention.lead == mention.before
+        if mention.tail.rstrip().endswith("="):  # "The answer is 2 dozen = 24"
+            is_marked = mention.is_marked
+        else:
+            has_hashes = bool(re.search(r"####[^\w\n]*$", before))
+            is_marked, is_announced = mention.is_marked or is_announced or has_hashes, False
+        found.append(replace(mention, expression=expression, is_marked=is_marked))
+    return found
+
+
+def _offered(mentions: list[Mention], is_reference: bool) -> list[Mention]:
+    """Those that are marked, or else the last, with all that are offered together with them."""
+    mentions = [x for x in mentions if not _DENIED.search(x.lead)]
+    groups: list[list[Mention]] = []
+    for mention in mentions:
+        if groups and are_offered_together(groups[-1][-1], mention):
+            groups[-1].append(mention)
+        else:
+            groups.append([mention])
+    groups = [group for group in groups if any(x.is_marked for x in group)] or groups[-1:]
+    if any(_is_changed(group, is_reference) for group in groups):
+        return []
+    return [mention for group in groups for mention in group]
+
+
+def _is_changed(group: list[Mention], is_reference: bool) -> bool:
+    """Do the words or signs around these values make the answer something else?"""
+    first, last = group[0], group[-1]
+    if _CHANGED_AFTER.match(last.tail):
+        return True
+    if not is_working(first.expression) and _FOLLOWS_A_RIVAL.search(first.lead):
+        return True
+    if last.is_marked and not _ANNOUNCED.search(last.before[-200:]):  # a box outranks words
+        return bool(re.search(r"(?:[-^_]|\\sqrt\{|\\frac\{)$", last.lead))
+    # A solution that ends "at least 5" is no hedge: it answers a question about a minimum.
+    is_bound = not is_reference and _BOUND.search(last.lead)
+    return not is_working(last.expression) and bool(is_bound or _CHANGED_BEFORE.search(last.lead))
+
+
+def final_parts(text: str, *, is_reference: bool = False) -> list[str]:
+    """Each expression that the text gives as its final answer. Empty if that is not understood.
+
+    A reference of one sentence with no mark is all answer, and no working.
     """
-    text = as_latex(visible_answer(text))
-    if (boxed := last_boxed(text)) is not None:
-        return boxed[: MAX_ANSWER_CHARACTERS + 1]
-    text = re.sub(r"\bnot \S*\d\S*", "", text[-TAIL_CHARACTERS:])
-    if marked := _HASHES.findall(text):
-        return _expressions(marked[-1].replace("!", ""))[0]
-    if len(parts := _ANNOUNCED.split(text)) > 1 and (found := _expressions(parts[-1])):
-        return found[0]
-    return (_expressions(text) or [""])[-1]
-
-
-def _expressions(text: str) -> list[str]:
-    """Those between LaTeX's delimiters, and those with a digit in the text around them."""
-    text, found, start = text.strip().replace("**", ""), [], 0
-    if text and "\n" not in text and not is_prose(text) and not _DELIMITED.search(text):
-        return [_trimmed(text)]
-    for span in _DELIMITED.finditer(text):
-        # The dollars of "$5 and $8" are money.
-        if not (is_prose(content := span[span.lastindex or 0]) or text[span.end() :][:1].isdigit()):
-            found += [*_plain_expressions(text[start : span.start()]), content.strip()]
-            start = span.end()
-    return found + _plain_expressions(text[start:])
-
-
-def _plain_expressions(text: str) -> list[str]:
-    runs: list[list[str]] = [[]]
-    for word in re.findall(r"\S+|\n", re.sub(r"[^\x00-\u0dff\u2000-\u2bff]", "\n", text)):
-        word = re.sub(r"^[^\W\d]{2,}[:=]|(?<=\d)-?[^\W\d_]{2,}\S*$", "", word)  # total=5, 5kg
-        if word == "\n" or is_prose(word) or re.fullmatch(r"[a-z]{1,2}\^?\{?[23]\}?\W?", word):
-            runs.append([])  # the last is a unit, such as cm^2
-        elif runs[-1] and _continues(runs[-1][-1], word):
-            runs[-1].append(word)
-        elif word not in ("-", "*", "+") or runs[-1]:  # and not the bullet of a list
-            runs.append([word])
-    return [_trimmed(joined) for run in runs if re.search(r"\d", joined := " ".join(run))]
-
-
-def _continues(before: str, word: str) -> bool:
-    is_list = before.endswith(",") and bool(re.search(r"\d", before) and re.search(r"\d", word))
-    is_mixed = before.lstrip("-").isdecimal() and bool(re.match(r"\d+/\d", word))
-    is_operation = re.search(rf"{_OPERATOR}$", before) or re.match(rf"{_OPERATOR}", word)
-    return is_list or is_mixed or bool(is_operation and not before.endswith("."))
-
-
-def _trimmed(text: str) -> str:
-    """Without the sentence's punctuation, or a bracket that the sentence opened or closed."""
-    text = text.strip(" \"'`:;,=").rstrip(".?\"'`")
-    if not re.search(r"[(\[]", text):
-        text = text.rstrip(").")
-    return text if re.search(r"[)\]]", text) else text.lstrip("(")
-
-
-def plain_number(expression: str) -> Fraction | None:
-    """The value of an integer, decimal, fraction or power of ten, with any unit. Else None."""
-    text = re.sub(rf"(?<=[\d}}])(?:\s|\\[ ,;])*{_TEXT}(?:\^\{{?\d\}}?)?\s*$", _unit, expression)
-    text = re.sub(_TEXT, r"\1", text).replace("{,}", ",")
-    text = re.sub(r"\\[!,;]|\\?[$\u20ac\u00a3%\u00b0]|\^\{?\\circ\}?", "", text)
-    part = r"\s*(?:\{([^{}]*)\}|(\d))"
-    text = re.sub(rf"\\[dt]?frac{part}{part}", lambda x: f" {x[1] or x[2]}/{x[3] or x[4]}", text)
-    text = re.sub(r"\s*(?:\\times|\\cdot|[x\u00d7])\s*10\^\{?([-+]?\d+)\}?", r"*10^\1", text)
-    text = re.sub(r"^\((.*)\)$|(?<=\d)(?:\s*(?:[ckm]?m|k?g|ft|oz|lb)|!)$", r"\1", text.strip())
-    if len(text) > MAX_DIGITS or not (found := _NUMBER.fullmatch(text)):
-        return None
-    top, bottom = (
-        Fraction(digits.replace(",", ""))
-        for digits in (found["top"] or found["size"], found["bottom"] or "1")
+    text, boxes = without_boxes(visible_answer(text))
+    if sum(map(len, boxes)) > TAIL_CHARACTERS:
+        return []
+    text, boxes = last_words(text), [re.sub(r"(?<!right)\.$", "", as_latex(box)) for box in boxes]
+    unread = len(boxes) - text.count(BOX)
+    mentions = _mentions(text, boxes[unread:])
+    is_all_answer = is_reference and not any(
+        x.is_marked or is_working(x.expression) or x.lead != x.before for x in mentions
     )
-    if not bottom:
-        return None
-    size = (int(found["whole"] or 0) + top / bottom) * Fraction(10) ** int(found["power"] or 0)
-    return -size if found["sign"] == "-" else size
+    offered = mentions if is_all_answer else _offered(mentions, is_reference)
+    if unread and not any(x.is_marked for x in mentions):
+        offered = []
+    elif not offered:
+        return []
+    expressions = [*boxes[:unread], *(x.expression for x in offered)]
+    parts = [*dict.fromkeys(part for x in expressions for part in parts_of(x))]
+    return parts if sum(map(len, parts)) <= MAX_ANSWER_CHARACTERS else []
 
 
-def _unit(found: re.Match) -> str:
-    """Text after a number is its unit, unless it changes the number."""
-    return found[0] if re.search(r"\d|illion|thousand|hundred|\bor\b", found[1]) else ""
+def one_number(parts: list[str]) -> Fraction | None:
+    """The plain number that every part is, or ends its equation with."""
+    values = {plain_number(numeric_result(part) or "") for part in parts}
+    return values.pop() if len(values) == 1 else None
 
 
 def final_number(text: str) -> Fraction | None:
-    """The final answer, or the last side of its equation, if that is a plain number."""
-    expression = final_expression(text)
-    if len(sides := re.split(r"(?<![<>!])=|\\approx", expression)) > 1 and ", " in expression:
-        return None  # such as x = 1, y = 2
-    return plain_number(sides[-1]) if len(sides) > 1 else plain_number(expression)
-
-
-def final_choice(text: str) -> str | None:
-    """The one letter that it chooses. None if it names several, and so hedges."""
-    text = _RULED_OUT.sub("", visible_answer(text))
-    boxed, announced = last_boxed(text), _ANNOUNCED.split(text)
-    if boxed is not None:
-        text = re.sub(_TEXT, r"\1", boxed)
-    elif len(announced) > 1:
-        text = announced[-1]
-        if not re.search(r"\b(wait|actually)\b", text, re.I):  # it may change its mind
-            text = re.split(r"\n\s*\w{2}|\b(?:because|since|as)\b", text)[0]
-        else:
-            text = f"one of {text}"
-    elif confirmed := re.findall(r"\b([A-Z])[).*]* is (?:the )?(?:correct|right)\b", text):
-        text = " or ".join(confirmed)
-    text = text.strip().lstrip("*$([ ")
-    if re.fullmatch(r"[a-zA-Z]\W*", text):
-        return text[0].upper()
-    if re.match(r"[A-Z][.):\]]", text):  # the choice's own words may follow
-        others = re.findall(r"(?:^|\s|\()([A-Z])[.):](?=\s*\S)|\b(?:or|and) \(?([A-Z])\b", text)
-        return text[0] if {"".join(x) for x in others} <= {text[0]} else None
-    # "A" and "I" may be words.
-    letters = set(re.findall(r"\b(?![AI] (?!or\b|and\b|is\b)[a-z]|I')([A-Z])\b", text))
-    return letters.pop() if len(letters) == 1 else None
+    """The final answer, or the last side of its equation, if that is one plain number."""
+    return one_number(final_parts(text))

@@ -3,21 +3,21 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from trierl.core.errors import UserError
 from trierl.core.reasoning import split_reasoning
 from trierl.tasks.answers import (
     MAX_ANSWER_CHARACTERS,
-    as_latex,
-    final_choice,
-    final_expression,
     final_number,
-    is_prose,
-    plain_number,
+    final_parts,
+    one_number,
     visible_answer,
 )
+from trierl.tasks.chosen_letter import final_choice
 from trierl.tasks.math_judge import MathJudge
+from trierl.tasks.notation import is_prose
 
 NAMES = "exact, number, math, choice, contains, format, regex, regex:PATTERN"
 
@@ -34,18 +34,21 @@ def exact(completion: str, answer: str) -> bool:
     return text == answer or visible_answer(text) == (visible_answer(answer) or None)
 
 
+def _expected_parts(answer: str) -> list[str]:
+    """The data's answer may be a worked solution, bare expressions or a word."""
+    word = answer.strip("$ ")
+    is_word = word.isalpha() and is_prose(word) and len(word) <= MAX_ANSWER_CHARACTERS
+    return [word] if is_word else final_parts(answer, is_reference=True)
+
+
+def _expected_number(answer: str) -> Fraction | None:
+    return one_number(_expected_parts(answer))
+
+
 def number(completion: str, answer: str) -> bool:
-    if (expected := final_number(answer)) is None:
+    if (expected := _expected_number(answer)) is None:
         raise ValueError(f"the answer {answer!r:.60} is no plain number; try --reward math")
     return final_number(completion) == expected
-
-
-def _expected_expression(answer: str) -> str:
-    """The data's answer may be a worked solution, a bare expression or a word."""
-    bare = as_latex(answer.strip("$ "))
-    is_bare = "\\boxed" not in bare and "####" not in bare and "$" not in bare.replace("\\$", "")
-    is_word = re.fullmatch(r"[^\W\d]+", bare)
-    return bare if is_word or (is_bare and not is_prose(bare)) else final_expression(answer)
 
 
 def _math() -> BuiltIn:
@@ -53,17 +56,14 @@ def _math() -> BuiltIn:
 
     def matches(completion: str, answer: str) -> bool:
         reply = visible_answer(completion).rstrip(".")
-        given = reply if reply.isalpha() else final_expression(completion)
-        expected = _expected_expression(answer)
-        if plain_number(expected) is not None and final_number(completion) is not None:
-            given = given.rpartition("=")[2].strip()  # the working before it need not be LaTeX
-        return judge.are_equal(expected, given)
+        given = [reply] if reply.isalpha() and is_prose(reply) else final_parts(completion)
+        return judge.have_same_parts(_expected_parts(answer), given)
 
     return BuiltIn(matches, can_judge=_is_expression)
 
 
 def _is_expression(answer: str) -> bool:
-    return 0 < len(_expected_expression(answer)) <= MAX_ANSWER_CHARACTERS
+    return bool(_expected_parts(answer))
 
 
 def choice(completion: str, answer: str) -> bool:
@@ -79,7 +79,7 @@ def contains(completion: str, answer: str) -> bool:
     before = rf"(?<!{letter})" if re.match(letter, wanted) else ""
     after = rf"(?!{letter})" if re.match(letter, wanted[-1]) else ""
     if wanted[0].isdigit():  # nor after a minus sign, which a hyphen after a word is not
-        before += r"(?<!\d[.,/^])(?:(?<![-\u2212\u2013])(?<!-[$€£])|(?<=\w-))"
+        before += r"(?<!negative )(?<!\d[.,/^])(?:(?<![-\u2212\u2013])(?<!-[$€£])|(?<=\w-))"
     after += r"(?![.,/^]\d)" if wanted[-1].isdigit() else ""
     return bool(re.search(before + re.escape(wanted) + after, text))
 
@@ -113,7 +113,7 @@ def _regex(spec: str) -> BuiltIn:
 
 BUILT_IN = {
     "exact": BuiltIn(exact),
-    "number": BuiltIn(number, can_judge=lambda answer: final_number(answer) is not None),
+    "number": BuiltIn(number, can_judge=lambda answer: _expected_number(answer) is not None),
     "choice": BuiltIn(choice, can_judge=lambda answer: final_choice(answer) is not None),
     "contains": BuiltIn(contains),
     "format": BuiltIn(think_and_answer, needs_answer=False),
@@ -136,7 +136,7 @@ def suggest_reward(answers: Sequence[str]) -> str:
     is_maths = [
         marked or not is_prose(answer) for answer, marked in zip(answers, is_worked, strict=True)
     ]
-    if all(is_maths) and all(final_number(answer) is not None for answer in answers):
+    if all(is_maths) and all(_expected_number(answer) is not None for answer in answers):
         return "number"
     has_symbols = sum(bool(re.search(r"[\d\\]", answer)) for answer in answers)
     is_mostly_maths = min(sum(is_maths), has_symbols) > 0.8 * len(answers)

@@ -10,11 +10,42 @@ import logging
 import os
 import re
 import sys
+from dataclasses import replace
 from typing import Any
 
 
+def are_close(a: Any, b: Any, *_: Any) -> bool:
+    """By relative error. Math-Verify rounds to places, which makes all small numbers equal."""
+    from sympy import Expr, Float, MatrixBase, Rational
+
+    a, b = a.doit(), b.doit()
+    if isinstance(a, MatrixBase) and isinstance(b, MatrixBase):
+        return a.shape == b.shape and all(map(are_close, a.flat(), b.flat()))
+    if not all(isinstance(x, Expr) and x.is_number and x.is_finite is not False for x in (a, b)):
+        return bool(a == b)  # Math-Verify goes on to simplify their difference
+    decimals = {x: Rational(str(x)) for x in a.atoms(Float) | b.atoms(Float)}
+    a, b = a.xreplace(decimals), b.xreplace(decimals)
+    if a.is_Rational and b.is_Rational and (a.is_Integer or not decimals):
+        return bool(a == b)
+    error, size = abs((a - b).evalf(50)), abs(a.evalf(50))
+    return bool(error <= (min(2e-6 * size, 1e-3) if decimals else min(size, 1) * 1e-40))
+
+
+def is_false_chain(expression: Any) -> bool:
+    """Math-Verify reads only the last side of an equation, though another may be a rival."""
+    from sympy import And, Eq
+
+    links = expression.args if isinstance(expression, And) else [expression]
+    sides = [side for link in links if isinstance(link, Eq) for side in link.args]
+    numbers = [side for side in sides if getattr(side, "is_number", False)]
+    try:
+        return not all(are_close(numbers[0], other) for other in numbers[1:])
+    except Exception:  # sympy raises many types for a value that it cannot compute
+        return True
+
+
 def main(seconds: float) -> None:
-    from math_verify import LatexExtractionConfig, parse, verify
+    from math_verify import LatexExtractionConfig, grader, parse, verify
     from sympy.parsing import sympy_parser
 
     evaluate = sympy_parser.parse_expr
@@ -26,17 +57,26 @@ def main(seconds: float) -> None:
         return evaluate(text, *args, **kwargs)
 
     def read(latex: str) -> Any:
-        return parse(f"\\boxed{{{latex}}}", [LatexExtractionConfig()], parsing_timeout=None)
+        box = f"\\boxed{{{latex}}}"  # first_match, or it would settle for a piece of the box
+        return parse(box, [config], extraction_mode="first_match", parsing_timeout=None)
 
+    def are_equal(expected: str, given: str) -> bool:
+        wanted, found = read(expected), read(given)
+        return verify(wanted, found, timeout_seconds=None) and not any(map(is_false_chain, found))
+
+    # Its units include t, m and s, so it would read 3t as 3.
+    config = LatexExtractionConfig()
+    config = replace(config, normalization_config=replace(config.normalization_config, units=False))
+    grader.sympy_numeric_eq = are_close
     logging.disable()
-    verify(read("x^2 + x"), read("x(x + 1)"), timeout_seconds=None)  # its imports are not timed
+    are_equal("x^2 + x", "x(x + 1)")  # its imports are not timed
     sympy_parser.parse_expr = numbers_and_names_only
     print("ready", flush=True)
     with open(os.devnull, "w") as nowhere:  # noqa: PTH123
         for line in sys.stdin:
             # Unlike a signal or a thread, this timer also ends one long integer operation.
             faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
-            is_equal = verify(*map(read, json.loads(line)), timeout_seconds=None)
+            is_equal = are_equal(*json.loads(line))
             faulthandler.cancel_dump_traceback_later()
             print(int(is_equal), flush=True)
 

@@ -27,8 +27,8 @@ from trierl.evaluation.page import write_page
 from trierl.evaluation.report import format_answer, format_examples, format_failures, format_table
 from trierl.evaluation.scoring import ask_policy, score_completions, score_policy, summarize_items
 from trierl.evaluation.seeds import across_seeds
+from trierl.run.lengths import fit_max_new_tokens
 from trierl.run.policies import policy_to_score
-from trierl.run.setup import fit_max_new_tokens
 
 DEFAULT_TASK = "name_reversal"
 ANSWER_KEYS = ("prompt", "completion", "correct", "reward", "solution", "messages", "stop_reason")

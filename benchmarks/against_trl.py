@@ -2,9 +2,10 @@
 
     pip install -e ".[trl]"
     python benchmarks/against_trl.py --sft_model_path checkpoints/sft --json
-    python benchmarks/against_trl.py --shape long_completion
+    python benchmarks/against_trl.py --shape long_completion --precision fp32
 
-A step samples 8 completions of each prompt, scores them and updates, in fp32. Our side is
+A step samples 8 completions of each prompt, scores them and updates. Each side is timed in every
+precision that the hardware has, and keeps its faster one, unless --precision names one. Our side is
 grpo_name_reversal.py as users run it. It also runs with --packing none, and with samples of zero
 advantage kept in, to show where the gain comes from.
 """
@@ -18,6 +19,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -33,7 +35,8 @@ import trierl
 from trierl.cli.parser import Parser
 from trierl.config import at_least
 from trierl.core.extras import require
-from trierl.model.loading import choose_device
+from trierl.engine.cpu_linear import has_bf16
+from trierl.model.loading import choose_device, choose_precision
 from trierl.run.order import rows_for_step
 
 SFT_FLAGS = ["--max_steps", "400", "--learning_rate", "2e-4", "--eval_interval", "0"]
@@ -50,6 +53,7 @@ def parse_flags() -> Namespace:
     add("--model_name", default="HuggingFaceTB/SmolLM2-135M", help="hub id, folder or preset")
     add("--data", help="names (default: the checkpoint's, else the bundled ones)")
     add("--batch_size", type=count, help="prompts per step (default: 16 for names, else 2)")
+    add("--precision", choices=["best", "fp32", "bf16"], default="best", help="of both sides")
     add("--steps", type=count, default=3, help="timed steps")
     add("--warmup_steps", type=at_least(0), default=1, help="steps before those, not timed")
     add("--trl_micro_batch", type=count, help="samples per backward pass (default: its fastest)")
@@ -119,6 +123,7 @@ def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:
         pad_to_multiple_of=None,
         disable_dropout=True,
         bf16=trial.precision == "bf16",
+        fp16=trial.precision == "fp16",
         use_cpu=trial.device == "cpu",
         shuffle_dataset=False,
         save_strategy="no",
@@ -161,10 +166,34 @@ def prepare_trial(args: Namespace, folder: Path) -> Trial:
     return Trial(folder, task, shape, args.device, args.steps, args.warmup_steps)
 
 
+def precisions_to_try(args: Namespace) -> list[str]:
+    if args.precision != "best":
+        return [args.precision]
+    if args.device == "cuda":
+        return [choose_precision("auto", torch.device("cuda")), "fp32"]
+    return ["bf16", "fp32"] if has_bf16() else ["fp32"]
+
+
+def fastest(side: Callable[..., Result], trials: list[Trial], **options: Any) -> Result:
+    results = [measure(side, trial, **options) for trial in trials]
+    tried = {result["precision"]: result["seconds_per_step"] for result in results}
+    return {**min(results, key=itemgetter("seconds_per_step")), "seconds_by_precision": tried}
+
+
+def processor(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    name = torch.cpu.get_capabilities().get("cpu_name", "a CPU")
+    return f"{name}, {torch.get_num_threads()} threads, {'with' if has_bf16() else 'no'} bf16"
+
+
 def compare(args: Namespace, trial: Trial, micro_batch: int) -> tuple[Result, dict[str, Result]]:
     """The ratios, and each side's own figures."""
-    rate, ours = matrix_rate(trial.device), measure(run_trierl, trial)
-    trl = measure(run_trl, trial, micro_batch=micro_batch, cache_implementation=args.trl_cache)
+    trials = [replace(trial, precision=precision) for precision in precisions_to_try(args)]
+    ours = fastest(run_trierl, trials)
+    trial = replace(trial, precision=ours["precision"])
+    rate = matrix_rate(trial.device, trial.precision)
+    trl = fastest(run_trl, trials, micro_batch=micro_batch, cache_implementation=args.trl_cache)
     sides, seconds = {"trierl": ours, "trl": trl}, ours["seconds_per_step"]
     ratios = {
         "speedup": trl["seconds_per_step"] / seconds,
@@ -186,8 +215,8 @@ def main() -> None:
     require("trl", "this benchmark")
     choose_device(args.device)
     samples = (args.batch_size or SHAPES[args.shape].prompts) * GROUP
-    fastest = samples if args.device == "cuda" else math.gcd(samples, TRL_MICRO_BATCH[args.shape])
-    if samples % (micro_batch := args.trl_micro_batch or fastest):
+    tuned = samples if args.device == "cuda" else math.gcd(samples, TRL_MICRO_BATCH[args.shape])
+    if samples % (micro_batch := args.trl_micro_batch or tuned):
         raise trierl.UserError(f"--trl_micro_batch must divide a step's {samples} samples")
     with tempfile.TemporaryDirectory() as folder:
         trial = prepare_trial(args, Path(folder))
@@ -197,12 +226,13 @@ def main() -> None:
             "shape": {"name": args.shape, **asdict(trial.shape)},
             "trl_micro_batch": micro_batch,
             "device": args.device,
+            "processor": processor(args.device),
             "threads": torch.get_num_threads(),
             "versions": {package: version(package) for package in ("torch", "transformers", "trl")},
         }
         print(json.dumps({**ratios, **sides, **setting}))
     else:
-        print(table(sides, ratios))
+        print(f"{processor(args.device)}\n{table(sides, ratios)}")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from workloads import GROUP, LEARNING_RATE, Shape
 import trierl
 from trierl.core.trie import build_trie
 from trierl.engine import cpu_linear
+from trierl.engine.precision import DTYPES
 from trierl.run.metrics import peak_bytes
 
 Result = dict[str, Any]
@@ -72,7 +73,7 @@ def _measure(side: Callable[..., Result], trial: Trial, options: Result, report:
     phases = {name: trial.mean(seconds) for name, seconds in result.pop("phases", {}).items()}
     summary = {"seconds_per_step": trial.mean(result["seconds"]), "seconds_per_phase": phases}
     memory = {"peak_memory_gb": peak_bytes(torch.device(trial.device)) / 1e9}
-    report.write_text(json.dumps({**summary, **memory, **result}))
+    report.write_text(json.dumps({"precision": trial.precision, **summary, **memory, **result}))
 
 
 @contextmanager
@@ -161,10 +162,10 @@ def _forward_gflop(policy: trierl.Policy, samples: Sequence[trierl.Sample]) -> f
     return 2 * (body * len(trie) + head * len(predicting)) / 1e9
 
 
-def matrix_rate(device: str) -> float:
-    """This machine's best GFLOP/s on a large fp32 product."""
+def matrix_rate(device: str, precision: str) -> float:
+    """This machine's best GFLOP/s on a large product."""
     size = 8192 if device == "cuda" else 2048
-    matrix, seconds = torch.randn(size, size, device=device), []
+    matrix, seconds = torch.randn(size, size, device=device, dtype=DTYPES[precision]), []
     for _ in range(6):
         start = time.perf_counter()
         is_ours = cpu_linear.suits(matrix, matrix)
@@ -182,11 +183,10 @@ def run_command(*words: str | Path, timeout: float | None = None) -> None:
 
 
 def table(sides: Mapping[str, Result], figures: Mapping[str, float]) -> str:
-    lines = [f"{'':14}{'s/step':>8}{'GB':>7}  seconds by phase"]
+    lines = [f"{'':18}{'s/step':>8}{'GB':>7}  seconds by phase"]
     for name, side in sides.items():
         phases = ", ".join(f"{x} {time:.3f}" for x, time in side["seconds_per_phase"].items())
-        lines += [
-            f"{name:14}{side['seconds_per_step']:8.3f}{side['peak_memory_gb']:7.2f}  {phases}"
-        ]
+        figures_of_side = f"{side['seconds_per_step']:8.3f}{side['peak_memory_gb']:7.2f}"
+        lines += [f"{name:14}{side['precision']}{figures_of_side}  {phases}"]
     lines += [f"{name.replace('_', ' ')}: {figure:.2f}" for name, figure in figures.items()]
     return "\n".join(lines)

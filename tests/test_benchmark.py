@@ -13,6 +13,7 @@ import torch
 from helpers import ROOT, command, run_script, weights_of
 
 from trierl import UserError
+from trierl.engine.cpu_linear import has_bf16
 
 
 def json_of(script, *flags):
@@ -29,6 +30,10 @@ def test_both_sides_do_the_same_work(sft_run):
     assert min(ours["rewards"]) > 0
     assert sum(ours["rewards"]) / 4 == pytest.approx(sum(theirs["rewards"]) / 4, abs=0.1)
     assert result["speedup"] == theirs["seconds_per_step"] / ours["seconds_per_step"]
+    for side in (ours, theirs):
+        tried = side["seconds_by_precision"]
+        assert set(tried) == ({"fp32", "bf16"} if has_bf16() else {"fp32"})
+        assert side["seconds_per_step"] == tried[side["precision"]] == min(tried.values())
     assert result["memory_ratio"] == ours["peak_memory_gb"] / theirs["peak_memory_gb"]
 
 

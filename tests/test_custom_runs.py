@@ -151,7 +151,7 @@ def test_a_check_does_not_use_up_the_default_folder():
 )
 def test_a_flat_run_has_one_reason_and_a_flag(metrics, reason, flag):
     flat = {"accuracy": 0.4, "no_signal_share": 1, "identical_share": 0, "truncated_share": 0}
-    (sentence,) = stall_reasons({**flat, **metrics}, open_ended=False)
+    (sentence,) = stall_reasons({**flat, **metrics}, trierl.custom_task(), True)
     assert reason in sentence
     assert flag in sentence
 

@@ -119,7 +119,7 @@ def test_a_model_that_it_cannot_serve_is_refused_before_a_run_is_made(capsys):
         ("--sampler vllm --lora_rank 2 --load_in_4bit", "--load_in_4bit"),
         ("--sampler vllm --sampler_gpus 2", "--rollout_device"),
         ("--sampler_gpus 2", "needs --sampler vllm"),
-        *([] if find_spec("vllm") else [("--sampler vllm", "pip install vllm")]),
+        *([] if find_spec("vllm") else [("--sampler vllm", 'pip install "vllm>=')]),
     ],
 )
 def test_a_setting_that_it_cannot_serve_is_refused(flags, said, capsys):

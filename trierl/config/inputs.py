@@ -19,8 +19,9 @@ class ModelConfig(BaseConfig):
     seed: int = flag(0, "random seed of the data order, sampling and new weights", at_least(0))
     device: str = flag("auto", "cuda, cuda:N, mps or cpu; auto takes the first that exists")
     precision: str = flag(
-        "auto", "precision of compute (trained weights stay fp32); auto is bf16 on a CUDA GPU, or "
-        "fp16 with loss scaling on one without bf16, such as a T4",
+        "auto", "precision of compute (trained weights stay fp32); auto is bf16 on a CUDA GPU, "
+        "fp16 with loss scaling on one without bf16 such as a T4, and on a CPU bf16 where that is "
+        "faster",
         ["auto", "fp32", "bf16", "fp16"])
     packing: str = flag(
         "trie", "trie runs each shared prefix once; none runs plain padded batches",
@@ -85,7 +86,8 @@ class DataConfig(BaseConfig):
         unset="the checkpoint's, else 0")
     max_new_tokens: int | None = flag(
         None, "most tokens in a completion, or in each turn", at_least(1),
-        unset="the task's limit, raised to fit its longest solution")
+        unset="the task's limit, else measured on the model's own answers; at least the longest "
+        "solution")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def has_bf16() -> bool:
     return IS_AVAILABLE and bool(found.get("avx512_bf16") or found.get("amx_bf16"))
 
 
-def large_linears(module: nn.Module) -> list[nn.Module]:
+def large_linears(module: nn.Module) -> list[nn.Linear]:
     layers = (x for x in module.modules() if type(x) is nn.Linear)
     return [x for x in layers if IS_AVAILABLE and x.weight.numel() >= LARGE_WEIGHT]
 

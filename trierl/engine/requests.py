@@ -1,6 +1,7 @@
 """A completion in progress: its tokens so far, and the rules that end it."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -87,6 +88,9 @@ class Requests:
                 self.add(
                     request, new, new_logprobs, new_entropies, None if kept is None else kept[row]
                 )
+        if time.monotonic() > self.params.deadline:
+            for request in batch:
+                request.stop_reason = request.stop_reason or "length"
 
     def add(
         self,

@@ -1,5 +1,6 @@
 """The interface between training and whatever generates its samples."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -29,6 +30,7 @@ class SamplingParams:
     top_p: float = 1.0
     stop_token_ids: tuple[int, ...] = ()  # the one that is drawn is trained, but is not in the text
     stop: tuple[str, ...] = ()  # the token that completes one of these strings is the last
+    deadline: float = math.inf  # by time.monotonic(); the built-in sampler then cuts off what runs
 
     def __post_init__(self) -> None:
         strings = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)

@@ -4,16 +4,33 @@ from trierl.config import LoRAConfig, ModelConfig, SamplingConfig
 from trierl.core import ranks
 from trierl.core.errors import UserError
 from trierl.core.run_folder import read_origin
+from trierl.engine.cpu_linear import has_bf16, large_linears
+from trierl.engine.layers import decoder_layers
 from trierl.model import lora
-from trierl.model.loading import load_policy
+from trierl.model.loading import choose_device, choose_precision, load_policy, load_skeleton
 from trierl.model.policy import Policy
 from trierl.model.sources import adapter_folder
 from trierl.tasks.task import Task
 from trierl.tasks.tool_templates import preset_vocabulary, supply_tool_templates
 
+# Of linear layers. A smaller model's time goes to other things, and conversions add to those.
+CPU_BF16_WEIGHTS = 50_000_000
+
 
 def is_sharded(config: ModelConfig) -> bool:
     return ranks.count() > 1 and config.fsdp
+
+
+def precision_for(config: ModelConfig, source: str) -> str:
+    """What --precision means for this model."""
+    device = choose_device(config.device)
+    if config.precision != "auto" or device.type != "cpu" or not has_bf16():
+        return choose_precision(config.precision, device)
+    if config.packing != "trie" or config.load_in_4bit:  # neither has the tuned path
+        return "fp32"
+    model = load_skeleton(source, config.model_name or read_origin(source).model_name)
+    layers = (layer for block in decoder_layers(model) for layer in large_linears(block))
+    return "bf16" if sum(x.weight.numel() for x in layers) >= CPU_BF16_WEIGHTS else "fp32"
 
 
 def build_policy(
@@ -40,7 +57,7 @@ def build_policy(
         special_tokens=task.special_tokens,
         seed=config.seed,
         device=config.device,
-        precision=config.precision,
+        precision=precision_for(config, source),
         packing=config.packing,
         token_budget=config.token_budget,
         temperature=config.part(SamplingConfig).temperature,

@@ -192,11 +192,12 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
         tokens = max(budget, sequence, job.prompt_tokens + budget // 2)
         tokens = min(tokens, sequence * job.sequences) if job.sequences else tokens
         logits = 16 * min(logits_per_chunk(budget), tokens * size.vocabulary)
+        logits += 2 * tokens * size.vocabulary * (item == 2 and not job.is_cuda)  # kept, in fp16
         casts = 2 * trained * models if item < 4 else 0  # autocast's copies of the weights
         head = 0 if job.lora_rank else 8 * size.vocabulary * size.hidden  # its gradient's parts
         return tokens * models * size.activation_bytes(item, recomputes) + logits + casts + head
 
-    budgets = GPU_BUDGETS if job.is_cuda else [_cpu_budget(size.layers, size.hidden)]
+    budgets = GPU_BUDGETS if job.is_cuda else [_cpu_budget(size.layers, size.hidden) * 4 // item]
     budgets = [job.token_budget] if job.token_budget else budgets
     room, recomputes = UPDATE_SHARE * for_update, job.gradient_checkpointing
     if recomputes is None:

@@ -77,6 +77,7 @@ class Policy:
         self.loss_scaler = LossScaler() if self.precision == "fp16" else None
         self.gradient_checkpointing = gradient_checkpointing
         self.memory_plan: MemoryPlan | None = None
+        self.preflight: dict[str, Any] = {}  # what `setup` has found, so that it is not done twice
         self.merges_lora = False  # into a copy, for sampling
         self._merged: list[ModelRunner] = []  # that copy, once made, which all copies share
         self.vllm: VLLMSampler | None = None  # in place of the built-in sampler

@@ -1,5 +1,6 @@
 """From prompts to samples."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -57,6 +58,7 @@ def sample(
     first_index: int = 0,
     top_p: float = 1.0,
     stop: Sequence[str] = (),
+    seconds: float = math.inf,
 ) -> list[Sample]:
     """Complete each prompt `samples_per_prompt` times; a prompt's samples are adjacent.
 
@@ -64,6 +66,7 @@ def sample(
     0 over all. A sample's random numbers depend on (seed, step, its index) alone, so packing and
     the token budget do not change it. Indices count from `first_index`, for a step that samples
     more than once. `progress` labels a progress bar. `SamplingParams` describes `top_p` and `stop`.
+    After `seconds`, the built-in sampler (and not vLLM) cuts off the samples that have not ended.
 
     Under torchrun each rank makes a share of the samples, and all get the whole list.
     """
@@ -83,7 +86,7 @@ def sample(
     draw, label = None if greedy else uniforms_of, progress if ranks.is_main() else None
     with sampling_from(policy) as fast:
         work = partial(complete, fast, prompt_ids[own], max_new_tokens, draw, top_k, label)
-        samples = join_shares(partial(work, top_p=top_p, stop=stop), Sample)
+        samples = join_shares(partial(work, top_p=top_p, stop=stop, seconds=seconds), Sample)
     if not any(openings):
         return samples
     return [replace(x, opening=openings[i // samples_per_prompt]) for i, x in enumerate(samples)]
@@ -101,12 +104,12 @@ def complete(
     stop: Sequence[str] = (),
     choices: Indices | None = None,
     kv_cache: KVCache | None = None,
+    seconds: float = math.inf,
 ) -> list[Sample]:
     """`Sampler.generate` at the policy's temperature and stop tokens, on this rank alone."""
     strings = (stop,) if isinstance(stop, str) else tuple(stop)
-    params = SamplingParams(
-        max_new_tokens, policy.temperature, top_k, top_p, tuple(policy.stop_ids), strings
-    )
+    ends = tuple(policy.stop_ids), strings, time.monotonic() + seconds
+    params = SamplingParams(max_new_tokens, policy.temperature, top_k, top_p, *ends)
 
     def generate() -> list[Sample]:
         sampler = policy.sampler(kv_cache)

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ import torch
 from trierl.config import ModelConfig, RLConfig, SamplingConfig
 from trierl.core import ranks
 from trierl.core.errors import SharedError, UserError, note, together
+from trierl.core.extras import require
 from trierl.engine.limits import free_bytes
 from trierl.engine.vllm_sampler import LOWEST_TEMPERATURE, VLLMClient, VLLMSampler
 from trierl.model.loading import choose_device
@@ -87,10 +87,10 @@ def check_vllm(config: ModelConfig) -> None:
             "needs GPUs of its own for --sampler_gpus: name the first with --rollout_device",
         ),
         (sys.platform != "linux", "needs Linux"),
-        (not find_spec("vllm"), "needs a package: pip install vllm"),
     ]:
         if is_wrong:
             raise UserError(f"--sampler vllm {problem}")
+    require("vllm", "--sampler vllm")
     together(lambda: _check_devices(config, own.sampler_gpus))
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from trierl.config import TrainConfig
 from trierl.core.errors import UserError, warn
 from trierl.data.files import SPLITS
+from trierl.engine.precision import is_before_ampere
+from trierl.model.loading import choose_device
 from trierl.tasks.code_files import spec_file
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
@@ -67,9 +69,18 @@ def check_same_work(
     )
 
 
+def recorded_precision(config: TrainConfig, record: dict[str, Any]) -> str:
+    """Earlier releases recorded auto, which then meant bf16 on a GPU that has it, or else fp32."""
+    if (precision := record["flags"].get("precision", "auto")) != "auto":
+        return precision
+    device = choose_device(config.device)
+    return "bf16" if device.type == "cuda" and not is_before_ampere(device) else "fp32"
+
+
 def warn_of_changes(config: TrainConfig, record: dict[str, Any], work: dict[str, Any]) -> None:
     for flag, old in record["flags"].items():
         new = config.as_flags().get(flag)
+        old = recorded_precision(config, record) if flag == "precision" and new != old else old
         if new != old and flag not in ("resume", "overwrite", "output_dir", "check"):
             warn(f"--{flag} was {old}, and from here on is {new}")
     if "script" in record.keys() & work.keys() and record["script"] != work["script"]:

@@ -4,8 +4,9 @@ import math
 import sys
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 
@@ -17,6 +18,7 @@ from trierl.core.algorithms import has_signal
 from trierl.core.batch import Sample
 from trierl.core.errors import warn
 from trierl.core.trajectory import Trajectory, error_rate, samples_of
+from trierl.tasks.task import Task
 
 NO_SUCCESS = (
     "no episode succeeds: start from more SFT. In your own environment, also check that it gives "
@@ -30,7 +32,10 @@ LONG_ACTIONS = (
     "most actions are free text that hits the length limit: for a menu, give info['actions']; "
     "else raise --max_new_tokens, or do more SFT"
 )
-NO_CALLS = "the model calls no tool: teach it by SFT on demonstrations (sft_train.py --tools)"
+NO_CALLS = (
+    "the model calls no tool: ask for calls in --system_prompt, or start from a model that has "
+    "been trained to make them"
+)
 FAILING_CALLS = "nearly all tool calls fail: read their errors in samples.jsonl"
 
 
@@ -116,13 +121,19 @@ def rollout_metrics(
     return {name: value for name, value in metrics.items() if not math.isnan(value)}
 
 
-def stall_reasons(rollout: Mapping[str, float], open_ended: bool) -> list[str]:
+def stall_reasons(rollout: Mapping[str, float], task: Task, has_answers: bool) -> list[str]:
     """Why steps with these mean metrics have little to learn from, a sentence for each reason."""
     reasons = []
-    if rollout["truncated_share"] >= 0.9 and not open_ended:
-        reasons.append(
-            "nearly all samples hit the length limit: raise --max_new_tokens, or do more SFT"
-        )
+    is_cut_off = rollout["truncated_share"] > 0.5 and not task.open_ended
+    or_sft = ", or teach the answers' form by SFT (sft_train.py)" * has_answers
+    if is_cut_off:
+        advice = "raise --max_new_tokens"
+        if task.reward_set.pays_bare_answers_only:
+            advice = (
+                "--reward exact pays the bare answer alone, so ask for that in --system_prompt, or "
+                f"use --reward number, math or choice{or_sft}. If the model reasons first, {advice}"
+            )
+        reasons.append(f"most samples are cut off by the length limit: {advice}")
     if rollout.get("no_signal_share", 0) >= 0.97:
         if rollout["accuracy"] >= 0.95:
             cause = "samples are all right already, so give harder --data, or stop"
@@ -131,10 +142,12 @@ def stall_reasons(rollout: Mapping[str, float], open_ended: bool) -> list[str]:
                 "the model has collapsed to one answer a prompt, so raise --temperature, or start "
                 "again with a lower --learning_rate"
             )
+        elif rollout["accuracy"] <= 0.05 and is_cut_off:
+            cause = "samples are all wrong, most likely because they are cut off"
         elif rollout["accuracy"] <= 0.05:
             cause = (
-                "samples are all wrong, so do more SFT (sft_train.py), loosen the reward, or raise "
-                "--num_samples_per_prompt"
+                "samples are all wrong, so use a stronger model or easier rows, pay for progress, "
+                f"or raise --num_samples_per_prompt{or_sft}"
             )
         else:
             cause = "each prompt is always right or always wrong, so raise --temperature"
@@ -145,19 +158,18 @@ def stall_reasons(rollout: Mapping[str, float], open_ended: bool) -> list[str]:
 class StallWatch:
     """Says, once each, why the last few steps had nothing to learn from."""
 
-    def __init__(self, window: int, correct_reward: float, open_ended: bool = False) -> None:
+    def __init__(self, window: int, task: Task, has_answers: Callable[[], bool]) -> None:
         self._recent: deque[dict[str, float]] = deque(maxlen=window)
-        self._correct_reward = correct_reward
-        self._open_ended = open_ended
+        self._task, self._has_answers = task, cache(has_answers)
         self._said: set[str] = set()
         self._streaks: Counter[str] = Counter()  # steps in a row
 
     def observe(self, rollout: dict[str, float]) -> None:
-        is_right = rollout.get("reward", -math.inf) >= self._correct_reward
+        is_right = rollout.get("reward", -math.inf) >= self._task.correct_reward
         self._recent.append({"accuracy": is_right, "identical_share": 0, **rollout, "reward": 0})
         if len(self._recent) == self._recent.maxlen:
             mean = {name: fmean(r[name] for r in self._recent) for name in self._recent[-1]}
-            for reason in stall_reasons(mean, self._open_ended):
+            for reason in stall_reasons(mean, self._task, self._has_answers()):
                 self._say_once(reason)
 
     def observe_episodes(self, episodes: Sequence[Trajectory]) -> None:

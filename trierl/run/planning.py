@@ -55,7 +55,7 @@ class Planner:
         policy.token_budget, policy.merges_lora = plan.token_budget, plan.merges_lora
         if policy.cache_tokens is not None:
             policy.cache_tokens = plan.cache_tokens
-        if plan.gradient_checkpointing and job.gradient_checkpointing is None:
+        if plan.gradient_checkpointing and not policy.gradient_checkpointing:
             policy.gradient_checkpointing = True
             note("gradient checkpointing is on, as the update would not fit without it")
         return plan

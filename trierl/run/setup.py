@@ -1,7 +1,7 @@
 """From a config to a task, its data and a model, with every check that can precede training."""
 
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,23 +9,25 @@ from trierl.config import CustomTaskConfig, RLConfig, ToolConfig, TrainConfig
 from trierl.core import ranks
 from trierl.core.errors import UserError, check_ranks_agree, note, on_main, warn
 from trierl.core.run_folder import RUN_FILE, Origin, read_origin, read_record
-from trierl.data.files import Row
+from trierl.model.building import precision_for
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
-from trierl.model.sampling import check_prompts
 from trierl.model.vllm import attach_vllm, check_vllm, uses_vllm
 from trierl.rollouts.expert import check_demonstrations
-from trierl.rollouts.tool_episodes import check_first_turn, token_limit
-from trierl.run.changes import check_same_work
+from trierl.rollouts.tool_episodes import token_limit
+from trierl.run.changes import check_same_work, recorded_precision
+from trierl.run.data_checks import check_data
 from trierl.run.dev import check_best_metric
+from trierl.run.lengths import describe_limit, fit_lengths, measure_limit, needs_measuring
+from trierl.run.lengths import fit_max_new_tokens as fit_max_new_tokens  # for copies of eval.py
 from trierl.run.lifecycle import check_destination, check_unused
 from trierl.run.planning import Planner
 from trierl.run.policies import latest_model, policy_to_train, with_moved_start
+from trierl.run.probe import probe_rows, run_probe
 from trierl.tasks.options import REWARD_FLAGS, configured, prompted_as_before, with_reward_calls
 from trierl.tasks.splits import Splits, count_trained_on, load_splits
 from trierl.tasks.task import Task, load_task
 
-T = TypeVar("T")
 Config = TypeVar("Config", bound=TrainConfig)
 PATH_FLAGS = ("sft_model_path", "model_name", "save_path", "task", "reflect_model_path", "teacher")
 PER_MACHINE_FLAGS = (
@@ -109,12 +111,16 @@ def setup(
     own = {f"--{k}": x for k, x in config.as_flags().items() if k not in PER_MACHINE_FLAGS}
     plain = {name: x for name, x in own.items() if isinstance(x, str | int | float | None)}
     check_ranks_agree({"the rows of --data": splits.hash[:8], "their step": origin.step, **plain})
+    if config.resume and config.precision == "auto":
+        record = read_record(Path(config.output_dir) / RUN_FILE)
+        config = replace(config, precision=recorded_precision(config, record))
+    config = replace(config, precision=precision_for(config, source))
     planner = Planner(config, task)
     policy = policy_to_train(config, task)
     for name in task.chat_template_kwargs.keys() - {"chat_template"}:
         if name not in str(policy.tokenizer.chat_template):
             warn(f"--chat_template_kwargs: the model's template has no variable {name!r}")
-    longest_prompt, limit = _fit_lengths(policy, task, splits.all, config.max_new_tokens)
+    longest_prompt, limit = fit_lengths(policy, task, splits.all, config.max_new_tokens)
     if task.shape and not task.tools and not isinstance(config, RLConfig):
         chats = (task.shape.prompt(row).messages for row in splits.train[:1000])
         if any("tool_calls" in message for chat in chats for message in chat):
@@ -127,6 +133,13 @@ def setup(
             check_demonstrations(policy, task, splits.train, limit)
     plan = planner.apply(policy, longest_prompt, new_tokens)
     note(f"model: {source} ({_describe(policy)})")
+    if isinstance(config, RLConfig) and not task.env:
+        measures = not config.max_new_tokens and needs_measuring(policy, task)
+        if (config.check or not config.resume) and (measures or not stop_on_check):
+            policy.preflight["data"] = check_data(config, task, splits, policy)
+        if measures:
+            limit = _measure_limit(config, task, splits, policy, longest_prompt, limit)
+            plan = planner.apply(policy, longest_prompt, limit)
     if uses_vllm(config):
         attach_vllm(config, policy, longest_prompt + limit)
     if config.fsdp and not policy.shards:
@@ -142,6 +155,17 @@ def setup(
         splits,
         policy,
     )
+
+
+def _measure_limit(
+    config: RLConfig, task: Task, splits: Splits, policy: Policy, longest_prompt: int, least: int
+) -> int:
+    rows, group = probe_rows(config, splits.train, policy), config.num_samples_per_prompt
+    draw = partial(run_probe, policy, task, rows, group=group, seed=config.seed)
+    limit, reason, probe = measure_limit(policy, task, draw, longest_prompt, least)
+    note(describe_limit(limit, reason))
+    policy.preflight |= {"limit_reason": reason, "probe": None if uses_vllm(config) else probe}
+    return limit
 
 
 def _load_splits(config: TrainConfig, task: Task, source: str, origin: Origin) -> Splits:
@@ -190,56 +214,3 @@ def _absolute_paths(config: TrainConfig) -> dict[str, Any]:
         for flag, path in given.items()
         if flag == "save_path" or Path(path).exists()
     }
-
-
-def fit_max_new_tokens(
-    policy: Policy, task: Task, rows: list[Row], requested: int | None, default_floor: int = 0
-) -> int:
-    """The completion limit, once every prompt is known to leave room for it.
-
-    `default_floor` is the limit that the model was trained with, and holds unless one is given.
-    """
-    return _fit_lengths(policy, task, rows, requested or default_floor or None)[1]
-
-
-def _fit_lengths(
-    policy: Policy, task: Task, rows: list[Row], requested: int | None
-) -> tuple[int, int]:
-    """The longest prompt, and the completion limit."""
-    limit, longest_prompt = requested or task.max_new_tokens, 1
-    if task.env:  # its prompts are checked as they come
-        return longest_prompt, limit
-    for prompts in map(task.prompts, _in_parts(rows)):
-        encoded = policy.encode(prompts)
-        for prompt, ids in zip(prompts, encoded, strict=True) if task.tools else ():
-            check_first_turn(policy, task.toolbox, prompt, len(ids), limit)
-        check_prompts(policy, prompts, encoded, limit)
-        longest_prompt = max(longest_prompt, *map(len, encoded))
-    if task.tools:
-        return longest_prompt, limit
-    solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
-    answers = [(row, max(found, key=len)) for row in solved if (found := task.right_answers(row))]
-    lengths = [
-        len(sample.completion_ids)
-        for part in _in_parts(answers)
-        for sample in policy.written_samples(
-            task.prompts([x[0] for x in part]), [x[1] for x in part], task.spell_answers
-        )
-    ]
-    if requested and (too_long := sum(length - 1 > limit for length in lengths)):
-        warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(solved)} right answers")
-    if not requested and lengths:
-        limit, context = max(limit, *lengths), policy.context_length
-        if context and longest_prompt + limit > context:
-            row = answers[lengths.index(max(lengths))][0]
-            raise UserError(
-                f"the answer of the row {row!r:.150} is {limit:,} tokens, too long for the model's "
-                f"context of {context} after the longest prompt: remove the row, or pass "
-                "--max_new_tokens"
-            )
-    return longest_prompt, limit
-
-
-def _in_parts(items: list[T]) -> Iterator[list[T]]:
-    """A tokenizer's output is many times the size of its text."""
-    return (items[start : start + 1024] for start in range(0, len(items), 1024))

@@ -19,7 +19,7 @@ from trierl.core.trajectory import (
     error_rate,
     samples_of,
 )
-from trierl.data.files import plain_rows
+from trierl.data.files import Row, plain_rows
 from trierl.model.meter import Meter
 from trierl.run.metrics import StallWatch, StepMetrics, peak_bytes, rollout_metrics
 from trierl.run.trackers import Tracker
@@ -32,13 +32,15 @@ class StepLog:
     _tracker: Tracker  # from when the run is entered
     _learns_from_rewards: bool
 
-    def __init__(self, task: Task, device: torch.device, total_steps: int, logs_all: bool) -> None:
+    def __init__(
+        self, task: Task, rows: list[Row], device: torch.device, total_steps: int, logs_all: bool
+    ) -> None:
         self.task, self._logs_all = task, logs_all
         self._metrics = StepMetrics(device)
         self._examples: list[dict[str, Any]] = []
         self._episodes: list[dict[str, Any]] = []  # of the step under way
         self._episode_lines: list[str] = []  # of the steps since the last checkpoint
-        self._stalls = StallWatch(min(10, total_steps), task.correct_reward, task.open_ended)
+        self._stalls = StallWatch(min(10, total_steps), task, lambda: task.has_answers(rows))
 
     def timer(self, phase: str) -> AbstractContextManager[None]:
         return self._metrics.timer(phase)

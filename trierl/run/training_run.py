@@ -75,7 +75,8 @@ class TrainingRun(StepLog):
         self.dir = Path(config.output_dir)
         self.steps_per_epoch = math.ceil(len(splits.train) / config.batch_size)
         self.total_steps = count_steps(config, len(splits.train), full_batches=full_batches)
-        super().__init__(task, self.policy.device, self.total_steps, config.log_samples == "all")
+        logs_all = config.log_samples == "all"
+        super().__init__(task, splits.train, self.policy.device, self.total_steps, logs_all)
         self._learns_from_rewards = config.learns_from_rewards
         self.step = 0  # the last one finished
         dev_rows = splits.dev[: config.eval_limit] if config.eval_interval else []

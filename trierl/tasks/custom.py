@@ -11,7 +11,7 @@ from trierl.data.files import read_text
 from trierl.data.shapes import PLACEHOLDER, Shape
 from trierl.tasks.code_files import CodeFiles, absolute_spec
 from trierl.tasks.rewards import RewardSet, answer_rules
-from trierl.tasks.task import Task
+from trierl.tasks.task import DefaultLimit, Task
 from trierl.tasks.tools import Tools
 
 
@@ -92,7 +92,7 @@ def custom_task(
         # An environment reads the whole row, and many rows may have one prompt.
         question=partial(json.dumps, sort_keys=True) if environment else None,
         correct_reward=correct_reward,
-        max_new_tokens=512 if toolbox else 16,
+        max_new_tokens=512 if toolbox else DefaultLimit(16),
         chat_template_kwargs=template_options,
         options={
             **columns,

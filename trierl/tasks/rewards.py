@@ -90,6 +90,11 @@ class RewardSet:
     def names(self) -> list[str]:
         return list(self._functions)
 
+    @property
+    def pays_bare_answers_only(self) -> bool:
+        """If so, room for more than reasoning and the answer earns nothing."""
+        return self.specs == ["exact"]
+
     def __call__(self, row: Row, completion: str) -> float:
         return self.assess([row], [completion], 1.0).rewards.item()
 

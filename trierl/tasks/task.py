@@ -29,6 +29,10 @@ from trierl.tasks.scores import Scores, call, check_scored, fault
 from trierl.tasks.tools import Tools
 
 
+class DefaultLimit(int):
+    """A completion limit that nobody chose, which is raised to fit what the model writes."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
     """Rows, a prompt, a reward, and perhaps a solution. The other fields are optional.
@@ -48,7 +52,7 @@ class Task:
     demonstration: Callable[[Row], list[Message]] | None = None  # what follows the prompt, for SFT
 
     # Completions
-    max_new_tokens: int = 64  # raised to fit the longest solution
+    max_new_tokens: int = DefaultLimit(64)  # any limit is raised to fit the longest solution
     correct_reward: float = 1.0  # a completion that earns this much counts as correct
     open_ended: bool = False  # completions are meant to run to the length limit
     slow_solution: bool = False  # the limit is then fitted to a few rows' solutions, not to all
@@ -205,6 +209,10 @@ class Task:
         found = call(self.solution, row)
         answers = found if isinstance(found, list) else [found]
         return [_checked_text(self.solution, row, answer) for answer in answers]
+
+    def has_answers(self, rows: Sequence[Row]) -> bool:
+        """Is there anything for SFT to train on?"""
+        return any(map(self.right_answers, rows[:20]))
 
     def solutions(self, rows: Sequence[Row], rng: np.random.Generator | None = None) -> list[str]:
         """One right answer for each row: the first, or with `rng` a random one."""

@@ -1,0 +1,134 @@
+"""The completion limit: from the flag, the task, its solutions, and what the model writes."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from trierl.core.errors import UserError, note, warn
+from trierl.core.reasoning import MARKERS
+from trierl.core.run_folder import read_origin
+from trierl.data.files import Row
+from trierl.model.policy import Policy
+from trierl.model.presets import PRESETS
+from trierl.model.sampling import check_prompts
+from trierl.rollouts.tool_episodes import check_first_turn
+from trierl.run.probe import Probe, run_probe
+from trierl.tasks.task import DefaultLimit, Task
+
+T = TypeVar("T")
+CPU_CEILING, GPU_CEILING = 512, 2048  # longer completions are the user's choice to pay for
+BASE_MODEL_LIMIT = 256  # for a model that never stops, and so would fill any limit
+ENDING_SHARE, MARGIN = 0.9, 1.25
+
+
+class Measured(NamedTuple):
+    limit: int
+    reason: str
+    probe: Probe | None  # under that limit
+
+
+def needs_measuring(policy: Policy, task: Task) -> bool:
+    """Has nobody chosen a limit, for a model whose answers have a length of their own?"""
+    name = policy.model.name_or_path  # empty for a preset, and for a raw state dict
+    is_pretrained = bool(name) and read_origin(name).model_name not in PRESETS
+    is_open = isinstance(task.max_new_tokens, DefaultLimit) and not task.open_ended
+    return is_pretrained and is_open and not task.is_multi_turn
+
+
+def measure_limit(
+    policy: Policy, task: Task, draw: Callable[[int], Probe], longest_prompt: int, least: int
+) -> Measured:
+    """`draw` samples under a limit. `least` is the limit that fits the task's solutions."""
+    ceiling = GPU_CEILING if policy.device.type == "cuda" or policy.vllm else CPU_CEILING
+    ceiling = min(ceiling, (policy.context_length or longest_prompt + ceiling) - longest_prompt)
+    if least >= ceiling:
+        return Measured(least, "it fits the longest answer in the data", None)
+    if task.reward_set.pays_bare_answers_only and not _opens_blocks(probe := draw(least)):
+        return Measured(least, "--reward exact pays the bare answer alone, and that fits", probe)
+
+    probe = draw(ceiling)
+    count = len(probe.samples)
+    ends = sorted(len(x.completion_ids) for x in probe.samples if x.stop_reason == "stop")
+    if len(ends) >= (enough := math.ceil(ENDING_SHARE * count)):
+        limit = min(ceiling, 16 * math.ceil(MARGIN * ends[enough - 1] / 16))
+        reason = f"{enough} of the model's {count} samples end within {ends[enough - 1]} tokens"
+    elif len(ends) < count / 2 and not policy.tokenizer.chat_template:
+        limit = min(ceiling, BASE_MODEL_LIMIT)
+        reason = f"the model has no chat template, and only {len(ends)} of its {count} samples end"
+    else:
+        limit, where = ceiling, "within it" if probe.is_whole else "in the time for measuring"
+        reason = f"the most that is chosen unasked; {len(ends)} of {count} samples end {where}"
+    if limit < least:
+        limit, reason = least, f"{reason}, and the task's answers within {least}"
+    return Measured(limit, reason, probe.cut_to(limit, policy))
+
+
+def _opens_blocks(probe: Probe) -> bool:
+    """`exact` reads past reasoning, and inside <answer> tags."""
+    openings = ["<answer>", *(opening for opening, _ in MARKERS)]
+    return any(tag in x.opening + x.text for x in probe.samples for tag in openings)
+
+
+def describe_limit(limit: int, reason: str) -> str:
+    return f"limit: {limit:,} new tokens ({reason}); --max_new_tokens changes it"
+
+
+def fit_max_new_tokens(
+    policy: Policy, task: Task, rows: list[Row], requested: int | None, default_floor: int = 0
+) -> int:
+    """The limit to score a model under, once every prompt is known to leave room for it.
+
+    `default_floor` is the limit that the model was trained with, and holds unless one is given.
+    """
+    longest_prompt, limit = fit_lengths(policy, task, rows, requested or default_floor or None)
+    if requested or default_floor or not needs_measuring(policy, task):
+        return limit
+    asked = rows[:: math.ceil(len(rows) / 32)]
+    draw = partial(run_probe, policy, task, asked, group=32 // len(asked))
+    limit, reason, _ = measure_limit(policy, task, draw, longest_prompt, limit)
+    note(describe_limit(limit, reason))
+    return limit
+
+
+def fit_lengths(
+    policy: Policy, task: Task, rows: list[Row], requested: int | None
+) -> tuple[int, int]:
+    """The longest prompt, and the limit that the flag, the task and its solutions give."""
+    limit, longest_prompt = int(requested or task.max_new_tokens), 1
+    if task.env:  # its prompts are checked as they come
+        return longest_prompt, limit
+    for prompts in map(task.prompts, _in_parts(rows)):
+        encoded = policy.encode(prompts)
+        for prompt, ids in zip(prompts, encoded, strict=True) if task.tools else ():
+            check_first_turn(policy, task.toolbox, prompt, len(ids), limit)
+        check_prompts(policy, prompts, encoded, limit)
+        longest_prompt = max(longest_prompt, *map(len, encoded))
+    if task.tools:
+        return longest_prompt, limit
+    solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
+    answers = [(row, max(found, key=len)) for row in solved if (found := task.right_answers(row))]
+    lengths = [
+        len(sample.completion_ids)
+        for part in _in_parts(answers)
+        for sample in policy.written_samples(
+            task.prompts([x[0] for x in part]), [x[1] for x in part], task.spell_answers
+        )
+    ]
+    if requested and (too_long := sum(length - 1 > limit for length in lengths)):
+        warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(solved)} right answers")
+    if not requested and lengths:
+        limit, context = max(limit, *lengths), policy.context_length
+        if context and longest_prompt + limit > context:
+            row = answers[lengths.index(max(lengths))][0]
+            raise UserError(
+                f"the answer of the row {row!r:.150} is {limit:,} tokens, too long for the model's "
+                f"context of {context} after the longest prompt: remove the row, or pass "
+                "--max_new_tokens"
+            )
+    return longest_prompt, limit
+
+
+def _in_parts(items: list[T]) -> Iterator[list[T]]:
+    """A tokenizer's output is many times the size of its text."""
+    return (items[start : start + 1024] for start in range(0, len(items), 1024))

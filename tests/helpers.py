@@ -142,7 +142,7 @@ class Operations(TorchDispatchMode):
         self.names.append(str(function).split(".")[1])
         returned = function._schema.returns
         if torch.is_tensor(result) and returned[0].alias_info is None:
-            size = result.numel() if result.layout == torch.strided else result.values().numel()
+            size = (result.values() if result.layout == torch.sparse_csr else result).numel()
             self.largest_made = max(self.largest_made, size)
         return result
 

@@ -45,15 +45,17 @@ class GatherLayout:
         self._parts: dict[AttentionSpec, list[tuple[slice, Tensor, Tensor]]] = {}
 
     def _split(self, spec: AttentionSpec, dtype: torch.dtype) -> list[tuple[slice, Tensor, Tensor]]:
-        """The sequences of each copy, with their slots and their mask."""
+        """The sequences of each copy, their rows of the flattened cache, and their mask."""
         count, width = self._block_table.shape
         visible = (self._distances >= 0) & (self._distances < (spec.window or width))
         # Unwritten slots may hold NaN.
         slots = torch.where(visible, self._block_table, self._new_slots[:, None])
+        heads = torch.arange(spec.kv_heads, device=slots.device)[:, None]
+        rows = slots[:, None] * spec.kv_heads + heads  # [sequences, kv_heads, width]
         masks = torch.where(visible, 0.0, -math.inf).to(dtype)[:, None, None]
         size = max(1, GATHERED_ELEMENTS // (width * spec.kv_heads * spec.key_size))
         parts = (slice(start, start + size) for start in range(0, count, size))
-        return [(part, slots[part].flatten(), masks[part]) for part in parts]
+        return [(part, rows[part].flatten(), masks[part]) for part in parts]
 
     def attend(
         self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: LayerCache
@@ -62,12 +64,32 @@ class GatherLayout:
         if spec not in self._parts:  # once for all the layers of a kind
             self._parts[spec] = self._split(spec, value.dtype)
         query, outputs = query.reshape(len(query), spec.kv_heads, -1, spec.key_size), []
-        for part, slots, mask in self._parts[spec]:
+        by_products = query.is_cpu and query.dtype == torch.bfloat16 and not spec.softcap
+        for part, rows, mask in self._parts[spec]:
             # On a CPU, index_select is several times as fast as indexing.
-            rows = (states.index_select(0, slots) for states in kv_cache)
-            keys, values = (x.view(len(mask), -1, *x.shape[1:]).transpose(1, 2) for x in rows)
-            outputs.append(masked_attention(spec, query[part], keys, values, mask))
+            copies = (states.flatten(0, 1).index_select(0, rows) for states in kv_cache)
+            keys, values = (x.view(len(mask), spec.kv_heads, -1, x.shape[1]) for x in copies)
+            if by_products:
+                outputs.append(
+                    _attend_by_products(spec, query[part], key[part], keys, values, mask)
+                )
+            else:
+                outputs.append(masked_attention(spec, query[part], keys, values, mask))
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1, 2)
+
+
+def _attend_by_products(
+    spec: AttentionSpec, query: Tensor, own_key: Tensor, keys: Tensor, values: Tensor, mask: Tensor
+) -> Tensor:
+    """`masked_attention` for a CPU in bf16, where SDPA is slow on a few queries.
+
+    Some models' scores are in the thousands, where bf16 steps by 8. So a query's score with its own
+    key is taken off inside the product, before that rounds. The softmax is the same.
+    """
+    own_scores = (query * own_key[:, :, None]).sum(-1, keepdim=True)
+    scores = torch.sub(mask, own_scores, alpha=spec.scale)  # [sequences, kv_heads, queries, width]
+    scores.flatten(0, 1).baddbmm_(query.flatten(0, 1), keys.flatten(0, 1).mT, alpha=spec.scale)
+    return scores.softmax(-1) @ values
 
 
 class SparseLayout(NamedTuple):

@@ -119,6 +119,7 @@ def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:
         pad_to_multiple_of=None,
         disable_dropout=True,
         bf16=trial.precision == "bf16",
+        fp16=trial.precision == "fp16",
         use_cpu=trial.device == "cpu",
         shuffle_dataset=False,
         save_strategy="no",

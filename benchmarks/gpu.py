@@ -170,7 +170,7 @@ def time_row(args: Namespace, name: str, deadline: float, report: Callable[..., 
 def run_tests(args: Namespace, deadline: float) -> None:
     require("pytest", "the GPU tests")
     workers = ["-n", "8"] if args.device == "cuda" and find_spec("xdist") else []
-    chosen = "gpu or test_kernels" if args.device == "cuda" else "skips_the_blocks"
+    chosen = "gpu or test_kernels or fused_draw" if args.device == "cuda" else "skips_the_blocks"
     words = TESTS, "-q", "--tb=short", "-k", f"({chosen}) and not (compiles_for or on_a_cpu)"
     # At most half the time, so that the first row is always reached.
     run_command("-m", "pytest", *words, *workers, timeout=(deadline - time.time()) / 2)

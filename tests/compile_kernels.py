@@ -1,4 +1,4 @@
-"""Compiles every Triton kernel for a GPU architecture, with no GPU, and prints its shared memory.
+"""Compiles every Triton kernel for a GPU architecture, with no GPU, and prints what it takes.
 
 It is a process of its own, as the other tests import the kernels for Triton's interpreter.
 """
@@ -11,32 +11,45 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from trierl.engine import fused_attention, triton_kernels
+from trierl.engine import fused_attention, triton_kernels, triton_launch
 from trierl.engine.attention import AttentionSpec
+from trierl.engine.fused_draw import fused_draw
 
+ARCHITECTURE, SHARED_BYTES = map(int, sys.argv[1:])
 CASES = [  # head size, type, window, softcap
     (64, torch.bfloat16, None, None),
     (80, torch.bfloat16, 9, None),
     (256, torch.bfloat16, 9, 30.0),
     (16, torch.float32, None, None),
 ]
-shared = {}
+if ARCHITECTURE == 89:  # the blocks of sm_80, of which these are the largest, in less memory
+    CASES = CASES[1:3]
+if ARCHITECTURE == 75:
+    CASES = [(128, torch.float16, 9, 30.0), (128, torch.float32, None, None)]
+found = {}
 
 
 def compile_launch(name, grid, *args, **options):
     """All of a launch but the run, so the types and options are those that the product passes."""
     compiled = getattr(triton_kernels, name).warmup(*args, grid=grid, **options)
     assert compiled.asm["cubin"]
-    shared[f"{name} {options['D']}"] = compiled.metadata.shared
+    facts = {"shared": compiled.metadata.shared, "tensor_cores": "mma" in compiled.asm["ptx"]}
+    found[f"{name} {options.get('D')} {args[0].dtype}"] = facts
 
 
 no_gpu = SimpleNamespace(
     get_current_device=lambda: 0,
     get_current_stream=lambda device: 0,
-    get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32),
+    get_current_target=lambda: GPUTarget("cuda", ARCHITECTURE, 32),
 )
 triton.runtime.driver.set_active(no_gpu)
-fused_attention._launch = compile_launch
+triton_launch.launch = compile_launch
+gpu, block_size = torch.device("cuda"), fused_attention.block_size
+fused_attention.block_size = lambda size, dtype, device: block_size(size, dtype, gpu)
+torch.cuda.get_device_capability = lambda device: divmod(ARCHITECTURE, 10)
+torch.cuda.get_device_properties = lambda device: SimpleNamespace(
+    shared_memory_per_block_optin=SHARED_BYTES
+)
 for size, dtype, window, softcap in CASES:
     spec = AttentionSpec(14, 2, size, size, 0.1, window, softcap)
     states = [torch.zeros(3, heads, size, dtype=dtype, requires_grad=True) for heads in (14, 2, 2)]
@@ -45,4 +58,5 @@ for size, dtype, window, softcap in CASES:
     layout.attend(spec, *states).sum().backward()
     decoding = fused_attention.FusedDecodeLayout(torch.zeros(3, 8).int(), torch.zeros(3).long())
     decoding.attend(spec, *(x.detach() for x in states), torch.zeros(2).long())
-print(json.dumps(shared))
+fused_draw(torch.zeros(1, 151_936), torch.zeros(1), 1.0, None)
+print(json.dumps(found))

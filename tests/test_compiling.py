@@ -1,11 +1,16 @@
 """Compiled layers and CUDA graphs, as far as a CPU can show them."""
 
+import re
 from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from every_script import train, write_model
 from helpers import (
+    CUSTOM,
     Operations,
     assert_matches_stock,
     assert_same_samples,
@@ -16,7 +21,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import trierl
-from trierl.engine import builtin, fused_attention, graphs, kernels, layers
+from trierl.engine import builtin, graphs, kernels, layers, triton_launch
 from trierl.engine.kernels import COMPILE, GRAPHS
 from trierl.engine.requests import Requests
 from trierl.model import lora
@@ -30,9 +35,14 @@ HOST_WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "unique_consecu
 @pytest.fixture(autouse=True)
 def counter(monkeypatch):
     torch._dynamo.reset()
+    layers._announce.cache_clear()
     monkeypatch.setattr(layers, "BACKEND", counting := CompileCounterWithBackend("aot_eager"))
     monkeypatch.setattr(graphs, "MIN_BATCH", 2)
-    for name in ("_check_decode", "_check_trie"):  # slow in the interpreter; see test_kernels.py
+    for name in (
+        "_check_decode",
+        "_check_trie",
+        "_check_draw",
+    ):  # slow in the interpreter; see test_kernels.py
         monkeypatch.setattr(kernels, name, lambda *args: None)
     return counting
 
@@ -40,7 +50,7 @@ def counter(monkeypatch):
 @pytest.fixture
 def no_launches(monkeypatch):
     """For tests of shapes alone: every kernel's outputs are zeros."""
-    monkeypatch.setattr(fused_attention, "_launch", lambda *args, **options: None)
+    monkeypatch.setattr(triton_launch, "launch", lambda *args, **options: None)
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     monkeypatch.setattr(torch, "empty_like", torch.zeros_like)
 
@@ -133,8 +143,74 @@ def test_a_compiler_that_fails_or_differs_is_dropped_in_one_line(fault, monkeypa
     policy = fused_policy()
     assert_matches_stock(policy, random_samples(0, count=2))
     assert_samples_as_plain(policy)
-    (line,) = capsys.readouterr().err.splitlines()
+    announcement, line = capsys.readouterr().err.splitlines()
+    assert announcement.startswith("compiling the layers for training")
     assert line.startswith("warning: going on without compiled layers")
+
+
+def with_fault(fault):
+    """A compiler whose graphs give `fault(output)`."""
+
+    def backend(graph, inputs):
+        return lambda *args: [fault(x) if x.dim() == 3 else x for x in graph(*args)]
+
+    return backend
+
+
+@pytest.mark.parametrize("is_padding", [False, True])
+def test_in_bf16_one_wrong_row_shows_beside_huge_padding_rows(is_padding, monkeypatch):
+    def fault(output):
+        wrong = torch.arange(output.shape[1])[:, None] == (3 if is_padding else 1)
+        return output * torch.where(wrong, 1.2, 1.0).to(output.dtype)
+
+    monkeypatch.setattr(layers, "BACKEND", with_fault(fault))
+    policy = fused_policy(bf16=True).frozen_copy()
+    policy.model.get_input_embeddings().weight[0] *= 3000  # as a real model's first position is
+    trierl.sample(policy, ["ab", "cd", "ef"], max_new_tokens=2)  # a batch of 4
+    assert (COMPILE in policy.kernels) == is_padding
+
+
+@pytest.mark.parametrize("wrong", [None, "lora_A", "input_layernorm"])
+def test_in_bf16_one_wrong_gradient_shows_even_in_a_new_adapter(wrong, monkeypatch):
+    pytest.importorskip("peft")
+
+    def backend(graph, inputs):
+        names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
+        is_wrong = [bool(wrong) and wrong.lower() in name.lower() for name in names]
+        assert any(is_wrong) or not wrong
+        return lambda *args: graph(
+            *(
+                x + 0.5 * (x - x.detach()) if bad else x
+                for x, bad in zip(args, is_wrong, strict=True)
+            )
+        )
+
+    monkeypatch.setattr(layers, "BACKEND", backend)
+    policy = fused_policy(bf16=True)
+    if wrong != "input_layernorm":
+        lora.add_lora(policy.model, 2, 4, [], 0)
+    before = dict(policy.model.named_parameters())
+    with patch("trierl.engine.kernels.warn") as warn:
+        policy.logprobs(policy.pack(random_samples(0, count=2))[0])
+    assert ["off from the plain" in call.args[0] for call in warn.mock_calls] == [True] * bool(
+        wrong
+    )
+    assert all(before[name] is weight for name, weight in policy.model.named_parameters())
+
+
+@pytest.mark.parametrize("own", ["", "--lora_rank 2"])
+def test_a_whole_run_with_its_scores_compiles_two_graphs_and_says_so(
+    own, counter, no_launches, monkeypatch, capsys
+):
+    pytest.importorskip("peft")
+    parts = kernels.DECODE, kernels.TRIE, COMPILE
+    monkeypatch.setattr("trierl.model.policy.choose_kernels", lambda *x: kernels.Kernels(*parts))
+    write_model(tiny_model("llama"))
+    train(CUSTOM, own, "--precision bf16 --eval_interval 1 --eval_limit 2")
+    said = capsys.readouterr().err
+    assert Path("run/result.json").exists() and "going on with" not in said
+    assert re.findall(r"compiling the layers for (\w+)", said) == ["decoding", "training"]
+    assert counter.frame_count == 2
 
 
 class TracedGraph:
@@ -142,10 +218,10 @@ class TracedGraph:
 
     def __init__(self, run):
         self.traced = make_fx(run)()
-        self.output = torch.zeros_like(self.traced())
+        self.output = [torch.zeros_like(x) for x in self.traced()]
 
     def replay(self):
-        self.output.copy_(self.traced())
+        torch._foreach_copy_(self.output, self.traced())
 
     def pool(self):
         return None

@@ -1,4 +1,4 @@
-"""What only a GPU can show: compiled layers and CUDA graphs, bf16, and real memory."""
+"""What only a GPU can show: compiled layers and CUDA graphs, 16 bits, and real memory."""
 
 import json
 import warnings
@@ -22,7 +22,8 @@ from helpers import (
 )
 
 import trierl
-from trierl.engine.kernels import COMPILE, DECODE, GRAPHS, TRIE
+from trierl.engine.kernels import COMPILE, DECODE, DRAW, GRAPHS, TRIE
+from trierl.engine.precision import is_before_ampere
 from trierl.model import lora
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -46,7 +47,7 @@ def assert_sampled_as_stock(policy, tolerance=2e-4, oracle=None):
 
 
 def train_a_little(policy):
-    packed_logprobs(policy, random_samples(1)).sum().backward()
+    packed_logprobs(policy, random_samples(1)).mean().backward()  # a sum would overflow fp16
     trierl.Optimizer(policy, grad_clip=1, weight_decay=0).step(0.05)
 
 
@@ -68,12 +69,21 @@ def test_values_gradients_and_samples_follow_the_weights(kind, options, capsys):
         assert_sampled_as_stock(policy)
         train_a_little(policy)
     assert "going on with" not in capsys.readouterr().err
-    assert "compiled" not in options or policy.kernels.parts == [DECODE, TRIE, COMPILE, GRAPHS]
+    assert "compiled" not in options or policy.kernels.parts == [
+        DECODE,
+        TRIE,
+        DRAW,
+        COMPILE,
+        GRAPHS,
+    ]
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2"])
-def test_bf16_follows_the_current_weights(kind, capsys):
-    policy = gpu_policy(kind, compiled=kind == "llama", bf16=True, token_budget=40)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bits_follow_the_current_weights(precision, kind, capsys):
+    if precision == "bf16" and is_before_ampere(torch.device("cuda")):
+        pytest.skip("this GPU has no bf16")
+    policy = gpu_policy(kind, compiled=kind == "llama", precision=precision, token_budget=40)
     frozen, samples = policy.frozen_copy(), random_samples(2)
     for _ in range(2):
         frozen.copy_from(policy)

@@ -25,16 +25,18 @@ from helpers import (
 
 import trierl
 from trierl.core.trie import build_trie
-from trierl.engine import fused_attention, kernels
+from trierl.engine import fused_attention, kernels, triton_launch
 from trierl.engine.attention import AttentionSpec
 from trierl.engine.kernels import DECODE, TRIE
 from trierl.engine.kv_cache import KVCache, LayerCache
+from trierl.engine.precision import is_before_ampere
 from trierl.engine.scheduler import Scheduler
 from trierl.model.presets import character_tokenizer
 
 pytest.importorskip("triton")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-NARROW = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # the interpreter has no bf16
+HAS_BF16 = DEVICE.type == "cuda" and not is_before_ampere(DEVICE)  # the interpreter has none
+NARROW = torch.bfloat16 if HAS_BF16 else torch.float16
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +48,7 @@ def without_compiling(monkeypatch):
 @pytest.fixture
 def unchecked(monkeypatch):
     """The interpreter is slow, and these tests make a stricter check than that at start-up."""
-    for name in ("_check_decode", "_check_trie"):
+    for name in ("_check_decode", "_check_trie", "_check_draw"):
         monkeypatch.setattr(kernels, name, lambda *args: None)
 
 
@@ -120,7 +122,7 @@ def test_trie_attention_has_the_values_and_gradients_of_each_sequence_alone(seed
 def test_trie_attention_skips_the_blocks_of_other_branches():
     trie = build_trie([(0,) * 128 + (i,) * 512 for i in range(1, 33)])
     spec = AttentionSpec(2, 1, 64, 64, 1.0, None, None)
-    layout = fused_attention.fused_trie_layout(trie, [spec], torch.bfloat16, DEVICE)
+    layout = fused_attention.fused_trie_layout(trie, [spec], torch.bfloat16, torch.device("cpu"))
     assert (layout.block, layout.offsets.diff().max()) == (64, (128 + 512) / 64)
 
 
@@ -156,18 +158,18 @@ def test_preemption_refills_and_turns_on_the_fused_kernels(unchecked, monkeypatc
 
 
 def test_a_script_on_the_fused_kernels_gives_the_samples_and_weights_of_the_plain(monkeypatch):
-    launched, launch = [], fused_attention._launch
+    launched, launch = [], triton_launch.launch
 
     def watched(name, *args, **options):
         launched.append(name)
         launch(name, *args, **options)
 
-    monkeypatch.setattr(fused_attention, "_launch", watched)
+    monkeypatch.setattr(triton_launch, "launch", watched)
     flags = f"--device {DEVICE} --precision fp32 --batch_size 2 --max_steps 2 --max_new_tokens 3"
     train(GRPO, flags, "--kernels plain", run="plain")
     assert not launched
     metrics = train(GRPO, flags, "--kernels fused", run="fused")
-    assert min(launched.count(name) for name in set(launched)) > 4 and len(set(launched)) == 3
+    assert min(launched.count(name) for name in set(launched)) > 4 and len(set(launched)) == 4
     assert all(line["train/grad_norm"] > 0 and line["train/sampler_gap"] < 1e-5 for line in metrics)
     assert read_jsonl("fused/samples.jsonl") == read_jsonl("plain/samples.jsonl")
     start, fused, plain = (
@@ -180,14 +182,14 @@ def test_a_script_on_the_fused_kernels_gives_the_samples_and_weights_of_the_plai
 @pytest.mark.parametrize("fault", ["raises", "differs"])
 @pytest.mark.parametrize("kernel", ["decode_kernel", "trie_backward_kernel"])
 def test_a_kernel_that_fails_its_check_is_dropped_in_one_line(kernel, fault, monkeypatch, capsys):
-    launch = fused_attention._launch
+    launch = triton_launch.launch
 
     def faulty(name, grid, *args, **options):
         if name == kernel and fault == "raises":
             raise RuntimeError("Failed to find C compiler\nand so on")
         launch(name, grid, *args[:-1], args[-1] * (1.1 if name == kernel else 1), **options)
 
-    monkeypatch.setattr(fused_attention, "_launch", faulty)
+    monkeypatch.setattr(triton_launch, "launch", faulty)
     model = tiny_model("llama", num_attention_heads=2, num_key_value_heads=1).to(DEVICE)
     fused, plain = (
         trierl.Policy(model, character_tokenizer(), kernels=x) for x in kernels.MODES[1:]
@@ -210,12 +212,19 @@ def test_fused_kernels_that_cannot_run_here_say_so(missing, monkeypatch, capsys)
     assert missing in line
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles_for_a_gpu(architecture, tmp_path):
+@pytest.mark.parametrize(
+    ("architecture", "kilobytes", "cases"), [(75, 64, 2), (80, 99, 4), (89, 99, 2), (90, 227, 4)]
+)
+def test_every_kernel_compiles_for_a_gpu(architecture, kilobytes, cases, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    words = [sys.executable, ROOT / "tests/compile_kernels.py", str(architecture)]
-    shared = json.loads(
-        subprocess.check_output(words, env={**environment, "PYTHONPATH": str(ROOT)})
-    )
-    assert len(shared) == 3 * 4
-    assert max(shared.values()) <= (99 if architecture == 80 else 227) * 1024
+    words = [
+        sys.executable,
+        ROOT / "tests/compile_kernels.py",
+        str(architecture),
+        str(kilobytes * 1024),
+    ]
+    found = json.loads(subprocess.check_output(words, env={**environment, "PYTHONPATH": str(ROOT)}))
+    assert len(found) == 3 * cases + 1
+    assert max(kernel["shared"] for kernel in found.values()) <= kilobytes * 1024
+    # Should Triton use a T4's tensor cores again, its kernel may be the better way to train there.
+    assert any(kernel["tensor_cores"] for kernel in found.values()) == (architecture >= 80)

@@ -1,6 +1,6 @@
 """The built-in sampler: continuous batching on a paged KV cache."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ from transformers import PreTrainedTokenizerBase
 from trierl.core.batch import Sample
 from trierl.core.trie import Indices, Tokens
 from trierl.engine.attention import attention_named, compute_dtype, computing
-from trierl.engine.draws import draw
-from trierl.engine.kernels import DECODE
+from trierl.engine.draws import Drawn, draw
+from trierl.engine.fused_draw import can_fuse
+from trierl.engine.kernels import DECODE, DRAW
 from trierl.engine.kv_cache import KVCache
 from trierl.engine.limits import LOOKAHEAD, Limits, context_length
 from trierl.engine.logprobs import OutputLayer
@@ -132,9 +133,19 @@ class BuiltinSampler:
         requests.append(batch.requests, [draw(logits, own, requests.params, uniforms, choices)])
 
     def _decode(self, batch: Decode, requests: Requests, head: OutputLayer) -> None:
-        step, drawn = self._runner.decoder(batch, self._kv_cache), []
-        rows, tokens = (torch.as_tensor(x, device=self._device) for x in (batch.rows, batch.tokens))
+        step, drawn = self._decoder(batch, requests.params, head), []
+        tokens = torch.as_tensor(batch.tokens, device=self._device)
         for uniforms in requests.uniforms(batch.requests, batch.steps):
-            drawn.append(draw(head.logits(step(tokens)), rows, requests.params, uniforms))
+            drawn.append(step(tokens, uniforms))
             tokens = drawn[-1].tokens  # with several steps, each request has a row of its own
         requests.append(batch.requests, drawn)
+
+    def _decoder(
+        self, batch: Decode, params: SamplingParams, head: OutputLayer
+    ) -> Callable[[Tensor, Tensor | None], Drawn]:
+        """A function from each row's token and the requests' uniform numbers to their next."""
+        if DRAW in self._runner.kernels and can_fuse(params, len(head.weight)):
+            return self._runner.drawing_decoder(batch, head, params.temperature)
+        step = self._runner.decoder(batch, self._kv_cache)
+        rows = torch.as_tensor(batch.rows, device=self._device)
+        return lambda tokens, uniforms: draw(head.logits(step(tokens)), rows, params, uniforms)

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from trierl.core.trie import Indices, Trie
+from trierl.engine import triton_launch
 from trierl.engine.attention import AttentionSpec
 from trierl.engine.kv_cache import LayerCache
+from trierl.engine.precision import is_before_ampere
+
+TILES = 6  # of [block, head size], that the backward kernel may hold in shared memory
 
 
 class FusedDecodeLayout(NamedTuple):
@@ -58,7 +62,7 @@ def fused_trie_layout(
     new: Indices | None = None,  # the nodes that have queries, when the others are in a cache
 ) -> FusedTrieLayout:
     new = np.arange(len(trie)) if new is None else new
-    block = block_size(max(spec.key_size for spec in specs), dtype)
+    block = block_size(max(spec.key_size for spec in specs), dtype, device)
     key_starts, query_starts = np.arange(0, len(trie), block), np.arange(0, len(new), block)
     first, last = new[query_starts], np.maximum.reduceat(new, query_starts)
     reach = np.maximum.reduceat(trie.subtree_end, key_starts)
@@ -79,12 +83,12 @@ def _padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())  # Triton's matrices are powers of two, from 16
 
 
-def block_size(head_size: int, dtype: torch.dtype) -> int:
-    """Nodes in a block, so that a kernel fits the 99 KB of shared memory of a consumer GPU."""
-    most = (
-        64 if dtype.itemsize < 4 else 32
-    )  # fp32 products take no tensor cores, and many registers
-    return max(16, min(most, 2**14 // (_padded(head_size) * dtype.itemsize)))
+def block_size(head_size: int, dtype: torch.dtype, device: torch.device) -> int:
+    """Nodes in a block, so that a kernel fits the device's shared memory."""
+    # With no tensor cores, as in fp32, products hold 4 bytes an entry and take many registers.
+    most, itemsize = (32, 4) if dtype.itemsize == 4 or is_before_ampere(device) else (64, 2)
+    fitting = triton_launch.shared_bytes(device) // (TILES * _padded(head_size) * itemsize)
+    return max(16, min(most, 1 << fitting.bit_length() >> 1))
 
 
 def kernel_options(
@@ -97,13 +101,6 @@ def kernel_options(
     return {**shape, "WINDOW": window, "SOFTCAP": softcap, "BLOCK": block, **launch}
 
 
-def _launch(name: str, grid: tuple[int, int], *args: Any, **options: Any) -> None:
-    from trierl.engine import triton_kernels  # Triton is there only where it is needed
-
-    with torch.cuda.device_of(args[0]):  # Triton launches on the current GPU
-        getattr(triton_kernels, name)[grid](*args, **options)
-
-
 # fmt: off
 @torch.library.custom_op("trierl::decode", mutates_args=())
 def _decode(
@@ -112,12 +109,12 @@ def _decode(
 ) -> Tensor:
     """It also writes to the cache, which no other operator in the same step reads."""
     query, key, value = (x.contiguous() for x in (query, key, value))
-    output = torch.empty_like(query)
-    _launch(
+    output, block = torch.empty_like(query), block_size(key.shape[2], key.dtype, key.device)
+    triton_launch.launch(
         "decode_kernel", (len(query), key.shape[1]), query, key, value, output, addresses,
         block_table, positions, block_table.stride(0), scale,
         ROWS=_padded(query.shape[1] // key.shape[1]),
-        **kernel_options(query, key, window, softcap, block_size(key.shape[2], key.dtype)),
+        **kernel_options(query, key, window, softcap, block),
     )
     return output
 
@@ -129,7 +126,7 @@ def _trie_forward(
 ) -> tuple[Tensor, Tensor]:
     query, key, value = (x.contiguous() for x in (query, key, value))
     output, logsumexp = _forward_outputs(query)
-    _launch(
+    triton_launch.launch(
         "trie_forward_kernel", (len(offsets) - 1, query.shape[1]), query, key, value, output,
         logsumexp, query_nodes, positions, ends, offsets, key_blocks, len(query), len(key), scale,
         **kernel_options(query, key, window, softcap, block),
@@ -146,7 +143,7 @@ def _trie_backward(
     """Gradients by query head, also those of keys and values."""
     inputs = [x.contiguous() for x in (query, key, value, upstream, logsumexp, delta)]
     gradients = _backward_outputs(query)
-    _launch(
+    triton_launch.launch(
         "trie_backward_kernel", (len(offsets) - 1, query.shape[1]), *inputs, *gradients, positions,
         ends, offsets, key_blocks, len(key), scale,
         **kernel_options(query, key, window, softcap, block),

@@ -5,7 +5,7 @@ at once.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -13,13 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trierl.engine.draws import Drawn
 from trierl.engine.fused_attention import FusedDecodeLayout, cache_addresses
+from trierl.engine.fused_draw import GREEDY, fused_draw
 from trierl.engine.kernels import GRAPHS, Kernels, check_close
 from trierl.engine.kv_cache import KVCache
+from trierl.engine.logprobs import OutputLayer
 from trierl.engine.scheduler import Decode
 
 MIN_BATCH = 8
 Forward = Callable[[Tensor, Tensor, FusedDecodeLayout, Tensor], Tensor]
+Step = Callable[[], list[Tensor]]
 
 
 def padded_size(count: int) -> int:
@@ -33,23 +37,27 @@ class DecodeGraphs:
     def __init__(self, kernels: Kernels, device: torch.device) -> None:
         self._kernels, self._device = kernels, device
         self._allocate(0, 0, 0)
-        self._facts: Any = None
+        self._weights: list[int] = []
+        self._dtype: torch.dtype | None = None
 
     def _allocate(self, rows: int, width: int, layers: int) -> None:
-        self._graphs: dict[int, tuple[Any, Tensor]] = {}  # by batch size, with the output
+        self._graphs: dict[tuple, tuple[Any, list[Tensor]]] = {}  # each with its outputs
         self._pool = None
         with self._device:
             self._tokens, self._positions = (torch.zeros(rows, dtype=torch.long) for _ in range(2))
             self._block_table = torch.zeros(rows, width, dtype=torch.int32)
+            self._uniforms = torch.zeros(rows, dtype=torch.float32)
             self._addresses = torch.zeros(layers, 2, dtype=torch.long)
 
-    def prepare(self, rows: int, width: int, kv_cache: KVCache, facts: Any) -> None:
-        """Get ready for batches up to this size. Graphs are dropped if `facts` have changed."""
+    def prepare(
+        self, rows: int, width: int, kv_cache: KVCache, weights: list[int], dtype: torch.dtype
+    ) -> None:
+        """Get ready for batches up to this size. A graph holds the addresses in `weights`."""
         most_rows, widest = self._block_table.shape
-        if rows > most_rows or width > widest or facts != self._facts:
+        if rows > most_rows or width > widest or (weights, dtype) != (self._weights, self._dtype):
             sizes = padded_size(max(rows, most_rows)), padded_size(max(width, widest))
             self._allocate(*sizes, len(kv_cache.layers))
-            self._facts = facts
+            self._weights, self._dtype = weights, dtype
         self._addresses.copy_(cache_addresses(kv_cache.layers))
 
     def load(self, batch: Decode) -> None:
@@ -60,35 +68,73 @@ class DecodeGraphs:
 
     def step(self, forward: Forward, tokens: Tensor, dtype: torch.dtype) -> Tensor:
         """Run one token of each loaded row. The hidden states hold until the next step."""
+        return self._step(forward, tokens, dtype, None, lambda hidden: [])[0]
+
+    def step_and_draw(
+        self,
+        forward: Forward,
+        tokens: Tensor,
+        head: OutputLayer,
+        temperature: float,
+        uniforms: Tensor | None,
+    ) -> Drawn:
+        """`step`, and in the same graph the output layer and the next token's draw."""
+        self._uniforms[: len(tokens)] = GREEDY if uniforms is None else uniforms
+
+        def draw(hidden: Tensor) -> Sequence[Tensor]:
+            shares = self._uniforms[: len(hidden)]
+            return fused_draw(head.linear(hidden), shares, temperature, head.softcap)
+
+        if head.weight.data_ptr() in self._weights:
+            _, *drawn = self._step(forward, tokens, head.weight.dtype, temperature, draw)
+            return Drawn(*(x.clone() for x in drawn))
+        # It is a cast that is made for each call, so a graph would read freed memory.
+        return Drawn(*draw(self.step(forward, tokens, head.weight.dtype)))
+
+    def _step(
+        self,
+        forward: Forward,
+        tokens: Tensor,
+        dtype: torch.dtype,
+        temperature: float | None,  # that `finish` draws at
+        finish: Callable[[Tensor], Sequence[Tensor]],
+    ) -> list[Tensor]:
+        """The hidden states, and then what `finish` makes of them."""
         rows, size = len(tokens), padded_size(len(tokens))
         self._tokens[:rows] = tokens
 
-        def run() -> Tensor:
+        def run() -> list[Tensor]:
             # No views, as torch.compile would guard on the shape of a view's base.
             positions = self._positions[:size].clone()
             layout = FusedDecodeLayout(self._block_table[:size].detach(), positions)
-            return forward(self._tokens[:size], positions, layout, self._addresses)
+            hidden = forward(self._tokens[:size], positions, layout, self._addresses)
+            return [hidden, *finish(hidden)]
 
-        if GRAPHS in self._kernels and size not in self._graphs:
+        key = size, temperature
+        if GRAPHS in self._kernels and key not in self._graphs:
             with self._kernels.trying(GRAPHS):
-                self._capture(size, run, rows, dtype)
-        if size in self._graphs:
-            graph, hidden = self._graphs[size]
+                self._graphs[key] = self._capture(run, rows, dtype)
+        if key in self._graphs:
+            graph, outputs = self._graphs[key]
             graph.replay()
         else:
-            hidden = run()
+            outputs = run()
         self._positions[:rows] += 1
-        return hidden[:rows]
+        return [output[:rows] for output in outputs]
 
-    def _capture(self, size: int, run: Callable[[], Tensor], rows: int, dtype: torch.dtype) -> None:
+    def _capture(self, run: Step, rows: int, dtype: torch.dtype) -> tuple[Any, list[Tensor]]:
         """Running a step again only stores the same keys again."""
         with _no_cached_casts():
             eager = run()  # compiles, which waits for the GPU
             warm_up(run, self._device)
-            graph, hidden = capture(run, self._device, self._pool)
+            graph, outputs = capture(run, self._device, self._pool)
         graph.replay()
-        check_close(hidden[:rows], eager[:rows], dtype)
-        self._graphs[size], self._pool = (graph, hidden), graph.pool()
+        check_close(outputs[0][:rows], eager[0][:rows], dtype)
+        if len(outputs) > 1:  # by entropy, as rounding may change a token
+            ours, plain = (Drawn(*x[1:]).entropies[:rows] for x in (outputs, eager))
+            check_close(ours, plain, dtype, floor=1e-4)
+        self._pool = graph.pool()
+        return graph, outputs
 
 
 @cache
@@ -108,7 +154,7 @@ def _no_cached_casts() -> Iterator[None]:
         torch.set_autocast_cache_enabled(before)
 
 
-def warm_up(run: Callable[[], Tensor], device: torch.device) -> None:
+def warm_up(run: Step, device: torch.device) -> None:
     """Run on the stream that will capture. It raises if the host waits, as a graph cannot."""
     stream, before = _stream(device), torch.cuda.get_sync_debug_mode()
     torch.cuda.synchronize(device)
@@ -122,8 +168,8 @@ def warm_up(run: Callable[[], Tensor], device: torch.device) -> None:
             stream.synchronize()
 
 
-def capture(run: Callable[[], Tensor], device: torch.device, pool: Any) -> tuple[Any, Tensor]:
-    """The graph, and the tensor that its replays will fill. Nothing runs yet."""
+def capture(run: Step, device: torch.device, pool: Any) -> tuple[Any, list[Tensor]]:
+    """The graph, and the tensors that its replays will fill. Nothing runs yet."""
     graph = torch.cuda.CUDAGraph()
     # Other threads, such as NCCL's, may go on using the GPU meanwhile.
     capturing = torch.cuda.graph(graph, pool, _stream(device), capture_error_mode="thread_local")

@@ -10,15 +10,19 @@ from torch import Tensor
 
 from trierl.core.errors import UserError, is_out_of_memory, summarize, warn
 from trierl.core.trie import build_trie
-from trierl.engine.attention import AttentionSpec, Layout
+from trierl.engine.attention import AttentionSpec, Layout, softcapped
+from trierl.engine.draws import draw
 from trierl.engine.fused_attention import FusedDecodeLayout, cache_addresses, fused_trie_layout
+from trierl.engine.fused_draw import BLOCK, GREEDY, fused_draw
 from trierl.engine.kv_cache import LayerCache
 from trierl.engine.paged_attention import GatherLayout
+from trierl.engine.precision import is_before_ampere
+from trierl.engine.sampler import SamplingParams
 from trierl.engine.trie_attention import trie_layout
 
 MODES = ("auto", "fused", "plain")
 DECODE, TRIE = "fused decode attention", "fused trie attention"
-COMPILE, GRAPHS = "compiled layers", "CUDA graphs"
+DRAW, COMPILE, GRAPHS = "fused token draws", "compiled layers", "CUDA graphs"
 
 
 class Kernels:
@@ -50,7 +54,7 @@ def choose_kernels(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Kernels:
-    """Attention is checked here. Compiled layers and graphs are checked when they are made."""
+    """The kernels are checked here. Compiled layers and graphs are checked when they are made."""
     if mode not in MODES:
         raise UserError(f"kernels must be one of {', '.join(MODES)}, and is {mode!r}")
     is_cuda = device.type == "cuda"
@@ -59,13 +63,18 @@ def choose_kernels(
     if obstacle := _obstacle(specs, device):
         warn(f"going on with --kernels plain: {obstacle}")
         return Kernels()
-    kernels = Kernels(DECODE, TRIE, *[COMPILE] * is_cuda, *[GRAPHS] * (is_cuda and cuda_graphs))
-    for part, check in [(DECODE, _check_decode), (TRIE, _check_trie)]:
+    attention = {DECODE: _check_decode, TRIE: _check_trie}
+    if dtype != torch.float32 and is_before_ampere(device):
+        del attention[TRIE]  # there Triton uses no tensor cores, and SDPA does
+    kernels = Kernels(*attention, DRAW, *[COMPILE] * is_cuda, *[GRAPHS] * (is_cuda and cuda_graphs))
+    for part, check in attention.items():
         with kernels.trying(part), torch.autocast(device.type, enabled=False):
             for spec in {spec._replace(scale=spec.key_size**-0.5) for spec in specs}:
                 check(spec, dtype, device)
-    if GRAPHS in kernels and DECODE not in kernels:
-        kernels.parts.remove(GRAPHS)
+    with kernels.trying(DRAW):
+        _check_draw(device)
+    if DECODE not in kernels:  # these are parts of its step
+        kernels.parts = [part for part in kernels.parts if part not in (DRAW, GRAPHS)]
     return kernels
 
 
@@ -81,11 +90,15 @@ def _obstacle(specs: Sequence[AttentionSpec], device: torch.device) -> str | Non
     return None
 
 
+def tolerance_of(dtype: torch.dtype) -> float:
+    """The share of a result's norm that computing in `dtype` may explain."""
+    return 1e-3 if dtype == torch.float32 else 0.05
+
+
 def check_close(fused: Tensor, plain: Tensor, dtype: torch.dtype, floor: float = 0.0) -> None:
     """Raise if they differ by more than computing in `dtype` explains, plus `floor`."""
-    tolerance = 1e-3 if dtype == torch.float32 else 0.05
     gap, size = (fused.float() - plain.float()).norm().item(), plain.float().norm().item()
-    if not gap <= tolerance * size + floor:
+    if not gap <= tolerance_of(dtype) * size + floor:
         raise RuntimeError(f"it is off from the plain path by {gap / (size or 1):.2g} of its norm")
 
 
@@ -108,6 +121,21 @@ def _check_decode(spec: AttentionSpec, dtype: torch.dtype, device: torch.device)
     check_close(fused, plain, dtype)
     if not all(map(torch.equal, *caches)):
         raise RuntimeError("it stores other keys than the plain path")
+
+
+def _check_draw(device: torch.device) -> None:
+    """Few tokens have any weight, so that rounding does not decide between two of them."""
+    rng, params = torch.Generator().manual_seed(0), SamplingParams(1, temperature=0.7)
+    logits = (8 * torch.randn(3, 2 * BLOCK + 16, generator=rng)).to(device)
+    rows = torch.arange(3, device=device)
+    for uniforms, cap in [(torch.tensor([0.1, 0.5, 0.9], device=device), 40.0), (None, None)]:
+        shares = torch.full((3,), GREEDY, device=device) if uniforms is None else uniforms
+        fused = fused_draw(logits, shares, params.temperature, cap)
+        plain = draw(softcapped(logits, cap), rows, params, uniforms)
+        if not fused.tokens.equal(plain.tokens):
+            raise RuntimeError("it draws other tokens than the plain path")
+        check_close(fused.logprobs, plain.logprobs, torch.float32)
+        check_close(fused.entropies, plain.entropies, torch.float32)
 
 
 @torch.enable_grad()

@@ -6,14 +6,17 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
+from trierl.core.errors import note
 from trierl.engine.attention import SDPA_BACKENDS, attention_named
-from trierl.engine.kernels import COMPILE, Kernels, check_close
+from trierl.engine.fused_attention import FusedDecodeLayout
+from trierl.engine.kernels import COMPILE, Kernels
+from trierl.engine.layer_check import check_layer
 
 BACKEND: Any = "inductor"
 # One graph for each kind of layer, in each of: decoding, training, scoring, and their precisions.
@@ -65,6 +68,18 @@ def _compiled_forward(backend: Any) -> Callable[..., Any]:
     return torch.compile(_forward, backend=backend, fullgraph=True, dynamic=False)
 
 
+def _purpose(layout: Any) -> str:
+    if isinstance(layout, FusedDecodeLayout):
+        return "decoding"
+    return "training" if torch.is_grad_enabled() else "scoring"
+
+
+@cache
+def _announce(purpose: str) -> None:
+    """Once in a process, as later models use the same graph."""
+    note(f"compiling the layers for {purpose}, which can take minutes; --kernels plain does not")
+
+
 class CompiledLayers:
     """Runs layers through torch.compile, once each has given the result that it gives eagerly."""
 
@@ -81,7 +96,8 @@ class CompiledLayers:
             use = id(layer), type(kwargs["layout"]), torch.is_grad_enabled(), dtype
             with self._kernels.trying(COMPILE):
                 if use not in self._checked:
-                    _check(layer, dtype, args, kwargs)
+                    _announce(_purpose(kwargs["layout"]))
+                    check_layer(layer, partial(_run_compiled, layer), dtype, args, kwargs)
                     self._checked.add(use)
                 return partial(self._run, layer)
         return layer._call_impl
@@ -102,6 +118,10 @@ class CompiledLayers:
 def _run_compiled(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Only the number of nodes and the layout's sizes vary, so they alone are made symbolic."""
     nodes = args[0].shape[1]
+    if torch.is_grad_enabled() and not args[0].requires_grad:
+        # Under LoRA the first layer's input needs no gradient, which would be a graph of its own.
+        trains = any(weight.requires_grad for weight in layer.parameters())
+        args = args[0].detach().requires_grad_(trains), *args[1:]
     for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):
         if tensor.shape[:2] == (1, nodes):
             torch._dynamo.maybe_mark_dynamic(tensor, 1)
@@ -113,24 +133,3 @@ def _run_compiled(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         torch._functorch.config.patch(donated_buffer=False),
     ):
         return _compiled_forward(BACKEND)(layer, *args, **kwargs)
-
-
-def _check(layer: nn.Module, dtype: torch.dtype, args: tuple, kwargs: dict[str, Any]) -> None:
-    """Compare what the layer adds to its input, and its gradients, compiled and eager."""
-    hidden = args[0].detach().clone().requires_grad_(args[0].requires_grad)
-    inputs = [x for x in (hidden, *layer.parameters()) if x.requires_grad]
-
-    def results(run: Callable[..., Any]) -> list[Tensor]:
-        output = tree_leaves(run(hidden, *args[1:], **kwargs))[0]
-        found = [output.detach().float() - hidden.detach()]
-        if output.requires_grad:
-            with torch.autocast(hidden.device.type, enabled=False):
-                upstream = hidden.detach().cos().to(output.dtype)  # any will do
-                parts = torch.autograd.grad(output, inputs, upstream, materialize_grads=True)
-            found.append(torch.cat([part.flatten().float() for part in parts]))
-        return found
-
-    compiled, eager = results(partial(_run_compiled, layer)), results(layer._call_impl)
-    rounding = 2 * torch.finfo(hidden.dtype).eps * hidden.detach().float().norm().item()
-    for ours, plain, floor in zip(compiled, eager, (rounding, 0.0), strict=False):
-        check_close(ours, plain, dtype, floor)

@@ -14,11 +14,13 @@ from transformers import PreTrainedModel
 from trierl.core.trie import Indices, Trie
 from trierl.engine.attention import AttentionSpec, Layout, attention_named, compute_dtype
 from trierl.engine.cpu_linear import call_linear, large_linears
+from trierl.engine.draws import Drawn
 from trierl.engine.fused_attention import FusedDecodeLayout, FusedTrieLayout, fused_trie_layout
 from trierl.engine.graphs import DecodeGraphs
 from trierl.engine.kernels import DECODE, TRIE, Kernels
 from trierl.engine.kv_cache import KVCache
 from trierl.engine.layers import CompiledLayers, calling, decoder_layers, recomputed
+from trierl.engine.logprobs import OutputLayer
 from trierl.engine.paged_attention import GatherLayout, PrefillLayout, sparse_layout
 from trierl.engine.scheduler import Decode, Prefill
 from trierl.engine.trie_attention import trie_layout
@@ -118,9 +120,19 @@ class ModelRunner:
         """Call it whenever the cache's tensors are new, with the largest block table to come."""
         if DECODE in self.kernels:
             self._graphs = self._graphs or DecodeGraphs(self.kernels, self.model.device)
-            # A graph holds the weights' addresses.
             weights = [weight.data_ptr() for weight in self.model.parameters()]
-            self._graphs.prepare(rows, width, kv_cache, (weights, compute_dtype(self.model)))
+            self._graphs.prepare(rows, width, kv_cache, weights, compute_dtype(self.model))
+
+    def drawing_decoder(
+        self, batch: Decode, head: OutputLayer, temperature: float
+    ) -> Callable[[Tensor, Tensor | None], Drawn]:
+        """With fused kernels: a function from each row's token and uniform number to its next."""
+        graphs = self._graphs
+        assert graphs
+        graphs.load(batch)
+        return lambda tokens, uniforms: graphs.step_and_draw(
+            self.forward, tokens, head, temperature, uniforms
+        )
 
     def decoder(self, batch: Decode, kv_cache: KVCache) -> Callable[[Tensor], Tensor]:
         """A function from each row's next token to its hidden state, to call for each step."""

@@ -1,4 +1,4 @@
-"""The Triton kernels: flash attention on the paged cache, and on a trie with its backward pass.
+"""The Triton kernels: flash attention on the paged cache and on a trie, and drawing a token.
 
 States are contiguous [nodes, heads, D]. PADDED is D rounded up to a power of two, and a WINDOW or
 SOFTCAP of 0 is none. Importing this file needs Triton.
@@ -20,9 +20,14 @@ def _dot(left: Block, right: Block) -> Block:
 
 
 @triton.jit
+def _capped(scores: Block, cap: tl.float32) -> Block:
+    return cap * (2 * tl.sigmoid(2 * scores / cap) - 1)  # tanh
+
+
+@triton.jit
 def _softcapped(scores: Block, SOFTCAP: tl.constexpr) -> Block:
     if SOFTCAP > 0:
-        scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh
+        scores = _capped(scores, SOFTCAP)
     return scores
 
 
@@ -216,4 +221,76 @@ def trie_backward_kernel(
         )
         query_sum += _dot(slopes, keys)
     _store(of_query, own_rows, is_own, query_sum, D, PADDED)
+# fmt: on
+
+
+@triton.jit
+def _scores(
+    logits: Pointer,
+    block: tl.int32,
+    vocabulary: tl.int32,
+    temperature: tl.float32,
+    softcap: tl.float32,
+    BLOCK: tl.constexpr,
+) -> Block:
+    """One block of a row's logits, as the softmax takes them. A NaN stays one."""
+    tokens = block * BLOCK + tl.arange(0, BLOCK)
+    scores = tl.load(logits + tokens, mask=tokens < vocabulary, other=0.0)
+    if softcap > 0:
+        scores = _capped(scores, softcap)
+    scores = scores / temperature
+    return tl.where((tokens >= vocabulary) | (scores < HIDDEN), HIDDEN, scores)
+
+
+@triton.jit
+def _entry(values: Block, index: tl.int32, SIZE: tl.constexpr) -> Block:
+    return tl.sum(tl.where(tl.arange(0, SIZE) == index, values, 0.0), 0)
+
+
+@triton.jit
+def _choose(weights: Block, scores: Block, share: tl.float32, SIZE: tl.constexpr) -> tuple:
+    """The entry where the running sum reaches that share of the total, and how far in.
+
+    A negative share takes the first of the highest scores.
+    """
+    sums = tl.where(weights > 0, tl.cumsum(weights, 0), -1.0)  # no weight is never found
+    target = share * tl.max(sums, 0)
+    is_found = tl.where(share < 0, scores == tl.max(scores, 0), sums >= target)
+    found = tl.min(tl.where(is_found, tl.arange(0, SIZE), SIZE - 1), 0)
+    within = 1 - (_entry(sums, found, SIZE) - target) / _entry(weights, found, SIZE)
+    return found, tl.where(share < 0, share, tl.minimum(tl.maximum(within, 0.0), 1.0))
+
+
+# fmt: off
+@triton.jit
+def draw_kernel(
+    logits: Pointer, uniforms: Pointer, tokens: Pointer, logprobs: Pointer, entropies: Pointer,
+    vocabulary: tl.int32, temperature: tl.float32, softcap: tl.float32,
+    BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:
+    """For one sequence: weigh each block of the vocabulary, then choose a block and its token."""
+    row = tl.program_id(0)
+    own = logits + row.to(tl.int64) * vocabulary
+    # Each block's highest score, and relative to that, its sums of weight and of weight * score.
+    highs = tl.full([BLOCKS], HIDDEN, tl.float32)
+    sums, moments = tl.zeros([BLOCKS], tl.float32), tl.zeros([BLOCKS], tl.float32)
+    for block in range(tl.cdiv(vocabulary, BLOCK)):
+        scores = _scores(own, block, vocabulary, temperature, softcap, BLOCK)
+        high = tl.max(scores, 0)
+        weights, is_block = tl.exp(scores - high), tl.arange(0, BLOCKS) == block
+        highs = tl.where(is_block, high, highs)
+        sums = tl.where(is_block, tl.sum(weights, 0), sums)
+        moments = tl.where(is_block, tl.sum(weights * (scores - high), 0), moments)
+    highest = tl.max(highs, 0)
+    shrink = tl.exp(highs - highest)
+    total = tl.sum(shrink * sums, 0)
+    mean_score = tl.sum(shrink * (moments + sums * (highs - highest)), 0) / total
+
+    chosen, within = _choose(shrink * sums, highs, tl.load(uniforms + row), BLOCKS)
+    relative = _scores(own, chosen, vocabulary, temperature, softcap, BLOCK) - highest
+    place, _ = _choose(tl.exp(relative), relative, within, BLOCK)
+    # With NaN logits nothing is found, and the next step must still get a real token.
+    tl.store(tokens + row, tl.minimum(chosen * BLOCK + place, vocabulary - 1))
+    tl.store(logprobs + row, _entry(relative, place, BLOCK) - tl.log(total))
+    tl.store(entropies + row, tl.log(total) - mean_score)
 # fmt: on

@@ -18,7 +18,7 @@ from trierl.core.trie import Tokens, Trie, cut_between_branches, cut_by_budget, 
 from trierl.engine import limits
 from trierl.engine.attention import computing
 from trierl.engine.builtin import BuiltinSampler
-from trierl.engine.kernels import choose_kernels
+from trierl.engine.kernels import COMPILE, choose_kernels
 from trierl.engine.kv_cache import KVCache, bytes_per_token
 from trierl.engine.logprobs import Chunks, log_distribution, score_logits
 from trierl.engine.model_runner import ModelRunner
@@ -173,14 +173,20 @@ class Policy:
         """The policy in the form that decodes fastest.
 
         Under FSDP that is gathered, as every layer would be sent round again for each token.
+        With compiled layers it is frozen, as weights that need gradients would be compiled again.
         """
         if self.vllm:
             self.vllm.load_weights(
                 lora.checkpoint_weights(self.model, self.vllm.device), self.version
             )
             return self
-        if self.shards or not (self.merges_lora and lora.can_merge(self.model)):
-            return self.gathered(self.device, self._narrow_dtype)
+        if self.shards:
+            whole = self.gathered(self.device, self._narrow_dtype)
+            whole.model.requires_grad_(False)
+            return whole
+        if not (self.merges_lora and lora.can_merge(self.model)):
+            is_trained = any(weight.requires_grad for weight in self.model.parameters())
+            return self.frozen_copy() if is_trained and COMPILE in self.kernels else self
         if not self._merged:
             self._merged.append(self._around(lora.without_adapters(self.model)).runner)
         merged = self._around(self._merged[0].model, self._merged[0])

@@ -17,6 +17,7 @@ from transformers import (
 
 from trierl.core import ranks
 from trierl.core.errors import UserError, warn
+from trierl.core.extras import require
 from trierl.core.run_folder import locate_model, read_origin
 from trierl.engine.precision import DTYPES, check_precision, is_before_ampere
 from trierl.model import lora, quantization
@@ -30,6 +31,7 @@ from trierl.model.sources import (
     model_class,
     processor_files,
     reading,
+    resize_embeddings,
 )
 
 
@@ -88,7 +90,7 @@ def load_policy(
     `vocabulary` is added to a preset's tokenizer, and to no other. With `stay_on_cpu`, the caller
     shards or narrows the model before it goes to the device, where it might not fit.
 
-    Weights that will not be trained may be smaller: `frozen` stores them in the precision of
+    Weights that will not be trained may be smaller: `frozen` freezes them in the precision of
     compute, and `load_in_4bit` stores the linear layers in 4 bits. With `keep_vision`, a multimodal
     model is loaded whole. With `keep_adapter`, an adapter is left unmerged, to be trained further.
     """
@@ -99,6 +101,9 @@ def load_policy(
     precision = choose_precision(precision, chosen_device)
     dtype = DTYPES[precision] if frozen or load_in_4bit else torch.float32
     options: dict[str, Any] = {"dtype": dtype}
+    if chosen_device.type == "cuda" and not stay_on_cpu:
+        require("accelerate", "loading a model onto a GPU")
+        options["device_map"] = {"": chosen_device}  # the host may have no room for all of it
     if read_origin(source).load_in_4bit and not load_in_4bit and adapter_folder(source):
         warn(f"{source} was trained on a 4-bit base: pass --load_in_4bit for that same model")
     if load_in_4bit:
@@ -124,7 +129,7 @@ def load_policy(
             weights = None
         if special_tokens and tokenizer.add_special_tokens(dict(special_tokens)):
             # New rows at the mean of the old ones suit a trained model; a preset's must differ.
-            model.resize_token_embeddings(len(tokenizer), mean_resizing=bool(model.name_or_path))
+            resize_embeddings(model, len(tokenizer), mean_resizing=bool(model.name_or_path))
             vars(model)["has_new_tokens"] = True
     if source not in PRESETS and Path(location).is_file():
         model.name_or_path = ""  # no folder has these weights, so none can be an adapter's base
@@ -135,6 +140,9 @@ def load_policy(
     if not all(map(_is_finite, model.parameters())):
         or_large = ", or too large for --precision fp16" * (dtype == torch.float16)
         raise UserError(f"{location}: damaged (some weights are not finite{or_large})")
+    for name, weight in model.named_parameters() if frozen else ():
+        if not lora.is_adapter_weight(name):
+            weight.requires_grad_(False)
 
     policy = Policy(
         model if stay_on_cpu or load_in_4bit else model.to(chosen_device),
@@ -205,6 +213,7 @@ def _load_pretrained(
             location,
             attn_implementation="eager" if softcap else None,
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU, it would download code to run in the layers' place
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             **options,

@@ -23,7 +23,7 @@ from trierl.core.lineage import weights_checksum
 from trierl.core.run_folder import FORMAT_VERSION
 from trierl.model.quantization import dequantized
 from trierl.model.sharding import whole
-from trierl.model.sources import ADAPTER_CONFIG, BASE_FILE, language_model
+from trierl.model.sources import ADAPTER_CONFIG, BASE_FILE, language_model, resize_embeddings
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 STATE_SPACE = re.compile(r"(mamba|mixer)\.out_proj$")  # its weight is used without calling it
@@ -262,7 +262,7 @@ def _fit_embeddings(model: Any, folder: Path, tokens: int) -> None:
     own = {key: x for key, x in shapes.items() if any(f".{name}." in key for name in names)}
     rows = next((x[0] for key, x in own.items() if not is_adapter_weight(key)), None)
     if (rows := rows or max(tokens, len(embedding.weight))) != len(embedding.weight):
-        model.resize_token_embeddings(rows, mean_resizing=False)
+        resize_embeddings(model, rows, mean_resizing=False)
     vars(model)["has_new_tokens"] = bool(own)
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     if own and (config.get("modules_to_save") or any(map(is_adapter_weight, own))):

@@ -86,6 +86,16 @@ def freeze_vision(model: PreTrainedModel) -> None:
             weight.requires_grad_(False)
 
 
+def resize_embeddings(model: PreTrainedModel, rows: int, *, mean_resizing: bool) -> None:
+    """On the CPU, so that a seed gives the same new rows on any device."""
+    device = model.device
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.cpu()
+    model.resize_token_embeddings(rows, mean_resizing=mean_resizing)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.to(device)
+
+
 def processor_files(model: PreTrainedModel) -> dict[str, bytes]:
     names = PROCESSOR_FILES if hasattr(model.config, "vision_config") else []
     found = {name: _file(str(model.name_or_path), name) for name in names}

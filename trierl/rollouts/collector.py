@@ -85,6 +85,7 @@ class Collector:
         return self
 
     def __exit__(self, *error: Any) -> None:
+        self._run = None  # the run holds the collector, and a cycle would keep the model alive
         self._cleanup.close()
 
     def collect(self, run: Progress, stage: Stages = -1) -> Trajectories:

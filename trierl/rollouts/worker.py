@@ -34,16 +34,15 @@ def _load_task(setup: dict[str, Any], config: RLConfig) -> Task:
 
 def _load_policy(setup: dict[str, Any], config: RLConfig, task: Task) -> Policy:
     """A frozen policy of the trainer's shape. Each job says which of its weights to use."""
-    frozen, device = bool(config.lora_rank), torch.device(config.device)
+    device = torch.device(config.device)
     if setup["vllm"]:  # which has the GPUs, so this copy only passes weights on
         config = replace(config, device="cpu", packing="none", kernels="plain")
     policy = build_policy(
-        config, task, setup["model"], stay_on_cpu=True, frozen=frozen, for_lora=frozen
+        config, task, setup["model"], frozen=True, for_lora=bool(config.lora_rank)
     )
     if config.lora_rank:
         add_adapter(config, policy, config.seed)
-    policy = policy.frozen_copy()
-    torch.nn.Module.to(policy.model, policy.device)
+        policy = policy.frozen_copy()
     if setup["vllm"]:
         client = VLLMClient(setup["vllm"]["address"], policy.dtype)
         client.context_length = setup["vllm"]["context_length"]

@@ -1,5 +1,6 @@
 """The policies of a run: the one that it trains, the one it started from, and those it scores."""
 
+import gc
 import zlib
 from dataclasses import replace
 from pathlib import Path
@@ -79,6 +80,8 @@ def policy_to_train(config: TrainConfig, task: Task) -> Policy:
 
 def policy_to_score(config: ModelConfig, task: Task, source: str) -> Policy:
     check_vllm(config)
+    if config.load_in_4bit or choose_device(config.device).type == "cuda":
+        gc.collect()  # the last model may be held by another library's cycles, as 4-bit layers are
     own = config
     if uses_vllm(config) and not is_sharded(config):  # vLLM has the GPU's only copy
         precision = choose_precision(config.precision, choose_device(config.device))

@@ -316,7 +316,9 @@ class TrainingRun(StepLog):
         if saved := list_checkpoints(self.dir):
             if self.policy.loaded_from not in (None, str(saved[-1])):
                 raise UserError(f"--resume: another run has just saved in {self.dir}; try again")
-            state = read_tensors(saved[-1] / "state.pt", mmap=self.policy.shards is not None)
+            # AdamW's state is twice the model, and the host need not hold what goes elsewhere.
+            leaves_host = self.policy.shards is not None or self.policy.device.type == "cuda"
+            state = read_tensors(saved[-1] / "state.pt", mmap=leaves_host)
             try:
                 self.optimizer.load_state_dict(state["optimizer"])
                 self.step = self._saved_step = state["step"]

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from trierl.core.trie import Indices, Trie
 from trierl.engine.attention import AttentionSpec, Layout, attention_named, compute_dtype
 from trierl.engine.cpu_linear import call_linear, has_bf16, large_linears, pack_in_bf16
+from trierl.engine.draws import Drawn
 from trierl.engine.fused_attention import FusedDecodeLayout, FusedTrieLayout, fused_trie_layout
 from trierl.engine.graphs import DecodeGraphs
 from trierl.engine.kernels import DECODE, TRIE, Kernels
@@ -139,9 +140,19 @@ class ModelRunner:
         """Call it whenever the cache's tensors are new, with the largest block table to come."""
         if DECODE in self.kernels:
             self._graphs = self._graphs or DecodeGraphs(self.kernels, self.model.device)
-            # A graph holds the weights' addresses.
             weights = [weight.data_ptr() for weight in self.model.parameters()]
-            self._graphs.prepare(rows, width, kv_cache, (weights, compute_dtype(self.model)))
+            self._graphs.prepare(rows, width, kv_cache, weights, compute_dtype(self.model))
+
+    def drawing_decoder(
+        self, batch: Decode, head: OutputLayer, temperature: float
+    ) -> Callable[[Tensor, Tensor | None], Drawn]:
+        """With fused kernels: a function from each row's token and uniform number to its next."""
+        graphs = self._graphs
+        assert graphs
+        graphs.load(batch)
+        return lambda tokens, uniforms: graphs.step_and_draw(
+            self.forward, tokens, head, temperature, uniforms
+        )
 
     def decoder(self, batch: Decode, kv_cache: KVCache) -> Callable[[Tensor], Tensor]:
         """A function from each row's next token to its hidden state, to call for each step."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from trierl.config import TrainConfig
 from trierl.core.errors import UserError, warn
+from trierl.core.run_folder import RUN_FILE, read_record
 from trierl.data.files import SPLITS
 from trierl.engine.precision import is_before_ampere
 from trierl.model.loading import choose_device
@@ -69,7 +70,7 @@ def check_same_work(
     )
 
 
-def recorded_precision(config: TrainConfig, record: dict[str, Any]) -> str:
+def _recorded_precision(config: TrainConfig, record: dict[str, Any]) -> str:
     """Earlier releases recorded auto, which then meant bf16 on a GPU that has it, or else fp32."""
     if (precision := record["flags"].get("precision", "auto")) != "auto":
         return precision
@@ -77,10 +78,19 @@ def recorded_precision(config: TrainConfig, record: dict[str, Any]) -> str:
     return "bf16" if device.type == "cuda" and not is_before_ampere(device) else "fp32"
 
 
+def precision_to_resume(config: TrainConfig) -> str:
+    """The run's own, unless another is given, or it has moved to a GPU with no bf16."""
+    recorded = _recorded_precision(config, read_record(Path(config.output_dir) / RUN_FILE))
+    if config.precision not in ("auto", recorded):
+        return config.precision
+    has_moved = recorded == "bf16" and is_before_ampere(choose_device(config.device))
+    return "fp16" if has_moved else recorded
+
+
 def warn_of_changes(config: TrainConfig, record: dict[str, Any], work: dict[str, Any]) -> None:
     for flag, old in record["flags"].items():
         new = config.as_flags().get(flag)
-        old = recorded_precision(config, record) if flag == "precision" and new != old else old
+        old = _recorded_precision(config, record) if flag == "precision" and new != old else old
         if new != old and flag not in ("resume", "overwrite", "output_dir", "check"):
             warn(f"--{flag} was {old}, and from here on is {new}")
     if "script" in record.keys() & work.keys() and record["script"] != work["script"]:

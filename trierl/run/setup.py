@@ -15,7 +15,7 @@ from trierl.model.quantization import is_quantized
 from trierl.model.vllm import attach_vllm, check_vllm, uses_vllm
 from trierl.rollouts.expert import check_demonstrations
 from trierl.rollouts.tool_episodes import token_limit
-from trierl.run.changes import check_same_work, recorded_precision
+from trierl.run.changes import check_same_work, precision_to_resume
 from trierl.run.data_checks import check_data
 from trierl.run.dev import check_best_metric
 from trierl.run.lengths import describe_limit, fit_lengths, measure_limit, needs_measuring
@@ -111,9 +111,8 @@ def setup(
     own = {f"--{k}": x for k, x in config.as_flags().items() if k not in PER_MACHINE_FLAGS}
     plain = {name: x for name, x in own.items() if isinstance(x, str | int | float | None)}
     check_ranks_agree({"the rows of --data": splits.hash[:8], "their step": origin.step, **plain})
-    if config.resume and config.precision == "auto":
-        record = read_record(Path(config.output_dir) / RUN_FILE)
-        config = replace(config, precision=recorded_precision(config, record))
+    if config.resume:
+        config = replace(config, precision=precision_to_resume(config))
     config = replace(config, precision=precision_for(config, source))
     planner = Planner(config, task)
     policy = policy_to_train(config, task)

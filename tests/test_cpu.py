@@ -188,3 +188,31 @@ def test_a_run_that_recorded_auto_goes_on_in_fp32(monkeypatch, capsys):
     run_script(GRPO, "--resume --max_steps 2 --output_dir run")
     assert recorded_precision("run") == "fp32"
     assert "--precision was" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_an_update_below_the_rounding_step_reaches_the_rounded_weights(precision):
+    model = tiny_model("llama", **LARGE).bfloat16().float()  # as most checkpoints are saved
+    policy = trierl.Policy(model, character_tokenizer(), precision=precision)
+    optimizer = trierl.Optimizer(policy, grad_clip=0, weight_decay=0)
+    weight = model.model.layers[0].mlp.up_proj.weight
+    weight.data.copy_((weight.sign() * 0.25 + weight).bfloat16())[0] = 0
+    before, embeddings = weight.detach().clone(), model.lm_head.weight.detach().clone()
+    optimizer.step(0.0)
+    assert torch.equal(weight.to(policy.dtype).float(), before)
+    assert torch.equal(model.lm_head.weight, embeddings)
+    assert not weight[0].any()
+
+    weight.grad = torch.ones_like(weight)
+    start = weight.detach().clone()
+    optimizer.step(1e-4)  # the step of bf16 is 2e-3 here, and that of fp16 2.4e-4
+    exact, rounded = (weight - start).mean(), (weight.to(policy.dtype).float() - before).mean()
+    assert exact < -5e-5
+    assert rounded.item() == pytest.approx(exact.item(), rel=0.1)
+
+
+def test_fp32_weights_are_not_dithered():
+    policy = trierl.Policy(tiny_model("llama").bfloat16().float(), character_tokenizer())
+    before = {name: x.clone() for name, x in policy.model.state_dict().items()}
+    trierl.Optimizer(policy, grad_clip=0, weight_decay=0).step(0.0)
+    torch.testing.assert_close(policy.model.state_dict(), before, rtol=0, atol=0)

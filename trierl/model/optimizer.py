@@ -10,6 +10,7 @@ from trierl.core import ranks
 from trierl.core.errors import SharedError, UserError, is_out_of_memory
 from trierl.model import sharding
 from trierl.model.critic import Critic
+from trierl.model.dither import dither
 from trierl.model.policy import Policy
 
 
@@ -105,6 +106,8 @@ class Optimizer:
         return 0.0 if overflowed else norms[0]
 
     def _apply(self, learning_rate: float) -> None:
+        if not self.adamw.state:  # the run's first update
+            dither(self.policy)
         for group, scale in zip(self.adamw.param_groups, self._lr_scales, strict=True):
             group.update(self._settings, lr=learning_rate * scale, weight_decay=self.weight_decay)
         try:

@@ -49,7 +49,7 @@ def test_the_limit_fits_what_the_model_writes_and_is_printed_after_the_data(caps
     (early,) = before_sampling  # the preflight uses the same samples
     assert all(text in early for text in ("prompt from 'question'", "'0+0:'", "gold 1.0"))
     later = capsys.readouterr().err
-    assert f"limit: {found['max_new_tokens']} new tokens (58 of the model's 64 samples" in later
+    assert f"limit: {found['max_new_tokens']} new tokens (29 of the model's 32 samples" in later
     assert "model reads" not in later
 
     given = check(f"--reward number --max_new_tokens {found['max_new_tokens']}")
@@ -121,7 +121,7 @@ def test_samples_that_are_cut_off_come_first_and_are_not_blamed_on_sft():
     save_model(1e6)
     Path("sums.csv").write_text("question,answer\n" + "".join(f"{n}?,7\n" for n in range(50)))
     first, *others = check("--reward number --max_new_tokens 4")["warnings"]
-    assert first == "most samples are cut off by the length limit: raise --max_new_tokens"
+    assert first.endswith("most answers are cut off by the length limit: raise --max_new_tokens")
     assert "another row's answer" in others[-1]
     assert "SFT" not in "".join(others)
     assert "bare answer" in check("--reward exact")["warnings"][0]

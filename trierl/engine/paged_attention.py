@@ -15,6 +15,7 @@ from trierl.engine.attention import AttentionSpec, Layout, masked_attention, sof
 from trierl.engine.kv_cache import LayerCache
 
 GATHERED_ELEMENTS = 2**26  # of keys, in one copy
+WIDTH_MULTIPLE = 32  # each new shape costs a CPU new kernels, and new memory
 
 
 class PrefillLayout(NamedTuple):
@@ -38,9 +39,9 @@ class GatherLayout:
 
     def __init__(self, block_table: Tensor, positions: Tensor) -> None:
         """[sequences, longest] slots, and the [sequences] positions of the new tokens."""
-        self._block_table = block_table
+        self._block_table = F.pad(block_table, (0, -block_table.shape[1] % WIDTH_MULTIPLE))
         self._new_slots = block_table.gather(1, positions[:, None])[:, 0]
-        every = torch.arange(block_table.shape[1], device=positions.device)
+        every = torch.arange(self._block_table.shape[1], device=positions.device)
         self._distances = positions[:, None] - every
         self._parts: dict[AttentionSpec, list[tuple[slice, Tensor, Tensor]]] = {}
 

@@ -66,7 +66,8 @@ def _judge_probe(
     pass_seconds = policy.within_memory(lambda: _pass_seconds(policy, probe.samples))
     seconds = (seconds + config.ppo_epochs * pass_seconds) * config.batch_size / len(probe.rows)
     metrics = rollout_metrics(probe.samples, scores.rewards, scores.correct)
-    stalls = stall_reasons(metrics, task, task.has_answers(splits.train))
+    reasons = stall_reasons(metrics, task, task.has_answers(splits.train))
+    stalls = [f"in {len(probe.samples)} samples, {reason}" for reason in reasons]
     if not probe.is_whole:  # time, and not the limit, has cut them off
         stalls = [
             f"sampling was stopped after {SECONDS:.0f} s, so its figures are of unfinished samples "

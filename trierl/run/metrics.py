@@ -133,7 +133,7 @@ def stall_reasons(rollout: Mapping[str, float], task: Task, has_answers: bool) -
                 "--reward exact pays the bare answer alone, so ask for that in --system_prompt, or "
                 f"use --reward number, math or choice{or_sft}. If the model reasons first, {advice}"
             )
-        reasons.append(f"most samples are cut off by the length limit: {advice}")
+        reasons.append(f"most answers are cut off by the length limit: {advice}")
     if rollout.get("no_signal_share", 0) >= 0.97:
         if rollout["accuracy"] >= 0.95:
             cause = "samples are all right already, so give harder --data, or stop"

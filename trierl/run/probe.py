@@ -14,8 +14,8 @@ from trierl.model.sampling import sample
 from trierl.run.order import full_rows_for_step
 from trierl.tasks.task import Task
 
-SECONDS = 45.0  # after which the samples that are still running are cut off
-CPU_SAMPLES, GPU_SAMPLES = 64, 256
+SECONDS = 55.0  # after which the samples that are still running are cut off
+CPU_SAMPLES, GPU_SAMPLES = 32, 256
 
 
 @dataclass(frozen=True)

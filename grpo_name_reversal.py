@@ -1,9 +1,10 @@
 """GRPO on name reversal: "emma" becomes "amme".
 
-    python sft_train.py --spell_answers --max_steps 400 --learning_rate 2e-4 \\
-        --output_dir checkpoints/sft
+    python sft_train.py --max_steps 400 --learning_rate 2e-4 --output_dir checkpoints/sft
     python grpo_name_reversal.py --sft_model_path checkpoints/sft --output_dir checkpoints/grpo \\
-        --max_steps 120 --ppo_epochs 1 --learning_rate 2e-5 --warmup_steps 10
+        --algorithm maxrl --num_samples_per_prompt 32 --ppo_epochs 1 --max_steps 700 --seed 1 \\
+        --learning_rate 3e-5 --warmup_steps 10 --lr_schedule linear --adam_beta2 0.99 \\
+        --eval_interval 25
     python eval.py checkpoints/sft checkpoints/grpo
 
 Unlike the GRPO paper, advantages are divided by the whole batch's spread, the ratio may rise

@@ -49,10 +49,11 @@ WORD = (
 TOOLS = "sft_train --task tools --eval_limit 100 --max_new_tokens 14 --max_turns 5"
 ROWS = {
     "names": Recipe(
-        sft="sft_train --spell_answers --max_steps 400 --learning_rate 2e-4 --eval_interval 200",
+        sft="sft_train --max_steps 400 --learning_rate 2e-4",
         rl={
-            "grpo": "grpo_name_reversal --max_steps 120 --ppo_epochs 1 --learning_rate 2e-5 "
-            "--warmup_steps 10 --eval_interval 120"
+            "maxrl": "grpo_name_reversal --algorithm maxrl --num_samples_per_prompt 32 "
+            "--ppo_epochs 1 --max_steps 700 --learning_rate 3e-5 --warmup_steps 10 "
+            f"--eval_interval 25 {STEADY}"
         },
         control="sft_train --learning_rate 1e-4 --warmup_steps 10",
         seeds=1,

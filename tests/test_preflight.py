@@ -124,7 +124,10 @@ def test_samples_that_are_cut_off_come_first_and_are_not_blamed_on_sft():
     assert first.endswith("most answers are cut off by the length limit: raise --max_new_tokens")
     assert "another row's answer" in others[-1]
     assert "SFT" not in "".join(others)
-    assert "bare answer" in check("--reward exact")["warnings"][0]
+    first, second, *_ = check("--reward exact")["warnings"]
+    assert "bare answer" in first
+    assert "--reward contains" in second
+    assert "cut off" not in second  # more room would not help
 
 
 @pytest.mark.parametrize("has_answers", [False, True])

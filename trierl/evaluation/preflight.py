@@ -71,7 +71,8 @@ def _judge_probe(
     if not probe.is_whole:  # time, and not the limit, has cut them off
         stalls = [
             f"sampling was stopped after {SECONDS:.0f} s, so its figures are of unfinished samples "
-            "and a step takes longer: use a GPU, a smaller model, or a lower --batch_size"
+            "and a step takes longer: use a GPU, or lower --max_steps, --batch_size or "
+            "--max_new_tokens"
         ]
     steps = count_steps(config, len(splits.train), full_batches=True)
     prompt = task.prompts(probe.rows[:1])[0]
@@ -126,14 +127,22 @@ def _model_lines(found: dict[str, Any]) -> dict[str, str]:
     lines["samples"] = (
         f"of {found['samples']}, {found['truncated_share']:.0%} {cut} and "
         f"{found['sampled_accuracy']:.0%} right; "
-        f"{found['signal_share']:.0%} of groups have a signal"
+        f"{found['signal_share']:.0%} of prompts have unequal rewards to learn from"
     )
+    lines["greedy"] = "left out, as sampling is slow; training starts with a score on dev rows"
     if count := found["start_accuracy_rows"]:
         lines["greedy"] = f"{found['start_accuracy']:.0%} right on {count} training rows"
-    lines["such as"] = f"{shown['prompt']!r:.150} -> {shown['completion']!r:.300}"
+    lines["such as"] = f"{_ends(shown['prompt'])} -> {_ends(shown['completion'])}"
+    minutes = found["estimated_minutes"]
+    duration = f"{minutes:.1f} min" if minutes < 120 else f"{minutes / 60:.0f} hours"
     lines["time"] = (
-        f"{'over' if is_late else 'about'} {found['estimated_minutes']:.1f} min for "
-        f"{found['steps']:,} steps of {found['seconds_per_step']:.1f} s if every group has a "
-        "signal, besides evaluation"
+        f"{'over' if is_late else 'about'} {duration} for "
+        f"{found['steps']:,} steps of {found['seconds_per_step']:.1f} s if every sample is "
+        "trained on, besides evaluation"
     )
     return lines
+
+
+def _ends(text: str) -> str:
+    """The end matters most, as that is where an answer is."""
+    return repr(text) if len(text) <= 250 else f"{text[:100]!r} ... {text[-150:]!r}"

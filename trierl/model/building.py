@@ -13,8 +13,8 @@ from trierl.model.sources import adapter_folder
 from trierl.tasks.task import Task
 from trierl.tasks.tool_templates import preset_vocabulary, supply_tool_templates
 
-# Of linear layers. A smaller model's time goes to other things, and conversions add to those.
-CPU_BF16_WEIGHTS = 50_000_000
+# Of linear layers. SmolLM2-135M, with 106 million, is the smallest that bf16 was measured on.
+CPU_BF16_WEIGHTS = 100_000_000
 
 
 def is_sharded(config: ModelConfig) -> bool:

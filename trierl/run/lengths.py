@@ -45,7 +45,7 @@ def measure_limit(
     if least >= ceiling:
         return Measured(least, "it fits the longest answer in the data", None)
     if task.reward_set.pays_bare_answers_only and not _opens_blocks(probe := draw(least)):
-        return Measured(least, "--reward exact pays the bare answer alone, and that fits", probe)
+        return Measured(least, "--reward exact pays only the bare answer", probe)
 
     probe = draw(ceiling)
     count = len(probe.samples)
@@ -57,8 +57,8 @@ def measure_limit(
         limit = min(ceiling, BASE_MODEL_LIMIT)
         reason = f"the model has no chat template, and only {len(ends)} of its {count} samples end"
     else:
-        limit, where = ceiling, "within it" if probe.is_whole else "in the time for measuring"
-        reason = f"the most that is chosen unasked; {len(ends)} of {count} samples end {where}"
+        limit, where = ceiling, "within it" if probe.is_whole else "before time ran out"
+        reason = f"the highest default, as only {len(ends)} of {count} samples ended {where}"
     if limit < least:
         limit, reason = least, f"{reason}, and the task's answers within {least}"
     return Measured(limit, reason, probe.cut_to(limit, policy))

@@ -126,13 +126,11 @@ def stall_reasons(rollout: Mapping[str, float], task: Task, has_answers: bool) -
     reasons = []
     is_cut_off = rollout["truncated_share"] > 0.5 and not task.open_ended
     or_sft = ", or teach the answers' form by SFT (sft_train.py)" * has_answers
+    wants_bare_answers = task.reward_set.pays_bare_answers_only
     if is_cut_off:
         advice = "raise --max_new_tokens"
-        if task.reward_set.pays_bare_answers_only:
-            advice = (
-                "--reward exact pays the bare answer alone, so ask for that in --system_prompt, or "
-                f"use --reward number, math or choice{or_sft}. If the model reasons first, {advice}"
-            )
+        if wants_bare_answers:
+            advice += " if the model reasons first, as --reward exact pays only the bare answer"
         reasons.append(f"most answers are cut off by the length limit: {advice}")
     if rollout.get("no_signal_share", 0) >= 0.97:
         if rollout["accuracy"] >= 0.95:
@@ -141,6 +139,12 @@ def stall_reasons(rollout: Mapping[str, float], task: Task, has_answers: bool) -
             cause = (
                 "the model has collapsed to one answer a prompt, so raise --temperature, or start "
                 "again with a lower --learning_rate"
+            )
+        elif rollout["accuracy"] <= 0.05 and wants_bare_answers:
+            cause = (
+                "samples are all wrong for --reward exact, which pays no sentence. Ask for the "
+                "bare answer in --system_prompt, use --reward contains for words (it pays a list "
+                f"of guesses too) or number for numbers, raise --num_samples_per_prompt{or_sft}"
             )
         elif rollout["accuracy"] <= 0.05 and is_cut_off:
             cause = "samples are all wrong, most likely because they are cut off"

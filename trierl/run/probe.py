@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from trierl.config import RLConfig
 from trierl.core import ranks
 from trierl.core.batch import Sample
+from trierl.core.errors import note
 from trierl.data.files import Row
 from trierl.engine.kernels import COMPILE
 from trierl.model.policy import Policy
@@ -62,6 +63,7 @@ def run_probe(
     prompts = task.prompts(rows)
     if COMPILE in policy.kernels:  # so that compiling is not timed
         sample(policy, prompts, max_new_tokens=min(2, limit), samples_per_prompt=group)
+    note(f"sampling {len(prompts) * group} answers, for at most {SECONDS:.0f} s")
     start = time.perf_counter()
     samples = sample(
         policy,
@@ -69,7 +71,7 @@ def run_probe(
         max_new_tokens=limit,
         samples_per_prompt=group,
         seed=seed,
-        progress=f"sampling, for at most {SECONDS:.0f} s",
+        progress="sampling",
         seconds=SECONDS,
     )
     # Every rank must come to the same conclusions.

@@ -6,6 +6,7 @@ rank must make the same calls to `gather` and `total`, in the same order.
 
 import json
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -54,6 +55,7 @@ def joined() -> Iterator[None]:
     yield
     gather(None)  # nobody leaves while the main rank is still writing
     dist.destroy_process_group()  # not after an error: NCCL would wait for ranks that are gone
+    time.sleep(0.1)  # gloo's threads free the last tensors, and abort if Python is exiting by then
 
 
 def share(size: int) -> slice:

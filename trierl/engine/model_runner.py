@@ -90,8 +90,9 @@ class ModelRunner:
 
         The weights must not change in here, as a CPU in bf16 multiplies by packed copies of them.
         """
-        head, is_cpu = OutputLayer.of(self.model), self.model.device.type == "cpu"
-        if is_cpu and compute_dtype(self.model) == torch.bfloat16 and has_bf16():
+        head = OutputLayer.of(self.model)
+        is_plain_cpu = self.model.device.type == "cpu" and DECODE not in self.kernels
+        if is_plain_cpu and compute_dtype(self.model) == torch.bfloat16 and has_bf16():
             self._packed, head = pack_in_bf16(chain(*self._linears)), head.packed()
         try:
             with attention_named(self.model, "trie"):

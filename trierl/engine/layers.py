@@ -1,6 +1,6 @@
 """How the stock model's decoder layers are called: compiled, recomputed, or as they are."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -28,7 +28,7 @@ def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
 
 
 @contextmanager
-def calling(layers: list[nn.Module], call: Callable[..., Any]) -> Iterator[None]:
+def calling(layers: Sequence[nn.Module], call: Callable[..., Any]) -> Iterator[None]:
     """In here, calling layers[i] runs `call(i, *args, **kwargs)`.
 
     It uses the slot that `nn.Module.compile` fills. Afterwards the model is stock again.

@@ -2,26 +2,25 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from trierl.core.batch import Sample
-from trierl.core.chat import Chat, Message, call_id
+from trierl.core.chat import Chat
 from trierl.core.errors import UserError, join_shares
 from trierl.core.seeds import generator
-from trierl.core.trajectory import Reply, Trajectory, Turn
+from trierl.core.trajectory import Trajectory
 from trierl.core.trie import Tokens
 from trierl.data.files import Row, plain_rows
 from trierl.engine.kv_cache import KVCache
 from trierl.model.policy import Policy
 from trierl.model.sampling import complete, sampling_from
-from trierl.rollouts.tool_calls import MALFORMED, Overdue, Result, ToolRunner, error_result
-from trierl.tasks.renderer import Renderer
+from trierl.rollouts.conversation import Conversation
+from trierl.rollouts.tool_calls import ToolRunner
 from trierl.tasks.task import Task
 from trierl.tasks.tools import Tools
 
@@ -45,111 +44,6 @@ def check_first_turn(
             f"the prompt {prompt[:80]!r} ({length} tokens with its tools) and {new_tokens} new "
             f"tokens exceed an episode's {limit}: lower --max_new_tokens, or if the model's "
             "context allows, raise --max_episode_tokens"
-        )
-
-
-class _Episode:
-    """A conversation in progress. It either waits on `pending`, or has a `context` to continue."""
-
-    def __init__(
-        self, row: Row, prompt: str, renderer: Renderer, tools: Tools, runner: ToolRunner
-    ) -> None:
-        assert isinstance(prompt, Chat)
-        self.trajectory, self.runner = Trajectory(row), runner
-        self.prompt, self._renderer, self._tools = prompt, renderer, tools
-        self._chat, self._rendered = prompt, ""
-        self.context: Tokens = ()
-        self.pending: Future | None = runner.start(row)
-        self._calls: list[Message] = []
-        self._ends_in_call = False
-
-    def take_results(self) -> bool:
-        """Put what `pending` gave in the context. False if the episode has ended instead."""
-        assert self.pending
-        is_late = not self.pending.done() or isinstance(self.pending.exception(), Overdue)
-        given, self.pending = None if is_late else self.pending.result(), None
-        if not self.trajectory.turns:
-            return self._begin(given)
-        results = self.runner.results[:]
-        if is_late:
-            results.append(error_result("The call took too long.", "timeout"))
-        self._add_results(results)
-        return self.end("tool_timeout") if is_late else self._render_next()
-
-    def _begin(self, observation: str | None) -> bool:
-        if observation is None:
-            raise UserError(
-                f"on the row {self.trajectory.row!r:.200}, the environment took over "
-                f"{self._tools.tool_timeout:g} s to start: mend it, or raise --tool_timeout"
-            )
-        *earlier, last = self.prompt.messages
-        messages = [*earlier, {**last, "content": last["content"] + observation}]
-        self.prompt = self._chat = Chat(messages, options=self.prompt.options)
-        self._rendered = self._renderer.render(self._chat)
-        (self.context,) = self._renderer.encode([self._rendered])
-        return True
-
-    def _add_results(self, results: Sequence[Result]) -> None:
-        most = self._tools.max_result_characters
-        for call, (text, outcome) in zip(self._calls, results, strict=False):
-            if len(text) > most:
-                text = f"{text[:most]}\n[cut off after {most} of {len(text)} characters]"
-                outcome = "result_cut" if outcome == "ok" else outcome
-            self.trajectory.call_outcomes.append(outcome)
-            about = {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]}
-            self.trajectory.messages.append({**about, "content": self._renderer.as_text(text)})
-
-    def _render_next(self) -> bool:
-        messages = [*self.prompt.messages, *self.trajectory.messages]
-        self._chat, sample = Chat(messages, options=self.prompt.options), self._last_sample
-        try:
-            before, self._rendered = self._rendered, self._renderer.render(self._chat)
-            self.context = self._renderer.encode_after(before, sample, self._rendered)
-        except UserError:  # set-up has tried the template, so the model's own output is the cause
-            return self.end("template_error")
-        return True
-
-    @property
-    def _last_sample(self) -> Sample:
-        return self.trajectory.turns[-1].sample
-
-    def take_turn(self, sample: Sample) -> None:
-        """Record the sampled turn, and start its calls or end the episode."""
-        trajectory = self.trajectory
-        sample = replace(sample, opening=self._renderer.opening(self._chat, self._rendered))
-        trajectory.turns.append(
-            Turn(sample, "" if trajectory.turns else str(self.prompt), sample.text, 0.0)
-        )
-        message, is_malformed = self._renderer.read_reply(self._chat, self._rendered, sample)
-        trajectory.messages.append(message)
-        unnamed = [{"function": {"name": "unknown", "arguments": MALFORMED}}] * is_malformed
-        self._calls = message.get("tool_calls", unnamed)
-        for number, call in enumerate(self._calls, len(trajectory.call_outcomes)):
-            call["id"] = call_id(number)
-        self._ends_in_call = bool(self._calls)
-        if sample.stop_reason == "length" or not self._calls:
-            self.end(sample.stop_reason)
-        elif len(trajectory.turns) == self._tools.max_turns:
-            self.end("max_turns")
-        else:
-            self.pending = self.runner.call_all([call["function"] for call in self._calls])
-
-    def end(self, reason: str) -> bool:
-        self.trajectory.stop_reason = reason
-        self.runner.close()
-        return False
-
-    def reply(self) -> Reply:
-        """An episode that ends in a call has given no answer, whatever numbers the call holds."""
-        last, has_answer = self._last_sample, not self._ends_in_call
-        return Reply(
-            last.prompt_ids,
-            self.trajectory.joined().completion_ids,
-            self.trajectory.messages[-1]["content"] * has_answer,
-            written=(last.opening + last.text) * has_answer,
-            prompt_messages=self.prompt.messages,
-            messages=self.trajectory.messages,
-            environment=self.runner.environment,
         )
 
 
@@ -199,13 +93,13 @@ def _play(
     starts: Sequence[tuple[Row, str]],
     max_new_tokens: int,
     sample_turns: Callable[[dict[int, Tokens]], list[Sample]],
-) -> list[_Episode]:
+) -> list[Conversation]:
     tools, renderer, episodes = task.toolbox, policy.renderer, []
     slots = threading.Semaphore(tools.tool_workers or 1)
     with task.reward_set.loop.running() as loop, ExitStack() as stack:
         for row, prompt in starts:
             stack.callback((runner := ToolRunner(tools, loop, slots)).close)
-            episodes.append(_Episode(row, prompt, renderer, tools, runner))
+            episodes.append(Conversation(row, prompt, renderer, tools, runner))
         newest = episodes
         while any(episode.pending for episode in episodes):
             contexts = {}
@@ -226,7 +120,7 @@ def _play(
     return episodes
 
 
-def _wait_for_results(episodes: list[_Episode], newest: list[_Episode]) -> list[int]:
+def _wait_for_results(episodes: list[Conversation], newest: list[Conversation]) -> list[int]:
     """The episodes whose calls have returned or run out of time. There is at least one."""
     wait([episode.pending for episode in newest if episode.pending], BATCH_WAIT)
     pending = {index: x.pending for index, x in enumerate(episodes) if x.pending}
@@ -238,7 +132,7 @@ def _wait_for_results(episodes: list[_Episode], newest: list[_Episode]) -> list[
     return ready
 
 
-def _score(task: Task, episodes: list[_Episode]) -> None:
+def _score(task: Task, episodes: list[Conversation]) -> None:
     rows, replies = [x.trajectory.row for x in episodes], [x.reply() for x in episodes]
     scores = task.reward_set.assess(rows, replies, task.correct_reward, task.reward_calls)
     extras = plain_rows([scores.extras])[0]

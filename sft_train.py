@@ -6,8 +6,10 @@ The loss is the mean over the batch's answer tokens, end-of-text included. Promp
 A task may have its own defaults for these flags: `--task NAME --help` shows them.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import trierl
 from trierl.config import CustomTaskConfig, ToolConfig, TrainConfig, flag
@@ -22,6 +24,7 @@ class Config(TrainConfig, CustomTaskConfig, ToolConfig):
     spell_answers: bool | None = flag(
         None, "write answers with a token for each character", unset="as --model_name was trained"
     )
+    all_turns: bool = flag(False, "train every assistant turn of a chat, and not only the last")
     task: str = "name_reversal"
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M"
     learning_rate: float = 5e-5
@@ -31,13 +34,18 @@ class Config(TrainConfig, CustomTaskConfig, ToolConfig):
     lora_learning_rate = 3e-4
 
 
+def defaults_of(task: str) -> Mapping[str, Any]:
+    return load_task(task).sft_defaults
+
+
 def parse_flags(argv: list[str] | None = None) -> Config:
-    return trierl.parse_config(Config, __doc__, argv, lambda task: load_task(task).sft_defaults)
+    return trierl.parse_config(Config, __doc__, argv, task_defaults=defaults_of)
 
 
 def main(args: Config | None = None) -> None:
     args = args or parse_flags()
-    task = trierl.in_role(trierl.with_settings(args, load_task(args.task), for_sft=True), args.role)
+    task = trierl.with_settings(args, load_task(args.task), for_sft=True)
+    task = trierl.in_role(task, args.role)
     args, splits, policy = trierl.setup(args, task, multi_turn=True)
     if not task.is_multi_turn:
         task.check_solutions(splits.train)
@@ -46,19 +54,25 @@ def main(args: Config | None = None) -> None:
     with trierl.TrainingRun(args, task, splits, optimizer) as run:
         while not run.is_finished:
             step = run.step + 1
-            rows, rng = run.rows(step), trierl.generator(args.seed, "solutions", step)
-            if task.is_multi_turn:  # a sample for each turn of a demonstration
-                samples = trierl.demonstrate(policy, task, rows, rng, args.token_limit)
-            else:
-                answers = task.solutions(rows, rng)
-                samples = policy.written_samples(task.prompts(rows), answers, task.spell_answers)
+            rows = run.rows(step)
+            rng = trierl.generator(args.seed, "solutions", step)  # picks among right answers
+
+            # A sample for each turn to train on: its prompt, and the answer that should follow.
+            samples = trierl.demonstrate(
+                policy, task, rows, rng, args.token_limit, all_turns=args.all_turns
+            )
             answer_tokens = sum(len(sample.completion_ids) for sample in samples)
+
             for batch in policy.pack(samples):  # micro-batches, whose gradients add up
-                loss = -policy.logprobs(batch).sum() / answer_tokens
+                logprobs = policy.logprobs(batch)  # [T] answer tokens
+                loss = -logprobs.sum() / answer_tokens
                 loss.backward()
                 run.log_sum(loss=loss)
-            run.log(grad_norm=optimizer.step(trierl.scheduled_lr(args, step, run.total_steps)))
-            run.end_step()
+
+            lr = trierl.scheduled_lr(args, step, run.total_steps)
+            grad_norm = optimizer.step(lr)
+            run.log(grad_norm=grad_norm)
+            run.end_step()  # logs, and when due evaluates and saves
 
 
 if __name__ == "__main__":

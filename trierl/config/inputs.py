@@ -75,8 +75,8 @@ class DataConfig(BaseConfig):
 
     task: str | None = flag(None, "a bundled task's name, or FILE.py", unset="this script's own")
     data: str | None = flag(
-        None, "a text, CSV, JSON, JSONL or Parquet file of rows, a JSON file with train, dev and "
-        "test, or hf:NAME for a `datasets` data set", alias="data_split_path",
+        None, "a text, CSV, JSON, JSONL, xlsx or Parquet file of rows, a JSON file with train, dev "
+        "and test, or hf:NAME for a `datasets` data set", alias="data_split_path",
         unset="what the checkpoint was trained on, else the task's own")
     eval_data: str | None = flag(
         None, "a file or hf:NAME@SPLIT of dev rows, which are scored during training",
@@ -118,6 +118,9 @@ class CustomTaskConfig(BaseConfig):
         "the data or --system_prompt has them", ["auto", "text", "chat"], unset="auto")
     correct_reward: float | None = flag(
         None, "what the first reward pays for a correct answer", number, unset="1")
+    reader_version: int | None = flag(
+        None, "how rows become prompts and answers; 1 is as in the first releases, faults included",
+        at_least(1), unset="the latest for a new run, else the checkpoint's")
 
 
 @dataclass(frozen=True)

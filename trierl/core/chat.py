@@ -10,6 +10,7 @@ from trierl.core.reasoning import END_THINK, THINK
 Message = dict[str, Any]  # role and content, and perhaps tool calls or reasoning
 ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT names them
 EXTRA_KEYS = ("tool_calls", "tool_call_id", "name", "reasoning_content", "thinking")
+TRAINING_MARKS = ("loss", "weight")  # false or 0 on a turn that SFT reads, and does not train
 
 
 class Chat(str):
@@ -50,6 +51,10 @@ def split_prefill(messages: Sequence[Message]) -> tuple[list[Message], str]:
     return list(messages), ""
 
 
+def is_trained(message: Mapping[str, Any]) -> bool:
+    return all(message.get(mark) != 0 for mark in TRAINING_MARKS)
+
+
 def plain_content(message: Message) -> str:
     calls = message.get("tool_calls")
     return message["content"] + (json.dumps(calls, ensure_ascii=False) if calls else "")
@@ -87,7 +92,10 @@ def _read_message(item: Any) -> Message:
         content, extras["tool_calls"] = content or "", list(map(_read_call, extras["tool_calls"]))
     if not isinstance(role, str) or not isinstance(content, str):
         raise ValueError(f"expected a message with a role and text content, found {item!r:.80}")
-    return {"role": ROLES.get(role.lower(), role.lower()), "content": content, **extras}
+    role = ROLES.get(role.lower(), role.lower())
+    if role == "assistant" and not is_trained(fields):
+        extras["loss"] = False
+    return {"role": role, "content": content, **extras}
 
 
 def _read_call(call: Any) -> Any:

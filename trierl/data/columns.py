@@ -9,6 +9,7 @@ from trierl.core.errors import UserError, summarize
 from trierl.data import limits
 
 Row = dict[str, Any]
+READER_VERSION = 2  # it goes up when a correction would change the rows or tokens of a stored run
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Columns:
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # other names of a field
     parse: Callable[[Row], Row] | None = None  # its ValueError says what is wrong with the row
     is_header: Callable[[list[str]], bool] | None = None  # for rows whose fields are not fixed
+    named: Sequence[str] = ()  # of such rows, the prompt's columns that flags have named
+    # For rows from Arrow (Parquet, data frames and data sets), before `parse`.
+    unfill: Callable[[Row], Row] | None = None
+    numeric_answers: Callable[[Row], list[str]] | None = None  # those that are read as numbers
+    reader_version: int = READER_VERSION
 
     def find(self, keys: Iterable[str]) -> dict[str, str]:
         """The key that stands for each column that is there, in any case or under an alias."""
@@ -37,6 +43,11 @@ class Columns:
             return False
         return len(self.find(keys)) == len(self.fields) + len(self.verbatim)
 
+    def _with_field_names(self, item: Row) -> Row:
+        item = {**self._nested_fields(item), **item}
+        names = {key: name for name, key in self.find(item).items()}
+        return {names.get(key) or key: value for key, value in item.items()}
+
     def _nested_fields(self, item: Row) -> Row:
         """Fields that the item has only under an alias such as `metadata.numbers`."""
         nested = {}
@@ -49,6 +60,9 @@ class Columns:
                     nested[name] = value
         return nested
 
+    def from_arrow(self, items: list[Any]) -> list[Any]:
+        return [self.unfill(x) if self.unfill and isinstance(x, dict) else x for x in items]
+
     def row(self, where: str, item: Any) -> Row:
         """`item` as a row. `where` names it in an error."""
         limits.check_row(where, item)
@@ -60,9 +74,7 @@ class Columns:
         if not isinstance(item, dict):
             expected = ", ".join(self.fields) or "a prompt"
             raise UserError(f"{where}: expected a row with {expected}, found {item!r:.60}")
-        item = {**self._nested_fields(item), **item}
-        names = {key: name for name, key in self.find(item).items()}
-        row: Row = {names.get(key) or key: value for key, value in item.items()}
+        row = self._with_field_names(item) if self.fields or self.verbatim else dict(item)
         for name in self.verbatim:
             if not isinstance(row.get(name), str):
                 raise UserError(f"{where}: {name!r} is missing or is not text")

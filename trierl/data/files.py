@@ -14,7 +14,8 @@ from trierl.core.extras import require
 from trierl.data import limits
 from trierl.data.columns import Columns as Columns
 from trierl.data.columns import Row as Row
-from trierl.data.tables import table_items
+from trierl.data.tables import read_table
+from trierl.data.values import trimmed
 
 SPLITS = ("train", "dev", "test")
 ENCODINGS = [
@@ -22,6 +23,7 @@ ENCODINGS = [
     *(f"cp{page}" for page in (1252, 1251, 1253, 1255, 1256, 874, 932, 949)),
     *("ascii", "gb18030", "big5hkscs"),
 ]
+SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm")
 SPLIT_ALIASES = {"val": "dev", "valid": "dev", "validation": "dev"}
 
 
@@ -30,48 +32,66 @@ def read_rows(
 ) -> list[Row] | dict[str, list[Row]]:
     """The file's rows, or for a JSON object of lists its splits."""
     columns = fields if isinstance(fields, Columns) else Columns(fields, verbatim)
-    is_parquet = path.suffix.lower() == ".parquet"
-    is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
-    text = "" if is_parquet else _read_workbook(path) if is_workbook else read_text(path)
-    kind = "parquet" if is_parquet else _file_kind(path, text)
-    if kind == "parquet":
-        items = _list_items(path, _read_parquet(path), "row")
-    elif kind == "table" or (kind == "lines" and _has_tabbed_header(text, columns)):
-        items = table_items(path, text, columns)
-    elif kind == "jsonl":
-        items = ((at, _parse_json(f"{path}, {at}", line)) for at, line in _lines(text))
-    elif kind == "json":
-        content = _parse_json(str(path), text)
-        if isinstance(content, dict) and (table := _pandas_rows(content)):
-            content = table
-        if isinstance(content, dict):
-            lists = [value for value in content.values() if isinstance(value, list)]
-            has_splits = any(_split_name(key) in SPLITS for key in content)
-            is_row = content.keys() >= {*columns.fields} and columns.are_among(
-                [*content, *columns.verbatim]
-            )
-            if not has_splits and is_row:  # JSONL of one line
-                content = [content]
-            elif not has_splits and len(lists) == 1:
-                content = lists[0]
-            else:
-                return given_splits(path, content, columns)
-        items = _list_items(path, content, "row")
-    else:
-        items = _lines(text)
-    rows = [columns.row(f"{path}, {at}", item) for at, item in items]
-    if not rows:
+    if not (content := _read_content(path, columns)):
         raise UserError(f"{path}: the file has no rows")
-    return rows
+    return content
+
+
+def format_suffix(path: Path) -> str:
+    """In lower case, and under any compression: .jsonl for a.JSONL.gz."""
+    is_compressed = path.suffix.lower() in limits.COMPRESSIONS
+    return (Path(path.stem) if is_compressed else path).suffix.lower()
+
+
+def _read_content(path: Path, columns: Columns) -> list[Row] | dict[str, list[Row]]:
+    suffix = format_suffix(path)
+    if suffix == ".parquet":
+        items = columns.from_arrow(_read_parquet(path))
+        return _checked(path, _list_items(path, items, "row"), columns)
+    text = _read_workbook(path) if suffix in (".xlsx", ".xlsm") else read_text(path)
+    kind = _file_kind(suffix, text)
+    if kind == "json":
+        return _read_json(path, text, columns)
+    if kind == "jsonl":
+        parsed = ((at, _parse_json(f"{path}, {at}", line)) for at, line in _lines(text))
+        return _checked(path, parsed, columns)
+    if kind == "table" or _has_tabbed_header(text, columns):
+        rows = read_table(path, text, columns, "\t" if suffix == ".tsv" else ",;\t|")
+    else:
+        rows = _checked(path, _lines(text), columns)
+    # In typed text, a space at the end of a cell is seldom meant. Fixed fields are trimmed anyway.
+    return [trimmed(row, but=columns.verbatim) for row in rows] if columns.is_header else rows
+
+
+def _checked(path: Path, items: Iterator[tuple[str, Any]], columns: Columns) -> list[Row]:
+    return [columns.row(f"{path}, {at}", item) for at, item in items]
+
+
+def _read_json(path: Path, text: str, columns: Columns) -> list[Row] | dict[str, list[Row]]:
+    content = _parse_json(str(path), text)
+    if isinstance(content, dict) and (table := _pandas_rows(content)):
+        content = table
+    if isinstance(content, dict):
+        lists = [value for value in content.values() if isinstance(value, list)]
+        has_splits = any(split_name(key) in SPLITS for key in content)
+        is_row = content.keys() >= {*columns.fields} and columns.are_among(
+            [*content, *columns.verbatim]
+        )
+        if not has_splits and is_row:  # JSONL of one line
+            content = [content]
+        elif not has_splits and len(lists) == 1:
+            content = lists[0]
+        else:
+            return given_splits(path, content, columns)
+    return _checked(path, _list_items(path, content, "row"), columns)
 
 
 def read_text(
     path: Path, formats: str = "text, CSV, JSON or JSONL", limit: int = limits.FILE_BYTES
 ) -> str:
     content = limits.read_bounded(path, limit)
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=ENCODINGS)
     try:
-        text = content.decode(encoding := found["encoding"] or "utf-8")
+        text = content.decode(encoding := _encoding_of(content))
     except UnicodeDecodeError as error:
         raise UserError(f"{path}: not a text file; save it as UTF-8 {formats}") from error
     if "\0" in text:
@@ -81,6 +101,13 @@ def read_text(
     if not text.strip():
         raise UserError(f"{path}: the file is empty")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding_of(content: bytes) -> str:
+    if content.isascii() and b"\0" not in content:  # chardet doubts it if it has colour codes
+        return "ascii"
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=ENCODINGS)
+    return found["encoding"] or "utf-8"
 
 
 def _read_workbook(path: Path) -> str:
@@ -120,9 +147,9 @@ def _lines(text: str) -> Iterator[tuple[str, Any]]:
     return ((f"line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _file_kind(path: Path, text: str) -> str:
+def _file_kind(suffix: str, text: str) -> str:
     """JSON and JSONL are often saved under each other's suffix, or as .txt."""
-    suffix, start = path.suffix.lower(), "".join(text.lstrip()[:200].split())
+    start = "".join(text.lstrip()[:200].split())
     if suffix in (".csv", ".tsv", ".xlsx", ".xlsm"):
         return "table"
     if suffix in (".jsonl", ".ndjson") and not start.startswith("["):
@@ -166,14 +193,14 @@ def _list_items(path: Path | str, content: Any, label: str) -> Iterator[tuple[st
     return ((f"{label} {number}", item) for number, item in enumerate(content, 1))
 
 
-def _split_name(key: str) -> str:
+def split_name(key: str) -> str:
     return SPLIT_ALIASES.get(key.lower(), key.lower())
 
 
 def given_splits(path: Path | str, content: Row, columns: Columns) -> dict[str, list[Row]]:
     splits: dict[str, list[Row]] = {name: [] for name in SPLITS}
     for key, value in content.items():
-        if (name := _split_name(key)) in SPLITS:
+        if (name := split_name(key)) in SPLITS:
             items = _list_items(path, value, f"{key} row")
             splits[name] += [columns.row(f"{path}, {at}", item) for at, item in items]
         elif isinstance(value, list):

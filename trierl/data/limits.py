@@ -1,9 +1,14 @@
 """The most that a reader takes. Each is above real data, and keeps a wrong file's error quick."""
 
+import bz2
+import gzip
+import lzma
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trierl.core.errors import UserError
+from trierl.core.errors import UserError, summarize
 
 FILE_BYTES = 2**32
 CONFIG_BYTES = 2**20
@@ -11,6 +16,7 @@ ROW_CHARACTERS = 2**24
 NESTING = 100  # lists and objects inside each other, in one row
 LINES_ABOVE_HEADER = 1000
 TOO_DEEP = f"nested more than {NESTING} levels deep"
+COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 def check_file_size(path: Path, size: int, limit: int) -> None:
@@ -22,16 +28,17 @@ def check_file_size(path: Path, size: int, limit: int) -> None:
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
-    """A pipe has no size to check beforehand, so the limit is also kept while reading."""
+    """The file's bytes, decompressed. Their number may be known only once they are read."""
     chunks, size = [], 0
     try:
         check_file_size(path, path.stat().st_size, limit)
-        with path.open("rb") as file:
+        with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as file:
             while chunk := file.read(2**24):
                 chunks.append(chunk)
                 check_file_size(path, size := size + len(chunk), limit)
-    except OSError as error:
-        raise UserError(f"{path}: cannot read the file ({error.strerror})") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or summarize(error)
+        raise UserError(f"{path}: cannot read the file ({cause})") from error
     return b"".join(chunks)
 
 

@@ -1,19 +1,76 @@
-"""Rows from Python objects: a list, a DataFrame or a `datasets` data set, or splits of them."""
+"""Rows from Python objects: a list, a DataFrame or a `datasets` data set, files, or splits."""
 
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from trierl.core.errors import UserError, summarize
-from trierl.data.files import Columns, Row, given_splits, plain_rows
+from trierl.core.errors import UserError, summarize, warn
+from trierl.data.files import (
+    SPLITS,
+    SUFFIXES,
+    Columns,
+    Row,
+    format_suffix,
+    plain_rows,
+    read_rows,
+    split_name,
+)
 
 
 def read_object(data: Any, columns: Columns) -> list[Row] | dict[str, list[Row]]:
-    """The rows, or for a mapping its splits, as a JSON file of them would be read."""
-    if isinstance(data, Mapping):
-        return given_splits("data", {str(name): _items(x) for name, x in data.items()}, columns)
-    rows = [columns.row(f"data, row {number}", x) for number, x in enumerate(_items(data), 1)]
-    if not rows:
-        raise UserError("data: it has no rows")
+    """The rows, or for a mapping its splits, as a JSON file of them would be read.
+
+    A list of paths stands for the rows of those files, one after another.
+    """
+    if not isinstance(data, Mapping):
+        if not (rows := _rows(data, columns, "row")):
+            raise UserError("data: it has no rows")
+        return rows
+    splits: dict[str, list[Row]] = {name: [] for name in SPLITS}
+    for key, value in data.items():
+        if (name := split_name(str(key))) in SPLITS:
+            splits[name] += _rows([value] if _is_path(value) else value, columns, f"{key} row")
+        elif _items(value):
+            warn(f"data: the list {key!r} is not train, dev or test, and is not used")
+    if not any(splits.values()):
+        raise UserError("data: expected a list of rows, or rows under train, dev and test")
+    return splits
+
+
+def _rows(data: Any, columns: Columns, label: str) -> list[Row]:
+    is_list = isinstance(data, list | tuple)
+    if is_list and columns.reader_version > 1 and any(map(_is_path, data)):
+        return _rows_of_files(data, columns)
+    items = _items(data) if is_list else columns.from_arrow(_items(data))
+    return [columns.row(f"data, {label} {number}", x) for number, x in enumerate(items, 1)]
+
+
+def _is_path(item: Any) -> bool:
+    """A text with spaces in it is more likely a prompt about a file, unless that file exists."""
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike)
+    if "." not in item[-8:] or format_suffix(Path(item)) not in SUFFIXES:
+        return False
+    try:
+        return len(item.split()) == 1 or Path(item).expanduser().is_file()
+    except (OSError, RuntimeError):  # too long for a name, or ~ before no user's name
+        return False
+
+
+def _rows_of_files(paths: Iterable[Any], columns: Columns) -> list[Row]:
+    if others := [item for item in paths if not _is_path(item)]:
+        path = next(filter(_is_path, paths))
+        raise UserError(
+            f"data: the list mixes files, such as {str(path)!r:.60}, with rows, such as "
+            f"{others[0]!r:.60}: give only files, or each row as a dict"
+        )
+    rows: list[Row] = []
+    for path in paths:
+        content = read_rows(Path(path).expanduser(), columns)
+        if isinstance(content, dict):
+            raise UserError(f"data: {path} has splits of its own, so give it alone")
+        rows += content
     return rows
 
 

@@ -7,23 +7,40 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from trierl.core.errors import UserError
+from trierl.core.errors import UserError, warn
 from trierl.data import limits
 from trierl.data.columns import Columns, Row
+from trierl.data.decimals import check_decimal_marks
+from trierl.data.values import name_list
 
 MAX_CELL_CHARACTERS = limits.ROW_CHARACTERS  # the csv module's own is below a long prompt
+TOTAL = re.compile(r"(?i)(grand |sub-?)?totals?:?|(sum|summe|gesamt|totale|totaal|合计|合計):?")
 
 
-def table_items(path: Path, text: str, columns: Columns) -> Iterator[tuple[str, Row]]:
+def read_table(path: Path, text: str, columns: Columns, delimiters: str) -> list[Row]:
     """Rows below the first line that names the columns, which also settles the delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    delimiters = "\t" if path.suffix.lower() == ".tsv" else ",;\t|"
     found = [x for x in (_find_header(path, text, mark, columns) for mark in delimiters) if x]
     if not found:
-        raise UserError(_no_header(path, text, columns))
+        raise UserError(_no_header(path, text, columns, delimiters))
     # A cell further down may happen to hold a column's name, so the earliest match wins.
     _, header_line, delimiter, header = min(found, key=lambda x: (x[0], -len(x[3])))
-    header = [cell.strip() for cell in header]
+    items = list(_items(path, text, columns, delimiter, header_line, [x.strip() for x in header]))
+    for where, item in items[-1:]:
+        first = next((cell.strip() for cell in item.values() if cell.strip()), "")
+        if TOTAL.fullmatch(first):
+            warn(f"{where}: the last row starts with {first!r}; if it is a total, delete it")
+    rows = [columns.row(where, item) for where, item in items]
+    if delimiter == ";" and (answers_of := columns.numeric_answers):
+        places = zip((where for where, _ in items), rows, strict=True)
+        check_decimal_marks([(where, x) for where, row in places for x in answers_of(row)])
+    return rows
+
+
+def _items(
+    path: Path, text: str, columns: Columns, delimiter: str, header_line: int, header: list[str]
+) -> Iterator[tuple[str, Row]]:
+    """Each row's place in the file, and its cells by column."""
     # With no fixed fields, any column may be the user's, so none may be lost or left to chance.
     is_strict = columns.is_header is not None
     if is_strict and (twice := [n for n, count in Counter(header).items() if n and count > 1]):
@@ -48,7 +65,7 @@ def table_items(path: Path, text: str, columns: Columns) -> Iterator[tuple[str, 
         if is_strict and len(cells) < named:
             raise UserError(f"{path}, line {line}: {len(cells)} cells, and the header has {named}")
         pairs = zip(header, cells, strict=False)
-        yield f"line {line}", {name: cell for name, cell in pairs if name or not is_strict}
+        yield f"{path}, line {line}", {name: cell for name, cell in pairs if name or not is_strict}
 
 
 def _are_merged_rows(cells: list[str]) -> bool:
@@ -87,7 +104,7 @@ def _records(
         raise UserError(f"{path}, line {line}: not valid CSV ({error})") from error
 
 
-def _no_header(path: Path, text: str, columns: Columns) -> str:
+def _no_header(path: Path, text: str, columns: Columns, delimiters: str) -> str:
     first = text.strip().partition("\n")[0]
     if columns.is_header is None:
         wanted = ", ".join([*columns.fields, *columns.verbatim])
@@ -95,7 +112,11 @@ def _no_header(path: Path, text: str, columns: Columns) -> str:
             f"{path}: no header line names the columns {wanted} (the file starts {first!r:.100}): "
             "rename its columns, or add a header"
         )
+    # The header is most likely the first of the fullest lines, below any title.
+    top = [x for mark in delimiters for x in islice(_records(path, text, mark, strict=False), 10)]
+    _, header = max(top, key=lambda record: (sum(map(bool, record[1])), -record[0]))
+    missing = f"{columns.named[0]!r} is not" if columns.named else "no prompt is"
     return (
-        f"{path}: no header line names the prompt's column (the file starts {first!r:.100}): "
-        "check --prompt_column or --prompt_template, or add a header"
+        f"{path}: {missing} among the columns {name_list(x.strip() for x in header if x)}: name "
+        "one with --prompt_column or --prompt_template, or add a header"
     )

@@ -1,4 +1,4 @@
-"""Supervised data of several turns: from an environment's expert, or conversations with tools."""
+"""Supervised data: a task's solutions, an environment's expert, or conversations with tools."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trierl.core.batch import Sample
-from trierl.core.chat import Chat, Message, read_messages
+from trierl.core.chat import Chat, Message, is_trained, read_messages
 from trierl.core.errors import SharedError, UserError, summarize, warn
 from trierl.data.files import Row
 from trierl.model.policy import Policy
+from trierl.rollouts.solutions import written_solutions
 from trierl.rollouts.transcript import new_transcripts, read_turns, turn_prompt
 from trierl.tasks.environments import Environment, Game
 from trierl.tasks.scores import call
@@ -41,10 +42,22 @@ def expert_move(game: Game, rng: np.random.Generator) -> Move:
 
 
 def demonstrate(
-    policy: Policy, task: Task, rows: Sequence[Row], rng: np.random.Generator, max_new_tokens: int
+    policy: Policy,
+    task: Task,
+    rows: Sequence[Row],
+    rng: np.random.Generator,
+    max_new_tokens: int,
+    *,
+    all_turns: bool = False,
 ) -> list[Sample]:
-    """A sample for each turn of an expert's episode from each row, written as `roll_out` would."""
+    """A sample for each turn that SFT trains on in these rows, written as `roll_out` would.
+
+    For a task of one turn that is its solution, and with `all_turns` also the assistant's turns
+    in the prompt.
+    """
     try:
+        if not task.is_multi_turn:
+            return written_solutions(policy, task, rows, rng, all_turns)
         if task.tools:
             return [sample for row in rows for sample in _conversation(policy, task, row)]
         return _demonstrate(policy, task, rows, rng, max_new_tokens)
@@ -65,7 +78,11 @@ def _conversation(policy: Policy, task: Task, row: Row) -> list[Sample]:
         )
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"the row {row!r:.200} is no demonstration ({summarize(error)})") from error
-    return policy.renderer.demonstration(Chat(asked, options=prompt.options), later)
+    samples = policy.renderer.demonstration(Chat(asked, options=prompt.options), later)
+    turns = [message for message in [*asked, *later][1:] if message["role"] == "assistant"]
+    if turns and not any(map(is_trained, turns)):
+        raise UserError(f"in the row {row!r:.200}, every turn is marked as not to be trained")
+    return [sample for sample, turn in zip(samples, turns, strict=True) if is_trained(turn)]
 
 
 def _with_checked_calls(message: Message, schemas: Mapping[str, Any]) -> Message:

@@ -1,8 +1,9 @@
 """The preflight's cheap half: the data, the prompt and the reward, with no sampling."""
 
 import math
+import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +15,18 @@ from trierl.core import ranks
 from trierl.core.errors import note
 from trierl.core.seeds import generator
 from trierl.data.files import Row
-from trierl.data.shapes import UNTRIMMED
+from trierl.data.values import UNTRIMMED
 from trierl.model.policy import Policy
+from trierl.run.prompt_checks import lost_text_warnings
+from trierl.tasks.answers import ANNOUNCEMENT, final_parts, visible_answer
 from trierl.tasks.matching import suggest_reward
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
 
 REWARD_ROWS, REWARD_SECONDS = 200, 15.0  # the most of each
 REWARD_BATCH = 20
+FINAL_MARK = re.compile(rf"####|\\boxed|\\fbox|{ANNOUNCEMENT}", re.I)  # in a worked solution
+MOST_WORDS_TO_MATCH = 30  # a model does not hit on a longer answer word for word
 
 
 def check_data(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
@@ -34,7 +39,8 @@ def check_data(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> 
         }
         for row in splits.as_read[:3]
     ]
-    answers = [x for row in splits.as_read[:1000] for x in task.right_answers(row)]
+    answers = [x.strip() for row in splits.as_read[:1000] for x in task.right_answers(row)]
+    prompts = task.prompts(splits.as_read)
     suggested = suggest_reward(answers) if shape and answers else None
     findings: dict[str, Any] = {
         "data": splits.source,
@@ -45,7 +51,11 @@ def check_data(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> 
         "examples": examples,
         "rendered_prompt": policy.tokenizer.decode(list(policy.encode(task.prompts([first]))[0])),
         "suggested_reward": suggested,
-        "warnings": _choice_of_reward(task, suggested),
+        "warnings": [
+            *lost_text_warnings(policy, prompts),
+            *_unseen_choices(first, prompts[:1000], suggested),
+            *_choice_of_reward(task, suggested, answers),
+        ],
     }
     note("preflight")
     note_lines(_data_lines(findings, 20_000 if task.tools else 1000))
@@ -59,7 +69,7 @@ def check_data(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> 
     ]
     note_lines({"mean reward": ", ".join(paid)})
     findings["warnings"] = [
-        *_data_warnings(task, splits),
+        *_data_warnings(task, splits.as_read, prompts),
         *findings["warnings"],
         *_reward_warnings(task, findings["reward"]),
     ]
@@ -87,32 +97,70 @@ def _columns_of(row: Any) -> list[str]:
     return [name for name in names if name != UNTRIMMED]
 
 
-def _data_warnings(task: Task, splits: Splits) -> list[str]:
-    rows, answers = splits.as_read, defaultdict(set)
-    for prompt, row in zip(task.prompts(rows), rows, strict=True):
-        answers[prompt].add(tuple(task.right_answers(row)))
-    if (unsettled := sum(len(found) > 1 for found in answers.values())) <= len(answers) / 20:
+def _data_warnings(task: Task, rows: Sequence[Row], prompts: Sequence[str]) -> list[str]:
+    counts, answers = Counter(prompts), defaultdict(set)
+    for prompt, row in zip(prompts, rows, strict=True):
+        if counts[prompt] > 1:
+            answers[prompt].add(tuple(task.right_answers(row)))
+    if (unsettled := sum(len(found) > 1 for found in answers.values())) <= len(counts) / 20:
         return []
     return [
-        f"{unsettled:,} of {len(answers):,} prompts come with several answers: if the model needs "
+        f"{unsettled:,} of {len(counts):,} prompts come with several answers: if the model needs "
         f"another of the columns {_columns_of(rows[0])}, put it in --prompt_template"
     ]
 
 
-def _choice_of_reward(task: Task, suggested: str | None) -> list[str]:
+def _unseen_choices(row: Row, prompts: Sequence[str], suggested: str | None) -> list[str]:
+    """Choices in columns of unknown names leave the model with only a letter to guess."""
+    if suggested != "choice":
+        return []
+    for prompt in prompts:
+        if all(re.search(rf"(?i)\b{letter}\b", prompt) for letter in "AB"):
+            return []
+    return [
+        "the answers are letters, and no prompt lists choices: if they are among the columns "
+        f"{_columns_of(row)}, put them in --prompt_template"
+    ]
+
+
+def _choice_of_reward(task: Task, suggested: str | None, answers: list[str]) -> list[str]:
     first = next(iter(task.reward_set.specs), None)
     if first == "format" and len(task.reward_set.specs) > 1:
         return ["accuracy is that of the first --reward, which is format: list it last"]
     if first in ("exact", "contains") and suggested not in (None, "exact"):
         return [f"these answers suit --reward {suggested}, which accepts other ways to write them"]
+    long = sum(len(visible_answer(x).split()) > MOST_WORDS_TO_MATCH for x in answers)
+    if first in ("exact", "contains") and long > len(answers) / 2:
+        return [
+            f"most answers have over {MOST_WORDS_TO_MATCH} words, which --reward {first} wants "
+            "word for word: name a column of final answers with --answer_column"
+        ]
     return []
+
+
+def _as_a_model_writes(answer: str, reward: str | None) -> str:
+    """A completion that gives this answer. The answer itself would match, whatever it holds."""
+    if "</answer>" in answer:  # it is a completion already, in a format that may be paid too
+        return answer
+    if reward == "choice":
+        return f"The answer is {answer.strip()}"
+    if reward == "contains":
+        return f"It is {answer.strip()}, I think."
+    if reward not in ("number", "math"):
+        return answer
+    text = visible_answer(answer)
+    parts = final_parts(text, is_reference=True) if FINAL_MARK.search(text) else []
+    # Working with no marked result is boxed whole, as nothing says which part is the answer.
+    result = ", ".join(parts) or re.sub(r"(?<!\\)\$|\\[()\[\]]", "", text)
+    return f"So the answer is $\\boxed{{{result}}}$."
 
 
 def _probe_reward(task: Task, rows: Sequence[Row], policy: Policy, seed: int) -> dict[str, Any]:
     """What the reward pays for each row's own answer, for nothing, and for another row's answer."""
     answered = [row for row in rows if task.right_answers(row)]
     answered = [answered[i] for i in generator(seed, "preflight").permutation(len(answered))]
-    gold = task.solutions(answered) if answered else []
+    reward = next(iter(task.reward_set.specs), None)
+    gold = [_as_a_model_writes(x, reward) for x in task.solutions(answered)] if answered else []
     probes = {
         "gold": (answered, gold),
         "empty": (rows, [""] * len(rows)),
@@ -154,8 +202,9 @@ def _reward_warnings(task: Task, reward: dict[str, Any]) -> list[str]:
     rest = ", --answer_column and --correct_reward" if task.shape else " and `solution`"
     if gold is not None and gold < 0.95:
         warnings.append(
-            f"only {gold:.0%} of the data's own answers count as correct: unless the reward wants "
-            f"another format, check {paying}{rest}"
+            f"only {gold:.0%} of the data's own answers count as correct, given as a model would "
+            f"give them: they may be worked solutions, or the reward may want another format. "
+            f"Check {paying}{rest}"
         )
     if empty > 0.05:
         warnings.append(f"an empty answer is correct for {empty:.0%} of rows: check {paying}")

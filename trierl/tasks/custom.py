@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trierl.core.errors import UserError
+from trierl.data.columns import READER_VERSION
 from trierl.data.files import read_text
 from trierl.data.shapes import PLACEHOLDER, Shape
 from trierl.tasks.code_files import CodeFiles, absolute_spec
@@ -46,12 +47,15 @@ def custom_task(
     correct_reward: float = 1.0,
     tools: Sequence[str] = (),
     environment: str = "",
+    reader_version: int = READER_VERSION,
 ) -> Task:
     """Each argument but `source` means what the flag of its name does."""
     if prompt_template and not any(PLACEHOLDER.findall(prompt_template)):
         raise UserError("--prompt_template names no column: write one in braces, as in {question}")
     if prompt_template and prompt_column:
         raise UserError("give --prompt_column or --prompt_template, not both")
+    if reader_version not in range(1, READER_VERSION + 1):
+        raise UserError(f"--reader_version {reader_version}: this trierl has 1 to {READER_VERSION}")
     template_options = _template_variables(chat_template_kwargs)
     if chat_template not in ("auto", "none"):
         path = Path(chat_template).expanduser().resolve()
@@ -79,13 +83,14 @@ def custom_task(
         "chat_template": chat_template,
     }
     uses: dict[str, Any] = {"has_tools": bool(toolbox), "has_environment": bool(environment)}
-    shape = Shape(**columns, **answer_rules(specs), **uses)
+    uses["compares_numbers"] = not {"number", "math"}.isdisjoint(specs)
+    shape = Shape(**columns, **answer_rules(specs), **uses, reader_version=reader_version)
     rewards = RewardSet(specs, reward_weights, shape, as_chat=reward_input, files=files)
     return Task(
         source=source,
         shape=shape,
         prompt=shape.prompt,
-        solution=shape.answers,
+        solution=shape.solutions,
         reward=rewards.add(own_rewards),
         tools=toolbox,
         demonstration=shape.demonstration if toolbox else None,
@@ -102,6 +107,8 @@ def custom_task(
             "reward_weights": list(reward_weights),
             "reward_input": reward_input,
             "correct_reward": float(correct_reward),
+            **({"reader_version": reader_version} if reader_version > 1 else {}),
         },
-        with_options=partial(custom_task, source),
+        # Recorded options that name no version of the reader mean the first.
+        with_options=partial(custom_task, source, reader_version=1),
     )

@@ -31,7 +31,7 @@ def _given_options(
     task: Task, defaults: Mapping[str, Any], config: BaseConfig, pairs: Sequence[str]
 ) -> dict[str, Any]:
     flags = config.part(CustomTaskConfig).as_flags() | config.part(ToolConfig).as_flags()
-    given = {flag: flags[flag] for flag in OPTION_FLAGS if flags[flag] is not None}
+    given = {flag: flags[flag] for flag in OPTION_FLAGS if flags.get(flag) is not None}
     if unused := given.keys() - defaults.keys():
         raise UserError(f"--{min(unused)} is for --task custom; the task {task.name} sets its own")
     for name, is_pair, text in (pair.partition("=") for pair in pairs):
@@ -62,6 +62,9 @@ def configured(
             _refuse_enclosed_code(source, flag, saved.get(flag))
     if takes_tools and any(x.get("environment") for x in (options, *recorded.values())):
         defaults["reward"] = []  # the environment's own, if it has one
+    if task.shape and "reader_version" in defaults:
+        version = _reader_version(defaults["reader_version"], config, recorded)
+        options.setdefault("reader_version", version)
     outdated = {OUTDATES.get(name) for name in options}
     for name, default in defaults.items():
         values = [] if name in outdated else [r[name] for r in recorded.values() if name in r]
@@ -83,6 +86,14 @@ def configured(
     return with_reward_calls(
         _with_tool_limits(prompted_as_before(task, origins), config, origins), config
     )
+
+
+def _reader_version(latest: int, config: BaseConfig, recorded: Mapping[str, dict]) -> int:
+    """A new run reads its data in the latest way. A resume or a score keeps the checkpoint's."""
+    is_new_run = config.as_flags().get("resume") is False
+    if is_new_run or not recorded:
+        return latest
+    return max(options.get("reader_version", 1) for options in recorded.values())
 
 
 def _with_tool_limits(task: Task, config: BaseConfig, origins: Mapping[str, Origin]) -> Task:

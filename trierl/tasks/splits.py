@@ -3,17 +3,21 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from trierl.core import in_memory
 from trierl.core.errors import UserError, note, warn
 from trierl.core.paths import BUNDLED_ROOT
-from trierl.data.files import SPLITS, Row, read_rows
+from trierl.data.columns import READER_VERSION
+from trierl.data.files import SPLITS, Columns, Row, read_rows
 from trierl.data.hub import HUB_PREFIX, read_dataset
+from trierl.data.messages import without_filler
 from trierl.data.objects import read_object
-from trierl.data.shapes import without_untrimmed
+from trierl.data.remarks import remarks_on
+from trierl.data.values import without_untrimmed
 from trierl.tasks.checks import check_definition, generated_rows
 from trierl.tasks.scores import call
 from trierl.tasks.task import Task
@@ -99,6 +103,7 @@ def load_splits(
         sizes += f"; {passed - used:,} repeated rows left out" if passed > used else ""
         shown = data_path(data) if source.startswith(BUNDLED_PREFIX) else data
         note(f"data: {'made by the task' if source == GENERATED else shown} ({sizes})")
+        _say_how_rows_are_read(task, str(data), [row for part in splits.values() for row in part])
     return Splits(
         splits["train"],
         splits["dev"],
@@ -108,6 +113,14 @@ def load_splits(
         [row for rows in parts.values() for row in rows],
         eval_data,
     )
+
+
+def _say_how_rows_are_read(task: Task, data: str, rows: list[Row]) -> None:
+    if task.shape and task.shape.is_strict:
+        for remark in remarks_on(task.shape, rows):
+            warn(f"{data}: {remark}")
+    elif task.shape:
+        note("data: read as it was by earlier releases (--reader_version 1)")
 
 
 def _digest(splits: dict[str, list[Row]]) -> str:
@@ -123,17 +136,40 @@ def count_trained_on(task: Task, rows: list[Row], recipes: Sequence[dict[str, An
     """How many of the rows were in these runs' training splits. None if one cannot be rebuilt."""
     seen: set[str] = set()
     for recipe in recipes:
-        how = {"eval_data": recipe.get("eval_data"), "known_hash": recipe["data_hash"]}
-        try:
-            trained = load_splits(
-                task, recipe["data"], recipe["split_seed"] or 0, quiet=True, **how
-            )
-        except UserError:  # its file is gone, or has another task's rows
+        if (keys := _trained_keys(task, recipe)) is None:
             return None
-        if trained.hash != recipe["data_hash"]:
-            return None
-        seen.update(map(_unspaced, leak_keys(task, trained.train)))
+        seen.update(map(_unspaced, keys))
     return sum(_unspaced(key) in seen for key in leak_keys(task, rows))
+
+
+def _trained_keys(task: Task, recipe: dict[str, Any]) -> list[str] | None:
+    """The questions that a run was trained on, found with the reader that gives its hash."""
+    how = {"eval_data": recipe.get("eval_data"), "known_hash": recipe["data_hash"]}
+    readers = [task]
+    if shape := task.shape:
+        others = sorted(set(range(1, READER_VERSION + 1)) - {shape.reader_version})
+        readers += [replace(task, shape=replace(shape, reader_version=x)) for x in others]
+    for reader in readers:
+        # Its file may be gone, or have rows that this task does not take.
+        with suppress(UserError, ValueError):
+            seed = recipe["split_seed"] or 0
+            trained = load_splits(reader, recipe["data"], seed, quiet=True, **how)
+            if trained.hash == recipe["data_hash"]:
+                return leak_keys(task, trained.train)
+    return None
+
+
+def _columns(task: Task) -> Columns:
+    """What the readers need to know of the task."""
+    if not (shape := task.shape):
+        return task.columns
+    columns = replace(
+        task.columns, named=shape.named_columns(), reader_version=shape.reader_version
+    )
+    if not shape.is_strict:
+        return columns
+    answers = shape.answers if shape.compares_numbers else None
+    return replace(columns, unfill=without_filler, numeric_answers=answers)
 
 
 def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str, list[Row]], str]:
@@ -146,11 +182,12 @@ def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str,
         )
     if data == GENERATED:
         raise UserError(f"the task {task.name} has no data of its own: pass --data, or --task")
+    columns = _columns(task)
     if data.startswith(in_memory.PREFIX):
-        return read_object(in_memory.value_of(data, data.partition(":")[2]), task.columns), data
+        return read_object(in_memory.value_of(data, data.partition(":")[2]), columns), data
     if data.startswith(HUB_PREFIX):
-        return read_dataset(data, task.columns)
-    rows = read_rows(data_path(data), task.columns)
+        return read_dataset(data, columns)
+    rows = read_rows(data_path(data), columns)
     path = data_path(data).resolve()
     is_bundled = path.parent == BUNDLED_ROOT / "data"
     return rows, f"{BUNDLED_PREFIX}data/{path.name}" if is_bundled else str(path)
@@ -159,11 +196,11 @@ def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str,
 def _split(
     task: Task, rows: list[Row], seed: int, normalise: Callable[[str], str]
 ) -> dict[str, list[Row]]:
-    groups: dict[str, dict[str, Row]] = {}
+    groups: dict[str, list[Row]] = {}
     spellings: dict[str, str] = {}  # a group is shuffled by the least of its keys as written
     for key, row in zip(leak_keys(task, rows), rows, strict=True):
         name = normalise(key)
-        groups.setdefault(name, {})[json.dumps(without_untrimmed(row), sort_keys=True)] = row
+        groups.setdefault(name, []).append(row)
         spellings[name] = min(key, spellings.get(name, key))
     keys = sorted(groups, key=lambda name: shuffle_key(seed, spellings[name]))
     held_out = max(1, round(len(keys) / 10)) if len(keys) >= 3 else 0
@@ -173,9 +210,17 @@ def _split(
         "test": keys[:held_out],
     }
     return {
-        name: [row for key in part for _, row in sorted(groups[key].items())]
+        name: [row for key in part for row in _distinct(groups[key])]
         for name, part in parts.items()
     }
+
+
+def _distinct(rows: list[Row]) -> list[Row]:
+    """Each row once, in an order that does not depend on the file's."""
+    if len(rows) == 1:
+        return rows
+    by_text = {json.dumps(without_untrimmed(row), sort_keys=True): row for row in rows}
+    return [by_text[text] for text in sorted(by_text)]
 
 
 def _warn_of_leaks(

@@ -1,0 +1,92 @@
+"""What a run says of its data: each thing in a row that is left out, or turned into text."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from trierl.data.choices import choices_of, parsed_cell
+from trierl.data.columns import Row
+from trierl.data.layout import layout_of
+from trierl.data.shapes import Shape, Source
+from trierl.data.values import as_text, has, holds_object, is_filled, lookup, name_list
+
+MOST_REMARKS = 10
+
+
+def remarks_on(shape: Shape, rows: Sequence[Row]) -> list[str]:
+    """A sentence for each kind of thing, with the number of rows that have it."""
+    counts: Counter[str] = Counter()
+    for row in rows:
+        remarks: set[str] = set()
+        source = shape.source(row, remarks)
+        _on_prompt(shape, row, source, remarks)
+        _on_answer(shape, row, source, remarks)
+        if remarks:
+            counts.update(sorted(remarks))
+    said = [f"in {n:,} of {len(rows):,} rows, {text}" for text, n in counts.most_common()]
+    if len(said) > MOST_REMARKS:
+        said[MOST_REMARKS:] = [f"there are {len(said) - MOST_REMARKS:,} rarer things of this kind"]
+    return said
+
+
+def _on_prompt(shape: Shape, row: Row, source: Source, remarks: set[str]) -> None:
+    own = [message["content"] for message in source.asked if message["role"] == "system"]
+    own += [as_text(row["system"])] if "system" in row and is_filled(row, "system") else []
+    if own and (used := shape.system_text(row)) and any(x.strip() != used.strip() for x in own):
+        winner = "--system_prompt" if shape.system_prompt else "the column system"
+        remarks.add(f"{winner} replaces the row's own system message")
+    if "tools" in row and is_filled(row, "tools") and not shape.has_tools:
+        tools = parsed_cell(row["tools"])
+        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+            remarks.add("the column tools is not a list of JSON schemas, and is not shown")
+    if shape.prompt_template or shape.has_environment:  # the user's own code picks the columns
+        return
+    layout = layout_of(tuple(row))
+    others = [*layout.choices]
+    if not shape.prompt_column:
+        others += [*layout.prompts, *layout.spare_prompts, *layout.context]
+    used_columns = (*shape.prompt_columns(row, source), shape.answer_column)
+    for column in others:
+        if column not in used_columns and _is_left_out(shape, row, column):
+            remarks.add(
+                f"the column {column} is not in the prompt: if the model needs it, use "
+                "--prompt_template"
+            )
+
+
+def _is_left_out(shape: Shape, row: Row, column: str) -> bool:
+    if not is_filled(row, column):
+        return False
+    value, prompt = parsed_cell(lookup(row, column)), shape.prompt(row)
+    if column in layout_of(tuple(row)).choices and isinstance(value, dict):
+        value = list(choices_of({column: value}).values()) or value
+    members = value if isinstance(value, list) else [value]
+    text = as_text(str(prompt))
+    return any(as_text(x) not in text and str(x) not in text for x in members)
+
+
+def _on_answer(shape: Shape, row: Row, source: Source, remarks: set[str]) -> None:
+    column = shape.column_of_answer(row, source)
+    messages = shape.answer_messages(row, source, remarks)
+    if messages and "tool_calls" in messages[-1] and not shape.has_tools:
+        remarks.add(
+            "the answer is a tool call: SFT trains it as the chat template writes it, and rewards "
+            "get it as JSON between <tool_call> tags"
+        )
+    if column is None or not has(row, column):
+        return
+    if source.reply and column != source.column and not shape.has_tools:
+        remarks.add(
+            f"the answer is the column {column}, and the last assistant message is not used: for "
+            f"that, pass --answer_column {source.column}"
+        )
+    rivals = [x for x in shape.rival_answers(row, [column]) if x != column]
+    if rivals and not shape.answer_column:
+        remarks.add(f"the answer is {column}, and not {name_list(rivals)}: see --answer_column")
+    if messages or not isinstance(value := lookup(row, column), list | dict):
+        return
+    if holds_object(value):
+        remarks.add(f"the answer ({column}) is an object, which is read as its JSON text")
+    elif len(value) > 1 and all(isinstance(x, str) for x in value):
+        remarks.add(f"the answer ({column}) is a list of texts, of which any one counts as right")
+    elif len(value) > 1 or (value and isinstance(value[0], list)):
+        remarks.add(f"the answer ({column}) is a list, which is read as one answer, in JSON")

@@ -20,15 +20,28 @@ from typing import Any
 
 import trierl
 from trierl import config, ranks
-from trierl.core.run_folder import locate_model, read_origin
-from trierl.evaluation import subjects
-from trierl.evaluation.items import Result
-from trierl.evaluation.page import write_page
-from trierl.evaluation.report import format_answer, format_examples, format_failures, format_table
-from trierl.evaluation.scoring import ask_policy, score_completions, score_policy, summarize_items
-from trierl.evaluation.seeds import across_seeds
-from trierl.run.lengths import fit_max_new_tokens
-from trierl.run.policies import policy_to_score
+from trierl.evaluation import (
+    Result,
+    across_seeds,
+    ask_policy,
+    choose_rows,
+    fit_max_new_tokens,
+    format_answer,
+    format_examples,
+    format_failures,
+    format_table,
+    locate_model,
+    policy_to_score,
+    read_completions,
+    read_origin,
+    read_question,
+    score_completions,
+    score_policy,
+    summarize_items,
+    task_to_score,
+    with_its_start,
+    write_page,
+)
 
 DEFAULT_TASK = "name_reversal"
 ANSWER_KEYS = ("prompt", "completion", "correct", "reward", "solution", "messages", "stop_reason")
@@ -40,17 +53,24 @@ def parse_flags(argv: list[str] | None = None) -> Config:
 
 
 def describe(checkpoint: str, task: trierl.Task) -> dict[str, Any]:
-    model, step = locate_model(checkpoint), read_origin(checkpoint).step
+    model = locate_model(checkpoint)
+    step = read_origin(checkpoint).step
     return {"checkpoint": checkpoint, "model": model, "step": step, "task": task.name}
+
+
+def trained_limit(checkpoint: str, task: trierl.Task) -> int:
+    """The --max_new_tokens that it was trained with on this task, or 0."""
+    origin = read_origin(checkpoint)
+    return (origin.max_new_tokens or 0) if origin.task == task.name else 0
 
 
 def answer_question(args: Config) -> Iterator[Result]:
     origins = {name: read_origin(name) for name in args.checkpoints}
-    task = subjects.task_to_score(args, origins, DEFAULT_TASK)
-    row = subjects.read_question(args.ask or "", task)
-    for name, origin in origins.items():
+    task = task_to_score(args, origins, DEFAULT_TASK)
+    row = read_question(args.ask or "", task)
+    for name in origins:
         policy = policy_to_score(args, task, name)
-        floor = (origin.max_new_tokens or 0) * (origin.task == task.name)
+        floor = trained_limit(name, task)
         limit = fit_max_new_tokens(policy, task, [row], args.max_new_tokens, floor)
         item = ask_policy(task, row, policy, limit)
         del policy  # one model in memory at a time
@@ -60,25 +80,24 @@ def answer_question(args: Config) -> Iterator[Result]:
 
 def evaluate_checkpoints(args: Config) -> Iterator[Result]:
     origins = {name: read_origin(name) for name in args.checkpoints}
-    task = subjects.task_to_score(args, origins, DEFAULT_TASK)
-    rows, num_samples = subjects.choose_rows(args, task, origins), args.num_samples
+    task = task_to_score(args, origins, DEFAULT_TASK)
+    rows = choose_rows(args, task, origins)
+    num_samples = args.num_samples
     if num_samples is None:
         num_samples = max(len(task.variants_of(row)) for row in rows) if task.variants else 4
     scorer = replace(args, sampler="builtin", sampler_gpus=1)  # a reference does not sample
     reference = policy_to_score(scorer, task, args.reference) if args.reference else None
-    trained_limit = max((x.max_new_tokens or 0) * (x.task == task.name) for x in origins.values())
+    floor = max(trained_limit(name, task) for name in origins)  # one limit for all of them
 
     def load(name: str) -> tuple[trierl.Policy, int]:
         policy = policy_to_score(args, task, name)
         if reference and reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
             raise trierl.UserError(f"--reference {args.reference} has other tokens than {name}")
-        return policy, fit_max_new_tokens(policy, task, rows, args.max_new_tokens, trained_limit)
+        return policy, fit_max_new_tokens(policy, task, rows, args.max_new_tokens, floor)
 
-    names = (
-        subjects.with_its_start(args.checkpoints)
-        if args.report and not args.json
-        else args.checkpoints
-    )
+    names = args.checkpoints
+    if args.report and not args.json:
+        names = with_its_start(names)
     for name in names[1:]:  # so that a damaged one is found before the long work
         load(name)
     results: list[Result] = []
@@ -105,15 +124,12 @@ def evaluate_checkpoints(args: Config) -> Iterator[Result]:
 
 
 def evaluate_completions(args: Config) -> Iterator[Result]:
-    task = subjects.task_to_score(args, {}, DEFAULT_TASK)
-    rows, completions = subjects.read_completions(args.completions or "", task)
+    task = task_to_score(args, {}, DEFAULT_TASK)
+    rows, completions = read_completions(args.completions or "", task)
     items = score_completions(task, rows[: args.limit], completions[: args.limit])
-    summary = {**summarize_items(items), "correct": [item.correct for item in items]}
-    yield (
-        str(args.completions),
-        {"completions": args.completions, "task": task.name, **summary},
-        items,
-    )
+    summary = {"completions": args.completions, "task": task.name, **summarize_items(items)}
+    summary["correct"] = [item.correct for item in items]
+    yield str(args.completions), summary, items
 
 
 def print_results(args: Config, results: list[Result]) -> None:
@@ -121,7 +137,9 @@ def print_results(args: Config, results: list[Result]) -> None:
         print("\n".join(format_answer(name, items[0]) for name, _, items in results))
         return
     for name, summary, items in results:
-        examples = int("return" in summary) if args.examples is None else args.examples
+        examples = args.examples
+        if examples is None:
+            examples = 1 if "return" in summary else 0  # an environment gets one replay
         if args.failures:
             print(format_failures(name, items, args.failures), end="\n\n")
         if examples:
@@ -132,8 +150,13 @@ def print_results(args: Config, results: list[Result]) -> None:
 def evaluate(args: Config) -> Iterator[Result]:
     """Each checkpoint's name, figures and items. It also writes --items and --report."""
     results: list[Result] = []
-    score = evaluate_completions if args.completions else evaluate_checkpoints
-    for name, summary, items in (score if args.ask is None else answer_question)(args):
+    if args.ask is not None:
+        scored = answer_question(args)
+    elif args.completions:
+        scored = evaluate_completions(args)
+    else:
+        scored = evaluate_checkpoints(args)
+    for name, summary, items in scored:
         if args.items and ranks.is_main():
             with Path(args.items).open("a" if results else "w") as file:
                 file.writelines(json.dumps({"checkpoint": name, **asdict(i)}) + "\n" for i in items)

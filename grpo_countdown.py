@@ -38,7 +38,8 @@ def puzzle(row: Row) -> tuple[list[int], int]:
 
 
 def generate(split_seed: int) -> list[Row]:
-    rng, found = Random(split_seed), {}
+    rng = Random(split_seed)
+    found = {}
     for _ in range(DRAWS):
         numbers = [rng.randint(1, LARGEST_NUMBER) for _ in range(rng.choice(PUZZLE_SIZES))]
         row: Row = {"numbers": numbers, "target": arithmetic.random_target(numbers, rng)}
@@ -136,11 +137,15 @@ def decoupled_loss(
     PPO's clip keeps the current policy near the proximal one, which is the policy as this step
     began. The weight corrects for the older, behaviour policy having sampled the token.
     """
-    low, high = args.clip_low, args.clip_high
-    clipped, is_clipped = ppo.policy_loss(current - proximal, advantage, low, high)
+    log_ratio = current - proximal
+    clipped, is_clipped = ppo.policy_loss(log_ratio, advantage, args.clip_low, args.clip_high)
     weight = algorithms.behaviour_weight(proximal, behaviour, args.max_behaviour_weight)
-    figures = {"kl": ppo.kl_estimate(current - behaviour), "clip_fraction": is_clipped}
-    return weight * clipped, {**figures, "dropped_share": weight == 0}
+    figures = {
+        "kl": ppo.kl_estimate(current - behaviour),
+        "clip_fraction": is_clipped,
+        "dropped_share": weight == 0,
+    }
+    return weight * clipped, figures
 
 
 def main(args: Config | None = None) -> None:
@@ -169,9 +174,14 @@ def main(args: Config | None = None) -> None:
                 run.log_sum(loss=0.0)  # logged even when no sample is run
                 for _ in range(args.ppo_epochs):
                     for batch in batches:  # micro-batches, whose gradients add up
-                        current, advantage = policy.logprobs(batch), batch.per_token(advantages)
-                        older = proximal.decouple(batch, current).old_logprobs, batch.old_logprobs
-                        token_loss, figures = decoupled_loss(args, current, *older, advantage)
+                        current = policy.logprobs(batch)  # [T] completion tokens
+                        token_loss, figures = decoupled_loss(
+                            args,
+                            current,
+                            proximal=proximal.decouple(batch, current).old_logprobs,
+                            behaviour=batch.old_logprobs,
+                            advantage=batch.per_token(advantages),
+                        )
                         loss = token_loss.sum() / tokens
                         loss.backward()
 

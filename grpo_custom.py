@@ -51,94 +51,121 @@ def parse_flags(argv: list[str] | None = None) -> Config:
     return trierl.parse_config(Config, __doc__, argv)
 
 
+def choose_algorithm(args: Config) -> algorithms.Algorithm:
+    """That of --algorithm, with the settings that flags have changed."""
+    flags = {name: getattr(args, name) for name in SETTINGS}
+    changed = {name: value for name, value in flags.items() if value is not None}
+    return replace(algorithms.ALGORITHMS[args.algorithm], **changed)
+
+
 def collect(
     args: Config,
     run: TrainingRun,
     old_policy: Policy,
     rows: list[Row],
     resample_rounds: int,
-    first: Trajectories | None = None,  # those of `rows`, if they have been made already
+    first: Trajectories | None = None,  # the groups of `rows`, if they have been sampled already
 ) -> tuple[list[Sample], Tensor]:
     """The samples to train on, and their [prompts, group] rewards.
 
-    With DAPO's dynamic sampling, other prompts' groups replace those whose rewards are all equal.
+    DAPO's dynamic sampling (Yu et al. 2025): drop each group whose rewards are all equal, and
+    sample new prompts until the batch is full again.
     """
-    size, groups = args.num_samples_per_prompt, []
-    options = {name: getattr(args, name) for name in ("max_new_tokens", "top_k", "top_p", "seed")}
-    options |= {"samples_per_prompt": size, "step": run.step + 1}
-    latest = first or trierl.roll_out(old_policy, run.task, rows, **options)
-    for attempt in range(resample_rounds + 1 if resample_rounds else 0):
-        if attempt:
-            with run.timer("sample"):
-                options["first_index"] = attempt * len(rows) * size  # for new random numbers
-                latest = trierl.roll_out(old_policy, run.task, run.extra_rows(attempt), **options)
-        samples, rewards = latest.samples, latest.rewards
-        for i in algorithms.has_signal(rewards).nonzero()[:, 0].tolist():
-            groups.append((samples[i * size : (i + 1) * size], rewards[i]))
-        if len(groups) >= len(rows):
-            break
-    if not groups:  # with equal rewards, they may still differ in length, or in KL
+    latest = first or trierl.sample_groups(args, run, old_policy, rows)
+    if resample_rounds == 0:
         return latest.samples, latest.rewards
-    kept, kept_rewards = zip(*groups[: len(rows)], strict=True)
-    return [sample for group in kept for sample in group], torch.stack(kept_rewards)
+
+    kept = [group for group in latest.groups if group.has_signal]
+    for attempt in range(1, resample_rounds + 1):
+        if len(kept) >= len(rows):
+            break
+        new_rows = run.extra_rows(attempt)
+        latest = trierl.sample_groups(args, run, old_policy, new_rows, attempt)
+        kept += [group for group in latest.groups if group.has_signal]
+    if not kept:  # samples with equal rewards may still differ in length, or in KL
+        return latest.samples, latest.rewards
+    batch = Trajectories.of_groups(kept[: len(rows)])
+    return batch.samples, batch.rewards
 
 
 def weigh(
     algorithm: algorithms.Algorithm, samples: list[Sample], rewards: Tensor, limit: int
 ) -> tuple[Tensor, Tensor]:
     """[prompts, group] advantages, and the weight in the loss of each of a sample's tokens."""
-    lengths = torch.tensor([len(s.completion_ids) for s in samples]).view_as(rewards)
-    is_cut_off = torch.tensor([s.stop_reason == "length" for s in samples]).view_as(rewards)
+    lengths = torch.tensor([len(sample.completion_ids) for sample in samples]).view_as(rewards)
     rewards = rewards - algorithms.overlong_penalty(lengths, limit, algorithm.overlong_share)
-    trained_lengths = lengths * ~is_cut_off if algorithm.mask_truncated else lengths
-    return algorithm.advantage(rewards, trained_lengths), algorithm.mean(trained_lengths, limit)
+    if algorithm.mask_truncated:
+        is_cut_off = torch.tensor([sample.stop_reason == "length" for sample in samples])
+        lengths = lengths.masked_fill(is_cut_off.view_as(rewards), 0)
+    advantages = algorithm.advantage(rewards, lengths)
+    weights = algorithm.mean(lengths, limit)
+    return advantages, weights
+
+
+def update(
+    args: Config,
+    run: TrainingRun,
+    algorithm: algorithms.Algorithm,
+    reference: trierl.ReferenceModel | None,
+    samples: list[Sample],
+    advantages: Tensor,
+    weights: Tensor,
+) -> None:
+    """One optimizer step for each of --ppo_epochs. Each sample has an advantage and a weight."""
+    policy = run.policy
+    # With no KL term, a sample with no advantage has no gradient, and is not run.
+    has_gradient = weights != 0 if reference else weights * advantages != 0
+    batches = policy.pack(samples, keep=has_gradient)
+    ref_logprobs = [reference.policy.logprobs(batch) for batch in batches] if reference else []
+    proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
+    lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
+    run.log_sum(loss=0.0)  # logged even when no sample is run
+
+    for _ in range(args.ppo_epochs):
+        for number, sampled in enumerate(batches):  # micro-batches, whose gradients add up
+            logprobs = policy.logprobs(sampled)  # [T] completion tokens
+            # Under --max_staleness, this corrects for the older weights that did the sampling.
+            batch = proximal.decouple(sampled, logprobs)
+            advantage = batch.per_token(advantages)
+            token_loss, is_clipped = algorithm.token_loss(
+                batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
+            )
+            if reference:
+                penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
+                token_loss = token_loss + args.kl_coef * penalty
+                run.log(reference_token_kl=penalty)
+            token_loss = token_loss * batch.behaviour_weight  # 1 for fresh samples
+            loss = token_loss @ batch.per_token(weights)  # the algorithm's mean
+            loss.backward()
+
+            run.log_sum(loss=loss / args.ppo_epochs)
+            run.log(kl=ppo.kl_estimate(logprobs - sampled.old_logprobs))
+            run.log(clip_fraction=is_clipped)
+            run.log(dropped_share=batch.behaviour_weight == 0)
+        run.log(grad_norm=run.optimizer.step(lr))
 
 
 def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy) -> None:
-    given = {name: getattr(args, name) for name in SETTINGS if getattr(args, name) is not None}
-    algorithm = replace(algorithms.ALGORITHMS[args.algorithm], **given)
+    algorithm = choose_algorithm(args)
     collector = trierl.Collector(args, task, policy, allow_unscored=True)  # a reward may be None
     reference = trierl.ReferenceModel(args, task, policy) if args.kl_coef else None
     optimizer = trierl.Optimizer.from_config(args, policy)
-    saved = {"rollouts": collector, **({"reference": reference} if reference else {})}
+    saved: dict[str, object] = {"rollouts": collector}  # what checkpoints hold beside the model
+    if reference:
+        saved["reference"] = reference
+    # With `full_batches`, an epoch's last batch is filled up from the next epoch.
+    run = TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
 
-    # Checkpoints hold `saved` too. With `full_batches`, an epoch's last batch is filled up.
-    with collector, TrainingRun(args, task, splits, optimizer, saved, full_batches=True) as run:
+    with collector, run:
         while not run.is_finished:
             first = collector.collect(run)  # sampled by a frozen old policy, and scored
             run.log_trajectories(first)
-            rounds = algorithm.resample_rounds  # with 0, the next line keeps `first` as it is
-            samples, rewards = collect(args, run, collector.old_policy, first.rows, rounds, first)
-
+            samples, rewards = collect(
+                args, run, collector.old_policy, first.rows, algorithm.resample_rounds, first
+            )
             with run.timer("update"):
                 advantages, weights = weigh(algorithm, samples, rewards, args.token_limit)
-                # With no KL term, a sample with no advantage has no gradient, and is not run.
-                has_gradient = (weights if reference else weights * advantages) != 0
-                batches = policy.pack(samples, keep=has_gradient)
-                ref_logprobs = [reference.policy.logprobs(b) for b in batches] if reference else []
-                proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
-                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
-                run.log_sum(loss=0.0)  # logged even when no sample is run
-                for _ in range(args.ppo_epochs):
-                    for number, sampled in enumerate(batches):  # their gradients add up
-                        logprobs = policy.logprobs(sampled)  # [T] completion tokens
-                        # It differs from `sampled` for stale samples, which get a weight not of 1.
-                        batch = proximal.decouple(sampled, logprobs)
-                        advantage = batch.per_token(advantages)
-                        token_loss, is_clipped = algorithm.token_loss(
-                            batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
-                        )
-                        if reference:
-                            penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
-                            token_loss = token_loss + args.kl_coef * penalty
-                            run.log(reference_token_kl=penalty)
-                        loss = (token_loss * batch.behaviour_weight) @ batch.per_token(weights)
-                        loss.backward()
-
-                        run.log_sum(loss=loss / args.ppo_epochs)
-                        run.log(kl=ppo.kl_estimate(logprobs - sampled.old_logprobs))
-                        run.log(clip_fraction=is_clipped, dropped_share=batch.behaviour_weight == 0)
-                    run.log(grad_norm=optimizer.step(lr))
+                update(args, run, algorithm, reference, samples, advantages, weights)
             run.end_step()  # logs, and when due evaluates and saves
 
 

@@ -51,7 +51,7 @@ TASK = trierl.Task(
 
 @dataclass(frozen=True)
 class Config(GRPOConfig, ClipConfig):
-    """Every field is a flag, the inherited ones too. These are this script's own defaults."""
+    """Every annotated field is a flag, inherited ones too. These are this script's own defaults."""
 
     algorithm: str = flag("grpo", "maxrl's advantage is (reward - mean) / mean", ["grpo", "maxrl"])
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M"
@@ -59,8 +59,8 @@ class Config(GRPOConfig, ClipConfig):
     ppo_epochs: int = 3
     clip_high: float = 1.0  # the ratio is kept from 0.8 to 2
     wandb_project: str = "name-reversal-rl"
-    lora_learning_rate = 1e-4
-    default_sft_file = "model_sft.pt"
+    lora_learning_rate = 1e-4  # no flag: the default of --learning_rate under LoRA
+    default_sft_file = "model_sft.pt"  # no flag: the default of --sft_model_path, if it exists
 
 
 def parse_flags(argv: list[str] | None = None) -> Config:
@@ -70,7 +70,8 @@ def parse_flags(argv: list[str] | None = None) -> Config:
 def group_advantages(rewards: Tensor) -> Tensor:
     """[prompts, group] rewards, minus their group's mean, over the batch's standard deviation."""
     shifted = rewards - rewards[:, :1]  # equal rewards then give exactly 0, with no rounding
-    return (shifted - shifted.mean(dim=1, keepdim=True)) / (rewards.std() + 1e-4)
+    centred = shifted - shifted.mean(dim=1, keepdim=True)
+    return centred / (rewards.std() + 1e-4)
 
 
 def clipped_loss(ratio: Tensor, advantage: Tensor, clip_low: float, clip_high: float) -> Tensor:
@@ -81,43 +82,48 @@ def clipped_loss(ratio: Tensor, advantage: Tensor, clip_low: float, clip_high: f
 
 def main(args: Config | None = None) -> None:
     args = args or parse_flags()
-    task = trierl.choose_task(args, TASK)
-    args, splits, policy = trierl.setup(args, task)
+    task = trierl.choose_task(args, TASK)  # TASK, unless --task names another
+    args, splits, policy = trierl.setup(args, task)  # train, dev and test rows, and the model
     collector = trierl.Collector(args, task, policy)  # samples from a frozen old policy
-    optimizer = trierl.Optimizer.from_config(args, policy)
+    optimizer = trierl.Optimizer.from_config(args, policy)  # AdamW, with gradient clipping
     run = trierl.TrainingRun(args, task, splits, optimizer, saved={"rollouts": collector})
-    advantages_of = algorithms.mean_normalized if args.algorithm == "maxrl" else group_advantages
 
     with collector, run:
         while not run.is_finished:
+            # Sample a group of completions for each of the step's prompts, and reward them.
             trajectories = collector.collect(run)
             run.log_trajectories(trajectories)
+            samples = trajectories.samples  # prompts * group of them
+            rewards = trajectories.rewards  # [prompts, group]
+
+            if args.algorithm == "maxrl":
+                advantages = algorithms.mean_normalized(rewards)  # (reward - mean) / mean
+            else:
+                advantages = group_advantages(rewards)
+            if not advantages.any():  # no batch will run, and the curves should have no gap
+                run.log(loss=0.0, kl=0.0, clip_fraction=0.0)
 
             with run.timer("update"):
-                samples, advantages = trajectories.samples, advantages_of(trajectories.rewards)
-                # A sample with no advantage has no gradient: it is not run, but still counts in
-                # the mean. Drop `keep` if you add a KL or entropy term to the loss.
-                batches = policy.pack(samples, keep=advantages != 0)
-                if not advantages.any():
-                    run.log(loss=0.0, kl=0.0, clip_fraction=0.0)
-                proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
+                # Parts that fit in memory. Samples with no advantage are left out, as their
+                # gradient is 0. Each tensor below is [T], for a batch's T completion tokens.
+                batches = trierl.microbatches(args, policy, samples, advantages)
                 lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
                 for _ in range(args.ppo_epochs):
-                    for batch in batches:  # micro-batches, whose gradients add up
-                        logprobs = policy.logprobs(batch)  # [T] completion tokens
-                        batch = proximal.decouple(batch, logprobs)  # for --max_staleness
+                    for batch in batches:
+                        logprobs = policy.logprobs(batch)
                         log_ratio = logprobs - batch.old_logprobs
                         ratio = log_ratio.clamp(max=20).exp()  # stays finite
-                        advantage = batch.per_token(advantages) * batch.behaviour_weight
+                        advantage = batch.advantages  # a token has its sample's
                         token_loss = clipped_loss(ratio, advantage, args.clip_low, args.clip_high)
-                        # The mean over a sample's tokens (sample_length is [T]), then over samples.
+                        # The mean over each sample's tokens, and then over all the step's samples.
                         loss = (token_loss / batch.sample_length).sum() / len(samples)
-                        loss.backward()
+                        loss.backward()  # the batches' gradients add up
 
-                        run.log_sum(loss=loss / args.ppo_epochs)
+                        run.log_sum(loss=loss / args.ppo_epochs)  # summed over the step
                         run.log(kl=ratio - 1 - log_ratio)  # from the old policy (k3 estimate)
                         run.log(clip_fraction=token_loss > -ratio * advantage)  # the clip binds
-                    run.log(grad_norm=optimizer.step(lr))
+                    grad_norm = optimizer.step(lr)  # updates the weights, and zeroes the gradients
+                    run.log(grad_norm=grad_norm)
             run.end_step()  # logs, and when due evaluates and saves
 
 

@@ -14,11 +14,10 @@ from functools import partial
 from random import Random
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import trierl
-from trierl import Policy, Row, TrainingRun, Trajectories, algorithms, ppo
+from trierl import Policy, Row, Sample, TrainingRun, Trajectories, algorithms, ppo
 from trierl.config import (
     CustomTaskConfig,
     GRPOConfig,
@@ -60,7 +59,8 @@ class Staff:
 
 
 def make_row(rng: Random) -> Row:
-    names, word = rng.sample(NAMES, 4), rng.choice(list(OPERATIONS))
+    names = rng.sample(NAMES, 4)
+    word = rng.choice(list(OPERATIONS))
     staff: dict[str, Row] = {
         name: {"age": rng.randrange(18, 70), "pay": rng.randrange(10, 100)} for name in names
     }
@@ -80,10 +80,12 @@ def demonstration(row: Row) -> list[Row]:
     messages, values = [], []
     for value, *fields in row["paths"]:
         for field in fields:  # each result is the next call's name, until it is a number
-            arguments, value = {"name": value, "field": field}, row["staff"][value][field]
+            arguments = {"name": value, "field": field}
+            value = row["staff"][value][field]
             messages += trierl.tool_turn("look_up", arguments, value)
         values.append(str(value))
-    answer = Staff().calculate(expression := row["sign"].join(values))
+    expression = row["sign"].join(values)
+    answer = Staff().calculate(expression)
     messages += trierl.tool_turn("calculate", {"expression": expression}, answer)
     return [*messages, {"role": "assistant", "content": answer}]
 
@@ -98,8 +100,15 @@ TASK = trierl.Task(
     question=lambda row: (row["question"], row["staff"]),  # equal rows share a split
     max_new_tokens=48,
     vocabulary=[*NAMES, *OPERATIONS, "What is ", "'s ", "age", "pay", "boss"],  # of a preset
-    sft_defaults={"model_name": "gpt-nano", "train_limit": 300, "batch_size": 8}
-    | {"learning_rate": 3e-3, "weight_decay": 0.3, "warmup_steps": 20, "max_steps": 1200},
+    sft_defaults={
+        "model_name": "gpt-nano",
+        "train_limit": 300,
+        "batch_size": 8,
+        "learning_rate": 3e-3,
+        "weight_decay": 0.3,
+        "warmup_steps": 20,
+        "max_steps": 1200,
+    },
 )
 SETTINGS = ("clip_low", "clip_high", "resample_rounds", "overlong_share", "mask_truncated")
 setting = partial(flag, None, unset="the algorithm's own")
@@ -132,89 +141,110 @@ def parse_flags(argv: list[str] | None = None) -> Config:
     return trierl.parse_config(Config, __doc__, argv)
 
 
+def choose_algorithm(args: Config) -> algorithms.Algorithm:
+    """That of --algorithm, with the settings that flags have changed."""
+    flags = {name: getattr(args, name) for name in SETTINGS}
+    changed = {name: value for name, value in flags.items() if value is not None}
+    return replace(algorithms.ALGORITHMS[args.algorithm], **changed)
+
+
 def resample(
     args: Config, run: TrainingRun, old_policy: Policy, latest: Trajectories, rounds: int
 ) -> Trajectories:
-    """DAPO's dynamic sampling: other rows' groups replace those whose rewards are all equal."""
-    size, wanted, kept = latest.group_size, len(latest), []
-    options = {name: getattr(args, name) for name in ("max_new_tokens", "top_k", "top_p", "seed")}
-    options |= {"samples_per_prompt": size, "step": run.step + 1}
-    for attempt in range(rounds + 1 if rounds else 0):
-        if attempt:
-            with run.timer("sample"):
-                options["first_index"] = attempt * wanted  # for new random numbers
-                latest = trierl.roll_out(old_policy, run.task, run.extra_rows(attempt), **options)
-        has_signal = algorithms.has_signal(latest.rewards)
-        kept += [episode for i, episode in enumerate(latest) if has_signal[i // size]]
+    """DAPO's dynamic sampling: new rows' groups replace those whose rewards are all equal."""
+    wanted = len(latest.groups)
+    kept = [group for group in latest.groups if group.has_signal or rounds == 0]
+    for attempt in range(1, rounds + 1):
         if len(kept) >= wanted:
             break
-    return Trajectories(kept[:wanted], size) if kept else latest
+        new_rows = run.extra_rows(attempt)
+        latest = trierl.sample_groups(args, run, old_policy, new_rows, attempt)
+        kept += [group for group in latest.groups if group.has_signal]
+    return Trajectories.of_groups(kept[:wanted]) if kept else latest
 
 
 def weigh(
     algorithm: algorithms.Algorithm, episodes: Trajectories, turn_limit: int, max_turns: int
 ) -> tuple[Tensor, Tensor]:
     """[turns] advantages, and the weight in the loss of each of a turn's tokens."""
-    shape = episodes.rewards.shape  # [prompts, group]
-    sizes = [[len(turn.sample.completion_ids) for turn in x.turns] for x in episodes]
-    lengths, longest = (torch.tensor([*map(f, sizes)]).view(shape) for f in (sum, max))
-    penalty = algorithms.overlong_penalty(longest, turn_limit, algorithm.overlong_share)
-    is_cut_off = torch.tensor([episode.truncated for episode in episodes]).view(shape)
-    trained_lengths = lengths * ~is_cut_off if algorithm.mask_truncated else lengths
-    advantages = algorithm.advantage(episodes.rewards - penalty, trained_lengths)
-    weights = episodes.per_turn(algorithm.mean(trained_lengths, turn_limit * max_turns))
+    share = algorithm.overlong_share
+    penalty = algorithms.overlong_penalty(episodes.longest_turns, turn_limit, share)
+    lengths = episodes.lengths  # [prompts, group]
+    if algorithm.mask_truncated:
+        lengths = lengths.masked_fill(episodes.truncated, 0)
+    advantages = episodes.per_turn(algorithm.advantage(episodes.rewards - penalty, lengths))
+    weights = episodes.per_turn(algorithm.mean(lengths, turn_limit * max_turns))
     if algorithm.token_loss is algorithms.sample_ratio_clip:
         # RLOO gives every token its whole turn's loss, so each turn must count once.
-        weights *= episodes.per_turn(lengths) / torch.tensor([n for own in sizes for n in own])
-    return episodes.per_turn(advantages), weights
+        weights *= episodes.per_turn(episodes.lengths) / episodes.turn_lengths
+    return advantages, weights
+
+
+def update(
+    args: Config,
+    run: TrainingRun,
+    algorithm: algorithms.Algorithm,
+    reference: trierl.ReferenceModel | None,
+    samples: list[Sample],
+    advantages: Tensor,
+    weights: Tensor,
+) -> None:
+    """One optimizer step for each of --ppo_epochs. Each turn has an advantage and a weight."""
+    policy = run.policy
+    # With no KL term, a turn with no advantage has no gradient, and is not run.
+    has_gradient = weights != 0 if reference else weights * advantages != 0
+    batches = policy.pack(samples, keep=has_gradient)
+    ref_logprobs = [reference.policy.logprobs(batch) for batch in batches] if reference else []
+    proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
+    lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
+    run.log_sum(loss=0.0)  # logged even when no turn is run
+
+    for _ in range(args.ppo_epochs):
+        for number, sampled in enumerate(batches):  # micro-batches, whose gradients add up
+            logprobs = policy.logprobs(sampled)  # [T] completion tokens
+            # Under --max_staleness, this corrects for the older weights that did the sampling.
+            batch = proximal.decouple(sampled, logprobs)
+            advantage = batch.per_token(advantages)
+            token_loss, is_clipped = algorithm.token_loss(
+                batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
+            )
+            if reference:
+                penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
+                token_loss = token_loss + args.kl_coef * penalty
+                run.log(reference_token_kl=penalty)
+            token_loss = token_loss * batch.behaviour_weight  # 1 for fresh samples
+            loss = token_loss @ batch.per_token(weights)  # the algorithm's mean
+            loss.backward()
+
+            run.log_sum(loss=loss / args.ppo_epochs)
+            run.log(kl=ppo.kl_estimate(logprobs - sampled.old_logprobs))
+            run.log(clip_fraction=is_clipped)
+            run.log(dropped_share=batch.behaviour_weight == 0)
+        run.log(grad_norm=run.optimizer.step(lr))
 
 
 def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy) -> None:
-    given = {name: getattr(args, name) for name in SETTINGS if getattr(args, name) is not None}
-    algorithm = replace(algorithms.ALGORITHMS[args.algorithm], **given)
+    algorithm = choose_algorithm(args)
     collector = trierl.Collector(args, task, policy, allow_unscored=True)  # a reward may be None
     reference = trierl.ReferenceModel(args, task, policy) if args.kl_coef else None
     optimizer = trierl.Optimizer.from_config(args, policy)
-    saved = {"rollouts": collector, **({"reference": reference} if reference else {})}
+    saved: dict[str, object] = {"rollouts": collector}  # what checkpoints hold beside the model
+    if reference:
+        saved["reference"] = reference
+    # With `full_batches`, an epoch's last batch is filled up from the next epoch.
+    run = TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
 
-    with collector, TrainingRun(args, task, splits, optimizer, saved, full_batches=True) as run:
+    with collector, run:
         while not run.is_finished:
             episodes = collector.collect(run)  # samples turns, calls the tools, and scores
             run.log_trajectories(episodes)
-            rounds = algorithm.resample_rounds  # with 0, the next line changes nothing
-            episodes = resample(args, run, collector.old_policy, episodes, rounds)
-
+            if rounds := algorithm.resample_rounds:
+                episodes = resample(args, run, collector.old_policy, episodes, rounds)
             with run.timer("update"):
-                # A sample is one turn: the context that it was sampled in, and the sampled ids.
-                samples, limits = episodes.samples, (args.token_limit, task.toolbox.max_turns)
-                advantages, weights = weigh(algorithm, episodes, *limits)
-                # With no KL term, a turn with no advantage has no gradient, and is not run.
-                has_gradient = (weights if reference else weights * advantages) != 0
-                batches = policy.pack(samples, keep=has_gradient)
-                ref_logprobs = [reference.policy.logprobs(b) for b in batches] if reference else []
-                proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
-                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
-                run.log_sum(loss=0.0)  # logged even when no sample is run
-                for _ in range(args.ppo_epochs):
-                    for number, sampled in enumerate(batches):  # their gradients add up
-                        logprobs = policy.logprobs(sampled)  # [T] sampled tokens
-                        # It differs from `sampled` for stale samples, which get a weight not of 1.
-                        batch = proximal.decouple(sampled, logprobs)
-                        advantage = batch.per_token(advantages)
-                        token_loss, is_clipped = algorithm.token_loss(
-                            batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
-                        )
-                        if reference:
-                            penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
-                            token_loss = token_loss + args.kl_coef * penalty
-                            run.log(reference_token_kl=penalty)
-                        loss = (token_loss * batch.behaviour_weight) @ batch.per_token(weights)
-                        loss.backward()
-
-                        run.log_sum(loss=loss / args.ppo_epochs)
-                        run.log(kl=ppo.kl_estimate(logprobs - sampled.old_logprobs))
-                        run.log(clip_fraction=is_clipped, dropped_share=batch.behaviour_weight == 0)
-                    run.log(grad_norm=optimizer.step(lr))
+                turns = episodes.samples  # each is a context, and the ids that were sampled in it
+                max_turns = task.toolbox.max_turns
+                advantages, weights = weigh(algorithm, episodes, args.token_limit, max_turns)
+                update(args, run, algorithm, reference, turns, advantages, weights)
             run.end_step()  # logs, and when due evaluates and saves
 
 

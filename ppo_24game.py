@@ -60,7 +60,8 @@ def shaped_reward(row: Row, completion: str) -> float:
     used -= Counter(step.result for step in steps[:-1])  # results that were carried on
     given: Counter[int] = Counter(row["numbers"])
     used_once = sum(used[n] for n in given if used[n] <= given[n])
-    is_wrong_length, malformed = len(equations) != 3, len(equations) - len(steps)
+    is_wrong_length = len(equations) != 3
+    malformed = len(equations) - len(steps)
     return -1 - is_wrong_length - 0.2 * malformed + 0.4 * used_once
 
 
@@ -125,7 +126,54 @@ def estimate_advantages(
     advantages, returns = ppo.gae(rewards, values, mask, args.gamma, lam)
     explained = ppo.explained_variance(rewards, values, mask, args.gamma)
     run.log(kl_coef=kl_coef, explained_variance=explained, reference_kl=rollout.mean_kl)
-    return ppo.whiten(advantages, mask) if args.whiten else advantages, returns
+    if args.whiten:
+        advantages = ppo.whiten(advantages, mask)
+    return advantages, returns
+
+
+def update(
+    args: Config,
+    run: trierl.TrainingRun,
+    critic: trierl.Critic,
+    samples: list[trierl.Sample],
+    rollout: trierl.Rollout,
+    advantages: Tensor,
+    returns: Tensor,
+) -> None:
+    """An optimizer step for each minibatch of each PPO epoch, unless --stop_kl ends them."""
+    policy, optimizer = run.policy, run.optimizer
+    step = run.step + 1
+    lr = trierl.scheduled_lr(args, step, run.total_steps)
+    proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight, minibatches=True)
+    minibatches = trierl.minibatches(
+        len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
+    )
+    for updates, chosen in enumerate(minibatches):
+        tokens = int(rollout.mask[chosen].sum())
+        drift = torch.zeros(())  # the minibatch's mean KL from the old policy
+        for batch in policy.pack(samples, keep=chosen):  # micro-batches, whose gradients add up
+            output = policy.outputs(batch, entropy=args.entropy_coef > 0)
+            batch = proximal.decouple(batch, output.logprobs)  # for --max_staleness
+            log_ratio = output.logprobs - batch.old_logprobs  # [T] completion tokens
+            advantage = batch.select(advantages) * batch.behaviour_weight
+            loss, is_clipped = ppo.policy_loss(log_ratio, advantage, args.clip_low, args.clip_high)
+            run.log(policy_loss=loss, clip_fraction=is_clipped)
+            if critic.mode != "off":
+                values = critic(batch, output.hidden)
+                old_values = batch.select(rollout.values)
+                error = ppo.value_loss(values, old_values, batch.select(returns), args.value_clip)
+                loss = loss + args.value_coef * error
+                run.log(value_loss=error)
+            loss = loss - args.entropy_coef * output.entropy
+            (loss.sum() / tokens).backward()
+            kl = ppo.kl_estimate(output.logprobs.detach() - batch.old_logprobs)
+            drift = drift + kl.sum() / tokens
+            run.log(loss=loss, kl=kl)
+        if updates > 0 and args.stop_kl and ranks.total(drift) > args.stop_kl:
+            optimizer.discard()
+            break
+        run.log(grad_norm=optimizer.step(lr))
+        run.count("updates")
 
 
 def main(args: Config | None = None) -> None:
@@ -140,14 +188,19 @@ def main(args: Config | None = None) -> None:
     critic = trierl.Critic(policy, args.critic, args.value_head)
     optimizer = trierl.Optimizer.from_config(args, policy, critic)
     kl_control = ppo.KLController.from_config(args)
-    saved = {"reference": reference, "critic": critic, "kl_control": kl_control}
-    saved["rollouts"] = collector
+    saved = {  # what checkpoints hold beside the model
+        "reference": reference,
+        "critic": critic,
+        "kl_control": kl_control,
+        "rollouts": collector,
+    }
     run = trierl.TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
 
     with collector, run:
         while not run.is_finished:
-            step, trajectories = run.step + 1, collector.collect(run)
-            samples, scores = trajectories.samples, trajectories.rewards
+            trajectories = collector.collect(run)
+            samples = trajectories.samples
+            scores = trajectories.rewards  # [prompts, group]
             run.log_trajectories(trajectories)
 
             with run.timer("advantage"):
@@ -156,36 +209,7 @@ def main(args: Config | None = None) -> None:
                 advantages, returns = estimate_advantages(args, run, scores, rollout, kl_coef)
 
             with run.timer("update"):
-                cap, size, passes = args.max_behaviour_weight, args.minibatch_size, args.ppo_epochs
-                proximal = trierl.ProximalPolicy(policy, samples, cap, minibatches=True)
-                minibatches = trierl.minibatches(len(samples), size, passes, args.seed, step)
-                lr = trierl.scheduled_lr(args, step, run.total_steps)
-                clip = args.clip_low, args.clip_high
-                for updates, chosen in enumerate(minibatches):
-                    tokens, drift = int(rollout.mask[chosen].sum()), torch.zeros(())
-                    for batch in policy.pack(samples, keep=chosen):  # their gradients add up
-                        output = policy.outputs(batch, entropy=args.entropy_coef > 0)
-                        batch = proximal.decouple(batch, output.logprobs)  # for --max_staleness
-                        log_ratio = output.logprobs - batch.old_logprobs  # [T] tokens
-                        advantage = batch.select(advantages) * batch.behaviour_weight
-                        loss, is_clipped = ppo.policy_loss(log_ratio, advantage, *clip)
-                        run.log(policy_loss=loss, clip_fraction=is_clipped)
-                        if critic.mode != "off":
-                            values, old = critic(batch, output.hidden), batch.select(rollout.values)
-                            goals = batch.select(returns)
-                            error = ppo.value_loss(values, old, goals, args.value_clip)
-                            loss = loss + args.value_coef * error
-                            run.log(value_loss=error)
-                        loss = loss - args.entropy_coef * output.entropy
-                        (loss.sum() / tokens).backward()
-                        kl = ppo.kl_estimate(log_ratio.detach())  # from the old policy
-                        drift = drift + kl.sum() / tokens
-                        run.log(loss=loss, kl=kl)
-                    if updates > 0 and args.stop_kl and ranks.total(drift) > args.stop_kl:
-                        optimizer.discard()
-                        break
-                    run.log(grad_norm=optimizer.step(lr))
-                    run.count("updates")
+                update(args, run, critic, samples, rollout, advantages, returns)
                 kl_control.update(rollout.mean_kl, len(samples))
             run.end_step()
 

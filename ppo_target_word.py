@@ -105,7 +105,8 @@ class Config(PPOConfig):
     save_interval: int = 25
     eval_interval: int = 25
     wandb_project: str = "target-word"
-    lora_learning_rate, needs_sft = 1e-4, False
+    lora_learning_rate = 1e-4  # no flag: the default of --learning_rate under LoRA
+    needs_sft = False  # no flag: --model_name may be the start
 
 
 def parse_flags(argv: list[str] | None = None) -> Config:
@@ -132,7 +133,8 @@ def ppo_objective(
         run.log(policy_loss=loss, clip_fraction=is_clipped)
         if critic.mode == "off":
             return loss
-        values, old = critic(batch, output.hidden), batch.select(old_values)
+        values = critic(batch, output.hidden)
+        old = batch.select(old_values)
         error = ppo.value_loss(values, old, batch.select(returns), args.value_clip)
         run.log(value_loss=error)
         return loss + args.value_coef * error
@@ -146,10 +148,40 @@ def baseline_objective(args: Config, scores: Tensor, full: float = FULL_REWARD) 
     return lambda batch, out: -batch.per_token(weights) * batch.behaviour_weight * out.logprobs
 
 
+def update(
+    args: Config, run: TrainingRun, samples: list[Sample], rollout: Rollout, objective: Objective
+) -> None:
+    """An optimizer step for each minibatch of each PPO epoch, unless --stop_kl ends them."""
+    policy, optimizer = run.policy, run.optimizer
+    step = run.step + 1
+    lr = trierl.scheduled_lr(args, step, run.total_steps)
+    proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight, minibatches=True)
+    minibatches = trierl.minibatches(
+        len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
+    )
+    for updates, chosen in enumerate(minibatches):
+        tokens = int(rollout.mask[chosen].sum())
+        drift = torch.zeros(())  # the minibatch's mean KL from the old policy
+        for batch in policy.pack(samples, keep=chosen):  # micro-batches, whose gradients add up
+            output = policy.outputs(batch, entropy=args.entropy_coef > 0)
+            batch = proximal.decouple(batch, output.logprobs)  # for --max_staleness
+            loss = objective(batch, output) - args.entropy_coef * output.entropy
+            (loss.sum() / tokens).backward()
+            kl = ppo.kl_estimate(output.logprobs.detach() - batch.old_logprobs)
+            drift = drift + kl.sum() / tokens
+            run.log(loss=loss, kl=kl)
+        if updates > 0 and args.stop_kl and ranks.total(drift) > args.stop_kl:
+            optimizer.discard()
+            break
+        run.log(grad_norm=optimizer.step(lr))
+        run.count("updates")
+
+
 def log_game(run: TrainingRun, prompts: list[str], samples: list[Sample], scores: Tensor) -> None:
     """The published script's logs, and one example on the console."""
     queries = [prompt for prompt in prompts for _ in range(scores.shape[1])]
-    responses, rewards = [sample.text for sample in samples], scores.flatten().tolist()
+    responses = [sample.text for sample in samples]
+    rewards = scores.flatten().tolist()
     run.log_table("game_log", query=queries, response=responses, reward=rewards)
     run.log_histogram("env/reward_dist", scores)
     run.log_as("env/reward_mean", scores)
@@ -169,14 +201,19 @@ def main(args: Config | None = None) -> None:
     critic = Critic(policy, args.critic if args.algorithm == "ppo" else "off", args.value_head)
     optimizer = trierl.Optimizer.from_config(args, policy, critic)
     kl_control = ppo.KLController.from_config(args)
-    saved = {"reference": reference, "critic": critic, "kl_control": kl_control}
-    saved["rollouts"] = collector
+    saved = {  # what checkpoints hold beside the model
+        "reference": reference,
+        "critic": critic,
+        "kl_control": kl_control,
+        "rollouts": collector,
+    }
     run = trierl.TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
 
     with collector, run:
         while not run.is_finished:
-            step, trajectories = run.step + 1, collector.collect(run)
-            samples, scores = trajectories.samples, trajectories.rewards
+            trajectories = collector.collect(run)
+            samples = trajectories.samples
+            scores = trajectories.rewards  # [prompts, group]
             run.log_trajectories(trajectories)
             log_game(run, task.prompts(trajectories.rows), samples, scores)
             run.log_seconds("get_response", trajectories.seconds.get("sample", 0))
@@ -185,30 +222,12 @@ def main(args: Config | None = None) -> None:
             with run.timer("optimization"):
                 rollout = trierl.measure_rollout(samples, reference.policy, critic)
                 run.log(reference_kl=rollout.mean_kl)  # the baseline only watches it
-                objective = (
-                    ppo_objective(args, run, critic, scores, rollout, kl_control.coefficient)
-                    if args.algorithm == "ppo"
-                    else baseline_objective(args, scores, task.correct_reward or 1)
-                )
-                cap, size, passes = args.max_behaviour_weight, args.minibatch_size, args.ppo_epochs
-                proximal = trierl.ProximalPolicy(policy, samples, cap, minibatches=True)
-                minibatches = trierl.minibatches(len(samples), size, passes, args.seed, step)
-                lr = trierl.scheduled_lr(args, step, run.total_steps)
-                for updates, chosen in enumerate(minibatches):
-                    tokens, drift = int(rollout.mask[chosen].sum()), torch.zeros(())
-                    for batch in policy.pack(samples, keep=chosen):  # their gradients add up
-                        output = policy.outputs(batch, entropy=args.entropy_coef > 0)
-                        batch = proximal.decouple(batch, output.logprobs)  # for --max_staleness
-                        loss = objective(batch, output) - args.entropy_coef * output.entropy
-                        (loss.sum() / tokens).backward()
-                        kl = ppo.kl_estimate(output.logprobs.detach() - batch.old_logprobs)
-                        drift = drift + kl.sum() / tokens
-                        run.log(loss=loss, kl=kl)
-                    if updates > 0 and args.stop_kl and ranks.total(drift) > args.stop_kl:
-                        optimizer.discard()
-                        break
-                    run.log(grad_norm=optimizer.step(lr))
-                    run.count("updates")
+                if args.algorithm == "ppo":
+                    kl_coef = kl_control.coefficient
+                    objective = ppo_objective(args, run, critic, scores, rollout, kl_coef)
+                else:
+                    objective = baseline_objective(args, scores, task.correct_reward or 1)
+                update(args, run, samples, rollout, objective)
                 kl_control.update(rollout.mean_kl, len(samples))
             run.end_step()
 

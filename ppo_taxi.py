@@ -3,7 +3,7 @@
     python sft_train.py --task taxi --output_dir checkpoints/taxi_sft
     python ppo_taxi.py --sft_model_path checkpoints/taxi_sft --output_dir checkpoints/taxi
     python eval.py checkpoints/taxi_sft checkpoints/taxi
-    python ppo_taxi.py --env examples/file_tree.py --sft_model_path ...
+    python ppo_taxi.py --environment examples/file_tree.py --sft_model_path ...
 
 Each turn is a sample: the model reads the state and a numbered menu, and answers with one label.
 Unlike in Reflect-RL (Zhou et al. 2024), every start can be solved in time, the first move is as
@@ -106,7 +106,8 @@ class Taxi:
         if after is None:
             return "Crashed.", -10, True, False, {"is_success": False}
         is_first_pickup = after.passenger == "aboard" and not self.was_aboard
-        self.state, self.was_aboard = after, self.was_aboard or is_first_pickup
+        self.state = after
+        self.was_aboard = self.was_aboard or is_first_pickup
         if after.passenger == after.destination or (is_first_pickup and self.stage == "pickup"):
             return "Done.", 20, True, False, {"is_success": True}
         observation, info = observe(after, action, turns_needed(after) >= turns_needed(before))
@@ -190,7 +191,8 @@ def returns_and_advantages(
         rewards[i, len(episodes[i].turns) - 1] += args.gamma * value
     # With no values and a lambda of 1, GAE is the discounted sum.
     _, returns = ppo.gae(rewards, torch.zeros_like(rewards), mask, args.gamma, lam=1.0)
-    return returns[mask], returns[mask] - critic.first_values(trierl.samples_of(episodes))
+    values = critic.first_values(trierl.samples_of(episodes))
+    return returns[mask], returns[mask] - values
 
 
 def update(
@@ -203,18 +205,21 @@ def update(
     proximal: trierl.ProximalPolicy | None = None,  # for turns that a lagging worker has played
 ) -> None:
     """One optimizer step. Replay gives no `returns`, as successes alone would bias the critic."""
-    is_replay, clip = returns is None, (args.clip_low, args.clip_high)
+    is_replay = returns is None
     for batch in run.policy.pack(turns):  # micro-batches, whose gradients add up
         output = run.policy.outputs(batch, entropy=True)
         start = proximal.decouple(batch, output.logprobs) if proximal else batch
         # An action may have several tokens. Its loss is counted once, at the first.
-        logprob, old = batch.sample_sum(output.logprobs), batch.sample_sum(start.old_logprobs)
-        played, is_first = batch.sample_sum(batch.old_logprobs), batch.token_index == 0
+        is_first = batch.token_index == 0
+        logprob = batch.sample_sum(output.logprobs)  # of the whole action, under the policy now,
+        old = batch.sample_sum(start.old_logprobs)  # as this step began,
+        played = batch.sample_sum(batch.old_logprobs)  # and when it was played
         weight = algorithms.behaviour_weight(old, played, args.max_behaviour_weight)
         advantage = batch.per_token(advantages) * weight
-        loss, is_clipped = ppo.policy_loss(logprob - old, advantage, *clip)
+        loss, is_clipped = ppo.policy_loss(logprob - old, advantage, args.clip_low, args.clip_high)
         if args.trainer == "pg" and not is_replay:
-            loss, is_clipped = -advantage * logprob, torch.zeros_like(logprob)
+            loss = -advantage * logprob
+            is_clipped = torch.zeros_like(logprob)
         if returns is not None and critic.mode != "off":
             error = 0.5 * (critic(batch, output.hidden) - batch.per_token(returns)) ** 2
             loss = loss + args.value_coef * error
@@ -252,7 +257,8 @@ def main(args: Config | None = None) -> None:
             with run.timer("update"):
                 returns, raw = returns_and_advantages(args, run, critic, episodes)
                 spread, mean = torch.std_mean(raw, correction=0)
-                turns, advantages = episodes.samples, (raw - mean) / (spread + 1e-4)
+                advantages = (raw - mean) / (spread + 1e-4)
+                turns = episodes.samples
                 proximal = trierl.ProximalPolicy(policy, turns, args.max_behaviour_weight)
                 for _ in range(args.ppo_epochs if args.trainer == "ppo" else 1):
                     update(args, run, critic, turns, advantages, returns, proximal)

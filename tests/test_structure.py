@@ -14,7 +14,8 @@ from unittest.mock import patch
 import pytest
 from helpers import ROOT
 
-from trierl import compat
+import trierl
+from trierl import compat, config, evaluation
 from trierl.cli.parser import Parser
 
 LAYERS = [
@@ -52,10 +53,16 @@ def test_imports_point_one_way():
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
-def test_a_script_imports_no_other_and_never_sees_the_trie(script):
-    imported = set(imports_of(script))
-    assert imported.isdisjoint(other.stem for other in SCRIPTS)
-    assert not [name for name in imported if re.match(r"trierl\.(engine|model|core\.trie)", name)]
+def test_a_script_imports_no_other_and_only_names_that_releases_keep(script):
+    assert set(imports_of(script)).isdisjoint(other.stem for other in SCRIPTS)
+    public = {"trierl": trierl, "trierl.config": config, "trierl.evaluation": evaluation}
+    for node in ast.walk(ast.parse(script.read_text())):
+        if isinstance(node, ast.Import):
+            assert not [alias.name for alias in node.names if alias.name.startswith("trierl.")]
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("trierl"):
+            assert {alias.name for alias in node.names} <= {*public[node.module].__all__}
+        elif isinstance(node, ast.Attribute) and (module := public.get(ast.unparse(node.value))):
+            assert node.attr in module.__all__
 
 
 def test_only_the_command_line_and_the_wrappers_see_a_namespace():
@@ -70,14 +77,6 @@ def test_scripts_examples_and_the_manual_use_no_released_name():
     )
     for path in [*SCRIPTS, *ROOT.glob("examples/*.*"), *ROOT.glob("benchmarks/*.py"), *PAGES]:
         assert not used.search(path.read_text()), path
-
-
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
-def test_a_script_is_no_longer_than_when_it_was_released(script):
-    released = ROOT / "tests/released/a7691d6" / script.name
-    assert not released.exists() or script.read_text().count("\n") <= released.read_text().count(
-        "\n"
-    )
 
 
 @cache

@@ -1,6 +1,6 @@
 """RL fine-tuning of language models. `train` and `evaluate` run the scripts, which use the rest."""
 
-from trierl import compat, config
+from trierl import compat, config, evaluation
 from trierl.api import TrainResult, evaluate, train
 from trierl.cli.parsing import parse_config
 from trierl.cli.running import run_script
@@ -23,15 +23,15 @@ from trierl.model.critic import Critic
 from trierl.model.loading import load_policy
 from trierl.model.optimizer import Optimizer, scheduled_lr
 from trierl.model.policy import Outputs, Policy
-from trierl.model.proximal import ProximalPolicy
+from trierl.model.proximal import ProximalPolicy, microbatches
 from trierl.model.rollout import Rollout, measure_rollout
 from trierl.model.sampling import sample
 from trierl.rollouts.collector import Collector
 from trierl.rollouts.environment_task import environment_task, in_role, make_curriculum
-from trierl.rollouts.expert import demonstrate
-from trierl.rollouts.rollout import roll_out
+from trierl.rollouts.rollout import demonstrate, roll_out
 from trierl.run.order import minibatches
 from trierl.run.reference import ReferenceModel
+from trierl.run.resampling import sample_groups
 from trierl.run.setup import choose_task, setup, with_settings
 from trierl.run.training_run import TrainingRun
 from trierl.tasks.answers import final_number
@@ -81,6 +81,7 @@ __all__ = [
     "demonstrate",
     "environment_task",
     "evaluate",
+    "evaluation",
     "final_number",
     "generator",
     "in_role",
@@ -90,6 +91,7 @@ __all__ = [
     "load_task",
     "make_curriculum",
     "measure_rollout",
+    "microbatches",
     "minibatches",
     "note",
     "parse_config",
@@ -100,6 +102,7 @@ __all__ = [
     "run_preflight",
     "run_script",
     "sample",
+    "sample_groups",
     "samples_of",
     "scheduled_lr",
     "score_before_after",

@@ -115,7 +115,7 @@ def add_flags(
             about = replace(about, help=f"{about.help}; --learning_rate then defaults to {rate}")
         factory = field.default_factory
         default = getattr(kind, name, None if factory is MISSING else factory())
-        spellings = [name] if about.positional else [f"--{x}" for x in (name, about.alias) if x]
+        spellings = [name] if about.positional else [f"--{x}" for x in (name, *about.alias.split())]
         options = {**_value_options(hints[name], about), **about.options}
         action = group.add_argument(
             *spellings, default=defaults.get(name, default), help=about.help, **options

@@ -26,7 +26,8 @@ from trierl.model.optimizer import Optimizer, scheduled_lr
 from trierl.model.policy import Policy
 from trierl.rollouts.collector import Collector
 from trierl.rollouts.environment_task import make_curriculum
-from trierl.rollouts.rollout import add_scores, roll_out
+from trierl.rollouts.one_turn_player import add_scores
+from trierl.rollouts.rollout import roll_out
 from trierl.run.policies import policy_to_score
 from trierl.run.reference import ReferenceModel
 from trierl.run.setup import own_task, setup, with_settings
@@ -161,10 +162,10 @@ class Run(TrainingRun):
             rewards = Scores(rewards, rewards >= self.task.correct_reward)
         trajectories = Trajectories.of_one_turn(rows, self.task.prompts(rows), samples)
         add_scores(trajectories, rewards)
-        self._log_completions(trajectories)
+        self.log_completions(trajectories)
 
     def log_episodes(self, episodes: Sequence[Trajectory]) -> None:
-        self._log_episodes(episodes)
+        self.log_trajectories(Trajectories(episodes))
 
     def _restart(self, token_budget: int) -> Exception:
         flags = ["--resume", f"--output_dir={self.dir}", f"--token_budget={token_budget}"]

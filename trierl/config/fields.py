@@ -18,7 +18,7 @@ class Flag:
     help: str = ""
     accepts: Converter | Iterable[str] | None = None  # a converter, or the choices
     unset: str = ""  # what the default means, for --help, when it is None or empty
-    alias: str = ""  # another name
+    alias: str = ""  # other names, with spaces between them
     fixed: bool = False  # a resume may not change it
     options: dict[str, Any] = field(default_factory=dict)  # for `add_argument`
     positional: bool = False

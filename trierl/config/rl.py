@@ -123,7 +123,8 @@ class EnvironmentConfig(RLConfig, ReflectionConfig):
     """The environment"""
 
     task: str | None = flag(
-        None, "a bundled environment's name, or FILE.py", unset="this script's own", alias="env")
+        None, "a bundled environment's name, or FILE.py", unset="this script's own",
+        alias="environment env")
     curriculum: str = flag(
         "off", "what begins the environment's next stage; off trains on the last stage alone",
         ["off", "steps", "success"], fixed=True)

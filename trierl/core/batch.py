@@ -1,6 +1,6 @@
 """Samples, and the micro-batches that they are trained in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -65,6 +65,10 @@ class Batch:
     versions: Tensor = field(default_factory=lambda: torch.zeros(0))  # [T] the sampler's version
     # [T] corrects a stale token's loss, once `algorithms.decouple` has set it.
     behaviour_weight: Tensor = field(default_factory=lambda: torch.ones(()))
+    # [T] its sample's advantage, in the batches of `trierl.microbatches`.
+    advantages: Tensor = field(default_factory=lambda: torch.zeros(0))
+    # Called once each, with the batch and its [T] log-probs, by the first training pass.
+    on_first_pass: list[Callable[["Batch", Tensor], None]] = field(default_factory=list)
 
     @property
     def positions(self) -> int:

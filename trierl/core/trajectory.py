@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from trierl.core import algorithms
 from trierl.core.batch import Sample
 from trierl.core.chat import Message
 
@@ -78,6 +79,10 @@ class Trajectory:
         )
 
     @property
+    def turn_lengths(self) -> list[int]:
+        return [len(turn.sample.completion_ids) for turn in self.turns]
+
+    @property
     def total_reward(self) -> float:
         return sum(turn.reward for turn in self.turns)
 
@@ -142,6 +147,21 @@ class Trajectories(list[Trajectory]):
         )
         return cls(trajectories, size)
 
+    @classmethod
+    def of_groups(cls, groups: Sequence["Trajectories"]) -> "Trajectories":
+        return cls((trajectory for group in groups for trajectory in group), len(groups[0]))
+
+    @property
+    def groups(self) -> list["Trajectories"]:
+        """Each row's trajectories."""
+        size = self.group_size
+        return [Trajectories(self[i : i + size], size) for i in range(0, len(self), size)]
+
+    @property
+    def has_signal(self) -> bool:
+        """Do rewards differ within a group, so that there is something to learn?"""
+        return bool(algorithms.has_signal(self.rewards).any())
+
     @property
     def rows(self) -> list[dict[str, Any]]:
         return [trajectory.row for trajectory in self[:: self.group_size]]
@@ -164,7 +184,30 @@ class Trajectories(list[Trajectory]):
     @property
     def correct(self) -> Tensor:
         """[rows, group]"""
-        return torch.tensor([trajectory.success for trajectory in self]).view(-1, self.group_size)
+        return self._table([trajectory.success for trajectory in self])
+
+    @property
+    def truncated(self) -> Tensor:
+        """[rows, group]: did a limit end it?"""
+        return self._table([x.truncated or x.turns[-1].sample.stop_reason != "stop" for x in self])
+
+    @property
+    def lengths(self) -> Tensor:
+        """[rows, group] sampled tokens, over all the turns."""
+        return self._table([sum(trajectory.turn_lengths) for trajectory in self])
+
+    @property
+    def longest_turns(self) -> Tensor:
+        """[rows, group] sampled tokens in the longest turn."""
+        return self._table([max(trajectory.turn_lengths) for trajectory in self])
+
+    @property
+    def turn_lengths(self) -> Tensor:
+        """[turns] sampled tokens, in the order of `samples`."""
+        return torch.tensor([length for trajectory in self for length in trajectory.turn_lengths])
+
+    def _table(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values).view(-1, self.group_size)
 
 
 def samples_of(episodes: Iterable[Trajectory]) -> list[Sample]:

@@ -11,13 +11,13 @@ from trierl.core.batch import Sample
 from trierl.core.errors import note, on_main, warn
 from trierl.data.files import Row
 from trierl.engine.kernels import COMPILE
-from trierl.evaluation.conversations import converse
 from trierl.evaluation.report import format_answer
 from trierl.model.policy import Policy
 from trierl.model.sampling import sample
+from trierl.rollouts.tool_player import NO_CALLS, ToolPlayer
 from trierl.run.checkpoints import write_record
 from trierl.run.data_checks import check_data, note_lines
-from trierl.run.metrics import NO_CALLS, rollout_metrics, stall_reasons
+from trierl.run.metrics import rollout_metrics, stall_reasons
 from trierl.run.order import count_steps
 from trierl.run.probe import SECONDS, Probe, probe_rows, run_probe
 from trierl.tasks.splits import Splits
@@ -32,7 +32,7 @@ def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) 
     findings = earlier.get("data") or check_data(config, task, splits, policy)
     findings |= {"max_new_tokens": config.token_limit, "limit_reason": earlier.get("limit_reason")}
     if task.tools:  # its tools and rewards may be slow or cost money, so one episode is all
-        episode = converse(task, splits.train[0], policy, config.token_limit)
+        episode = ToolPlayer(task).ask(policy, splits.train[0], config.token_limit)
         findings |= {"tools": task.toolbox.schemas, "episode": asdict(episode)}
         findings["warnings"] += [] if episode.call_outcomes else [f"in one episode, {NO_CALLS}"]
         note(format_answer("one episode", episode))

@@ -3,10 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trierl.core.chat import transcript
-from trierl.core.errors import inert
-from trierl.evaluation.conversations import ConversationItem
-from trierl.evaluation.episodes import EpisodeItem
 from trierl.evaluation.scoring import Item
 
 
@@ -105,20 +101,6 @@ def _aligned(rows: Sequence[dict[str, str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _start_of(item: Item) -> str:
-    """A long prompt loses its middle, as its question may follow a long instruction."""
-    text = repr(item.row if isinstance(item, EpisodeItem) else item.prompt)
-    return text if len(text) <= 200 else f"{text[:80]} ... {text[-115:]}"
-
-
-def _conversation(item: Item, width: int) -> list[str]:
-    if not isinstance(item, ConversationItem):
-        return []
-    lines = [inert(entry).replace("\n", "\\n") for entry in transcript(item.messages)]
-    lines += [f"ended by {item.stop_reason}"] * (item.stop_reason != "stop")
-    return [f"    {line[:width]}{'...' * (len(line) > width)}" for line in lines]
-
-
 def format_failures(name: str, items: Sequence[Item], limit: int) -> str:
     """repr() keeps line breaks and terminal escapes in model output visible and inert."""
     failures = [item for item in items if not item.correct]
@@ -126,50 +108,14 @@ def format_failures(name: str, items: Sequence[Item], limit: int) -> str:
     for item in failures[:limit]:
         expected = "" if item.solution is None else f", not {item.solution!r:.200}"
         ending = " (cut off)" if item.truncated else ""
-        lines.append(f"  {_start_of(item)} -> {item.completion!r:.200}{ending}{expected}")
-        lines += _conversation(item, 200)
+        lines.append(f"  {item.format_start()} -> {item.completion!r:.200}{ending}{expected}")
+        lines += item.format_turns(200)
     return "\n".join(lines)
 
 
 def format_examples(name: str, items: Sequence[Item], limit: int) -> str:
-    """The first rows' first samples, right or wrong: a collapse into one phrase shows here."""
-    if isinstance(items[0], EpisodeItem | ConversationItem):
-        return "\n\n".join(format_answer(name, item) for item in items[:limit])
-    lines = [f"{name}: samples"]
-    for item in items[:limit]:
-        lines.append(f"  {_start_of(item)} -> {(item.sampled or [item.completion])[0]!r:.400}")
-    return "\n".join(lines)
-
-
-def format_replay(name: str, item: EpisodeItem) -> str:
-    """Lines that every turn has, such as rules and the menu, are shown in the first alone."""
-    prompts = [turn["prompt"].splitlines() for turn in item.turns]
-    constant = set.intersection(*map(set, prompts))
-    lines = [f"{name}: replay from {item.row!r:.200}"]
-    for number, (turn, prompt) in enumerate(zip(item.turns, prompts, strict=True), 1):
-        lines += [f"      {repr(x)[1:-1]}" for x in prompt if number == 1 or x not in constant]
-        outcome = f"probability {turn['probability']:.2f}, reward {turn['reward']:g}"
-        lines.append(f"  turn {number}: {turn['action']!r:.200} ({outcome})")
-    lines += [
-        f"      {repr(x)[1:-1]}" for x in item.last_observation.splitlines() if x not in constant
-    ]
-    ending = "success" if item.correct else "out of time" if item.truncated else "failure"
-    return "\n".join([*lines, f"  {ending}, with a return of {item.reward:g}"])
+    return items[0].format_examples(name, items[:limit])
 
 
 def format_answer(name: str, item: Item) -> str:
-    if isinstance(item, EpisodeItem):
-        return format_replay(name, item)
-    verdict = "none, with no answer to check against"
-    if item.reward is not None:
-        verdict = f"{'correct' if item.correct else 'wrong'} (reward {item.reward:g})"
-    lines = [
-        name,
-        f"  prompt:  {item.prompt!r}",
-        *_conversation(item, 4000),
-        f"  answer:  {item.completion!r}",
-        f"  verdict: {verdict}",
-    ]
-    if item.solution is not None and not item.correct:
-        lines.append(f"  a right answer: {item.solution!r}")
-    return "\n".join(lines)
+    return item.format_answer(name)

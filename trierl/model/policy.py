@@ -297,6 +297,8 @@ class Policy:
         scores, states = self._as_forward(run, batch)
         if scores.requires_grad:
             self.meter.add_gap(batch, scores[0], self.version)
+            while batch.on_first_pass:
+                batch.on_first_pass.pop()(batch, scores[0].detach())
         states = states.index_select(0, batch.nodes) if hidden and states is not None else None
         if self.loss_scaler:
             self.loss_scaler.watch([scores] if states is None else [scores, states])

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from trierl.config import RLConfig
 from trierl.core import algorithms, ranks
 from trierl.core.batch import Batch, Sample
 from trierl.model.policy import Policy
@@ -45,3 +46,29 @@ class ProximalPolicy:
             self._logprobs[batch.sample_index, batch.token_index] = logprobs.detach()
         proximal, rounds = batch.select(self._logprobs), self._policy.sampler_rounds
         return algorithms.decouple(batch, proximal, self._version, self._cap, bf16=rounds)[0]
+
+
+def microbatches(
+    config: RLConfig, policy: Policy, samples: Sequence[Sample], advantages: Tensor
+) -> list[Batch]:
+    """`policy.pack` for a loss that is 0 where the advantage is. Each batch has its `advantages`.
+
+    Samples with no advantage are left out, so use `policy.pack` if you add a KL or entropy term.
+    A batch can be trained as if the policy had just sampled it. Where it had not (stale samples,
+    or a sampler that rounds), the batch's first `policy.logprobs` applies the decoupled loss:
+    it replaces `old_logprobs` with the proximal ones, and weights `advantages`.
+    """
+    version, rounds = policy.version, policy.sampler_rounds
+
+    def decouple(batch: Batch, logprobs: Tensor) -> None:
+        cap = config.max_behaviour_weight
+        decoupled, weight = algorithms.decouple(batch, logprobs, version, cap, bf16=rounds)
+        batch.old_logprobs.copy_(decoupled.old_logprobs)
+        batch.advantages.mul_(weight)
+
+    is_stale = any(sample.policy_version != version for sample in samples)
+    hooks = [decouple] if is_stale or rounds else []
+    return [
+        replace(batch, advantages=batch.per_token(advantages), on_first_pass=hooks.copy())
+        for batch in policy.pack(samples, keep=advantages != 0)
+    ]

@@ -19,8 +19,10 @@ from trierl.core.errors import SharedError, together, warn
 from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
+from trierl.rollouts.one_turn_player import add_scores
+from trierl.rollouts.player import RolloutOptions
 from trierl.rollouts.process import NoWorker, WorkerProcess
-from trierl.rollouts.rollout import RolloutOptions, add_scores, from_records, generate
+from trierl.rollouts.rollout import player_of
 from trierl.tasks.scores import Scores, check_scored
 from trierl.tasks.task import Task
 
@@ -66,6 +68,7 @@ class Collector:
         self, config: RLConfig, task: Task, policy: Policy, *, allow_unscored: bool = False
     ) -> None:
         self._config, self._task, self._policy = config, task, policy
+        self._player = player_of(task)
         self._allow_unscored = allow_unscored
         # For a script that samples more within a step. After `collect`, it has the newest weights.
         self.old_policy = policy if config.has_worker or policy.vllm else policy.frozen_copy()
@@ -98,7 +101,7 @@ class Collector:
         if self._config.has_worker:
             self._send_jobs(run, stage)
             rollout = self._wait_for(run.step + 1)
-            trajectories = from_records(self._task, rows, rollout.records or [])
+            trajectories = self._player.from_records(rows, rollout.records or [])
             if "sample" in rollout.seconds:  # the worker's, for this rank's share
                 workers = 1 if self._policy.vllm else ranks.count()
                 tokens = sum(len(x.completion_ids) for x in trajectories.samples) // workers
@@ -106,10 +109,10 @@ class Collector:
                 self._policy.meter.sampling_seconds += rollout.seconds["sample"]
         else:
             self.old_policy.copy_from(self._policy)
-            options = self._options(run.step + 1)
-            trajectories = generate(self.old_policy, self._task, rows, options, stage)
+            prompts, options = self._player.prompts(rows), self._options(run.step + 1)
+            trajectories = self._player.play(self.old_policy, rows, prompts, options, stage)
             rollout = _InFlight(run.step, seconds={"sample": time.perf_counter() - start})
-        if not self._task.is_multi_turn:
+        if not self._player.scores_while_playing:
             self._score(trajectories, rollout)
         if not self._allow_unscored:
             check_scored(trajectories.rows, trajectories.rewards)
@@ -150,7 +153,7 @@ class Collector:
             own = self._policy.sampling_share(len(rows))
             self._worker.send_job(
                 rows[own],
-                [] if self._task.env else self._task.prompts(rows)[own],
+                self._player.prompts(rows)[own],
                 options=vars(self._options(step, own.start)),
                 stage=stage,
                 weights_step=run.step,
@@ -192,7 +195,7 @@ class Collector:
         flags = [getattr(self._config, flag) for flag in SAMPLING_FLAGS]
         flags[-1] = flags[-1] or None  # settings that format 1 lacks are left out at their defaults
         flags += [self._config.top_p] * (self._config.top_p < 1)
-        flags += [self._task.toolbox.limits] if self._task.tools else []
+        flags += [self._player.limits] if self._player.limits else []
         options = {k: x for k, x in self._task.options.items() if x or k != "chat_template_kwargs"}
         return json.dumps([flags, options], sort_keys=True)
 

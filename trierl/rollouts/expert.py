@@ -7,7 +7,7 @@ import numpy as np
 
 from trierl.core.batch import Sample
 from trierl.core.chat import Chat, Message, read_messages
-from trierl.core.errors import SharedError, UserError, summarize, warn
+from trierl.core.errors import UserError, summarize, warn
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rollouts.transcript import new_transcripts, read_turns, turn_prompt
@@ -40,19 +40,8 @@ def expert_move(game: Game, rng: np.random.Generator) -> Move:
     return Move(move, detours[rng.integers(len(detours))] if is_detour else move)
 
 
-def demonstrate(
-    policy: Policy, task: Task, rows: Sequence[Row], rng: np.random.Generator, max_new_tokens: int
-) -> list[Sample]:
-    """A sample for each turn of an expert's episode from each row, written as `roll_out` would."""
-    try:
-        if task.tools:
-            return [sample for row in rows for sample in _conversation(policy, task, row)]
-        return _demonstrate(policy, task, rows, rng, max_new_tokens)
-    except UserError as error:  # every rank makes all the episodes
-        raise SharedError(str(error)) from error
-
-
-def _conversation(policy: Policy, task: Task, row: Row) -> list[Sample]:
+def demonstrated_turns(policy: Policy, task: Task, row: Row) -> list[Sample]:
+    """A sample for each of the assistant's turns in the row's demonstration."""
     (prompt,) = task.prompts([row])
     assert isinstance(prompt, Chat)
     if task.demonstration is None:
@@ -90,7 +79,7 @@ def check_demonstrations(policy: Policy, task: Task, rows: Sequence[Row], limit:
     """Before SFT with tools: each row's turns can be written, and fit the model."""
     longest_turn, context = 0, policy.context_length
     for row in rows:
-        for sample in _conversation(policy, task, row):
+        for sample in demonstrated_turns(policy, task, row):
             longest_turn = max(longest_turn, len(sample.completion_ids))
             if context and len(sample.input_ids) > context:
                 raise UserError(
@@ -105,9 +94,10 @@ def check_demonstrations(policy: Policy, task: Task, rows: Sequence[Row], limit:
         warn(f"a demonstration's turn has {longest_turn} tokens: raise --max_new_tokens to play it")
 
 
-def _demonstrate(
+def expert_episodes(
     policy: Policy, task: Task, rows: Sequence[Row], rng: np.random.Generator, max_new_tokens: int
 ) -> list[Sample]:
+    """A sample for each turn of an expert's episode from each row, written as `roll_out` would."""
     games = start_games(task.environment, rows, rng)
     transcripts = new_transcripts(policy, len(rows), task.environment, max_new_tokens)
     reflects = rng.random(len(rows)) < REFLECTING_SHARE

@@ -20,23 +20,14 @@ from trierl.model import sharding
 from trierl.model.loading import choose_device
 from trierl.model.policy import Policy
 from trierl.rollouts.link import Channel, WeightSlots, changing_weights
+from trierl.rollouts.rollout import player_of
 from trierl.tasks.task import Task
 
 
 def _check_possible(task: Task, policy: Policy) -> None:
     if os.name != "posix":
         raise UserError("the rollout worker needs Linux, macOS or WSL: pass --max_staleness 0")
-    has_own_reflector = policy.reflect and not hasattr(policy.reflect, "source")
-    if task.tools and not task.is_as_defined:
-        raise UserError(
-            "the rollout worker loads tools and their rewards from files, and these are Python "
-            "objects: name them as FILE.py:NAME, or pass --max_staleness 0"
-        )
-    if task.env and (has_own_reflector or not task.is_as_defined):
-        raise UserError(
-            "the rollout worker loads an environment from the TASK of its file, and this one was "
-            "made or changed elsewhere: define it in a task file, or pass --max_staleness 0"
-        )
+    player_of(task).check_worker(policy)
 
 
 class WorkerProcess:
@@ -73,7 +64,7 @@ class WorkerProcess:
             "sizes": self._slots.sizes,
             "task": task.name if task.is_as_defined else None,
             "options": dict(task.options),
-            "tool_limits": task.toolbox.limits if task.tools else None,
+            "tool_limits": player_of(task).limits,
             "task_fields": {
                 "correct_reward": task.correct_reward,
                 "special_tokens": dict(task.special_tokens or {}),

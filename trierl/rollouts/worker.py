@@ -17,8 +17,9 @@ from trierl.engine.vllm_sampler import VLLMClient, VLLMSampler
 from trierl.model.building import add_adapter, build_policy
 from trierl.model.policy import Policy
 from trierl.rollouts.link import Channel, WeightSlots
+from trierl.rollouts.player import RolloutOptions
 from trierl.rollouts.reflection import load_reflector
-from trierl.rollouts.rollout import RolloutOptions, generate, to_records
+from trierl.rollouts.rollout import player_of
 from trierl.tasks.options import with_reward_calls
 from trierl.tasks.task import Task, load_task
 
@@ -27,8 +28,7 @@ def _load_task(setup: dict[str, Any], config: RLConfig) -> Task:
     """The trainer's task, or where that cannot be loaded, one that only has its tokens."""
     task = load_task(setup["task"]) if setup["task"] else Task(prompt=str, reward=str)
     task = task.with_options(**setup["options"]) if task.with_options else task
-    if task.tools:
-        task = replace(task, tools=replace(task.toolbox, **setup["tool_limits"]))
+    task = player_of(task).with_limits(setup["tool_limits"])
     return with_reward_calls(replace(task, **setup["task_fields"]), config)
 
 
@@ -71,7 +71,7 @@ def _sample_jobs(
             prompts = [p if isinstance(p, str) else Chat(*p) for p in job["prompts"]]
             made = Trajectories()  # under torchrun, a rank may have no rows
             if rows:
-                made = generate(policy, task, rows, options, job["stage"], prompts)
+                made = player_of(task).play(policy, rows, prompts, options, job["stage"])
             seconds = {"worker_idle": start - idle_since, "sample": time.perf_counter() - start}
             sampled.put((job, made, seconds))
             idle_since = time.perf_counter()
@@ -84,6 +84,7 @@ def _serve(channel: Channel, weights_file: int) -> None:
     config = RLConfig(**setup["config"])
     torch.set_num_threads(setup["threads"])
     task = _load_task(setup, config)
+    player = player_of(task)
     policy = _load_policy(setup, config, task)
     slots = WeightSlots(weights_file, policy, config.max_staleness + 1)
     if slots.sizes != setup["sizes"]:
@@ -98,14 +99,14 @@ def _serve(channel: Channel, weights_file: int) -> None:
     while not isinstance(item := sampled.get(), BaseException):
         (job, made, seconds), scores, start = item, None, time.perf_counter()
         task.tell_reward_the_step(job["options"]["step"] - 1, job["total_steps"])
-        if made and setup["task"] and not task.is_multi_turn and not reward_error:
+        if made and setup["task"] and not player.scores_while_playing and not reward_error:
             try:
                 scores = task.assess(job["rows"], made.samples).to_record()
             except UserError as error:
                 reward_error = str(error)
         seconds["reward"] = time.perf_counter() - start
         outcome = {"scores": scores, "seconds": seconds, "reward_error": reward_error}
-        channel.send({"records": to_records(task, made), **outcome})
+        channel.send({"records": player.to_records(made), **outcome})
     raise item
 
 

@@ -1,22 +1,20 @@
 """The completion limit: from the flag, the task, its solutions, and what the model writes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from trierl.core.errors import UserError, note, warn
+from trierl.core.errors import note
 from trierl.core.reasoning import MARKERS
 from trierl.core.run_folder import read_origin
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.model.presets import PRESETS
-from trierl.model.sampling import check_prompts
-from trierl.rollouts.tool_episodes import check_first_turn
+from trierl.rollouts.rollout import player_of
 from trierl.run.probe import Probe, run_probe
 from trierl.tasks.task import DefaultLimit, Task
 
-T = TypeVar("T")
 CPU_CEILING, GPU_CEILING = 512, 2048  # longer completions are the user's choice to pay for
 BASE_MODEL_LIMIT = 256  # for a model that never stops, and so would fill any limit
 ENDING_SHARE, MARGIN = 0.9, 1.25
@@ -33,7 +31,7 @@ def needs_measuring(policy: Policy, task: Task) -> bool:
     name = policy.model.name_or_path  # empty for a preset, and for a raw state dict
     is_pretrained = bool(name) and read_origin(name).model_name not in PRESETS
     is_open = isinstance(task.max_new_tokens, DefaultLimit) and not task.open_ended
-    return is_pretrained and is_open and not task.is_multi_turn
+    return is_pretrained and is_open and player_of(task).can_measure_limit
 
 
 def measure_limit(
@@ -81,7 +79,7 @@ def fit_max_new_tokens(
 
     `default_floor` is the limit that the model was trained with, and holds unless one is given.
     """
-    longest_prompt, limit = fit_lengths(policy, task, rows, requested or default_floor or None)
+    longest_prompt, limit = player_of(task).fit_lengths(policy, rows, requested or default_floor)
     if requested or default_floor or not needs_measuring(policy, task):
         return limit
     asked = rows[:: math.ceil(len(rows) / 32)]
@@ -89,46 +87,3 @@ def fit_max_new_tokens(
     limit, reason, _ = measure_limit(policy, task, draw, longest_prompt, limit)
     note(describe_limit(limit, reason))
     return limit
-
-
-def fit_lengths(
-    policy: Policy, task: Task, rows: list[Row], requested: int | None
-) -> tuple[int, int]:
-    """The longest prompt, and the limit that the flag, the task and its solutions give."""
-    limit, longest_prompt = int(requested or task.max_new_tokens), 1
-    if task.env:  # its prompts are checked as they come
-        return longest_prompt, limit
-    for prompts in map(task.prompts, _in_parts(rows)):
-        encoded = policy.encode(prompts)
-        for prompt, ids in zip(prompts, encoded, strict=True) if task.tools else ():
-            check_first_turn(policy, task.toolbox, prompt, len(ids), limit)
-        check_prompts(policy, prompts, encoded, limit)
-        longest_prompt = max(longest_prompt, *map(len, encoded))
-    if task.tools:
-        return longest_prompt, limit
-    solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
-    answers = [(row, max(found, key=len)) for row in solved if (found := task.right_answers(row))]
-    lengths = [
-        len(sample.completion_ids)
-        for part in _in_parts(answers)
-        for sample in policy.written_samples(
-            task.prompts([x[0] for x in part]), [x[1] for x in part], task.spell_answers
-        )
-    ]
-    if requested and (too_long := sum(length - 1 > limit for length in lengths)):
-        warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(solved)} right answers")
-    if not requested and lengths:
-        limit, context = max(limit, *lengths), policy.context_length
-        if context and longest_prompt + limit > context:
-            row = answers[lengths.index(max(lengths))][0]
-            raise UserError(
-                f"the answer of the row {row!r:.150} is {limit:,} tokens, too long for the model's "
-                f"context of {context} after the longest prompt: remove the row, or pass "
-                "--max_new_tokens"
-            )
-    return longest_prompt, limit
-
-
-def _in_parts(items: list[T]) -> Iterator[list[T]]:
-    """A tokenizer's output is many times the size of its text."""
-    return (items[start : start + 1024] for start in range(0, len(items), 1024))

@@ -17,26 +17,7 @@ from trierl.core import ranks
 from trierl.core.algorithms import has_signal
 from trierl.core.batch import Sample
 from trierl.core.errors import warn
-from trierl.core.trajectory import Trajectory, error_rate, samples_of
 from trierl.tasks.task import Task
-
-NO_SUCCESS = (
-    "no episode succeeds: start from more SFT. In your own environment, also check that it gives "
-    "info['is_success'], or that a return can reach the correct_reward of environment_task"
-)
-EQUAL_RETURNS = (
-    "every episode has the same return, and nothing is learned: raise --temperature, or reward "
-    "progress"
-)
-LONG_ACTIONS = (
-    "most actions are free text that hits the length limit: for a menu, give info['actions']; "
-    "else raise --max_new_tokens, or do more SFT"
-)
-NO_CALLS = (
-    "the model calls no tool: ask for calls in --system_prompt, or start from a model that has "
-    "been trained to make them"
-)
-FAILING_CALLS = "nearly all tool calls fail: read their errors in samples.jsonl"
 
 
 class StepMetrics:
@@ -176,31 +157,8 @@ class StallWatch:
             for reason in stall_reasons(mean, self._task, self._has_answers()):
                 self._say_once(reason)
 
-    def observe_episodes(self, episodes: Sequence[Trajectory]) -> None:
-        cut_off = fmean(turn.stop_reason == "length" for turn in samples_of(episodes))
-        has_success = any(episode.success for episode in episodes)
-        are_equal = len({episode.total_reward for episode in episodes}) == 1
-        signs = {
-            NO_SUCCESS: not has_success,
-            EQUAL_RETURNS: are_equal and not has_success and len(episodes) > 1,
-            LONG_ACTIONS: cut_off > 0.5,
-        }
-        self._recent.append({reason: float(holds) for reason, holds in signs.items()})
-        for reason in signs if len(self._recent) == self._recent.maxlen else ():
-            if all(step[reason] for step in self._recent):
-                self._say_once(reason)
-
-    def observe_calls(self, episodes: Sequence[Trajectory]) -> None:
-        outcomes = [outcome for episode in episodes for outcome in episode.call_outcomes]
-        stops = Counter(episode.stop_reason for episode in episodes)
-        signs = {
-            NO_CALLS: not outcomes,
-            FAILING_CALLS: error_rate(outcomes) > 0.9,
-            **{
-                f"most episodes are ended by --{flag}: raise it": stops[flag] > len(episodes) / 2
-                for flag in ("max_turns", "max_episode_tokens", "tool_timeout")
-            },
-        }
+    def observe_signs(self, signs: Mapping[str, bool]) -> None:
+        """Each warning, and whether it holds in this step."""
         for reason, holds in signs.items():
             self._streaks[reason] = self._streaks[reason] + 1 if holds else 0
             if self._streaks[reason] == self._recent.maxlen:

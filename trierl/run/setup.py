@@ -13,12 +13,11 @@ from trierl.model.building import precision_for
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
 from trierl.model.vllm import attach_vllm, check_vllm, uses_vllm
-from trierl.rollouts.expert import check_demonstrations
-from trierl.rollouts.tool_episodes import token_limit
+from trierl.rollouts.rollout import player_of
 from trierl.run.changes import check_same_work, precision_to_resume
 from trierl.run.data_checks import check_data
 from trierl.run.dev import check_best_metric
-from trierl.run.lengths import describe_limit, fit_lengths, measure_limit, needs_measuring
+from trierl.run.lengths import describe_limit, measure_limit, needs_measuring
 from trierl.run.lengths import fit_max_new_tokens as fit_max_new_tokens  # for copies of eval.py
 from trierl.run.lifecycle import check_destination, check_unused
 from trierl.run.planning import Planner
@@ -86,12 +85,8 @@ def setup(
     `multi_turn` says that the script can train on an environment. Under --check, this prints the
     memory plan and exits, unless the script has more to check and clears `stop_on_check`.
     """
-    if task.env and not multi_turn:
-        raise UserError(
-            f"the task {task.name} takes several turns: train it with ppo_taxi.py --env"
-        )
-    if task.tools and not isinstance(config, ToolConfig):
-        raise UserError(f"the task {task.name} has tools: train it with grpo_tools.py --task")
+    player = player_of(task)
+    player.check_script(config, multi_turn)
     on_main(lambda: check_unused(Path(config.output_dir)))
     check_destination(config)
     check_best_metric(config, task)
@@ -119,17 +114,14 @@ def setup(
     for name in task.chat_template_kwargs.keys() - {"chat_template"}:
         if name not in str(policy.tokenizer.chat_template):
             warn(f"--chat_template_kwargs: the model's template has no variable {name!r}")
-    longest_prompt, limit = fit_lengths(policy, task, splits.all, config.max_new_tokens)
+    longest_prompt, limit = player.fit_lengths(policy, splits.all, config.max_new_tokens)
     if task.shape and not task.tools and not isinstance(config, RLConfig):
         chats = (task.shape.prompt(row).messages for row in splits.train[:1000])
         if any("tool_calls" in message for chat in chats for message in chat):
             warn("only each row's last turn is trained: for its tool calls too, pass --tools")
-    new_tokens = limit
-    if task.tools:  # the lengths of results are not known beforehand
-        room = token_limit(policy, task.toolbox) - longest_prompt
-        new_tokens = min(room, limit * task.toolbox.max_turns)
-        if not isinstance(config, RLConfig):
-            check_demonstrations(policy, task, splits.train, limit)
+    if not isinstance(config, RLConfig):
+        player.check_demonstrations(policy, splits.train, limit)
+    new_tokens = player.episode_tokens(policy, longest_prompt, limit)
     plan = planner.apply(policy, longest_prompt, new_tokens)
     note(f"model: {source} ({_describe(policy)})")
     if isinstance(config, RLConfig) and not task.env:

@@ -2,25 +2,18 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trierl.core import ranks
-from trierl.core.trajectory import (
-    CALL_OUTCOMES,
-    STOP_REASONS,
-    Trajectories,
-    Trajectory,
-    error_rate,
-    samples_of,
-)
+from trierl.core.trajectory import Trajectories, Trajectory
 from trierl.data.files import Row, plain_rows
 from trierl.model.meter import Meter
+from trierl.rollouts.rollout import player_of
 from trierl.run.metrics import StallWatch, StepMetrics, peak_bytes, rollout_metrics
 from trierl.run.trackers import Tracker
 from trierl.tasks.task import Task
@@ -91,14 +84,10 @@ class StepLog:
 
     def log_trajectories(self, trajectories: Trajectories) -> None:
         """Log reward, entropy and so on, and keep the first row's samples for samples.jsonl."""
-        if self.task.env:
-            self._log_episodes(trajectories)
-        else:
-            self._log_completions(trajectories)
-        if self.task.tools:
-            self._log_calls(trajectories)
+        player_of(self.task).log(self, trajectories)
 
-    def _log_completions(self, trajectories: Trajectories) -> None:
+    def log_completions(self, trajectories: Trajectories, shown: Sequence[str] = ()) -> None:
+        """For a player whose trajectories earn one reward. Examples get their `shown` fields."""
         samples = [trajectory.joined() for trajectory in trajectories]
         metrics = rollout_metrics(samples, trajectories.rewards, trajectories.correct)
         if not self._learns_from_rewards:
@@ -117,9 +106,7 @@ class StepLog:
                 "reward": None if math.isnan(turn.reward) else turn.reward,
                 "stop_reason": turn.sample.stop_reason,
             }
-            if self.task.tools:
-                shown = "stop_reason", "messages", "call_outcomes"
-                example |= {name: getattr(trajectory, name) for name in shown}
+            example |= {name: getattr(trajectory, name) for name in shown}
             if self._logs_all:
                 example["group"] = index // size
             if len(parts := trajectory.reward_parts) > 1:
@@ -128,32 +115,12 @@ class StepLog:
             logged |= trajectory.extra
             self._examples.append({**example, "extra": logged} if logged else example)
 
-    def _log_calls(self, episodes: Trajectories) -> None:
-        outcomes = [outcome for episode in episodes for outcome in episode.call_outcomes]
-        self.log(
-            turns=len(episodes.samples) / len(episodes),
-            tool_calls=len(outcomes) / len(episodes),
-            tool_error_rate=error_rate(outcomes),
-        )
-        for outcome in CALL_OUTCOMES:
-            self.log_as(f"calls/{outcome}", outcomes.count(outcome) / len(episodes))
-        for reason in STOP_REASONS:
-            self.log_as(f"stop/{reason}", fmean(x.stop_reason == reason for x in episodes))
-        for name in dict.fromkeys(name for episode in episodes for name in episode.metrics):
-            self.log_as(name, fmean(x.metrics[name] for x in episodes if name in x.metrics))
-        self._stalls.observe_calls(episodes)
+    def warn_if_lasting(self, signs: Mapping[str, bool]) -> None:
+        """For a player: give each warning once, when it has held for several steps in a row."""
+        self._stalls.observe_signs(signs)
 
-    def _log_episodes(self, episodes: Sequence[Trajectory]) -> None:
-        """The next checkpoint also gets every turn of each episode."""
-        turns = samples_of(episodes)
-        self.log(
-            reward=fmean(episode.total_reward for episode in episodes),
-            accuracy=fmean(episode.success for episode in episodes),
-            truncated_share=fmean(episode.truncated for episode in episodes),
-            turns=len(turns) / len(episodes),
-            entropy=sum(x.entropy for x in turns) / sum(len(x.completion_ids) for x in turns),
-        )
-        self._stalls.observe_episodes(episodes)
+    def keep_episodes(self, episodes: Sequence[Trajectory]) -> None:
+        """For a player: keep examples, and every turn of each episode for the next checkpoint."""
         self._examples += [
             {
                 "prompt": episode.turns[0].prompt,

@@ -34,6 +34,7 @@ from trierl.model.optimizer import Optimizer
 from trierl.model.quantization import is_quantized
 from trierl.model.sharding import cut_like
 from trierl.model.vllm import GAP_CAUSES, gap_limit
+from trierl.rollouts.rollout import player_of
 from trierl.run import checkpoints, lifecycle
 from trierl.run.changes import describe_work
 from trierl.run.dev import dev_scores, is_best
@@ -278,7 +279,7 @@ class TrainingRun(StepLog):
             date=self.task.date,
             adds_bos=self.task.starts_with_bos,
             spell_answers=self.task.spell_answers,
-            tool_limits=self.task.toolbox.limits if self.task.tools else None,
+            tool_limits=player_of(self.task).limits,
             start_checksum=self.policy.start_checksum,
             model_name=self.config.model_name,
             task_options=dict(self.task.options) or None,

@@ -115,8 +115,13 @@ class Task:
         return self.tools
 
     @property
+    def interaction(self) -> str:
+        """The kind of task, which names its `Player`."""
+        return "environment" if self.env else "tools" if self.tools else "one turn"
+
+    @property
     def is_multi_turn(self) -> bool:
-        return bool(self.env or self.tools)
+        return self.interaction != "one turn"
 
     @property
     def code(self) -> tuple:

@@ -189,7 +189,7 @@ class Trajectories(list[Trajectory]):
     @property
     def truncated(self) -> Tensor:
         """[rows, group]: did a limit end it?"""
-        return self._table([x.truncated or x.turns[-1].sample.stop_reason != "stop" for x in self])
+        return self._table([trajectory.joined().stop_reason == "length" for trajectory in self])
 
     @property
     def lengths(self) -> Tensor:

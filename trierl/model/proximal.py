@@ -67,8 +67,8 @@ def microbatches(
         batch.advantages.mul_(weight)
 
     is_stale = any(sample.policy_version != version for sample in samples)
-    hooks = [decouple] if is_stale or rounds else []
+    hooks = (decouple,) if is_stale or rounds else ()
     return [
-        replace(batch, advantages=batch.per_token(advantages), on_first_pass=hooks.copy())
+        replace(batch, advantages=batch.per_token(advantages), on_first_pass=[*hooks])
         for batch in policy.pack(samples, keep=advantages != 0)
     ]

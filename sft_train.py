@@ -58,9 +58,7 @@ def main(args: Config | None = None) -> None:
             rng = trierl.generator(args.seed, "solutions", step)  # picks among right answers
 
             # A sample for each turn to train on: its prompt, and the answer that should follow.
-            samples = trierl.demonstrate(
-                policy, task, rows, rng, args.token_limit, all_turns=args.all_turns
-            )
+            samples = trierl.demonstrate(policy, task, rows, rng, args.token_limit)
             answer_tokens = sum(len(sample.completion_ids) for sample in samples)
 
             for batch in policy.pack(samples):  # micro-batches, whose gradients add up

@@ -72,6 +72,7 @@ class Shape:
     has_environment: bool = False  # it may supply the prompt
     check_answer: Callable[[str], None] | None = field(default=None, compare=False)  # or ValueError
     compares_numbers: bool = False  # a reward reads answers as numbers
+    trains_all_turns: bool = False  # SFT trains the assistant's earlier turns too
     reader_version: int = READER_VERSION
 
     @property

@@ -8,37 +8,41 @@ from trierl.core.batch import Sample
 from trierl.core.chat import Chat, Message, is_trained, reply_of, split_prefill
 from trierl.core.errors import UserError
 from trierl.data.files import Row
+from trierl.data.shapes import Shape
 from trierl.model.policy import Policy
 from trierl.tasks.task import Task
 
 
 def written_solutions(
-    policy: Policy,
-    task: Task,
-    rows: Sequence[Row],
-    rng: np.random.Generator | None,
-    all_turns: bool,
+    policy: Policy, task: Task, rows: Sequence[Row], rng: np.random.Generator | None = None
 ) -> list[Sample]:
-    """A sample for each row's answer. With `all_turns`, one for each earlier turn comes first."""
+    """A sample for each row's answer. With --all_turns, one for each earlier turn comes first."""
     prompts, answers = task.prompts(rows), task.solutions(rows, rng)
     plain = policy.written_samples(prompts, answers, task.spell_answers)
+    if not task.shape:
+        return plain
     samples = []
     for row, prompt, sample in zip(rows, prompts, plain, strict=True):
-        if isinstance(prompt, Chat):
-            later = messages_after_prompt(task, row)
-            messages = [*prompt.messages, *later]
-            for place in earlier_turns(prompt, later) if all_turns else ():
+        assert isinstance(prompt, Chat)
+        later = messages_after_prompt(task.shape, row)
+        messages = [*prompt.messages, *later]
+        if task.shape.trains_all_turns:
+            for place in earlier_turns(prompt, later):
                 samples.append(_written_turn(policy, task, prompt, messages[: place + 1]))
-            if len(later) > 1 or (later and "tool_calls" in later[0]):  # more than text
-                sample = _written_turn(policy, task, prompt, messages)
+        if is_more_than_text(later):
+            sample = _written_turn(policy, task, prompt, messages)
         samples.append(sample)
     return samples
 
 
-def messages_after_prompt(task: Task, row: Row) -> list[Message]:
+def messages_after_prompt(shape: Shape, row: Row) -> list[Message]:
     """Where the row gives its answer as messages, those. The last one is the answer itself."""
-    shape = task.shape
-    return shape.answer_messages(row, shape.source(row)) if shape and shape.is_strict else []
+    return shape.answer_messages(row, shape.source(row)) if shape.is_strict else []
+
+
+def is_more_than_text(later: Sequence[Message]) -> bool:
+    """Does the answer have a tool call, or other messages between it and the prompt?"""
+    return len(later) > 1 or any("tool_calls" in message for message in later)
 
 
 def earlier_turns(prompt: Chat, later: Sequence[Message]) -> list[int]:

@@ -83,6 +83,8 @@ def configured(
         # The rollout worker builds it in the same way.
         as_defined = task.code if before.is_as_defined else ()
         task = replace(task, source=task.source or before.source, as_defined=as_defined)
+    if getattr(config, "all_turns", False):
+        task = _with_all_turns(task)
     return with_reward_calls(
         _with_tool_limits(prompted_as_before(task, origins), config, origins), config
     )
@@ -94,6 +96,12 @@ def _reader_version(latest: int, config: BaseConfig, recorded: Mapping[str, dict
     if is_new_run or not recorded:
         return latest
     return max(options.get("reader_version", 1) for options in recorded.values())
+
+
+def _with_all_turns(task: Task) -> Task:
+    if not task.shape:
+        raise UserError(f"--all_turns is for --task custom; the task {task.name} sets its own")
+    return replace(task, shape=replace(task.shape, trains_all_turns=True))
 
 
 def _with_tool_limits(task: Task, config: BaseConfig, origins: Mapping[str, Origin]) -> Task:

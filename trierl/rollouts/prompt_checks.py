@@ -11,7 +11,12 @@ from trierl.core.errors import UserError, warn
 from trierl.core.reasoning import END_THINK
 from trierl.data.files import Row
 from trierl.model.policy import Policy
-from trierl.rollouts.solutions import earlier_turns, messages_after_prompt, written_solutions
+from trierl.rollouts.solutions import (
+    earlier_turns,
+    is_more_than_text,
+    messages_after_prompt,
+    written_solutions,
+)
 from trierl.tasks.task import Task
 
 
@@ -68,29 +73,31 @@ def _is_shown(text: str, rendered: str) -> bool:
     return text in rendered or any(x[1:-1] in rendered for x in escaped)
 
 
-def check_sft_rows(policy: Policy, task: Task, rows: Sequence[Row], all_turns: bool) -> None:
+def check_sft_rows(policy: Policy, task: Task, rows: Sequence[Row]) -> None:
     """Before SFT on a task of one turn: say what is not read or not trained, or refuse a row."""
     prompts = task.prompts(rows)
     for warning in lost_text_warnings(policy, prompts):
         warn(warning)
+    if not (shape := task.shape):
+        return
     with_earlier_turns = 0
     for row, prompt in zip(rows, prompts, strict=True):
-        later = messages_after_prompt(task, row)
-        has_earlier = isinstance(prompt, Chat) and bool(earlier_turns(prompt, later))
+        assert isinstance(prompt, Chat)
+        later = messages_after_prompt(shape, row)
+        has_earlier = bool(earlier_turns(prompt, later))
         with_earlier_turns += has_earlier
-        if (has_earlier and all_turns) or len(later) > 1 or any("tool_calls" in x for x in later):
-            _check_turns(policy, task, row, all_turns)
-    if with_earlier_turns and not all_turns:
+        if is_more_than_text(later) or (has_earlier and shape.trains_all_turns):
+            _check_turns(policy, task, row)
+    if with_earlier_turns and not shape.trains_all_turns:
         warn(
             f"{with_earlier_turns:,} of {len(rows):,} rows have several assistant turns, and only "
             "the last is trained: to train them all, pass --all_turns"
         )
-    if task.shape:
-        _warn_of_joined_words(policy, task, rows[:100])
+    _warn_of_joined_words(policy, task, rows[:100])
 
 
-def _check_turns(policy: Policy, task: Task, row: Row, all_turns: bool) -> None:
-    longest = max(len(x.input_ids) for x in written_solutions(policy, task, [row], None, all_turns))
+def _check_turns(policy: Policy, task: Task, row: Row) -> None:
+    longest = max(len(sample.input_ids) for sample in written_solutions(policy, task, [row]))
     if (context := policy.context_length) and longest > context:
         raise UserError(
             f"the row {row!r:.200} has {longest:,} tokens, and the model's context is "

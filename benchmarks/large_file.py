@@ -1,6 +1,7 @@
-"""How the time and memory of reading and splitting a data file grow with its rows.
+"""How the time and memory that a data file takes before training grow with its rows.
 
 python benchmarks/large_file.py
+python benchmarks/large_file.py --rows 100000 --model_name HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import json
@@ -25,6 +26,7 @@ from trierl.run.metrics import peak_bytes
 def parse_flags() -> Namespace:
     parser, sizes = Parser(__doc__), [100_000, 1_000_000]
     parser.add_argument("--rows", nargs="+", type=at_least(1), default=sizes, help="to try")
+    parser.add_argument("--model_name", help="also time all that precedes this model's first step")
     return parser.parse_args()
 
 
@@ -38,12 +40,18 @@ def write_rows(path: Path, count: int) -> None:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def load(path: Path) -> tuple[float, int]:
-    """Seconds, and the growth of the process's peak memory."""
+def measure(path: Path, model_name: str | None) -> str:
+    """Seconds are those of the processor, so other work on the machine does not count."""
     task = trierl.load_task("custom")
-    start, before = time.perf_counter(), peak_bytes(torch.device("cpu"))
+    start, before = time.process_time(), peak_bytes(torch.device("cpu"))
     trierl.load_splits(task, path)
-    return time.perf_counter() - start, peak_bytes(torch.device("cpu")) - before
+    seconds, memory = time.process_time() - start, peak_bytes(torch.device("cpu")) - before
+    found = f"{seconds:.1f} s and {memory / 1e6:.0f} MB of memory to read and split"
+    if model_name:
+        start = time.process_time()
+        trierl.train(data=path, model_name=model_name, check=True, output_dir=path.parent / "run")
+        found += f", {time.process_time() - start:.1f} s for all of --check"
+    return found
 
 
 def main() -> None:
@@ -53,9 +61,8 @@ def main() -> None:
             for count in args.rows:
                 write_rows(path, count)
                 with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-                    seconds, memory = fresh.submit(load, path).result()
-                about = f"{path.name}, {count:,} rows, {path.stat().st_size / 1e6:.0f} MB"
-                print(f"{about}: {seconds:.1f} s, {memory / 1e6:.0f} MB of memory")
+                    found = fresh.submit(measure, path, args.model_name).result()
+                print(f"{path.name}, {count:,} rows, {path.stat().st_size / 1e6:.0f} MB: {found}")
 
 
 if __name__ == "__main__":

@@ -189,12 +189,12 @@ def test_the_usual_shapes(row, options, expected):
         ("a.csv", "question,answer,Answer\na,1,2\n", "line 2: two columns are named 'answer'"),
         (
             "a.csv",
-            "prompt,question,answer\na,b,c\n",
-            "line 2: prompt and question.*--prompt_column",
+            "question,problem,answer\na,b,c\n",
+            "line 2: question and problem.*--prompt_column",
         ),
         ("a.csv", "question,answer,label\na,b,c\n", "line 2: answer and label.*--answer_column"),
-        ("a.csv", "english,french\ncat,chat\n", "'english,french'.*--prompt_column"),
-        ("a.csv", "question,french\ncat,chat\n", "line 2: no answer.*'french'.*--answer_column"),
+        ("a.csv", "english,french\ncat,chat\n", "columns english, french.*--prompt_column"),
+        ("a.csv", "question,french\ncat,chat\n", "line 2: no answer.*french.*--answer_column"),
         ("a.jsonl", '{"question": "a", "answer": 1}\n{"q": "b"}', "line 2: no prompt"),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', "line 1: expected a message"),
         (

@@ -1,9 +1,9 @@
 """Reading rows from data files."""
 
-import csv
-import io
 import json
 from collections.abc import Iterator, Sequence
+from datetime import date, time
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from trierl.data.columns import Columns as Columns
 from trierl.data.columns import Row as Row
 from trierl.data.tables import read_table
 from trierl.data.values import trimmed
+from trierl.data.workbooks import read_workbook
 
 SPLITS = ("train", "dev", "test")
 ENCODINGS = [
@@ -48,7 +49,8 @@ def _read_content(path: Path, columns: Columns) -> list[Row] | dict[str, list[Ro
     if suffix == ".parquet":
         items = columns.from_arrow(_read_parquet(path))
         return _checked(path, _list_items(path, items, "row"), columns)
-    text = _read_workbook(path) if suffix in (".xlsx", ".xlsm") else read_text(path)
+    is_workbook = suffix in (".xlsx", ".xlsm")
+    text = read_workbook(path) if is_workbook else read_text(path)
     kind = _file_kind(suffix, text)
     if kind == "json":
         return _read_json(path, text, columns)
@@ -56,7 +58,8 @@ def _read_content(path: Path, columns: Columns) -> list[Row] | dict[str, list[Ro
         parsed = ((at, _parse_json(f"{path}, {at}", line)) for at, line in _lines(text))
         return _checked(path, parsed, columns)
     if kind == "table" or _has_tabbed_header(text, columns):
-        rows = read_table(path, text, columns, "\t" if suffix == ".tsv" else ",;\t|")
+        delimiters = "\t" if suffix == ".tsv" else ",;\t|"
+        rows = read_table(path, text, columns, delimiters, is_workbook)
     else:
         rows = _checked(path, _lines(text), columns)
     # In typed text, a space at the end of a cell is seldom meant. Fixed fields are trimmed anyway.
@@ -110,20 +113,6 @@ def _encoding_of(content: bytes) -> str:
     return found["encoding"] or "utf-8"
 
 
-def _read_workbook(path: Path) -> str:
-    """The first sheet, as CSV."""
-    require("openpyxl", str(path))
-    from openpyxl import load_workbook
-
-    content, text = limits.read_bounded(path, limits.FILE_BYTES), io.StringIO()
-    try:
-        sheet = load_workbook(io.BytesIO(content), data_only=True).worksheets[0]
-    except Exception as error:  # zip and XML each raise their own types
-        raise UserError(f"{path}: cannot read the workbook ({summarize(error)})") from error
-    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL).writerows(sheet.values)
-    return text.getvalue()
-
-
 def _read_parquet(path: Path) -> list[Row]:
     require("pyarrow", str(path))
     from pyarrow import ArrowException, parquet
@@ -132,14 +121,29 @@ def _read_parquet(path: Path) -> list[Row]:
         about = parquet.read_metadata(path)
         unpacked = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
         limits.check_file_size(path, unpacked, limits.FILE_BYTES)
-        return plain_rows(parquet.read_table(path).to_pylist())
+        return plain_rows(parquet.read_table(path).to_pylist(), str(path))
     except (ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"{path}: cannot read the data file ({summarize(error)})") from error
 
 
-def plain_rows(rows: list[Row]) -> list[Row]:
-    """Through JSON, as rows are hashed and logged: arrays become lists, and dates text."""
-    return json.loads(json.dumps(rows, default=lambda x: getattr(x, "tolist", x.__str__)()))
+def plain_rows(rows: list[Row], source: str = "") -> list[Row]:
+    """Through JSON, as rows are hashed and logged: arrays become lists, and dates text.
+
+    Other objects become text too. If the rows are a user's data from `source`, that is said.
+    """
+    examples: dict[str, str] = {}
+
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        if not isinstance(value, date | time | Decimal):
+            examples.setdefault(type(value).__name__, str(value))
+        return str(value)
+
+    rows = json.loads(json.dumps(rows, default=plain))
+    for kind, text in examples.items() if source else ():
+        warn(f"{source}: values of the type {kind} are read as text, such as {text!r:.80}")
+    return rows
 
 
 def _lines(text: str) -> Iterator[tuple[str, Any]]:

@@ -18,7 +18,7 @@ def read_dataset(data: str, columns: Columns) -> tuple[list[Row], str]:
     name, _, config = location.partition(":")
     try:
         dataset = load_dataset(name, config or None, split=split or "train")
-        items = columns.from_arrow(plain_rows(dataset.to_list()))
+        items = columns.from_arrow(plain_rows(dataset.to_list(), data))
     except Exception as error:  # the hub client and each file format raise their own types
         raise UserError(f"--data {data}: could not be loaded ({summarize(error)})") from error
     rows = []

@@ -87,6 +87,6 @@ def _items(table: Any) -> list[Any]:
             f"data: expected a list of rows, a DataFrame or a data set, found {table!r:.60}"
         )
     try:
-        return plain_rows(list(table))
+        return plain_rows(list(table), "data")
     except (TypeError, ValueError, RecursionError) as error:
         raise UserError(f"data: a row is not plain data ({summarize(error)})") from error

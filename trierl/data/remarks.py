@@ -1,7 +1,10 @@
 """What a run says of its data: each thing in a row that is left out, or turned into text."""
 
+import re
+import struct
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from trierl.data.choices import choices_of, parsed_cell
 from trierl.data.columns import Row
@@ -10,6 +13,7 @@ from trierl.data.shapes import Shape, Source
 from trierl.data.values import as_text, has, holds_object, is_filled, lookup, name_list
 
 MOST_REMARKS = 10
+UNSEEN = re.compile(r"\S[\u00a0\u202f]\S|[\x00\x1b\u200b\ufeff]")
 
 
 def remarks_on(shape: Shape, rows: Sequence[Row]) -> list[str]:
@@ -82,11 +86,24 @@ def _on_answer(shape: Shape, row: Row, source: Source, remarks: set[str]) -> Non
     rivals = [x for x in shape.rival_answers(row, [column]) if x != column]
     if rivals and not shape.answer_column:
         remarks.add(f"the answer is {column}, and not {name_list(rivals)}: see --answer_column")
-    if messages or not isinstance(value := lookup(row, column), list | dict):
-        return
-    if holds_object(value):
-        remarks.add(f"the answer ({column}) is an object, which is read as its JSON text")
-    elif len(value) > 1 and all(isinstance(x, str) for x in value):
-        remarks.add(f"the answer ({column}) is a list of texts, of which any one counts as right")
-    elif len(value) > 1 or (value and isinstance(value[0], list)):
-        remarks.add(f"the answer ({column}) is a list, which is read as one answer, in JSON")
+    if not messages and (oddity := _oddity_of(lookup(row, column))):
+        remarks.add(f"the answer ({column}) {oddity}")
+
+
+def _oddity_of(answer: Any) -> str:
+    if isinstance(answer, str) and UNSEEN.search(answer):
+        return "has a no-break space or an invisible character, which a model will not write"
+    if isinstance(answer, float) and len(repr(answer)) > 14 and _is_float32(answer):
+        return "has the stray digits of a 32-bit float, as in 0.10000000149: store it as text"
+    if holds_object(answer):
+        return "is an object, which is read as its JSON text"
+    if not isinstance(answer, list) or not answer:
+        return ""
+    if all(isinstance(x, str) for x in answer):
+        return "is a list of texts, of which any one counts as right" if len(answer) > 1 else ""
+    is_list = len(answer) > 1 or isinstance(answer[0], list)
+    return "is a list, which is read as one answer, in JSON" if is_list else ""
+
+
+def _is_float32(value: float) -> bool:
+    return abs(value) < 2**24 and struct.unpack("f", struct.pack("f", value))[0] == value

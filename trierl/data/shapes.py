@@ -108,7 +108,7 @@ class Shape:
             raise ValueError(_not_found(row, "--answer_column", self.answer_column))
         if not answers and self.needs_answer:
             raise ValueError(
-                f"no answer is among the columns {name_list(row)}: name it with --answer_column"
+                f"no answer is among the columns {_columns_of(row)}: name it with --answer_column"
             )
         if self.check_answer:
             for answer in answers:
@@ -242,7 +242,7 @@ class Shape:
         if self.has_environment:
             return ""
         raise ValueError(
-            f"no prompt is among the columns {name_list(row)}: name it with --prompt_column or "
+            f"no prompt is among the columns {_columns_of(row)}: name it with --prompt_column or "
             "--prompt_template"
         )
 
@@ -275,6 +275,8 @@ class Shape:
             _check_final_turn(messages[-1])
         if messages and column is not None:
             value = self._reply_text(messages[-1])
+        elif not self.is_strict and is_conversation(quoted := parsed_cell(value)):
+            value = reply_of(read_messages(quoted)[-1])  # a reply that is itself JSON messages
         elif self.is_strict and self.needs_answer and holds_object(value):
             self._check_object_is_wanted(str(column), value)
         # Several numbers are more likely one answer, such as a sorted list.
@@ -394,6 +396,10 @@ def _only(found: Sequence[str], what: str) -> str:
             f"{' and '.join(found)} could each be the {what}: choose with --{what}_column"
         )
     return found[0]
+
+
+def _columns_of(row: Row) -> str:
+    return name_list(name if has(row, name) else f"{name} (empty)" for name in row)
 
 
 def _not_found(row: Row, flag: str, column: str) -> str:

@@ -10,14 +10,16 @@ from pathlib import Path
 from trierl.core.errors import UserError, warn
 from trierl.data import limits
 from trierl.data.columns import Columns, Row
-from trierl.data.decimals import check_decimal_marks
+from trierl.data.decimals import refuse_decimal_commas, warn_of_thousands_points
 from trierl.data.values import name_list
 
 MAX_CELL_CHARACTERS = limits.ROW_CHARACTERS  # the csv module's own is below a long prompt
 TOTAL = re.compile(r"(?i)(grand |sub-?)?totals?:?|(sum|summe|gesamt|totale|totaal|合计|合計):?")
 
 
-def read_table(path: Path, text: str, columns: Columns, delimiters: str) -> list[Row]:
+def read_table(
+    path: Path, text: str, columns: Columns, delimiters: str, is_workbook: bool
+) -> list[Row]:
     """Rows below the first line that names the columns, which also settles the delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     found = [x for x in (_find_header(path, text, mark, columns) for mark in delimiters) if x]
@@ -31,9 +33,12 @@ def read_table(path: Path, text: str, columns: Columns, delimiters: str) -> list
         if TOTAL.fullmatch(first):
             warn(f"{where}: the last row starts with {first!r}; if it is a total, delete it")
     rows = [columns.row(where, item) for where, item in items]
-    if delimiter == ";" and (answers_of := columns.numeric_answers):
+    if (delimiter == ";" or is_workbook) and (answers_of := columns.numeric_answers):
         places = zip((where for where, _ in items), rows, strict=True)
-        check_decimal_marks([(where, x) for where, row in places for x in answers_of(row)])
+        answers = [(where, answer) for where, row in places for answer in answers_of(row)]
+        refuse_decimal_commas(answers)
+        if not is_workbook:  # whose numbers we have written ourselves
+            warn_of_thousands_points(answers)
     return rows
 
 

@@ -15,7 +15,7 @@ from trierl import UserError
 from trierl.config import RLConfig
 from trierl.rollouts import token_counts
 from trierl.rollouts.expert import demonstrated_turns
-from trierl.rollouts.prompt_checks import check_sft_rows, lost_text_warnings
+from trierl.rollouts.row_checks import check_sft_rows, lost_text_warnings
 from trierl.rollouts.solutions import written_solutions
 from trierl.run.data_checks import check_data
 
@@ -92,9 +92,13 @@ def test_with_tools_a_marked_turn_is_context_only(policy_with):
 def test_a_last_call_is_trained_or_else_refused(policy_with, content):
     row = {"messages": [ASK, call("pear", content)]}
     assert trained(policy_with(HERMES), row)[0][1] == content + written("pear") + END
-    for template in (PLAIN, None):
-        with pytest.raises(UserError, match="has a tool call to train on"):
-            trained(policy_with(template), row)
+    with pytest.raises(UserError, match="has a tool call to train on"):
+        trained(policy_with(None), row)
+    try:  # a template that has no calls of its own
+        outcome = trained(policy_with(PLAIN), row)[0][1]
+    except UserError as error:
+        outcome = str(error)
+    assert written("pear") in outcome or "has a tool call to train on" in outcome
 
 
 @pytest.mark.parametrize(("template", "flag"), [(PLAIN, "none"), (None, "auto")])

@@ -75,7 +75,7 @@ class Shape:
     trains_all_turns: bool = False  # SFT trains the assistant's earlier turns too
     reader_version: int = READER_VERSION
 
-    @property
+    @cached_property
     def is_strict(self) -> bool:
         return self.reader_version > 1
 
@@ -204,8 +204,10 @@ class Shape:
         if self.prompt_template or not (column := self._prompt_column(row)):
             return Source("")
         value = parsed_cell(self._value(row, column))
-        if column in CHAT_COLUMNS and isinstance(value, str):
-            raise ValueError(f"{column} is not a JSON list of messages: {value!r:.60}")
+        if isinstance(value, str):
+            if column in CHAT_COLUMNS:
+                raise ValueError(f"{column} is not a JSON list of messages: {value!r:.60}")
+            return Source(column)
         if self.is_strict and isinstance(value, list) and value and is_conversation(value[0]):
             if len(value) > 1:
                 raise ValueError(f"{column} has {len(value)} conversations: give each its own row")
@@ -232,7 +234,10 @@ class Shape:
     def _prompt_column(self, row: Row) -> str:
         if self.prompt_column:
             return self.prompt_column
-        layout, taken = layout_of(tuple(row)), fold(self.answer_column)
+        layout = layout_of(tuple(row))
+        if len(layout.prompts) == 1 and not self.answer_column and has(row, layout.prompts[0]):
+            return layout.prompts[0]
+        taken = fold(self.answer_column)
         for candidates in (layout.prompts, layout.spare_prompts):
             found = [x for x in candidates if (x != taken or x in CHAT_COLUMNS) and has(row, x)]
             if "prompt" in found:  # as in TRL, where it is often made from a column that stays
@@ -270,7 +275,7 @@ class Shape:
             raise ValueError(_column_or_reply(str(column), source))
         if value is None:
             return []
-        messages = self.answer_messages(row, source)
+        messages = self._messages_in(row, column, source, None)
         if messages and self.is_strict and not self.has_tools:
             _check_final_turn(messages[-1])
         if messages and column is not None:
@@ -296,7 +301,11 @@ class Shape:
         self, row: Row, source: Source, remarks: set[str] | None = None
     ) -> list[Message]:
         """The messages that lead from the prompt to the answer. Empty for an answer of text."""
-        column = self.column_of_answer(row, source)
+        return self._messages_in(row, self.column_of_answer(row, source), source, remarks)
+
+    def _messages_in(
+        self, row: Row, column: str | None, source: Source, remarks: set[str] | None
+    ) -> list[Message]:
         if column is None:
             return list(source.later)
         if not is_conversation(given := parsed_cell(lookup(row, column))):
@@ -327,8 +336,10 @@ class Shape:
         """None if the answer is the last message of the conversation, or there is none."""
         if self.answer_column:
             return self.answer_column
-        found = [x for x in layout_of(tuple(row)).answers if x not in self._taken and has(row, x)]
-        if self.is_strict and self.needs_answer and (rivals := self.rival_answers(row, found)):
+        layout = layout_of(tuple(row))
+        found = [x for x in layout.answers if x not in self._taken and has(row, x)]
+        may_have_rivals = layout.other_answers and self.is_strict and self.needs_answer
+        if may_have_rivals and (rivals := self.rival_answers(row, found)):
             if source.reply and not found:
                 raise ValueError(_column_or_reply(rivals[0], source))
             found += rivals if found else [x for x in rivals if fold(x) in FINAL_ANSWER_COLUMNS]

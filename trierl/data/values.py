@@ -30,9 +30,8 @@ def lookup(row: Mapping[str, Any], column: str) -> Any:
 
 
 def has(row: Row, column: str) -> bool:
-    value = lookup(row, column)
-    is_nan = isinstance(value, float) and value != value  # how pandas writes an empty cell
-    return value is not MISSING and value is not None and not is_nan
+    value = row[column] if column in row else lookup(row, column)
+    return value is not MISSING and value is not None and value == value  # NaN is an empty cell
 
 
 def is_filled(row: Row, column: str) -> bool:

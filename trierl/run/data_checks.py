@@ -17,7 +17,7 @@ from trierl.core.seeds import generator
 from trierl.data.files import Row
 from trierl.data.values import UNTRIMMED
 from trierl.model.policy import Policy
-from trierl.rollouts.prompt_checks import lost_text_warnings
+from trierl.rollouts.row_checks import lost_text_warnings
 from trierl.tasks.answers import ANNOUNCEMENT, final_parts, visible_answer
 from trierl.tasks.matching import suggest_reward
 from trierl.tasks.splits import Splits

@@ -13,7 +13,7 @@ import runpy
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a plain clone too
@@ -32,7 +32,8 @@ PROMPTS, GROUP, LIMIT, TOLERANCE = 4, 4, 8, 1e-5
 DAPO = {"loss_type": "dapo", "epsilon_high": 0.28}
 DAPO_FLAGS = "--algorithm dapo --resample_rounds 0 --overlong_share 0"
 GSPO = {"importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4}
-CASES: dict[str, tuple[str, dict[str, Any]]] = {  # our flags, and TRL's settings
+Case = tuple[str, dict[str, Any]]  # our flags, and TRL's settings
+CASES: dict[str, Case] = {
     "grpo": ("--algorithm grpo", {"loss_type": "grpo"}),
     "grpo, KL 0.1": ("--algorithm grpo --kl_coef 0.1", {"loss_type": "grpo", "beta": 0.1}),
     "dr_grpo": ("--algorithm dr_grpo", {"loss_type": "dr_grpo", "scale_rewards": "none"}),
@@ -45,6 +46,14 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {  # our flags, and TRL's setting
     "cispo": ("--algorithm cispo --clip_high 0.1", {"loss_type": "cispo", "epsilon_high": 1.1}),
     "rloo": ("--algorithm rloo", {}),
 }
+
+
+class Differences(NamedTuple):
+    """How far each update's gradient is from TRL's, relative to the norm of TRL's."""
+
+    first: float
+    second: float
+    clipped_share: float  # of our trained tokens
 
 
 def reward(completion_ids: list[list[int]], **unused: Any) -> list[float | None]:
@@ -79,11 +88,12 @@ def run_ours(folder: Path, options: str) -> tuple[list[Sample], list[tuple[Any, 
     """The step's samples, each update's weights and gradient, and the share of clipped tokens."""
     samples: list[Sample] = []
     updates = []
-    real_sample, real_step = trierl.sample, trierl.Optimizer.step
+    real_collect, real_step = trierl.Collector.collect, trierl.Optimizer.step
 
-    def sample(*args: Any, **kwargs: Any) -> list[Sample]:
-        samples[:] = real_sample(*args, **kwargs)
-        return samples[:]
+    def collect(*args: Any, **kwargs: Any) -> trierl.Trajectories:
+        trajectories = real_collect(*args, **kwargs)
+        samples.extend(trajectories.samples)
+        return trajectories
 
     def step(optimizer: trierl.Optimizer, learning_rate: float) -> float:
         model = optimizer.policy.model
@@ -101,7 +111,7 @@ def run_ours(folder: Path, options: str) -> tuple[list[Sample], list[tuple[Any, 
     argv += [f"--{flag}={folder / name}" for flag, name in paths.items()]
     with (
         patch("sys.argv", argv),
-        patch("trierl.rollouts.rollout.sample", sample),
+        patch("trierl.Collector.collect", collect),
         patch("trierl.Optimizer.step", step),
     ):
         runpy.run_path(script, run_name="__main__")
@@ -159,24 +169,32 @@ def trl_gradients(
     return gradients
 
 
-def main() -> None:
-    Parser(__doc__).parse_args()
-    require("trl", "this comparison")
-    lines, worst = [f"{'':14}{'first update':>14}{'second update':>15}{'clipped':>9}"], 0.0
+def compare(cases: dict[str, Case]) -> dict[str, Differences]:
+    results = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         write_start(folder)
-        for name, (options, settings) in CASES.items():
-            samples, updates, clipped = run_ours(folder, options)
+        for name, (options, settings) in cases.items():
+            samples, updates, clipped_share = run_ours(folder, options)
             theirs = trl_gradients(folder, name, settings, samples, [state for state, _ in updates])
-            errors = [
-                ((g - t).norm() / t.norm()).item()
-                for (_, g), t in zip(updates, theirs, strict=True)
-            ]
-            lines.append(f"{name:14}{errors[0]:14.1e}{errors[1]:15.1e}{clipped:9.0%}")
-            worst = torch.tensor([worst, *errors]).max().item()  # keeps a NaN
-    print("norm of the gradients' difference, over the norm of TRL's", *lines, sep="\n")
-    if not worst <= TOLERANCE:
+            first, second = (
+                ((ours - trls).norm() / trls.norm()).item()
+                for (_, ours), trls in zip(updates, theirs, strict=True)
+            )
+            results[name] = Differences(first, second, clipped_share)
+    return results
+
+
+def main() -> None:
+    Parser(__doc__).parse_args()
+    require("trl", "this comparison")
+    results = compare(CASES)
+    print("norm of the gradients' difference, over the norm of TRL's")
+    print(f"{'':14}{'first update':>14}{'second update':>15}{'clipped':>9}")
+    for name, result in results.items():
+        print(f"{name:14}{result.first:14.1e}{result.second:15.1e}{result.clipped_share:9.0%}")
+    worst = torch.tensor([[x.first, x.second] for x in results.values()]).max().item()
+    if not worst <= TOLERANCE:  # so a NaN fails too
         raise trierl.UserError(f"a gradient differs from TRL's by {worst:.1e}")
 
 

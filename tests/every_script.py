@@ -18,21 +18,23 @@ from helpers import (
 
 from trierl.model.presets import character_tokenizer
 
-SFT = "sft_train.py"
-GROUPED, TOKEN_PPO = [GRPO, CUSTOM, COUNTDOWN], [GAME, WORD]
+SFT, TOOLS = "sft_train.py", "grpo_tools.py"
+GROUPED, TOKEN_PPO = [GRPO, CUSTOM, COUNTDOWN, TOOLS], [GAME, WORD]
 RL = [*GROUPED, *TOKEN_PPO, TAXI]
 TRAINING = [SFT, *RL]
-ONE_TURN = [script for script in TRAINING if script != TAXI]
+ONE_TURN = [script for script in TRAINING if script not in (TAXI, TOOLS)]
 # One update a step, so that a step's figures are those of its first update.
 OWN_FLAGS = {
     SFT: "",
     GRPO: "--ppo_epochs 1 --num_samples_per_prompt 4",
     CUSTOM: "--num_samples_per_prompt 4 --test_limit 2",
     COUNTDOWN: "--num_samples_per_prompt 4 --max_staleness 0 --reward_workers 1",
+    TOOLS: "--num_samples_per_prompt 4 --test_limit 2",
     GAME: "--ppo_epochs 1",
     WORD: "--ppo_epochs 1 --top_k 0",
     TAXI: "--ppo_epochs 1 --replay_size 0",
 }
+CALL = '<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>'
 TASK_FILE = """
 from pathlib import Path
 import trierl
@@ -51,10 +53,14 @@ class OneTurn:
     def step(self, action):
         return "Done.", reward(self.row, action), True, False, {{}}
 
+def ping() -> str:
+    "Ping."
+    return "pong"
+
 rows = [{{"name": "n" * (n % 9) + str(n)}} for n in range(40)]
 own = dict(fields=("name",), generate=lambda seed: rows)
 TASK = trierl.environment_task(__file__, OneTurn, **own) if {is_env} else trierl.Task(
-    source=__file__, prompt=prompt, reward=reward, solution=lambda row: "ab", **own
+    source=__file__, prompt=prompt, reward=reward, solution=lambda row: "ab", {tools}**own
 )
 """
 
@@ -62,8 +68,10 @@ TASK = trierl.environment_task(__file__, OneTurn, **own) if {is_env} else trierl
 def write_task(
     script, prompt="row['name'] + ': '", reward="sum(text.encode()) % 3", path="task.py"
 ):
-    """The same prompts and reward for any script: the taxi's gets them as an environment."""
-    Path(path).write_text(TASK_FILE.format(prompt=prompt, reward=reward, is_env=script == TAXI))
+    """The same prompts and reward for any script, as an environment or with a tool if need be."""
+    tools = "tools=trierl.Tools([ping], max_turns=3), " * (script == TOOLS)
+    text = TASK_FILE.format(prompt=prompt, reward=reward, is_env=script == TAXI, tools=tools)
+    Path(path).write_text(text)
 
 
 def write_model(model=None, tokenizer=None, path="model"):
@@ -73,6 +81,22 @@ def write_model(model=None, tokenizer=None, path="model"):
     tokenizer.pad_token = tokenizer.eos_token
     model.save_pretrained(path)
     tokenizer.save_pretrained(path)
+
+
+def write_calling_model():
+    """A GPT-2 with one token for a whole call. It often calls, and often ends its turn."""
+    tokenizer = character_tokenizer()
+    tokenizer.add_tokens([CALL])
+    model = tiny_model("gpt2", vocab_size=len(tokenizer), tie_word_embeddings=False)
+    with torch.no_grad():  # the first feature is always 1, and so acts as a bias of the logits
+        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0] = 0, 1
+        model.lm_head.weight[-2:] = 0
+        model.lm_head.weight[-2:, 0] = 6
+    write_model(model, tokenizer)
+
+
+def write_model_for(script):
+    return write_calling_model() if script == TOOLS else write_model()
 
 
 def flags_of(script, *more, run="run"):
@@ -86,7 +110,7 @@ def train(script, *more, run="run"):
     if not Path("task.py").exists():
         write_task(script)
     if not Path("model").exists():
-        write_model()
+        write_model_for(script)
     run_script(script, *flags_of(script, *more, run=run))
     return read_jsonl(f"{run}/metrics.jsonl")
 

@@ -5,15 +5,19 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
-from helpers import ROOT, command, run_script, weights_of
+from helpers import ROOT, command, weights_of
 
 from trierl import UserError
-from trierl.engine.cpu_linear import has_bf16
+from trierl.core.algorithms import ALGORITHMS
+
+needs_trl = pytest.mark.skipif(not find_spec("trl"), reason="needs TRL, from the dev extra")
 
 
 def json_of(script, *flags):
@@ -21,27 +25,87 @@ def json_of(script, *flags):
     return json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout)
 
 
-@pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")
-def test_both_sides_do_the_same_work(sft_run):
-    flags = ["--sft_model_path", sft_run, "--steps 3 --device cpu --no_breakdown"]
-    result = json_of("benchmarks/against_trl.py", *flags)
+@pytest.fixture
+def import_benchmark(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # `measure` sets it, and this sets it back
+    return import_module
+
+
+@needs_trl
+def test_both_sides_do_the_same_work(sft_run, import_benchmark, monkeypatch, capfd):
+    flags = "--steps 3 --device cpu --precision fp32 --no_breakdown --json --sft_model_path"
+    monkeypatch.setattr("sys.argv", command("benchmarks/against_trl.py", flags, sft_run))
+    import_benchmark("against_trl").main()
+    result = json.loads(capfd.readouterr().out)
     ours, theirs = result["trierl"], result["trl"]
     assert [len(side[key]) for side in (ours, theirs) for key in ("seconds", "rewards")] == [4] * 4
     assert min(ours["rewards"]) > 0
-    assert sum(ours["rewards"]) / 4 == pytest.approx(sum(theirs["rewards"]) / 4, abs=0.1)
-    assert result["speedup"] == theirs["seconds_per_step"] / ours["seconds_per_step"]
+    assert fmean(ours["rewards"]) == pytest.approx(fmean(theirs["rewards"]), abs=0.1)
     for side in (ours, theirs):
-        tried = side["seconds_by_precision"]
-        assert set(tried) == ({"fp32", "bf16"} if has_bf16() else {"fp32"})
-        assert side["seconds_per_step"] == tried[side["precision"]] == min(tried.values())
-    assert result["memory_ratio"] == ours["peak_memory_gb"] / theirs["peak_memory_gb"]
+        assert side["seconds_per_step"] == pytest.approx(fmean(side["seconds"][1:]))  # no warm-up
+        assert min(side["seconds_per_phase"].values()) > 0
+        assert sum(side["seconds_per_phase"].values()) <= side["seconds_per_step"] * (1 + 1e-9)
 
 
-def test_gradients_equal_trls(capsys):
-    pytest.importorskip("trl")
-    run_script("benchmarks/gradients_against_trl.py")  # it fails on a difference over 1e-5
-    lines = capsys.readouterr().out.splitlines()[-8:]
-    assert all(float(line.split()[-2]) < 1e-5 and line.split()[-1] != "0%" for line in lines)
+@pytest.mark.parametrize(
+    ("has_bf16", "precisions", "ratios"),
+    [
+        (True, ["bf16", "fp32"], [6, 0.25, 0.2, 3.5, 1.5]),
+        (False, ["fp32", "fp32"], [3, 0.5, 0.1, 2.5, 1.25]),
+    ],
+)
+def test_the_ratios_are_between_each_sides_faster_precision(
+    has_bf16, precisions, ratios, import_benchmark, monkeypatch
+):
+    benchmark = import_benchmark("against_trl")
+    seconds_and_gigabytes = {
+        "ours": {"bf16": (2, 2), "fp32": (4, 4)},
+        "trl": {"bf16": (20, 5), "fp32": (12, 8)},
+        "flags": {"bf16": (7, 1), "fp32": (10, 1)},  # ours, with --packing none
+        "skip": {"bf16": (3, 1), "fp32": (5, 1)},  # ours, with no sample left out
+    }
+
+    def measure(side, trial, **options):
+        name = "trl" if side is benchmark.run_trl else next(iter(options), "ours")
+        seconds, gigabytes = seconds_and_gigabytes[name][trial.precision]
+        own = {"needed_gflop": [999, 30, 50], "no_signal_share": [0.5] * 3}
+        figures = {"seconds_per_step": seconds, "peak_memory_gb": gigabytes}
+        return {"precision": trial.precision, **figures, **own}
+
+    monkeypatch.setattr(benchmark, "measure", measure)
+    monkeypatch.setattr(benchmark, "matrix_rate", lambda device, precision: 100)
+    monkeypatch.setattr(benchmark, "has_bf16", lambda: has_bf16)
+    monkeypatch.setattr("sys.argv", ["against_trl.py", "--device", "cpu"])
+    trial = benchmark.Trial(Path(), "", benchmark.SHAPES["names"], "cpu", steps=2, warmup_steps=1)
+    found, sides = benchmark.compare(benchmark.parse_flags(), trial, micro_batch=1)
+    assert [sides[name]["precision"] for name in ("trierl", "trl")] == precisions
+    assert found.pop("matrix_gflops") == 100
+    names = "speedup memory_ratio share_of_matrix_rate gain_from_sharing gain_from_skipping"
+    assert found == pytest.approx(dict(zip(names.split(), ratios, strict=True)))
+
+
+@needs_trl
+def test_gradients_equal_trls(import_benchmark):
+    benchmark = import_benchmark("gradients_against_trl")
+    results = benchmark.compare(benchmark.CASES)
+    with_no_peer = ALGORITHMS.keys() - {name.partition(",")[0] for name in results}
+    assert with_no_peer == {"maxrl", "reinforce_pp"}
+    for name, result in results.items():
+        assert result.first < 1e-5 and result.second < 1e-5, name
+        assert result.clipped_share > 0, name  # or else the clip was not compared
+
+
+@needs_trl
+def test_the_comparison_with_trl_notices_another_clip(import_benchmark, monkeypatch, capsys):
+    benchmark = import_benchmark("gradients_against_trl")
+    cases = {"grpo": ("--algorithm grpo --clip_high 0.1", {"loss_type": "grpo"})}
+    monkeypatch.setattr(benchmark, "CASES", cases)
+    monkeypatch.setattr("sys.argv", ["gradients_against_trl.py"])
+    with pytest.raises(UserError, match="a gradient differs from TRL's"):
+        benchmark.main()
+    _, first, second, _ = capsys.readouterr().out.splitlines()[-1].split()
+    assert float(first) < 1e-5 and float(second) > 1e-2  # every ratio is 1 in the first update
 
 
 def test_the_gpu_command_runs_on_a_cpu():
@@ -49,10 +113,26 @@ def test_the_gpu_command_runs_on_a_cpu():
     lines = subprocess.check_output([sys.executable, *words]).splitlines()
     tests, ours, baseline, adapted, about = map(json.loads, lines)
     assert (tests, about["device"], adapted["row"]) == ({"tests": "passed"}, "cpu", "lora")
-    for side in (ours, adapted, baseline)[: 2 if find_spec("trl") else 3]:
+    assert baseline["side"] == ("trl" if find_spec("trl") else "packing_none")
+    for side in [ours, adapted] if find_spec("trl") else [ours, adapted, baseline]:
         assert (side["prompt_tokens"], side["completion_tokens"]) == (13, 10)
         assert side["no_signal_share"] == [0]
-    assert baseline["our_speedup"] == baseline["seconds_per_step"] / ours["seconds_per_step"]
+
+
+def test_the_gpu_commands_figures_have_their_worked_values(import_benchmark, monkeypatch):
+    benchmark, lines = import_benchmark("gpu"), []
+
+    def measure(side, trial, **options):
+        is_ours = options.get("flags") == ["--lora_rank=0"]
+        step, sampling = (2, 0.5) if is_ours else (10, 8)
+        return {"seconds_per_step": step, "seconds_per_phase": {"sample": sampling}}
+
+    monkeypatch.setattr(benchmark, "measure", measure)
+    monkeypatch.setattr("sys.argv", ["gpu.py", "--device", "cpu", "--tiny"])
+    benchmark.time_row(benchmark.parse_flags(), "maths", 0, lambda **line: lines.append(line))
+    ours, baseline = lines[0], lines[-1]
+    assert ours["sampled_tokens_per_second"] == 320  # 2 prompts x 8 samples x 10 tokens, in 0.5 s
+    assert (baseline["sampled_tokens_per_second"], baseline["our_speedup"]) == (20, 5)
 
 
 def test_the_overhead_is_a_share_of_the_step(sft_run):
@@ -61,7 +141,10 @@ def test_the_overhead_is_a_share_of_the_step(sft_run):
     )
     side = result["trierl"]
     assert len(side["model_seconds"]) == len(side["seconds"]) == 3
-    assert 0 < result["share_outside_model"] < 1
+    for in_model, whole in zip(side["model_seconds"], side["seconds"], strict=True):
+        assert 0 < in_model < whole
+    inside = sum(side["model_seconds"][1:]) / sum(side["seconds"][1:])  # without the warm-up
+    assert result["share_outside_model"] == pytest.approx(1 - inside)
 
 
 def test_a_row_of_the_results_resumes_where_it_was_stopped(names):

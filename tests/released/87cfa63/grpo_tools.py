@@ -1,0 +1,236 @@
+"""RL for a chat model that calls tools over several turns.
+
+    python sft_train.py --task tools --output_dir checkpoints/tools_sft
+    python grpo_tools.py --sft_model_path checkpoints/tools_sft --config examples/tools_preset.yaml
+    python grpo_tools.py --data my.jsonl --tools tools.py:search tools.py:calculate --reward exact
+    python grpo_tools.py --data my.jsonl --environment game.py:Game --lora_rank 16 --check
+
+An episode earns one reward, and every token that the model wrote in it gets the episode's
+advantage. Tool results are read and never trained. docs/tools.md is the guide.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import trierl
+from trierl import Policy, Row, TrainingRun, Trajectories, algorithms, ppo
+from trierl.config import (
+    CustomTaskConfig,
+    GRPOConfig,
+    ToolConfig,
+    at_least,
+    flag,
+    fraction,
+    non_negative,
+)
+
+# The bundled task, named `tools`. --tools or --environment replaces it with your own.
+PEOPLE = "Ada Bo Cyd Dev Eli Fay Gus Hal Ivy Jo Kai Lee Max Ned Oz Pam Quin Rex Sue Tom"
+NAMES = PEOPLE.split()
+OPERATIONS = {"plus": "+", "minus": "-", "times": "*"}
+
+
+class Staff:
+    """A database with new facts in every row, so that no answer can be remembered."""
+
+    def reset(self, staff: dict[str, Row], **row: Any) -> None:
+        self.staff = staff
+
+    def look_up(self, name: str, field: str) -> int | str:
+        """Read one field of an employee's record.
+
+        Args:
+            name: The employee.
+            field: age, pay or boss.
+        """
+        return self.staff[name][field]
+
+    def calculate(self, expression: str) -> str:
+        """Work out a sum exactly.
+
+        Args:
+            expression: Such as 12*34.
+        """
+        return str(trierl.arithmetic.evaluate(expression))
+
+
+def make_row(rng: Random) -> Row:
+    names, word = rng.sample(NAMES, 4), rng.choice(list(OPERATIONS))
+    staff: dict[str, Row] = {
+        name: {"age": rng.randrange(18, 70), "pay": rng.randrange(10, 100)} for name in names
+    }
+    for name in names:
+        staff[name]["boss"] = rng.choice([other for other in names if other != name])
+    paths = [[name, rng.choice(["age", "pay"])] for name in names[:2]]
+    if (longer := rng.randrange(3)) < 2:  # in two rows of three, one side asks about a boss
+        paths[longer].insert(1, "boss")
+    left, right = ("'s ".join(path) for path in paths)
+    row: Row = {"question": f"What is {left} {word} {right}?", "staff": staff}
+    row |= {"paths": paths, "sign": OPERATIONS[word]}
+    return {**row, "answer": demonstration(row)[-1]["content"]}
+
+
+def demonstration(row: Row) -> list[Row]:
+    """The messages of a right episode, for SFT."""
+    messages, values = [], []
+    for value, *fields in row["paths"]:
+        for field in fields:  # each result is the next call's name, until it is a number
+            arguments, value = {"name": value, "field": field}, row["staff"][value][field]
+            messages += trierl.tool_turn("look_up", arguments, value)
+        values.append(str(value))
+    answer = Staff().calculate(expression := row["sign"].join(values))
+    messages += trierl.tool_turn("calculate", {"expression": expression}, answer)
+    return [*messages, {"role": "assistant", "content": answer}]
+
+
+TASK = trierl.Task(
+    rows=lambda seed: [make_row(Random(f"{seed}:{number}")) for number in range(10_000)],
+    prompt=lambda row: row["question"],
+    reward=lambda row, completion: completion.strip() == row["answer"],
+    solution=lambda row: row["answer"],
+    demonstration=demonstration,
+    tools=trierl.Tools(environment=Staff, max_turns=6),
+    question=lambda row: (row["question"], row["staff"]),  # equal rows share a split
+    max_new_tokens=48,
+    vocabulary=[*NAMES, *OPERATIONS, "What is ", "'s ", "age", "pay", "boss"],  # of a preset
+    sft_defaults={"model_name": "gpt-nano", "train_limit": 300, "batch_size": 8}
+    | {"learning_rate": 3e-3, "weight_decay": 0.3, "warmup_steps": 20, "max_steps": 1200},
+)
+SETTINGS = ("clip_low", "clip_high", "resample_rounds", "overlong_share", "mask_truncated")
+setting = partial(flag, None, unset="the algorithm's own")
+
+
+@dataclass(frozen=True)
+class Config(GRPOConfig, CustomTaskConfig, ToolConfig):
+    """Every field is a flag, the inherited ones too. A plain value restates a default."""
+
+    algorithm: str = flag("grpo", "the advantage, loss and mean to use", algorithms.ALGORITHMS)
+    kl_coef: float = flag(0.0, "weight of a KL penalty from the starting model", non_negative)
+    clip_low: float | None = setting("the ratio's lower clip is 1 minus this", fraction)
+    clip_high: float | None = setting("the ratio's upper clip is 1 plus this", non_negative)
+    resample_rounds: int | None = setting("tries to replace groups of equal rewards", at_least(0))
+    overlong_share: float | None = setting("last share of a turn's limit to penalise", fraction)
+    mask_truncated: bool | None = setting("do not train on episodes that a limit ended")
+    test_limit: int = flag(500, "test rows in the before/after score", at_least(0))
+    model_name: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    batch_size: int = 8
+    max_steps: int | None = 100
+    best_metric: str = "reward"
+    save_interval: int = 25
+    eval_interval: int = 25
+    wandb_project: str = "grpo-tools"
+    lora_learning_rate = 3e-4  # no flag: the default of --learning_rate under LoRA
+    needs_sft = False  # no flag: --model_name may be the start
+
+
+def parse_flags(argv: list[str] | None = None) -> Config:
+    return trierl.parse_config(Config, __doc__, argv)
+
+
+def resample(
+    args: Config, run: TrainingRun, old_policy: Policy, latest: Trajectories, rounds: int
+) -> Trajectories:
+    """DAPO's dynamic sampling: other rows' groups replace those whose rewards are all equal."""
+    size, wanted, kept = latest.group_size, len(latest), []
+    options = {name: getattr(args, name) for name in ("max_new_tokens", "top_k", "top_p", "seed")}
+    options |= {"samples_per_prompt": size, "step": run.step + 1}
+    for attempt in range(rounds + 1 if rounds else 0):
+        if attempt:
+            with run.timer("sample"):
+                options["first_index"] = attempt * wanted  # for new random numbers
+                latest = trierl.roll_out(old_policy, run.task, run.extra_rows(attempt), **options)
+        has_signal = algorithms.has_signal(latest.rewards)
+        kept += [episode for i, episode in enumerate(latest) if has_signal[i // size]]
+        if len(kept) >= wanted:
+            break
+    return Trajectories(kept[:wanted], size) if kept else latest
+
+
+def weigh(
+    algorithm: algorithms.Algorithm, episodes: Trajectories, turn_limit: int, max_turns: int
+) -> tuple[Tensor, Tensor]:
+    """[turns] advantages, and the weight in the loss of each of a turn's tokens."""
+    shape = episodes.rewards.shape  # [prompts, group]
+    sizes = [[len(turn.sample.completion_ids) for turn in x.turns] for x in episodes]
+    lengths, longest = (torch.tensor([*map(f, sizes)]).view(shape) for f in (sum, max))
+    penalty = algorithms.overlong_penalty(longest, turn_limit, algorithm.overlong_share)
+    is_cut_off = torch.tensor([episode.truncated for episode in episodes]).view(shape)
+    trained_lengths = lengths * ~is_cut_off if algorithm.mask_truncated else lengths
+    advantages = algorithm.advantage(episodes.rewards - penalty, trained_lengths)
+    weights = episodes.per_turn(algorithm.mean(trained_lengths, turn_limit * max_turns))
+    if algorithm.token_loss is algorithms.sample_ratio_clip:
+        # RLOO gives every token its whole turn's loss, so each turn must count once.
+        weights *= episodes.per_turn(lengths) / torch.tensor([n for own in sizes for n in own])
+    return episodes.per_turn(advantages), weights
+
+
+def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy) -> None:
+    given = {name: getattr(args, name) for name in SETTINGS if getattr(args, name) is not None}
+    algorithm = replace(algorithms.ALGORITHMS[args.algorithm], **given)
+    collector = trierl.Collector(args, task, policy, allow_unscored=True)  # a reward may be None
+    reference = trierl.ReferenceModel(args, task, policy) if args.kl_coef else None
+    optimizer = trierl.Optimizer.from_config(args, policy)
+    saved = {"rollouts": collector, **({"reference": reference} if reference else {})}
+
+    with collector, TrainingRun(args, task, splits, optimizer, saved, full_batches=True) as run:
+        while not run.is_finished:
+            episodes = collector.collect(run)  # samples turns, calls the tools, and scores
+            run.log_trajectories(episodes)
+            rounds = algorithm.resample_rounds  # with 0, the next line changes nothing
+            episodes = resample(args, run, collector.old_policy, episodes, rounds)
+
+            with run.timer("update"):
+                # A sample is one turn: the context that it was sampled in, and the sampled ids.
+                samples, limits = episodes.samples, (args.token_limit, task.toolbox.max_turns)
+                advantages, weights = weigh(algorithm, episodes, *limits)
+                # With no KL term, a turn with no advantage has no gradient, and is not run.
+                has_gradient = (weights if reference else weights * advantages) != 0
+                batches = policy.pack(samples, keep=has_gradient)
+                ref_logprobs = [reference.policy.logprobs(b) for b in batches] if reference else []
+                proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
+                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
+                run.log_sum(loss=0.0)  # logged even when no sample is run
+                for _ in range(args.ppo_epochs):
+                    for number, sampled in enumerate(batches):  # their gradients add up
+                        logprobs = policy.logprobs(sampled)  # [T] sampled tokens
+                        # It differs from `sampled` for stale samples, which get a weight not of 1.
+                        batch = proximal.decouple(sampled, logprobs)
+                        advantage = batch.per_token(advantages)
+                        token_loss, is_clipped = algorithm.token_loss(
+                            batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
+                        )
+                        if reference:
+                            penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
+                            token_loss = token_loss + args.kl_coef * penalty
+                            run.log(reference_token_kl=penalty)
+                        loss = (token_loss * batch.behaviour_weight) @ batch.per_token(weights)
+                        loss.backward()
+
+                        run.log_sum(loss=loss / args.ppo_epochs)
+                        run.log(kl=ppo.kl_estimate(logprobs - sampled.old_logprobs))
+                        run.log(clip_fraction=is_clipped, dropped_share=batch.behaviour_weight == 0)
+                    run.log(grad_norm=optimizer.step(lr))
+            run.end_step()  # logs, and when due evaluates and saves
+
+
+def main(args: Config | None = None) -> None:
+    args = args or parse_flags()
+    task = trierl.choose_task(args, TASK)
+    if not task.tools:
+        raise trierl.UserError("there is no tool: pass --tools or --environment")
+    args, splits, policy = trierl.setup(args, task, stop_on_check=False)
+    if args.check or not args.resume:
+        trierl.run_preflight(args, task, splits, policy)
+    if not args.check:
+        train(args, task, splits, policy)
+        del policy  # makes room for the two models that are scored
+        trierl.score_before_after(args, task, splits.test[: args.test_limit])
+
+
+if __name__ == "__main__":
+    trierl.run_script(main)

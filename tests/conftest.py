@@ -5,6 +5,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and tiny models g
 
 import pytest
 import torch
+from filelock import FileLock
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
@@ -27,32 +28,55 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def names(tmp_path_factory):
-    short = [name for name in (ROOT / "data/names.txt").read_text().split() if len(name) <= 4]
-    path = tmp_path_factory.mktemp("data") / "names.txt"
-    path.write_text("\n".join(short))
-    return path
+def built_once(tmp_path_factory):
+    """`built_once(name, build)` is a folder that `build(folder)` fills, once for all workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def folder_of(name, build):
+        folder, done = root / name, root / f"{name}.done"
+        with FileLock(root / f"{name}.lock"):
+            if not done.exists():
+                folder.mkdir()
+                build(folder)
+                done.touch()
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")
-def sft_run(tmp_path_factory, names):
+def names(built_once):
+    def build(folder):
+        short = [name for name in (ROOT / "data/names.txt").read_text().split() if len(name) <= 4]
+        (folder / "names.txt").write_text("\n".join(short))
+
+    return built_once("names", build) / "names.txt"
+
+
+@pytest.fixture(scope="session")
+def sft_run(built_once, names):
     """A model that is right some of the time, so that GRPO has something to learn from."""
-    folder = tmp_path_factory.mktemp("runs") / "sft"
-    flags = (
-        "--model_name gpt-nano --max_steps 1500 --batch_size 32 --learning_rate 3e-3 "
-        "--warmup_steps 20 --eval_interval 10 --stop_at_accuracy 0.3"
-    )
-    run_script("sft_train.py", flags, QUIET, "--data", names, "--output_dir", folder)
-    return folder
+
+    def build(folder):
+        flags = (
+            "--model_name gpt-nano --max_steps 1500 --batch_size 32 --learning_rate 3e-3 "
+            "--warmup_steps 20 --eval_interval 10 --stop_at_accuracy 0.3"
+        )
+        run_script("sft_train.py", flags, QUIET, "--data", names, "--output_dir", folder / "sft")
+
+    return built_once("names-sft", build) / "sft"
 
 
 @pytest.fixture(scope="session")
-def game_sft(tmp_path_factory):
+def game_sft(built_once):
     """A model that solves a few hands of the 24 game some of the time."""
-    folder = tmp_path_factory.mktemp("game")
-    hands = "1 1 4 6,1 1 3 8,1 2 3 4,2 2 2 3,6 6 6 6,4 4 8 8,3 3 3 3,5 5 5 5,3 3 9 9,5 5 7 7"
-    (folder / "hands.txt").write_text(hands.replace(",", "\n"))
-    flags = "--task 24game --model_name gpt-nano --max_steps 300 --learning_rate 5e-3"
-    where = "--data", folder / "hands.txt", "--output_dir", folder / "sft"
-    run_script("sft_train.py", flags, "--warmup_steps 10", QUIET, *where)
-    return folder / "sft"
+
+    def build(folder):
+        hands = "1 1 4 6,1 1 3 8,1 2 3 4,2 2 2 3,6 6 6 6,4 4 8 8,3 3 3 3,5 5 5 5,3 3 9 9,5 5 7 7"
+        (folder / "hands.txt").write_text(hands.replace(",", "\n"))
+        flags = "--task 24game --model_name gpt-nano --max_steps 300 --learning_rate 5e-3"
+        where = "--data", folder / "hands.txt", "--output_dir", folder / "sft"
+        run_script("sft_train.py", flags, "--warmup_steps 10", QUIET, *where)
+
+    return built_once("game-sft", build) / "sft"

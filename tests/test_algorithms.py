@@ -126,3 +126,12 @@ def test_the_kl_penalty_has_the_gradient_of_the_true_kl():
         torch.autograd.grad(x, logits, retain_graph=True) for x in (penalty.mean(), true_kl)
     ]
     torch.testing.assert_close(*gradients)
+
+
+def test_filling_unscored_rewards_changes_no_score_and_makes_no_signal():
+    rewards = tensor([[0.1, NAN, 0.1, 0.1], [0, 1, NAN, NAN], [NAN] * 4], dtype=torch.float64)
+    filled = algorithms.fill_unscored(rewards)
+    assert filled[:2].tolist() == [[0.1] * 4, [0, 1, 0.5, 0.5]]
+    assert filled[2].tolist() == pytest.approx([1.3 / 5] * 4)
+    assert algorithms.fill_unscored(rewards[2:]).tolist() == [[0] * 4]
+    assert torch.equal(algorithms.fill_unscored(filled), filled)

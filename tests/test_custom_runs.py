@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from statistics import fmean, stdev
+from types import ModuleType
 
 import pytest
 import torch
@@ -275,6 +277,14 @@ def test_the_reasoning_gym_example_pays_its_own_answers():
     rows = trierl.load_splits(task).test
     assert task.assess(rows, task.solutions(rows)).correct.all()
     assert not task.assess(rows, ["many"] * len(rows)).correct.any()
+
+
+def test_the_reasoning_gym_example_refuses_a_scorer_that_runs_the_answer(monkeypatch):
+    monkeypatch.setitem(sys.modules, "reasoning_gym", ModuleType("unused"))
+    example = (ROOT / "examples/leg_counting.py").read_text()
+    Path("queens.py").write_text(example.replace('NAME = "leg_counting"', 'NAME = "n_queens"'))
+    with pytest.raises(trierl.UserError, match="n_queens would run the model's text"):
+        trierl.load_task("queens.py")
 
 
 def test_the_orders_example():

@@ -8,6 +8,11 @@ from every_script import flags_of, state_of, train, write_task
 from helpers import CUSTOM, GRPO, error_of, eval_json, read_jsonl, run_script
 
 import trierl
+from trierl.core.in_memory import InMemory
+from trierl.core.run_folder import Origin
+from trierl.evaluation.report import format_table
+from trierl.evaluation.scoring import score_completions, summarize_items
+from trierl.run.dev import is_best
 
 ROWS = [{"prompt": f"Q{n}", "answer": "7"} for n in range(120)]
 SMALL = {"model_name": "gpt-nano", "max_new_tokens": 4, "batch_size": 2, "report_to": "none"}
@@ -50,6 +55,64 @@ def test_best_follows_any_score(metric, step):
     how = {"max_steps": 3, "eval_interval": 1, "best_metric": metric, "test_limit": 0}
     trierl.train(**SMALL, **how, data=ROWS[:20], reward=[early, middle], output_dir="run")
     assert json.loads(Path("run/best/trierl.json").read_text())["step"] == step
+
+
+def test_a_judges_outage_leaves_best_alone_is_shown_and_ends_the_run(capsys):
+    def judge(completions, trainer_state):
+        return [None if trainer_state.global_step >= 2 else len(x) % 2 for x in completions]
+
+    how = {"max_steps": 20, "eval_interval": 1, "eval_limit": 2, "num_samples_per_prompt": 2}
+    rows = [{"prompt": row["prompt"]} for row in ROWS]
+    with pytest.raises(trierl.UserError, match="for 10 steps, at least 90% of samples"):
+        trierl.train(**SMALL, **how, data=rows, reward=judge, output_dir="run")
+    assert json.loads(Path("run/best/trierl.json").read_text())["step"] == 1
+    assert Path("run/checkpoint-11/state.pt").is_file()
+    metrics = read_jsonl("run/metrics.jsonl")
+    assert [line["train/unscored_share"] for line in metrics[:3]] == [0, 0, 1]
+    assert [line["dev/unscored_share"] for line in metrics[:3]] == [0, 1, 1]
+    said = capsys.readouterr().err
+    assert "most samples are unscored" in said and "stronger model" not in said
+
+
+def dev(reward, unscored=0.0, judge=0.0):
+    scores = {"accuracy": 0, "reward": reward, "unscored_share": unscored}
+    return scores | {"unscored_share/judge": judge} | ({"reward/judge": 0} if judge < 1 else {})
+
+
+@pytest.mark.parametrize(
+    ("earlier", "now", "wins"),
+    [
+        (dev(0.2), dev(0.9, unscored=0.05), True),
+        (dev(0.2), dev(0.9, unscored=0.6), False),
+        (dev(0.2), dev(0.9, judge=1), False),  # another reward has gone on scoring
+        (dev(0.2, judge=0.5), dev(0.3, judge=0.5), True),  # it applies to half of the rows
+        (dev(0.9, judge=1), dev(0.2), True),
+        ({"accuracy": 0, "reward": 0.2, "reward/judge": 0}, dev(0.9, judge=1), False),
+        ({"accuracy": 0, "reward": 0.2, "reward/judge": 0}, dev(0.9, judge=0.5), True),
+        (None, {"accuracy": 0, "unscored_share": 1}, False),
+    ],
+)
+def test_best_compares_only_scores_of_much_the_same_rows(earlier, now, wins):
+    assert is_best("reward", now, Origin(dev_scores=earlier)) == wins
+
+
+def test_each_figure_names_its_rows():
+    def maths(row, completion):
+        return completion == "right" if row["kind"] == "maths" else None
+
+    def code(row, completion):
+        return 1 if row["kind"] == "code" else None
+
+    cases = ["maths right", "maths wrong", "maths wrong", "maths wrong", "code x", "other x"]
+    rows = [{"prompt": "Q", "kind": case.split()[0]} for case in cases]
+    task = trierl.custom_task(reward=[InMemory("maths", maths), InMemory("code", code)])
+    summary = summarize_items(score_completions(task, rows, [case.split()[1] for case in cases]))
+    figures = {k: (x["n"], x["accuracy"]) for k, x in summary["reward_parts"].items()}
+    assert figures == {"maths": (4, 0.25), "code": (1, 1)}
+    assert (summary["reward_n"], summary["unscored_share"]) == (5, 1 / 6)
+    table = " ".join(format_table([{"checkpoint": "mine", **summary}]).split())
+    assert "accuracy by maths or code [95%] unscored mine 6 33.3%" in table and "16.7%" in table
+    assert "mine maths 4 0.250" in table and "25.0% [4.6, 69.9] of 4 rows" in table
 
 
 def test_a_rewards_prints_do_not_spoil_the_json_and_a_recorded_module_is_not_run(capsys):

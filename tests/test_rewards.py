@@ -112,6 +112,34 @@ def test_functions_written_for_trl_run_unchanged():
         alone.score(ROWS, SAMPLES)
 
 
+def test_any_reward_may_decline_a_sample_or_apply_to_some_rows_only():
+    def first_level(row, completion):
+        return None if row["Level"] == 2 else completion == "a"
+
+    def second_level(completions, level, log_extra):
+        assert level == [2, 2]
+        log_extra("seen", completions)
+        return [0.5, None]
+
+    task = trierl.Task(prompt=lambda row: row["prompt"], reward=first_level)
+    task.reward_set.add({"second": second_level}, applies_to=lambda row: row["Level"] == 2)
+    scores = task.assess(ROWS, SAMPLES)
+    assert scores.rewards.nan_to_num(-1).tolist() == [[1, 0], [0.5, -1]]
+    assert scores.metrics == {"reward/reward": 0.5, "reward/second": 0.5}
+    assert scores.extras == {"seen": [None, None, "b", "x"]}
+
+
+def test_the_ranks_shares_join_into_the_scores_of_the_whole():
+    def some(row, completion):
+        return None if (row["Level"], completion) == (1, "x") else row["Level"]
+
+    task = task_with("exact")
+    task.reward_set.add({"some": some})
+    shares = [task.assess([ROWS[i]], SAMPLES[2 * i : 2 * i + 2]).to_record() for i in (0, 1)]
+    joined = trierl.Scores.from_records(shares)
+    assert joined.metrics == pytest.approx({"reward/exact": 0.5, "reward/some": 5 / 3})
+
+
 def test_a_reward_file_is_a_module_that_a_process_pool_can_use():
     write("""
         from concurrent.futures import ProcessPoolExecutor

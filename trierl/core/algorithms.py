@@ -1,6 +1,6 @@
 """Critic-free algorithms, each as three choices: an advantage, a token loss and a mean.
 
-Rewards are [prompts, group], and NaN where a reward function gave None. Such a sample has no
+Rewards are [prompts, group], and NaN where a sample is unscored. Such a sample has no
 advantage, and no part in the others' baseline.
 """
 
@@ -28,6 +28,17 @@ def _others(rewards: Tensor) -> Tensor:
 def has_signal(rewards: Tensor) -> Tensor:
     """[prompts]: do the group's rewards differ?"""
     return _centred(rewards).any(dim=1)
+
+
+def fill_unscored(rewards: Tensor) -> Tensor:
+    """Rewards with no NaN, for a formula that cannot leave a sample out.
+
+    An unscored sample gets its group's mean. In a group with no score it gets the batch's, or 0.
+    """
+    highest = rewards.nan_to_num(-torch.inf).amax(dim=1, keepdim=True)
+    group_mean = highest + (rewards - highest).nanmean(dim=1, keepdim=True)  # exact if all equal
+    filler = group_mean.where(~group_mean.isnan(), rewards.nanmean()).nan_to_num(0)
+    return rewards.where(~rewards.isnan(), filler)
 
 
 def group_centred(rewards: Tensor, lengths: Tensor) -> Tensor:

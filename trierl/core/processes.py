@@ -1,12 +1,15 @@
 """Child processes that end, with all that they have started, however their parent ends."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 # The child leads a process group, which also holds whatever it starts. A small guard in that group
 # kills it all when the parent's end of a pipe closes, as it does even on SIGKILL. A thread could
@@ -24,6 +27,57 @@ os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.
 sys.path[:] = sys.argv[3:]
 importlib.import_module(module).main(*files)
 """
+# The same guard for a fork, as a shell, which is quicker to start than a second fork.
+GUARD = 'trap "" TERM; read line; kill -s KILL -- "-$1"'
+
+
+def own_cores() -> int:
+    """The cores that this process may use, shared evenly among torchrun's ranks on this machine."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def describe_exit(code: int | None) -> str:
+    if os.name == "posix" and code == -signal.SIGKILL:
+        return "it was killed, perhaps for lack of memory"
+    return str(signal.strsignal(-code)) if code and code < 0 else f"exit code {code}"
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # there is none, or it is closed
+            stream.flush()
+
+
+def _children(thread_folder: Path) -> list[int]:
+    try:
+        return [int(pid) for pid in (thread_folder / "children").read_text().split()]
+    except OSError:  # it has ended, or this is not Linux
+        return []
+
+
+def children_of_thread(native_id: int | None) -> list[int]:
+    """The processes that one of this process's threads has started. Only Linux tells."""
+    return _children(Path(f"/proc/self/task/{native_id}"))
+
+
+def _kill_tree(pid: int) -> None:
+    """By descent, which also finds a process that has left its group, as sandboxes do."""
+    with suppress(OSError):  # it has ended
+        os.kill(pid, signal.SIGSTOP)  # so that it starts no more
+        with suppress(OSError):
+            for thread_folder in Path(f"/proc/{pid}/task").iterdir():
+                for child in _children(thread_folder):
+                    _kill_tree(child)
+        os.kill(pid, signal.SIGKILL)
+
+
+def kill_trees(children: Iterable[int]) -> None:
+    """Kill these children of this process, with all that they have started."""
+    for pid in children:
+        _kill_tree(pid)
+        with suppress(ChildProcessError):  # whoever started it was waiting too
+            os.waitpid(pid, 0)
 
 
 def nameless_file() -> int:
@@ -61,13 +115,50 @@ class ChildProcess:
     def cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        code = self._process.returncode
-        if code == -signal.SIGKILL:
-            return "it was killed, perhaps for lack of memory"
-        return str(signal.strsignal(-code)) if code and code < 0 else f"exit code {code}"
+        return describe_exit(self._process.returncode)
 
     def end(self) -> None:
         with suppress(ProcessLookupError, PermissionError):  # the group has ended already
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._lifeline.close()
+
+
+class ForkedProcess:
+    """Runs `main()` in a copy of this process, which leads a process group of its own."""
+
+    def __init__(self, main: Callable[[], None]) -> None:
+        flush_output()  # or the copy would print it again
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+            self._pid = os.fork()
+        if not self._pid:
+            _run_as_fork(main)
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", GUARD, "guard", str(self._pid)],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def end(self) -> str:
+        """Kill it, with all that it has started. If it had ended by itself, this says how."""
+        _kill_tree(self._pid)
+        with suppress(ProcessLookupError, PermissionError):  # the group has ended already
+            os.killpg(self._pid, signal.SIGKILL)
+        with self._guard:
+            self._guard.kill()
+        with suppress(ChildProcessError):  # the program ignores SIGCHLD
+            return describe_exit(os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1]))
+        return describe_exit(None)
+
+
+def _run_as_fork(main: Callable[[], None]) -> None:
+    try:
+        os.setsid()  # also so that Ctrl-C, which lets the step finish, does not reach it
+        gc.freeze()  # the parent's garbage may own files and processes
+        signal.signal(signal.SIGTERM, lambda *_: None)  # the parent finishes its step first
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        main()
+    finally:
+        os._exit(1)

@@ -14,13 +14,15 @@ from trierl.core.chat import transcript
 from trierl.core.run_folder import run_folder_of
 from trierl.evaluation.curves import COLOURS, chart, read_curves
 from trierl.evaluation.items import Result as Result
-from trierl.evaluation.report import reward_cells, seed_cells, table_cells
+from trierl.evaluation.report import reward_cells, score_cells, seed_cells
 from trierl.run.checkpoints import atomic
 
 CHARTS = {
     "dev/accuracy": "Accuracy on dev",
     "dev/reward": "Mean reward on dev",
     "train/reward": "Mean reward of training samples",
+    "dev/unscored_share": "Share of dev rows left unscored",
+    "train/unscored_share": "Share of training samples left unscored",
     "train/loss": "SFT loss",
     "train/reference_kl": "KL from the starting model",
     "train/completion_length": "Tokens per completion",
@@ -57,7 +59,7 @@ def write_page(path: Path, results: Sequence[Result]) -> None:
     first = results[0][1]
     title = f"{Path(first['task']).stem}: {first['n']} {first.get('split', 'given')} rows"
     summaries = [summary for _, summary, _ in results]
-    tables = [table_cells(summary) for summary in summaries], reward_cells(summaries)
+    tables = score_cells(summaries), reward_cells(summaries)
     body = [
         f"<h1>{escape(title)}</h1>",
         "<p>Accuracy is greedy. The 95% intervals cover the choice of rows, not of seed.</p>",
@@ -89,7 +91,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "")
 
 
 def _cells_table(lines: Sequence[dict[str, str]]) -> str:
-    return _table([*lines[-1]], [[line.get(key, "") for key in lines[-1]] for line in lines])
+    header = list(max(lines, key=len))
+    return _table(header, [[line.get(key, "") for key in header] for line in lines])
 
 
 def _run_of(summary: dict[str, Any]) -> Path | None:
@@ -109,6 +112,9 @@ def _curves(results: Sequence[Result]) -> str:
     for own in curves:
         if "train/reward" in own:  # an RL loss says nothing of progress
             own.pop("train/loss", None)
+        for name in ("train/unscored_share", "dev/unscored_share"):
+            if not any(share for _, share in own.get(name, [])):
+                own.pop(name, None)
     parts = sorted(
         {x for own in curves for x in own if re.fullmatch(r"dev/reward/.*(?<!_margin)", x)}
     )

@@ -82,6 +82,7 @@ def _judge_probe(
         "first_sample": {"prompt": prompt, "completion": probe.samples[0].text},
         "sampled_accuracy": metrics["accuracy"],
         "truncated_share": metrics["truncated_share"],
+        "unscored_share": metrics["unscored_share"],
         "signal_share": 1 - metrics["no_signal_share"],
         "seconds_per_step": seconds,
         "steps": steps,
@@ -129,6 +130,8 @@ def _model_lines(found: dict[str, Any]) -> dict[str, str]:
         f"{found['sampled_accuracy']:.0%} right; "
         f"{found['signal_share']:.0%} of prompts have unequal rewards to learn from"
     )
+    if found["unscored_share"]:
+        lines["samples"] += f"; {found['unscored_share']:.0%} of samples are unscored"
     lines["greedy"] = "left out, as sampling is slow; training starts with a score on dev rows"
     if count := found["start_accuracy_rows"]:
         lines["greedy"] = f"{found['start_accuracy']:.0%} right on {count} training rows"

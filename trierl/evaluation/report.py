@@ -6,15 +6,29 @@ from typing import Any
 from trierl.evaluation.scoring import Item
 
 
-def table_cells(summary: dict[str, Any]) -> dict[str, str]:
+def score_cells(summaries: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
+    """A line for each checkpoint, all under the same titles."""
+    deciders = [name for x in summaries for name in _deciders(x)]
+    by = f" by {' or '.join(dict.fromkeys(deciders))}" if deciders else ""
+    shows_unscored = any(x.get("unscored_share") for x in summaries)
+    return [_score_line(summary, by, shows_unscored) for summary in summaries]
+
+
+def _deciders(summary: dict[str, Any]) -> list[str]:
+    """Of several rewards, those that say for some row whether its answer is right."""
+    return summary["accuracy_of"].split(" or ") if "accuracy_of" in summary else []
+
+
+def _score_line(summary: dict[str, Any], by: str, shows_unscored: bool) -> dict[str, str]:
     low, high = summary["ci95"]
-    measure = "success" if "return" in summary else "accuracy"
-    measure += f" by {summary['accuracy_of']}" if "accuracy_of" in summary else ""
+    measure = ("success" if "return" in summary else "accuracy") + by
     cells = {
         "checkpoint": summary.get("checkpoint") or summary["completions"],
         "n": str(summary["n"]),
         f"{measure} [95%]": f"{summary['accuracy']:.1%} [{100 * low:.1f}, {100 * high:.1f}]",
     }
+    if shows_unscored:
+        cells["unscored"] = f"{summary.get('unscored_share', 0):.1%}"
     if "return" in summary:
         cells["return"], cells["turns"] = f"{summary['return']:.2f}", f"{summary['length']:.1f}"
     if "tool_calls" in summary:
@@ -42,6 +56,7 @@ def reward_cells(summaries: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
     if not any(x.get("is_graded") or "reward_parts" in x for x in summaries):
         return []
     lines = []
+    has_several_deciders = any(len(_deciders(summary)) > 1 for summary in summaries)
     for part in ["total", *summaries[-1].get("reward_parts", {})]:
         for summary in summaries:
             total = {
@@ -49,12 +64,22 @@ def reward_cells(summaries: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
             }
             own = summary.get("reward_parts", {}).get(part, {**total, "mean": summary["reward"]})
             line = {"checkpoint": summary.get("checkpoint") or summary["completions"]}
-            line |= {"reward": part, "mean [95%]": _with_interval(own["mean"], own["ci95"], "")}
+            line |= {"reward": part, "rows": str(own.get("n", ""))}
+            line["mean [95%]"] = _with_interval(own["mean"], own["ci95"], "")
+            if has_several_deciders:
+                line["accuracy [95%]"] = _own_accuracy(own)
             if "difference" in own:
                 change = _with_interval(own["difference"], own["difference_ci95"], "+")
                 line["vs first [95%]"] = change
             lines.append(line)
     return lines
+
+
+def _own_accuracy(part: dict[str, Any]) -> str:
+    if "accuracy" not in part:
+        return ""
+    low, high = (100 * x for x in part["accuracy_ci95"])
+    return f"{part['accuracy']:.1%} [{low:.1f}, {high:.1f}] of {part['accuracy_n']} rows"
 
 
 def seed_cells(summaries: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
@@ -90,12 +115,12 @@ def _with_interval(
 
 
 def format_table(summaries: Sequence[dict[str, Any]]) -> str:
-    tables = [table_cells(summary) for summary in summaries], reward_cells(summaries)
+    tables = score_cells(summaries), reward_cells(summaries)
     return "\n\n".join(_aligned(rows) for rows in (*tables, seed_cells(summaries)) if rows)
 
 
 def _aligned(rows: Sequence[dict[str, str]]) -> str:
-    header = list(rows[-1])
+    header = list(max(rows, key=len))
     lines = [header, *([row.get(column, "") for column in header] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

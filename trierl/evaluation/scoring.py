@@ -52,8 +52,9 @@ def _summarize_rewards(items: Sequence[Item], baseline: Sequence[Item] | None) -
         return [item.reward_parts.get(part) if part else item.reward for item in rows]
 
     def figures(part: str | None) -> dict[str, Any]:
-        found: dict[str, Any] = {"mean": None, "ci95": None}
-        if values := [x for x in column(items, part) if x is not None]:
+        values = [x for x in column(items, part) if x is not None]
+        found: dict[str, Any] = {"mean": None, "ci95": None, "n": len(values)}
+        if values:
             found["mean"], found["ci95"] = mean_interval(values)
         pairs = zip(column(baseline or [], part), column(items, part), strict=False)
         if changes := [new - old for old, new in pairs if old is not None and new is not None]:
@@ -63,8 +64,28 @@ def _summarize_rewards(items: Sequence[Item], baseline: Sequence[Item] | None) -
     summary = {f"reward_{key}": x for key, x in figures(None).items() if key != "mean"}
     summary["is_graded"] = any(item.reward not in (None, item.correct) for item in items)
     if parts := list(items[0].reward_parts):
-        summary |= {"accuracy_of": parts[0], "reward_parts": {x: figures(x) for x in parts}}
+        by_reward = _accuracy_by_reward(items, parts)
+        summary["accuracy_of"] = " or ".join(by_reward) or parts[0]
+        summary["reward_parts"] = {x: figures(x) | by_reward.get(x, {}) for x in parts}
     return summary
+
+
+def _accuracy_by_reward(items: Sequence[Item], parts: list[str]) -> dict[str, dict[str, Any]]:
+    """Each reward's accuracy on the rows that it decides: those where it is the first to score."""
+    verdicts: dict[str, list[bool]] = {part: [] for part in parts}
+    for item in items:
+        if item.reward is not None:
+            decider = next(part for part in parts if item.reward_parts[part] is not None)
+            verdicts[decider].append(item.correct)
+    return {
+        part: {
+            "accuracy": fmean(own),
+            "accuracy_ci95": wilson_interval(fmean(own), len(own)),
+            "accuracy_n": len(own),
+        }
+        for part, own in verdicts.items()
+        if own
+    }
 
 
 def summarize_items(
@@ -78,6 +99,7 @@ def summarize_items(
         "accuracy": accuracy,
         "ci95": wilson_interval(accuracy, len(items)),
         "reward": fmean(rewards) if rewards else None,
+        "unscored_share": fmean(item.reward is None for item in items),
         "truncated_share": fmean(item.truncated for item in items),
     }
     summary |= _summarize_rewards(items, baseline) | items[0].summarize(items)

@@ -5,13 +5,17 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from trierl.config import RLConfig, TrainConfig
-from trierl.core.errors import UserError
+from trierl.core.errors import UserError, warn
 from trierl.core.run_folder import Origin
 from trierl.core.stats import mean_interval
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rollouts.rollout import roll_out
+from trierl.run.metrics import UNSCORED_SHARE, WHY_UNSCORED, unscored_shares
 from trierl.tasks.task import Task
+
+# Means over different rows do not compare. These are differences in the share of unscored rows.
+FEWER_ROWS, FAR_MORE_ROWS = 0.1, 0.5
 
 
 def check_best_metric(config: TrainConfig, task: Task) -> None:
@@ -23,7 +27,10 @@ def check_best_metric(config: TrainConfig, task: Task) -> None:
 def dev_scores(
     config: TrainConfig, task: Task, policy: Policy, rows: list[Row]
 ) -> dict[str, float]:
-    """`accuracy`, `reward` and each `reward/NAME`. SCORE_margin is half a 95% interval's width."""
+    """`accuracy`, `reward` and each `reward/NAME`, with the `unscored_share` that each leaves out.
+
+    SCORE_margin is half a 95% interval's width.
+    """
     sampling = config.part(RLConfig)
     trajectories = roll_out(
         policy,
@@ -44,12 +51,37 @@ def dev_scores(
             scores[name], interval = mean_interval(values)
             if interval:
                 scores[f"{name}_margin"] = interval[1] - scores[name]
-    return scores
+    scores["unscored_share"] = fmean(map(math.isnan, columns["reward"]))
+    if (share := scores["unscored_share"]) >= UNSCORED_SHARE:
+        warn(f"{share:.0%} of the dev rows are unscored: {WHY_UNSCORED}")
+    return scores | unscored_shares(trajectories)
+
+
+def scores_enough_rows(scores: Mapping[str, float], best: Origin) -> bool:
+    """False during a reward's outage, when clearly fewer rows are scored than for the best."""
+    rises = _rises_in_unscored(scores, best.dev_scores or {})
+    return scores.get("unscored_share") != 1 and max(rises, default=0) <= FEWER_ROWS
 
 
 def is_best(metric: str, scores: Mapping[str, float], best: Origin) -> bool:
-    """The later model wins a tie. One from format 1 has recorded its accuracy alone."""
-    earlier = best.dev_scores or {"accuracy": best.dev_accuracy or 0.0}
+    """The later model wins a tie. One that was scored on clearly fewer rows never wins."""
+    earlier = best.dev_scores or {"accuracy": best.dev_accuracy or 0.0}  # format 1 has no more
+    if not scores_enough_rows(scores, best):
+        return False
+    if min(_rises_in_unscored(scores, earlier), default=0) < -FAR_MORE_ROWS:
+        return True  # the best so far was scored during an outage
     preferred = [f"reward/{metric}", metric, "reward", "accuracy"]
     name = next(name for name in preferred if name in scores and name in earlier)
     return scores[name] >= earlier[name]
+
+
+def _rises_in_unscored(scores: Mapping[str, float], earlier: Mapping[str, float]) -> list[float]:
+    """How the share of unscored rows has changed, for the whole reward and for each part."""
+    rises = []
+    for name in (name for name in scores if name.startswith("unscored_share")):
+        mean = name.replace("unscored_share", "reward", 1)
+        if name in earlier:
+            rises.append(scores[name] - earlier[name])
+        elif mean in earlier and mean not in scores:  # an older release recorded no shares
+            rises.append(1.0)
+    return rises

@@ -16,8 +16,16 @@ from torch import Tensor
 from trierl.core import ranks
 from trierl.core.algorithms import has_signal
 from trierl.core.batch import Sample
-from trierl.core.errors import warn
+from trierl.core.errors import SharedError, warn
+from trierl.core.trajectory import Trajectory
 from trierl.tasks.task import Task
+
+WHY_UNSCORED = (
+    "the reward gives None or runs out of time. Check any service that it calls, and that it "
+    "returns 0 for a wrong answer"
+)
+# A run ends after this many steps in a row with at least this share of samples unscored.
+UNSCORED_STEPS, UNSCORED_SHARE = 10, 0.9
 
 
 class StepMetrics:
@@ -92,6 +100,7 @@ def rollout_metrics(
     ]
     metrics = {
         "reward": rewards.nanmean().item(),
+        "unscored_share": rewards.isnan().double().mean().item(),
         "accuracy": math.nan if correct is None else correct.double().mean().item(),
         "entropy": sum(sample.entropy for sample in samples) / tokens,
         "completion_length": tokens / len(samples),
@@ -100,6 +109,15 @@ def rollout_metrics(
         "identical_share": fmean(len(distinct) == 1 for distinct in texts),
     }
     return {name: value for name, value in metrics.items() if not math.isnan(value)}
+
+
+def unscored_shares(trajectories: Sequence[Trajectory]) -> dict[str, float]:
+    """unscored_share/NAME for each of several rewards: the samples that its mean leaves out."""
+    names = trajectories[0].reward_parts if len(trajectories[0].reward_parts) > 1 else {}
+    return {
+        f"unscored_share/{name}": fmean(math.isnan(x.reward_parts[name]) for x in trajectories)
+        for name in names
+    }
 
 
 def stall_reasons(rollout: Mapping[str, float], task: Task, has_answers: bool) -> list[str]:
@@ -113,7 +131,9 @@ def stall_reasons(rollout: Mapping[str, float], task: Task, has_answers: bool) -
         if wants_bare_answers:
             advice += " if the model reasons first, as --reward exact pays only the bare answer"
         reasons.append(f"most answers are cut off by the length limit: {advice}")
-    if rollout.get("no_signal_share", 0) >= 0.97:
+    if rollout.get("unscored_share", 0) > 0.5:  # then accuracy says little of the model
+        reasons.append(f"most samples are unscored, and teach nothing: {WHY_UNSCORED}")
+    elif rollout.get("no_signal_share", 0) >= 0.97:
         if rollout["accuracy"] >= 0.95:
             cause = "samples are all right already, so give harder --data, or stop"
         elif rollout["identical_share"] >= 0.9:
@@ -157,12 +177,26 @@ class StallWatch:
             for reason in stall_reasons(mean, self._task, self._has_answers()):
                 self._say_once(reason)
 
+    def observe_unscored(self, share: float, by_reward: Mapping[str, float]) -> None:
+        """End a run whose reward has stopped scoring. One of several may just apply to few rows."""
+        if self._count_streak("unscored", share >= UNSCORED_SHARE) >= UNSCORED_STEPS:
+            raise SharedError(
+                f"for {UNSCORED_STEPS} steps, at least {UNSCORED_SHARE:.0%} of samples have been "
+                f"unscored: {WHY_UNSCORED}"
+            )
+        for metric, own_share in by_reward.items():
+            if self._count_streak(metric, own_share == 1) == UNSCORED_STEPS:
+                self._say_once(f"{metric} has been 1 for {UNSCORED_STEPS} steps: {WHY_UNSCORED}")
+
     def observe_signs(self, signs: Mapping[str, bool]) -> None:
         """Each warning, and whether it holds in this step."""
         for reason, holds in signs.items():
-            self._streaks[reason] = self._streaks[reason] + 1 if holds else 0
-            if self._streaks[reason] == self._recent.maxlen:
+            if self._count_streak(reason, holds) == self._recent.maxlen:
                 self._say_once(reason)
+
+    def _count_streak(self, sign: str, holds: bool) -> int:
+        self._streaks[sign] = self._streaks[sign] + 1 if holds else 0
+        return self._streaks[sign]
 
     def _say_once(self, reason: str) -> None:
         if reason not in self._said:

@@ -14,7 +14,7 @@ from trierl.core.trajectory import Trajectories, Trajectory
 from trierl.data.files import Row, plain_rows
 from trierl.model.meter import Meter
 from trierl.rollouts.rollout import player_of
-from trierl.run.metrics import StallWatch, StepMetrics, peak_bytes, rollout_metrics
+from trierl.run.metrics import StallWatch, StepMetrics, peak_bytes, rollout_metrics, unscored_shares
 from trierl.run.trackers import Tracker
 from trierl.tasks.task import Task
 
@@ -93,8 +93,11 @@ class StepLog:
         if not self._learns_from_rewards:
             del metrics["no_signal_share"]
         self.log(**metrics)
-        for name, value in trajectories.metrics.items():
+        by_reward = unscored_shares(trajectories)
+        for name, value in (trajectories.metrics | by_reward).items():
             self.log_as(name, value)
+        if self._learns_from_rewards:
+            self._stalls.observe_unscored(metrics["unscored_share"], by_reward)
         self._stalls.observe(metrics)
         extras = plain_rows([trajectories.extras])[0]
         size = trajectories.group_size

@@ -1,105 +1,152 @@
-"""Calling a reward that may be slow: in threads or an event loop, within a time limit."""
+"""Making a batch of reward calls: in turn, in threads, on the event loop or in forked processes."""
 
-import asyncio
-import threading
-import time
-import weakref
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+from trierl.core.errors import UserError
+from trierl.core.processes import flush_output, own_cores
+from trierl.data.files import plain_rows
+from trierl.tasks.event_loop import LOOP
+from trierl.tasks.pool import ProcessPool, Stopped, forked_worker
+from trierl.tasks.threads import Take, await_all, run_in_threads
+
+# "caller": calls are quick, or only make a coroutine. "own pool": they wait for processes that the
+# reward keeps and times itself.
+Place = Literal["caller", "threads", "forks", "own pool"]
+FORK_PATIENCE = 0.1  # seconds of work before a second fork is worth its cost
+MOST_FORKS = 32  # or one for each core. More workers than that are meant for waiting.
 
 
-class Overdue(Exception):
-    """The call at `index` is past its time limit."""
+class Job(NamedTuple):
+    """One call of a reward."""
 
-    def __init__(self, index: int, seconds: float) -> None:
-        super().__init__(f"took over {seconds:g} s: mend it, or raise --reward_timeout")
-        self.index = index
+    call: Callable[[], Any]  # its result may be awaitable
+    check: Callable[[Any], Any]  # from that result to what the caller gets, which JSON can hold
+    explain: Callable[[BaseException], UserError]  # from the call's exception
 
 
 @dataclass(frozen=True)
 class Calls:
-    """With one worker and no time limit, calls are made on the caller's own thread."""
+    """--reward_workers and --reward_timeout. One worker sets no limit on calls that only wait."""
 
     workers: int = 1
     timeout: float = 0.0  # seconds for each call; 0 is no limit
 
-    def run(self, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
-        """The jobs' results, in order. The first job to have failed raises its error."""
-        if self.workers == 1 and not self.timeout:
-            return [job() for job in jobs]
-        futures: list[Future] = [Future() for _ in jobs]
-        waiting, started = deque(range(len(jobs))), {}
+    @property
+    def are_in_turn(self) -> bool:
+        """If so, a plain function is called on the caller's own thread."""
+        return self.workers == 1 and not self.timeout
 
-        def work() -> None:
-            with suppress(IndexError):  # none is waiting
-                while True:
-                    index = waiting.popleft()
-                    started[index] = time.monotonic()
-                    try:
-                        futures[index].set_result(jobs[index]())
-                    except BaseException as error:  # raised again on the caller's thread
-                        futures[index].set_exception(error)
+    @property
+    def can_fork(self) -> bool:
+        """Windows has no fork, and macOS's system libraries crash after one."""
+        return sys.platform == "linux" and self.workers <= max(MOST_FORKS, own_cores())
 
-        # Daemons, unlike those of ThreadPoolExecutor, so that a hung call cannot block the exit.
-        for _ in range(min(self.workers, len(jobs))):
-            threading.Thread(target=work, daemon=True).start()
+    def run(self, jobs: Sequence[Job], place: Place, take: Take) -> None:
+        """Give `take` each job's index and checked result, or else a `Stopped` that says why not.
+
+        The first job to have failed raises its error.
+        """
+        if place == "forks":
+            self._run_in_forks(jobs, take)
+            return
+        awaited: dict[int, Any] = {}
+
+        def finish(index: int, outcome: Any) -> None:
+            if inspect.isawaitable(outcome):
+                awaited[index] = outcome
+            else:
+                take(index, _checked(jobs[index], outcome))
+
+        calls = [partial(_outcome_of, job.call) for job in jobs]
         try:
-            for index, future in enumerate(futures):
-                spent = time.monotonic() - started.get(index, time.monotonic())
-                left = min(self.timeout - spent, threading.TIMEOUT_MAX) if self.timeout else None
-                if not future.done() and not wait([future], left).done:
-                    raise Overdue(index, self.timeout)
-                future.result()
-            return [future.result() for future in futures]
+            if place == "caller":
+                for index, call in enumerate(calls):
+                    finish(index, call())
+            elif place == "own pool":
+                run_in_threads(calls, finish, self._limit_or(own_cores()))
+            else:
+                run_in_threads(calls, finish, self.workers, self.timeout)
+            if awaited:
+                self._await(jobs, awaited, take)
         finally:
-            waiting.clear()
+            for coroutine in filter(inspect.iscoroutine, awaited.values()):
+                if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+                    coroutine.close()  # or Python warns that it was never awaited
+
+    def _limit_or(self, default: int) -> int:
+        return self.workers if self.workers > 1 else default
+
+    def _await(self, jobs: Sequence[Job], awaited: dict[int, Any], take: Take) -> None:
+        indices = list(awaited)
+
+        def finish(place: int, outcome: Any) -> None:
+            take(indices[place], _checked(jobs[indices[place]], outcome))
+
+        def finish_on_loop(place: int, outcome: Any) -> None:
+            if isinstance(outcome, BaseException) and not isinstance(outcome, Stopped):
+                raise _Failed(place, outcome)
+            finish(place, outcome)
+
+        at_once = self._limit_or(len(awaited))
+        try:
+            LOOP.wait_for(await_all([*awaited.values()], finish_on_loop, at_once, self.timeout))
+        except _Failed as failure:  # explained off the loop, as that may call the reward again
+            finish(*failure.args)
+
+    def _run_in_forks(self, jobs: Sequence[Job], take: Take) -> None:
+        """Forks last for one batch, so they see this process as it is now, and hold nothing old."""
+
+        def answer(index: int) -> dict[str, Any]:
+            outcome = _outcome_of(jobs[index].call)
+            if inspect.isawaitable(outcome):
+                outcome = _outcome_of(partial(LOOP.wait_for, outcome))
+            try:
+                return plain_rows([{"result": _checked(jobs[index], outcome)}])[0]
+            except UserError as error:
+                return {"error": str(error)}
+            finally:
+                flush_output()
+
+        def finish(index: int, outcome: Any) -> None:
+            if isinstance(outcome, Stopped):
+                take(index, outcome)
+            elif isinstance(outcome, BaseException):
+                raise outcome
+            elif "error" in outcome:
+                raise UserError(outcome["error"])
+            else:
+                take(index, outcome["result"])
+
+        with closing(ProcessPool(partial(forked_worker, answer), FORK_PATIENCE)) as pool:
+            asks = [partial(pool.ask, index, self.timeout) for index in range(len(jobs))]
+            run_in_threads(asks, finish, self.workers)
 
 
 IN_TURN = Calls()
 
 
-class EventLoop:
-    """One loop for a run's async rewards and tools, as their clients and locks bind to theirs."""
-
-    def __init__(self) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return EventLoop, ()  # a copy of a task gets a loop of its own
-
-    def _opened(self) -> asyncio.AbstractEventLoop:
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            weakref.finalize(self, _close, self._loop).atexit = False
-        return self._loop
-
-    @contextmanager
-    def running(self) -> Iterator[asyncio.AbstractEventLoop]:
-        """The loop, run by a thread for as long as this is entered."""
-        with self._lock:
-            thread = threading.Thread(target=(loop := self._opened()).run_forever, daemon=True)
-            thread.start()
-            try:
-                yield loop
-            finally:
-                loop.call_soon_threadsafe(loop.stop)
-                thread.join(5)
-                if thread.is_alive():  # an async tool blocks it, and so it is left behind
-                    self._loop = None
-
-    def wait_for(self, work: Awaitable[Any]) -> Any:
-        with self._lock:
-            run = partial(self._opened().run_until_complete, work)
-            # A thread runs one loop at a time, and a notebook's has its own running.
-            return Calls(workers=2 if asyncio._get_running_loop() else 1).run([run])[0]
+class _Failed(Exception):
+    """Carries a job's place and its exception off the event loop."""
 
 
-def _close(loop: asyncio.AbstractEventLoop) -> None:
-    if not loop.is_running():  # it may hang in a call
-        loop.close()
+def _outcome_of(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except (Exception, SystemExit) as error:
+        return error
+
+
+def _checked(job: Job, outcome: Any) -> Any:
+    if isinstance(outcome, Stopped):
+        return outcome
+    if isinstance(outcome, KeyboardInterrupt):
+        raise outcome
+    if isinstance(outcome, BaseException):
+        raise job.explain(outcome) from outcome
+    return job.check(outcome)

@@ -26,6 +26,8 @@ class BuiltIn(NamedTuple):
     matches: Callable[[str, str], bool]  # (completion, answer)
     needs_answer: bool = True
     can_judge: Callable[[str], bool] = bool  # this answer of the data's
+    may_hang: bool = False  # the others take time in proportion to the text
+    close: Callable[[], None] | None = None  # ends the processes that it compares in
 
 
 def exact(completion: str, answer: str) -> bool:
@@ -59,7 +61,7 @@ def _math() -> BuiltIn:
         given = [reply] if reply.isalpha() and is_prose(reply) else final_parts(completion)
         return judge.have_same_parts(_expected_parts(answer), given)
 
-    return BuiltIn(matches, can_judge=_is_expression)
+    return BuiltIn(matches, can_judge=_is_expression, close=judge.close)
 
 
 def _is_expression(answer: str) -> bool:
@@ -108,7 +110,7 @@ def _regex(spec: str) -> BuiltIn:
         found = list(pattern.finditer(completion))
         return bool(found) and (not pattern.groups or exact(found[-1][1] or "", answer))
 
-    return BuiltIn(matches, needs_answer=pattern.groups > 0)
+    return BuiltIn(matches, needs_answer=pattern.groups > 0, may_hang=True)
 
 
 BUILT_IN = {
@@ -117,7 +119,9 @@ BUILT_IN = {
     "choice": BuiltIn(choice, can_judge=lambda answer: final_choice(answer) is not None),
     "contains": BuiltIn(contains),
     "format": BuiltIn(think_and_answer, needs_answer=False),
-    "regex": BuiltIn(lambda text, answer: bool(re.search(answer, text)), can_judge=_is_pattern),
+    "regex": BuiltIn(
+        lambda text, answer: bool(re.search(answer, text)), can_judge=_is_pattern, may_hang=True
+    ),
 }
 
 

@@ -1,16 +1,15 @@
 """Whether two mathematical expressions are equal, by Math-Verify, within a time limit."""
 
-import json
 import re
 import subprocess
 import sys
 import threading
-import weakref
-from functools import lru_cache
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trierl.core.errors import UserError, warn
 from trierl.core.extras import require
+from trierl.core.processes import describe_exit
 from trierl.tasks.answers import MAX_ANSWER_CHARACTERS
 from trierl.tasks.notation import (
     is_working,
@@ -20,8 +19,11 @@ from trierl.tasks.notation import (
     sides_of,
     without_unit,
 )
+from trierl.tasks.pool import ProcessPool, Stopped, Worker
 
 TIME_LIMIT = 5.0  # seconds for one comparison
+PATIENCE = 1.0  # seconds of work before another server is worth its start
+REMEMBERED = 2**14  # comparisons
 START = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 _EXPONENT = r"(?<=\d)e([-+]?\d+)$"
 _SPACING = r"\\(?:left|right|[ ,;!]|(?:text|textbf|mathrm|mbox)(?=\s*\{))|[\s{}$]"
@@ -30,13 +32,19 @@ _SIDE_BY_SIDE = re.compile(r"(?<![\w^.{])\{?[\d.]+(?:[\s~{}]|\\[ ,;:!]|\\q?quad)
 
 
 class MathJudge:
-    """Its process starts at the first comparison that needs it, and again after a time-out."""
+    """Any thread may ask it. Its pool of servers starts at the first comparison that needs one."""
 
     def __init__(self) -> None:
         require("math_verify", "--reward math")
-        self._process: subprocess.Popen | None = None
+        self._pool = ProcessPool(_start_server, PATIENCE)
+        self._comparisons: dict[tuple[str, str], _Comparison] = {}
         self._lock = threading.Lock()
         self.time_outs = 0
+
+    def close(self) -> None:
+        """End its servers. A later comparison starts new ones."""
+        pool, self._pool = self._pool, ProcessPool(_start_server, PATIENCE)
+        pool.close()
 
     def have_same_parts(self, expected: list[str], given: list[str]) -> bool:
         """Is every expected part given, and nothing else?"""
@@ -91,36 +99,57 @@ class MathJudge:
         )
         if plain_number(sides_of(given)[-1]) is None:  # then nothing was rounded
             given = given.replace(r"\approx", "=")
+        return self._compare(expected, given)
+
+    def _compare(self, expected: str, given: str) -> bool:
+        """Each pair is asked once: a group's samples often agree, and a time-out is slow."""
         with self._lock:
-            return _compare(weakref.ref(self), expected, given)
+            if len(self._comparisons) >= REMEMBERED:
+                self._comparisons.clear()
+            comparison = self._comparisons.setdefault((expected, given), _Comparison())
+        with comparison.lock:
+            if comparison.is_equal is None:
+                comparison.is_equal = self._ask(expected, given)
+            return comparison.is_equal
 
     def _ask(self, expected: str, given: str) -> bool:
-        if self._process is None or self._process.poll() is not None:
-            self._process = self._start()
-        assert self._process.stdin and self._process.stdout
-        print(json.dumps([expected, given]), file=self._process.stdin, flush=True)
-        if verdict := self._process.stdout.readline():
-            return verdict.strip() == "1"
-        _end(self._process)
-        if not self.time_outs:
-            warn(f"--reward math: {given!r:.60} took over {TIME_LIMIT:g} s; such answers are wrong")
-        self.time_outs += 1
-        return False
+        try:
+            return self._pool.ask([expected, given])
+        except Stopped:  # a server ends itself at the time limit
+            if not self.time_outs:
+                slow = f"{given!r:.60} took over {TIME_LIMIT:g} s"
+                warn(f"--reward math: {slow}; such answers are wrong")
+            self.time_outs += 1
+            return False
 
-    def _start(self) -> subprocess.Popen:
-        server = str(Path(__file__).with_name("math_server.py"))
-        process = subprocess.Popen(
-            [sys.executable, "-c", START, server, str(TIME_LIMIT)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            cwd=Path(__file__).parent.parent.parent,  # not the user's, whose files could shadow
-            text=True,
-            start_new_session=True,  # Ctrl-C lets the step finish, so it must not reach here
-        )
-        weakref.finalize(self, _end, process)
-        if not process.stdout or process.stdout.readline().strip() != "ready":
-            raise UserError("--reward math: Math-Verify failed to start; see above")
-        return process
+
+@dataclass
+class _Comparison:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    is_equal: bool | None = None
+
+
+def _start_server() -> Worker:
+    """A new interpreter, and not a fork: it works on every system, and stays warm for the run."""
+    server = str(Path(__file__).with_name("math_server.py"))
+    process = subprocess.Popen(
+        [sys.executable, "-c", START, server, str(TIME_LIMIT)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        cwd=Path(__file__).parent.parent.parent,  # not the user's, whose files could shadow
+        start_new_session=True,  # Ctrl-C lets the step finish, so it must not reach here
+    )
+
+    def kill() -> str:
+        process.kill()
+        return describe_exit(process.wait())
+
+    assert process.stdin and process.stdout
+    worker = Worker(process.stdin, process.stdout, kill)
+    if process.stdout.readline().strip() != b"ready":
+        worker.end()
+        raise UserError("--reward math: Math-Verify failed to start; see above")
+    return worker
 
 
 def _exact_values(equation: str) -> list[str]:
@@ -133,16 +162,3 @@ def _exact_values(equation: str) -> list[str]:
 
 def _is_tuple(parts: list[str]) -> bool:
     return len(parts) == 1 and bool(re.fullmatch(r"(?:\\left)?\(.*,.*\)", parts[0]))
-
-
-@lru_cache(maxsize=2**14)
-def _compare(judge: "weakref.ref[MathJudge]", expected: str, given: str) -> bool:
-    """A group's samples often agree, and one that times out should do so once."""
-    alive = judge()
-    assert alive
-    return alive._ask(expected, given)
-
-
-def _end(process: subprocess.Popen) -> None:
-    with process:
-        process.kill()

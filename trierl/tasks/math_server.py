@@ -78,7 +78,7 @@ def main(seconds: float) -> None:
             faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
             is_equal = are_equal(*json.loads(line))
             faulthandler.cancel_dump_traceback_later()
-            print(int(is_equal), flush=True)
+            print(json.dumps(bool(is_equal)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """What rewards say of a batch of completions, and the checks on what they return."""
 
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from trierl.data.files import Row, plain_rows
 class Scores:
     """Tensors are [rows, completions per row]."""
 
-    rewards: Tensor  # float64; NaN where every reward function gave None
+    rewards: Tensor  # float64; NaN where a sample is unscored
     correct: Tensor
     metrics: dict[str, float] = field(default_factory=dict)  # each reward's mean, and what it logs
     extras: dict[str, list[Any]] = field(default_factory=dict)  # per completion, for samples.jsonl
@@ -38,15 +39,24 @@ class Scores:
         rewards = torch.tensor([x for part in parts for x in part["rewards"]], dtype=torch.float64)
         joined = cls(rewards, torch.tensor([x for part in parts for x in part["correct"]]))
         for name in dict.fromkeys(name for part in parts for name in part["metrics"]):
-            means = [
-                p["metrics"][name] for p in parts if name in p["metrics"] for _ in p["rewards"]
-            ]
-            joined.metrics[name] = means[0] if len(parts) == 1 else fmean(means)
+            means = [part["metrics"].get(name, 0.0) for part in parts]
+            counts = [_samples_behind(name, part) for part in parts]
+            joined.metrics[name] = (
+                float(np.average(means, weights=counts)) if parts[1:] else means[0]
+            )
         for part in parts:
             joined.parts += part["parts"]
             for name, values in part["extras"].items():
                 joined.extras.setdefault(name, []).extend(values)
         return joined
+
+
+def _samples_behind(metric: str, record: dict[str, Any]) -> int:
+    """How many of a record's samples its metric is a mean over."""
+    kind, _, name = metric.partition("/")
+    if kind == "reward":
+        return sum(not math.isnan(parts[name]) for parts in record["parts"])
+    return len(record["parts"]) if kind == "failed_share" or metric in record["metrics"] else 0
 
 
 def place_in(function: Callable[..., Any], error: BaseException) -> str:
@@ -88,13 +98,21 @@ def thread_hint(error: BaseException) -> str:
     return f"; pass {flags}" if needs_its_thread(error) else ""
 
 
-def finite_reward(function: Callable[..., Any], row: Row, reward: Any) -> float:
+def is_async(function: Callable[..., Any]) -> bool:
+    """Is it an `async def`, or an object whose __call__ is one?"""
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def reward_or_nan(function: Callable[..., Any], row: Row, reward: Any) -> float:
+    """None becomes NaN. A NaN from the function itself is more likely a bug, and is refused."""
+    if reward is None:
+        return math.nan
     if type(reward) is float and math.isfinite(reward):
         return reward
     if hasattr(reward, "item") and getattr(reward, "ndim", None) == 0:
         reward = reward.item()  # a numpy or torch scalar
     if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
-        raise fault(function, row, f"returned {reward!r:.60}, not a finite number")
+        raise fault(function, row, f"returned {reward!r:.60}, not a finite number or None")
     return float(reward)
 
 
@@ -106,6 +124,6 @@ def check_scored(rows: Sequence[Row], rewards: Tensor) -> None:
     """For a script whose advantages cannot leave a sample out. `rewards` is [rows, group]."""
     if unscored := rewards.isnan().any(dim=1).nonzero()[:, 0].tolist():
         raise SharedError(
-            f"on the row {rows[unscored[0]]!r:.200}, every reward is None, which only "
-            "grpo_custom.py can skip"
+            f"on the row {rows[unscored[0]]!r:.200}, every reward is None or one ran out of "
+            "time, and this script cannot leave a sample out: see docs/rewards.md"
         )

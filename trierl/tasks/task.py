@@ -1,5 +1,6 @@
 """A task: how a row becomes a prompt, and how a completion is rewarded."""
 
+import copy
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -107,7 +108,13 @@ class Task:
         own["reward_set"] = self.reward
         if not isinstance(self.reward, RewardSet):
             others = self.toolbox.rewards() if self.tools else {}
-            own["reward_set"] = RewardSet.of(self.reward, self._prompt_of).add(others)
+            # A copy's method, as a cycle would keep the task and its reward alive once dropped.
+            prompt = copy.copy(self)._prompt_of
+            own["reward_set"] = RewardSet.of(self.reward, prompt).add(others)
+
+    def close(self) -> None:
+        """End its rewards' processes now, and not when it is dropped. It can still be used."""
+        self.reward_set.close()
 
     @property
     def toolbox(self) -> Tools:
@@ -267,7 +274,7 @@ class Task:
         return rewards
 
     def assess(self, rows: Sequence[Row], completions: Sequence[Sample | str]) -> Scores:
-        """`score`, with verdicts and what the rewards logged, and NaN where they all gave None.
+        """`score`, with verdicts and what the rewards logged, and NaN where a sample is unscored.
 
         Under torchrun each rank scores a share of the rows, and all get the whole result.
         """

@@ -91,7 +91,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "")
 
 
 def _cells_table(lines: Sequence[dict[str, str]]) -> str:
-    header = list(max(lines, key=len))
+    header = max((list(line) for line in lines), key=len)
     return _table(header, [[line.get(key, "") for key in header] for line in lines])
 
 

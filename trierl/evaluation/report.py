@@ -120,7 +120,7 @@ def format_table(summaries: Sequence[dict[str, Any]]) -> str:
 
 
 def _aligned(rows: Sequence[dict[str, str]]) -> str:
-    header = list(max(rows, key=len))
+    header = max((list(row) for row in rows), key=len)
     lines = [header, *([row.get(column, "") for column in header] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

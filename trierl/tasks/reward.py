@@ -31,7 +31,8 @@ class Request:
     progress: tuple[int, int] = (0, 0)  # the steps finished, and in all
 
     def part(self, places: Sequence[int]) -> "Request":
-        rows, completions = ([x[i] for i in places] for x in (self.rows, self.completions))
+        rows = [self.rows[place] for place in places]
+        completions = [self.completions[place] for place in places]
         return Request(rows, completions, self.progress)
 
 

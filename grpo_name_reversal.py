@@ -84,7 +84,7 @@ def main(args: Config | None = None) -> None:
     args = args or parse_flags()
     task = trierl.choose_task(args, TASK)  # TASK, unless --task names another
     args, splits, policy = trierl.setup(args, task)  # train, dev and test rows, and the model
-    collector = trierl.Collector(args, task, policy)  # samples from a frozen old policy
+    collector = trierl.Collector(args, task, policy, allow_unscored=True)  # a frozen old policy
     optimizer = trierl.Optimizer.from_config(args, policy)  # AdamW, with gradient clipping
     run = trierl.TrainingRun(args, task, splits, optimizer, saved={"rollouts": collector})
 
@@ -94,7 +94,8 @@ def main(args: Config | None = None) -> None:
             trajectories = collector.collect(run)
             run.log_trajectories(trajectories)
             samples = trajectories.samples  # prompts * group of them
-            rewards = trajectories.rewards  # [prompts, group]
+            # [prompts, group]. Where a reward gives None, the sample gets its group's mean.
+            rewards = algorithms.fill_unscored(trajectories.rewards)
 
             if args.algorithm == "maxrl":
                 advantages = algorithms.mean_normalized(rewards)  # (reward - mean) / mean

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 import trierl
-from trierl import Row, arithmetic, ppo, ranks
+from trierl import Row, algorithms, arithmetic, ppo, ranks
 from trierl.config import PPOConfig, flag
 
 LARGEST_NUMBER = 20
@@ -183,7 +183,7 @@ def main(args: Config | None = None) -> None:
     task = replace(TASK, reward=plain_reward) if args.reward == "plain" else TASK
     task = trierl.choose_task(args, task)
     args, splits, policy = trierl.setup(args, task)
-    collector = trierl.Collector(args, task, policy)  # samples from a frozen old policy
+    collector = trierl.Collector(args, task, policy, allow_unscored=True)  # a frozen old policy
     reference = trierl.ReferenceModel(args, task, policy)
     critic = trierl.Critic(policy, args.critic, args.value_head)
     optimizer = trierl.Optimizer.from_config(args, policy, critic)
@@ -200,7 +200,8 @@ def main(args: Config | None = None) -> None:
         while not run.is_finished:
             trajectories = collector.collect(run)
             samples = trajectories.samples
-            scores = trajectories.rewards  # [prompts, group]
+            # [prompts, group]. Where a reward gives None, the sample gets the mean.
+            scores = algorithms.fill_unscored(trajectories.rewards)
             run.log_trajectories(trajectories)
 
             with run.timer("advantage"):

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 import trierl
-from trierl import Batch, Critic, Outputs, Rollout, Row, Sample, TrainingRun, ppo, ranks
+from trierl import Batch, Critic, Outputs, Rollout, Row, Sample, TrainingRun, algorithms, ppo, ranks
 from trierl.config import PPOConfig, at_least, flag
 
 Objective = Callable[[Batch, Outputs], Tensor]  # the loss of each of a batch's [T] tokens
@@ -196,7 +196,7 @@ def main(args: Config | None = None) -> None:
         trierl.note("warning: --target_word and --target_regex do not apply with --task")
     task = trierl.choose_task(args, task)
     args, splits, policy = trierl.setup(args, task)
-    collector = trierl.Collector(args, task, policy)  # samples from a frozen old policy
+    collector = trierl.Collector(args, task, policy, allow_unscored=True)  # a frozen old policy
     reference = trierl.ReferenceModel(args, task, policy)
     critic = Critic(policy, args.critic if args.algorithm == "ppo" else "off", args.value_head)
     optimizer = trierl.Optimizer.from_config(args, policy, critic)
@@ -213,7 +213,8 @@ def main(args: Config | None = None) -> None:
         while not run.is_finished:
             trajectories = collector.collect(run)
             samples = trajectories.samples
-            scores = trajectories.rewards  # [prompts, group]
+            # [prompts, group]. Where a reward gives None, the sample gets the mean.
+            scores = algorithms.fill_unscored(trajectories.rewards)
             run.log_trajectories(trajectories)
             log_game(run, task.prompts(trajectories.rows), samples, scores)
             run.log_seconds("get_response", trajectories.seconds.get("sample", 0))

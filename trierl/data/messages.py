@@ -35,7 +35,7 @@ def read_conversation(items: Any, remarks: set[str]) -> list[Message]:
     messages: list[Message] = []
     for item in items:
         message, is_bare_call = _read_message(item, remarks)
-        last = messages[-1] if messages else {"role": None}
+        last: Message = messages[-1] if messages else {"role": None}
         if is_bare_call and last["role"] == "assistant" and is_trained(last) == is_trained(message):
             last["tool_calls"] = [*last.get("tool_calls", []), *message["tool_calls"]]
             _remark_on(message.keys() - {"role", "content", "tool_calls", "loss"}, remarks)
@@ -122,7 +122,7 @@ def _listed(calls: Any) -> list[Any]:
 
 def _read_call(item: Any, remarks: set[str]) -> dict[str, Any]:
     outer = _given(_from_json(item, "a tool call"))
-    about = {key: outer.pop(key) for key in ("id", "type") if key in outer}
+    about: dict[str, Any] = {key: outer.pop(key) for key in ("id", "type") if key in outer}
     inner = _given(outer.pop("function")) if "function" in outer else outer
     name, given = inner.pop("name", None), _take(inner, "arguments", "parameters", "args")
     arguments = _from_json(given or {}, "a call's arguments")

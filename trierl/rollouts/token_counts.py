@@ -62,9 +62,10 @@ def _lengths(
 
     Each of the others counts as its bare tokens, and what the template has added to those.
     """
-    groups, lengths = defaultdict(list), {}
+    groups = defaultdict(list)
     for place, form in enumerate(forms):
         groups[form].append(place)
+    lengths: dict[int, int] = {}
     for form, places in groups.items():
         if form is None or len(places) <= 2 * RENDERED:
             for part in in_parts(places):

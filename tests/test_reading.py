@@ -141,6 +141,7 @@ def test_refused_with_its_line(row, message):
         ({"prompt": "Q", "answer": ["A", "B"]}, {}, "any one counts"),
         ({"prompt": "Q", "answer": [1, 2]}, {}, "one answer"),
         ({"prompt": "Q", "answer": "New\u00a0York"}, {}, "no-break space"),
+        ({"prompt": "Q", "answer": "(3)"}, {"reward": ["number"]}, "read as positive"),
         ({"prompt": "Q", "answer": 13.100000381469727}, {}, "32-bit"),
     ],
 )

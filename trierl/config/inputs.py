@@ -1,6 +1,6 @@
 """Settings of the model, the data and the reward, which training and evaluation share."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from trierl.config.fields import BaseConfig, at_least, flag, non_negative, number, positive, ranged
 
@@ -118,6 +118,7 @@ class CustomTaskConfig(BaseConfig):
         "the data or --system_prompt has them", ["auto", "text", "chat"], unset="auto")
     correct_reward: float | None = flag(
         None, "what the first reward pays for a correct answer", number, unset="1")
+    _: KW_ONLY  # so that the fields of a config that inherits these keep their released places
     reader_version: int | None = flag(
         None, "how rows become prompts and answers; 1 is as in the first releases, faults included",
         at_least(1), unset="the latest for a new run, else the checkpoint's")

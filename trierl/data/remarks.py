@@ -13,6 +13,7 @@ from trierl.data.shapes import Shape, Source
 from trierl.data.values import as_text, has, holds_object, is_filled, lookup, name_list
 
 MOST_REMARKS = 10
+IN_BRACKETS = re.compile(r"\(\d+(,\d{3})*(\.\d+)?\)")  # as accountants write one below zero
 UNSEEN = re.compile(r"\S[\u00a0\u202f]\S|[\x00\x1b\u200b\ufeff]")
 
 
@@ -86,8 +87,11 @@ def _on_answer(shape: Shape, row: Row, source: Source, remarks: set[str]) -> Non
     rivals = [x for x in shape.rival_answers(row, [column]) if x != column]
     if rivals and not shape.answer_column:
         remarks.add(f"the answer is {column}, and not {name_list(rivals)}: see --answer_column")
-    if not messages and (oddity := _oddity_of(lookup(row, column))):
+    answer = lookup(row, column)
+    if not messages and (oddity := _oddity_of(answer)):
         remarks.add(f"the answer ({column}) {oddity}")
+    if shape.compares_numbers and isinstance(answer, str) and IN_BRACKETS.fullmatch(answer):
+        remarks.add(f"the answer ({column}) is a number in brackets, which is read as positive")
 
 
 def _oddity_of(answer: Any) -> str:

@@ -107,7 +107,8 @@ def _with_start(config: TrainConfig, tokenizer: Any) -> TrainConfig:
     folder = Path(config.output_dir, START_FOLDER)
     if not (config.resume and folder.is_dir()):
         on_main(lambda: check_unused(folder.parent))
-        check_destination(config)
+        if not config.resume:
+            check_destination(config)
         on_main(lambda: save_loaded_model(folder, model.value, tokenizer))
     return replace(config, model_name=str(folder))
 

@@ -30,6 +30,7 @@ from trierl.rollouts.rollout import add_scores, roll_out
 from trierl.run.policies import policy_to_score
 from trierl.run.reference import ReferenceModel
 from trierl.run.setup import own_task, setup, with_settings
+from trierl.run.start import resolve_start
 from trierl.run.training_run import TrainingRun
 from trierl.tasks.options import configured
 from trierl.tasks.scores import Scores
@@ -75,7 +76,8 @@ def configure_task(args: Namespace, task: Task, *, for_sft: bool = False) -> Tas
 def chosen_task(args: Namespace, own: Task) -> Task:
     if args.task:
         return configure_task(args, load_task(args.task))
-    return own_task(as_config(args), own)
+    settings = as_config(args)
+    return own_task(settings, own, resolve_start(settings))
 
 
 def prepare(args: Namespace, task: Task, *, multi_turn: bool = False) -> tuple[Splits, Policy]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from trierl.config import TrainConfig
 from trierl.core.errors import UserError, warn
-from trierl.core.run_folder import RUN_FILE, read_record
 from trierl.data.files import SPLITS
 from trierl.engine.precision import is_before_ampere
 from trierl.model.loading import choose_device
@@ -78,9 +77,9 @@ def _recorded_precision(config: TrainConfig, record: dict[str, Any]) -> str:
     return "bf16" if device.type == "cuda" and not is_before_ampere(device) else "fp32"
 
 
-def precision_to_resume(config: TrainConfig) -> str:
+def precision_to_resume(config: TrainConfig, record: dict[str, Any]) -> str:
     """The run's own, unless another is given, or it has moved to a GPU with no bf16."""
-    recorded = _recorded_precision(config, read_record(Path(config.output_dir) / RUN_FILE))
+    recorded = _recorded_precision(config, record)
     if config.precision not in ("auto", recorded):
         return config.precision
     has_moved = recorded == "bf16" and is_before_ampere(choose_device(config.device))

@@ -38,12 +38,13 @@ def _holds_work(run_dir: Path) -> bool:
     return any(path.name not in LOG_FILES or path.stat().st_size for path in contents)
 
 
-def check_destination(config: TrainConfig) -> None:
-    """Refuse to write over earlier work unasked, or over the model that the run starts from."""
-    run_dir, start_path = (
-        Path(config.output_dir),
-        Path(config.starting_model).expanduser().resolve(),
-    )
+def check_destination(config: TrainConfig, own_save_path: str | None = None) -> None:
+    """Refuse to write over earlier work unasked, or over the model that the run starts from.
+
+    `own_save_path` is the file that a resumed run has been writing, and may write again.
+    """
+    run_dir = Path(config.output_dir)
+    start_path = Path(config.starting_model).expanduser().resolve()
     contents = _run_contents(run_dir)
     if run_dir.exists() and not run_dir.is_dir():
         raise UserError(f"--output_dir {run_dir} is a file, not a folder")
@@ -63,8 +64,7 @@ def check_destination(config: TrainConfig) -> None:
         save_path = Path(config.save_path).expanduser().resolve()
         if save_path.is_dir() or save_path in (start_path, run_dir.resolve()):
             raise UserError(f"--save_path {save_path} must be a file, and not the starting model")
-        own = read_record(run_dir / RUN_FILE)["flags"].get("save_path") if config.resume else None
-        if save_path.exists() and not config.overwrite and str(save_path) != own:
+        if save_path.exists() and not config.overwrite and str(save_path) != own_save_path:
             advice = "choose another name" + ("" if config.resume else ", or pass --overwrite")
             raise UserError(f"--save_path {save_path} exists: {advice}")
 

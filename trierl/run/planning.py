@@ -5,25 +5,24 @@ from dataclasses import replace
 from trierl.config import CriticConfig, PPOConfig, RLConfig, TrainConfig
 from trierl.core import ranks
 from trierl.core.errors import note
-from trierl.core.run_folder import read_origin
 from trierl.model.building import is_sharded
 from trierl.model.loading import choose_device, choose_precision, load_skeleton
 from trierl.model.memory_plan import Job, MemoryPlan, ModelSize, check_fits, device_bytes
 from trierl.model.policy import Policy
 from trierl.model.vllm import uses_vllm
-from trierl.run.policies import latest_model
+from trierl.run.start import Start
 from trierl.tasks.task import Task
 
 
 class Planner:
     """Made before the model is loaded, when it refuses a run that cannot fit."""
 
-    def __init__(self, config: TrainConfig, task: Task) -> None:
+    def __init__(self, config: TrainConfig, task: Task, start: Start) -> None:
         rl, device = config.part(RLConfig), choose_device(config.device)
         has_vllm, worker_device = uses_vllm(config), device
         if rl.rollout_device and not has_vllm:
             worker_device = choose_device(rl.rollout_device, flag="--rollout_device")
-        self._source = latest_model(config)
+        self._source = start.source
         self._job = Job(
             device_bytes(device),
             is_cuda=device.type == "cuda",
@@ -44,7 +43,7 @@ class Planner:
             shards=ranks.count() if is_sharded(config) else 1,
             vllm=("apart" if rl.has_worker else "beside") if has_vllm else "",
         )
-        name = config.model_name or read_origin(self._source).model_name
+        name = config.model_name or start.origin.model_name
         self._size = ModelSize.of(load_skeleton(self._source, name))
         check_fits(self._size, self._job, self._source)
 

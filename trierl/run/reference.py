@@ -14,7 +14,7 @@ from trierl.engine.precision import DTYPES
 from trierl.model import lora, sharding
 from trierl.model.policy import Policy
 from trierl.model.quantization import dequantized
-from trierl.run.policies import load_start, start_on_cpu
+from trierl.run.policies import start_on_cpu, starting_policy
 from trierl.tasks.task import Task
 
 
@@ -57,9 +57,8 @@ class ReferenceModel(_Fingerprinted):
     """Its `policy` is the frozen model that KL is measured from."""
 
     def __init__(self, config: TrainConfig, task: Task, policy: Policy) -> None:
-        """`policy` is as `setup` returned it. After a resume, only LoRA's is still the start."""
-        if config.resume and not lora.has_lora(policy.model):
-            policy = load_start(config, task)
+        """`policy` is as `setup` returned it."""
+        policy = starting_policy(config, task, policy)
         super().__init__(config, task, policy)
         self.policy = policy.frozen_copy()
 

@@ -8,22 +8,21 @@ from typing import Any, TypeVar
 from trierl.config import CustomTaskConfig, RLConfig, ToolConfig, TrainConfig
 from trierl.core import ranks
 from trierl.core.errors import UserError, check_ranks_agree, note, on_main, warn
-from trierl.core.run_folder import RUN_FILE, Origin, read_origin, read_record
-from trierl.model.building import precision_for
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
 from trierl.model.vllm import attach_vllm, check_vllm, uses_vllm
 from trierl.rollouts.expert import check_demonstrations
 from trierl.rollouts.tool_episodes import token_limit
-from trierl.run.changes import check_same_work, precision_to_resume
+from trierl.run.changes import check_same_work
 from trierl.run.data_checks import check_data
 from trierl.run.dev import check_best_metric
 from trierl.run.lengths import describe_limit, fit_lengths, measure_limit, needs_measuring
 from trierl.run.lengths import fit_max_new_tokens as fit_max_new_tokens  # for copies of eval.py
 from trierl.run.lifecycle import check_destination, check_unused
 from trierl.run.planning import Planner
-from trierl.run.policies import latest_model, policy_to_train, with_moved_start
+from trierl.run.policies import policy_to_train
 from trierl.run.probe import probe_rows, run_probe
+from trierl.run.start import Start, resolve_start, with_precision, with_start
 from trierl.tasks.options import REWARD_FLAGS, configured, prompted_as_before, with_reward_calls
 from trierl.tasks.splits import Splits, count_trained_on, load_splits
 from trierl.tasks.task import Task, load_task
@@ -46,26 +45,31 @@ def choose_task(config: TrainConfig, own: Task) -> Task:
 
     Given tools, or a checkpoint of the task `custom`, a script that takes tools runs that task.
     """
+    start = resolve_start(config)
     if isinstance(config, ToolConfig) and not config.task and not own.shape:
-        started_on = read_origin(latest_model(config)).task
+        started_on = start.origin.task
         if config.tools or config.environment or started_on == "custom":
             own = load_task("custom")
     if config.task or isinstance(config, CustomTaskConfig):
-        return with_settings(config, load_task(config.task) if config.task else own)
-    return own_task(config, own)
+        return _with_settings(config, load_task(config.task) if config.task else own, start)
+    return own_task(config, own, start)
 
 
-def own_task(config: TrainConfig, task: Task) -> Task:
-    source = latest_model(config)
-    return with_reward_calls(prompted_as_before(task, {source: read_origin(source)}), config)
+def own_task(config: TrainConfig, task: Task, start: Start) -> Task:
+    """A script's own task, which takes no options, prompted as its model was trained."""
+    return with_reward_calls(prompted_as_before(task, {start.source: start.origin}), config)
 
 
 def with_settings(config: TrainConfig, task: Task, *, for_sft: bool = False) -> Task:
     """The task with the options that the config gives, or else that its model was trained with."""
     if for_sft and not (task.solution or task.demonstration or task.env):
         raise UserError(f"--task {config.task} has no `solution` for SFT to train on")
-    source, defaults = latest_model(config), task.options
-    task = configured(task, config, {source: read_origin(source)})
+    return _with_settings(config, task, resolve_start(config), for_sft)
+
+
+def _with_settings(config: TrainConfig, task: Task, start: Start, for_sft: bool = False) -> Task:
+    defaults = task.options
+    task = configured(task, config, {start.source: start.origin})
     if (spell := getattr(config, "spell_answers", None)) is not None:
         if spell and task.is_multi_turn:
             raise UserError(f"--spell_answers is for tasks of one turn, and not {task.name}")
@@ -86,74 +90,101 @@ def setup(
     `multi_turn` says that the script can train on an environment. Under --check, this prints the
     memory plan and exits, unless the script has more to check and clears `stop_on_check`.
     """
-    if task.env and not multi_turn:
-        raise UserError(
-            f"the task {task.name} takes several turns: train it with ppo_taxi.py --env"
-        )
-    if task.tools and not isinstance(config, ToolConfig):
-        raise UserError(f"the task {task.name} has tools: train it with grpo_tools.py --task")
+    _check_script_suits(config, task, multi_turn)
     on_main(lambda: check_unused(Path(config.output_dir)))
-    check_destination(config)
-    check_best_metric(config, task)
-    check_vllm(config)
-    config = with_moved_start(config)
-    source = latest_model(config)
-    origin = read_origin(source)
-    if task.env and origin.task_options == {"role": "reflection"} and isinstance(config, RLConfig):
-        raise UserError(f"{source} is a reflection model: pass it as --reflect_model_path")
-    if task.shape and isinstance(config, CustomTaskConfig):
-        config = replace(config, **task.options)  # so that run.json says what was used
-    if config.split_seed is None:
-        config = replace(config, split_seed=origin.split_seed or 0)
-    splits = _load_splits(config, task, source, origin)
+    start = resolve_start(config)
+    _check_flags(config, task, start)
+    config = _with_task_options(with_start(config, start), task)
 
-    # Each machine has its own command line and files.
-    own = {f"--{k}": x for k, x in config.as_flags().items() if k not in PER_MACHINE_FLAGS}
-    plain = {name: x for name, x in own.items() if isinstance(x, str | int | float | None)}
-    check_ranks_agree({"the rows of --data": splits.hash[:8], "their step": origin.step, **plain})
-    if config.resume:
-        config = replace(config, precision=precision_to_resume(config))
-    config = replace(config, precision=precision_for(config, source))
-    planner = Planner(config, task)
-    policy = policy_to_train(config, task)
-    for name in task.chat_template_kwargs.keys() - {"chat_template"}:
-        if name not in str(policy.tokenizer.chat_template):
-            warn(f"--chat_template_kwargs: the model's template has no variable {name!r}")
+    splits = _load_splits(config, task, start)
+    _check_ranks_have_same_run(config, splits, start)
+
+    config = with_precision(config, start)
+    planner = Planner(config, task, start)  # refuses a model that cannot fit, before it is loaded
+    policy = policy_to_train(config, task, start)
+    _warn_of_unused_template_variables(task, policy)
+
     longest_prompt, limit = fit_lengths(policy, task, splits.all, config.max_new_tokens)
-    if task.shape and not task.tools and not isinstance(config, RLConfig):
-        chats = (task.shape.prompt(row).messages for row in splits.train[:1000])
-        if any("tool_calls" in message for chat in chats for message in chat):
-            warn("only each row's last turn is trained: for its tool calls too, pass --tools")
-    new_tokens = limit
-    if task.tools:  # the lengths of results are not known beforehand
-        room = token_limit(policy, task.toolbox) - longest_prompt
-        new_tokens = min(room, limit * task.toolbox.max_turns)
-        if not isinstance(config, RLConfig):
-            check_demonstrations(policy, task, splits.train, limit)
+    _check_tool_calls_are_trained(config, task, splits, policy, limit)
+    new_tokens = _most_new_tokens(policy, task, longest_prompt, limit)
     plan = planner.apply(policy, longest_prompt, new_tokens)
-    note(f"model: {source} ({_describe(policy)})")
+    note(f"model: {start.source} ({_describe(policy)})")
     if isinstance(config, RLConfig) and not task.env:
         measures = not config.max_new_tokens and needs_measuring(policy, task)
-        if (config.check or not config.resume) and (measures or not stop_on_check):
+        if (config.check or not start.is_resume) and (measures or not stop_on_check):
             policy.preflight["data"] = check_data(config, task, splits, policy)
         if measures:
             limit = _measure_limit(config, task, splits, policy, longest_prompt, limit)
             plan = planner.apply(policy, longest_prompt, limit)
     if uses_vllm(config):
         attach_vllm(config, policy, longest_prompt + limit)
+
     if config.fsdp and not policy.shards:
         note("--fsdp does nothing in one process: start several with torchrun")
     if config.check and stop_on_check:
         note(plan.describe())
         raise SystemExit(0)
-    paths = _absolute_paths(config)
-    return (
-        replace(
-            config, data=splits.source, eval_data=splits.eval_source, max_new_tokens=limit, **paths
-        ),
-        splits,
-        policy,
-    )
+    return _as_recorded(config, splits, limit), splits, policy
+
+
+def _check_script_suits(config: TrainConfig, task: Task, multi_turn: bool) -> None:
+    if task.env and not multi_turn:
+        raise UserError(
+            f"the task {task.name} takes several turns: train it with ppo_taxi.py --env"
+        )
+    if task.tools and not isinstance(config, ToolConfig):
+        raise UserError(f"the task {task.name} has tools: train it with grpo_tools.py --task")
+
+
+def _check_flags(config: TrainConfig, task: Task, start: Start) -> None:
+    """The checks that need neither the data nor the model."""
+    check_destination(config, start.recorded_flags.get("save_path"))
+    check_best_metric(config, task)
+    check_vllm(config)
+    source, origin = start.source, start.origin
+    if task.env and origin.task_options == {"role": "reflection"} and isinstance(config, RLConfig):
+        raise UserError(f"{source} is a reflection model: pass it as --reflect_model_path")
+
+
+def _with_task_options(config: Config, task: Task) -> Config:
+    """The config with the columns and rewards that the task uses, so that run.json has them."""
+    if task.shape and isinstance(config, CustomTaskConfig):
+        return replace(config, **task.options)
+    return config
+
+
+def _check_ranks_have_same_run(config: TrainConfig, splits: Splits, start: Start) -> None:
+    """Under torchrun, each machine has its own command line and files."""
+    own = {f"--{k}": x for k, x in config.as_flags().items() if k not in PER_MACHINE_FLAGS}
+    plain = {name: x for name, x in own.items() if isinstance(x, str | int | float | None)}
+    work = {"the rows of --data": splits.hash[:8], "their step": start.origin.step}
+    check_ranks_agree(work | plain)
+
+
+def _warn_of_unused_template_variables(task: Task, policy: Policy) -> None:
+    for name in task.chat_template_kwargs.keys() - {"chat_template"}:
+        if name not in str(policy.tokenizer.chat_template):
+            warn(f"--chat_template_kwargs: the model's template has no variable {name!r}")
+
+
+def _check_tool_calls_are_trained(
+    config: TrainConfig, task: Task, splits: Splits, policy: Policy, limit: int
+) -> None:
+    """For SFT, on rows that have tool calls."""
+    if task.shape and not task.tools and not isinstance(config, RLConfig):
+        chats = (task.shape.prompt(row).messages for row in splits.train[:1000])
+        if any("tool_calls" in message for chat in chats for message in chat):
+            warn("only each row's last turn is trained: for its tool calls too, pass --tools")
+    if task.tools and not isinstance(config, RLConfig):
+        check_demonstrations(policy, task, splits.train, limit)
+
+
+def _most_new_tokens(policy: Policy, task: Task, longest_prompt: int, limit: int) -> int:
+    """The most tokens that can follow a prompt, for the memory plan."""
+    if task.tools:  # the lengths of results are not known beforehand
+        room = token_limit(policy, task.toolbox) - longest_prompt
+        return min(room, limit * task.toolbox.max_turns)
+    return limit
 
 
 def _measure_limit(
@@ -167,8 +198,9 @@ def _measure_limit(
     return limit
 
 
-def _load_splits(config: TrainConfig, task: Task, source: str, origin: Origin) -> Splits:
-    """`origin` is that of `source`, the model that training goes on from."""
+def _load_splits(config: TrainConfig, task: Task, start: Start) -> Splits:
+    """The rows of --data, or else those that the model was trained on."""
+    origin = start.origin
     # Another task's data may not suit this one, but is the best guess when it has none of its own.
     has_own_data = task.default_data or task.generate
     inherited = origin.data if origin.task == task.name or not has_own_data else None
@@ -180,19 +212,25 @@ def _load_splits(config: TrainConfig, task: Task, source: str, origin: Origin) -
     splits = replace(splits, train=splits.train[: config.train_limit])
     if config.stop_at_accuracy is not None and not (config.eval_interval and splits.dev):
         raise UserError("--stop_at_accuracy needs dev rows, and an --eval_interval above 0")
-    if config.resume:
-        check_same_work(config, read_record(Path(config.output_dir) / RUN_FILE), task, splits)
+    if start.record:
+        check_same_work(config, start.record, task, splits)
     elif origin.data_hash not in (None, splits.hash):
-        if origin.task != task.name:
-            note(f"{source} was trained on the task {origin.task}; other prompts split differently")
-        held_out = splits.dev + splits.test
-        if (count := count_trained_on(task, held_out, origin.split_recipes)) != 0:
-            seen = f"has seen {count} of these {len(held_out)}" if count else "may have seen these"
-            warn(
-                f"{source} was trained on another split, so it {seen} dev and test rows; it had "
-                f"--data {origin.data} --split_seed {origin.split_seed}"
-            )
+        _warn_of_seen_rows(task, splits, start)
     return splits
+
+
+def _warn_of_seen_rows(task: Task, splits: Splits, start: Start) -> None:
+    """For a model that was trained on another split, which may hold these dev and test rows."""
+    source, origin = start.source, start.origin
+    if origin.task != task.name:
+        note(f"{source} was trained on the task {origin.task}; other prompts split differently")
+    held_out = splits.dev + splits.test
+    if (count := count_trained_on(task, held_out, origin.split_recipes)) != 0:
+        seen = f"has seen {count} of these {len(held_out)}" if count else "may have seen these"
+        warn(
+            f"{source} was trained on another split, so it {seen} dev and test rows; it had "
+            f"--data {origin.data} --split_seed {origin.split_seed}"
+        )
 
 
 def _describe(policy: Policy) -> str:
@@ -205,11 +243,14 @@ def _describe(policy: Policy) -> str:
     return ", ".join(facts)
 
 
-def _absolute_paths(config: TrainConfig) -> dict[str, Any]:
-    """They are recorded, so that a resume works from any folder."""
+def _as_recorded(config: Config, splits: Splits, limit: int) -> Config:
+    """The config that run.json gets. Paths are absolute, so that a resume works from any folder."""
     given = {flag: path for flag in PATH_FLAGS if (path := getattr(config, flag, None))}
-    return {
+    paths: dict[str, Any] = {
         flag: str(Path(path).expanduser().resolve())
         for flag, path in given.items()
         if flag == "save_path" or Path(path).exists()
     }
+    return replace(
+        config, data=splits.source, eval_data=splits.eval_source, max_new_tokens=limit, **paths
+    )

@@ -1,4 +1,5 @@
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from helpers import (
     GAME,
     GRPO,
     QUIET,
+    ROOT,
     TAXI,
     WORD,
     error_of,
@@ -120,3 +122,31 @@ def test_a_copied_script_keeps_its_own_flags_of_these_names():
     parser.add_argument("--fsdp")
     args = parser.parse_args(["--config", "mine", "--fsdp", "too"])
     assert (args.config, args.fsdp) == ("mine", "too")
+
+
+@pytest.mark.parametrize(
+    ("script", "words", "warning"),
+    [
+        (
+            "grpo_custom.py",
+            "--data a --data b",
+            "--data is repeated: only 'b' is used, and not 'a'",
+        ),
+        (
+            "grpo_custom.py",
+            "--data_split_path=a --seed 1 --data b",
+            "only 'b' is used, and not 'a'",
+        ),
+        (
+            "grpo_custom.py",
+            "--reward_weights 1 2 --reward_weights -3",
+            "'-3' is used, and not '1 2'",
+        ),
+        ("eval.py", "--data a one --data b two", "only 'b' is used, and not 'a'"),
+        ("grpo_custom.py", "--data a --data=a --reward exact --reward number --check --check", ""),
+    ],
+)
+def test_a_repeated_flag_that_drops_a_value_gets_a_warning(script, words, warning, capsys):
+    runpy.run_path(str(ROOT / script))["parse_flags"]([script, *words.split()])
+    said = capsys.readouterr().err
+    assert warning in said and said.count("warning") == bool(warning)

@@ -1,7 +1,10 @@
-"""Help with flags: those that have no effect in a run, and those that are TRL's or misspelt."""
+"""Help with flags that are repeated, have no effect in a run, or are TRL's or misspelt."""
 
+import argparse
 import difflib
-from collections.abc import Callable, Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from trierl.core.errors import warn
@@ -76,6 +79,24 @@ def warn_of_idle_flags(flags: Mapping[str, Any], given: Collection[str]) -> None
         for name in names.split():
             if name in given and not has_it(flags):
                 warn(f"--{name} has no effect in this run: it needs {need}")
+
+
+def warn_of_repeated_flags(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
+    """argparse keeps the last value in silence, where the user may have meant all of them."""
+    words = list(takewhile(lambda word: word != "--", words))
+    given: dict[str, list[str]] = defaultdict(list)
+    for place, word in enumerate(words):
+        flag, has_value, value = word.partition("=")
+        action = parser._option_string_actions.get(flag)
+        if not isinstance(action, argparse._StoreAction):  # a switch, or one that collects values
+            continue
+        if not has_value:
+            following = list(takewhile(lambda x: not x.startswith("--"), words[place + 1 :]))
+            value = " ".join(following if action.nargs in ("+", "*") else following[:1])
+        given[action.option_strings[0]].append(value)
+    for flag, (*earlier, last) in given.items():
+        if dropped := [f"{x!r:.60}" for x in dict.fromkeys(earlier) if x != last]:
+            warn(f"{flag} is repeated: only {last!r:.60} is used, and not {' or '.join(dropped)}")
 
 
 def suggestion(name: str, known: Collection[str], dashes: str = "") -> str:

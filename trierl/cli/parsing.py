@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trierl.cli.hints import warn_of_idle_flags
+from trierl.cli.hints import warn_of_idle_flags, warn_of_repeated_flags
 from trierl.cli.parser import Parser, parser_for
 from trierl.config import RLConfig, TrainConfig
 from trierl.config.fields import Kind
@@ -51,6 +51,7 @@ def parse_config(
         args = parser.parse_intermixed_args(words)
     config = kind(**vars(args))
     config.validate()
+    warn_of_repeated_flags(parser, words)
     return config
 
 

@@ -261,3 +261,12 @@ def test_an_adapter_folder_remembers_its_run_and_a_report_has_the_start(capsys):
     assert [score["task"] for score in scores] == ["custom", "custom"]
     with pytest.raises(trierl.UserError, match="unquoted"):
         trierl.evaluate("first", chat_template_kwargs={"enable_thinking": "false"})
+
+
+def test_a_list_of_files_reaches_the_reader_as_it_was_given(monkeypatch):
+    files, read = ["a.jsonl", Path("b.jsonl")], []
+    monkeypatch.setattr(
+        "trierl.tasks.splits.read_object", lambda data, *_, **__: read.append(data) or ROWS
+    )
+    train(data=files, check=True)
+    assert read == [files]

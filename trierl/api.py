@@ -1,10 +1,12 @@
 """Training and evaluation from Python. Both run the same script code as the command line."""
 
+import gc
 import json
 import os
 import signal
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,8 +20,8 @@ from trierl.config import TrainConfig
 from trierl.core.errors import UsageError, UserError, on_main
 from trierl.core.in_memory import InMemory
 from trierl.model.cpu import keep_freed_memory
-from trierl.run.checkpoints import save_loaded_model
 from trierl.run.lifecycle import check_destination, check_unused
+from trierl.run.loaded_model import rank_to_train, save_loaded_model
 from trierl.tasks.code_files import run_file
 from trierl.tasks.task import mark_as_defined_in
 
@@ -37,9 +39,10 @@ def train(
 ) -> TrainResult:
     """Run a training script: a bundled one by name, or your own file. Keywords are its flags.
 
-    `data` may be a list of dicts, a DataFrame or a `datasets` data set. `reward` may be a function
-    or a list of them, and `task` a `Task`. `model_name` may be a loaded model, with its
-    `tokenizer`: a copy is trained. With `tools` or `environment`, the script is grpo_tools.
+    `data` may be a list of dicts, a DataFrame, a `datasets` data set or a list of files. `reward`
+    may be a function or a list of them, and `task` a `Task`. `model_name` may be a loaded model,
+    with its `tokenizer`: a copy is trained, or of a trainable LoRA adapter only that. With `tools`
+    or `environment`, the script is grpo_tools.
 
     A mistake raises `UserError`. Ctrl-C saves the step under way, and then
     raises `KeyboardInterrupt`.
@@ -48,19 +51,29 @@ def train(
     if script == "grpo_custom" and (has_tools or flags.get("environment")):
         script = "grpo_tools"
     with _leaving_no_state():
-        names = _load_script(script)
-        if not issubclass(names["Config"], TrainConfig):
-            raise UserError(f"script={script}: it does not train; for scores, call trierl.evaluate")
-        config = config_from_keywords(names, flags)
-        if tokenizer is not None and not isinstance(config.model_name, InMemory):
-            raise UserError("tokenizer= goes with a loaded model as model_name=")
-        try:
-            call_main(lambda given=None: names["main"](given or _with_start(config, tokenizer)))
-        except SystemExit as stop:
-            if stop.code == 128 + signal.SIGINT:
-                raise KeyboardInterrupt from None
-            if stop.code:  # 0 is the end of --check
-                raise
+        result = _train(script, tokenizer, flags)
+    if result is None:
+        raise KeyboardInterrupt  # from here, as a notebook keeps whatever the traceback holds
+    return result
+
+
+def _train(script: str | os.PathLike, tokenizer: Any, flags: dict[str, Any]) -> TrainResult | None:
+    """None if Ctrl-C has stopped the run."""
+    names = _load_script(script)
+    if not issubclass(names["Config"], TrainConfig):
+        raise UserError(f"script={script}: it does not train; for scores, call trierl.evaluate")
+    if flags.get("lora_rank") is None and not flags.get("resume"):
+        flags = {**flags, "lora_rank": rank_to_train(flags.get("model_name"))}
+    config = config_from_keywords(names, flags)
+    if tokenizer is not None and not isinstance(config.model_name, InMemory):
+        raise UserError("tokenizer= goes with a loaded model as model_name=")
+    try:
+        call_main(lambda given=None: names["main"](given or _with_saved_model(config, tokenizer)))
+    except SystemExit as stop:
+        if stop.code == 128 + signal.SIGINT:
+            return None
+        if stop.code:  # 0 is the end of --check
+            raise
     log = Path(config.output_dir) / "metrics.jsonl"
     lines = log.read_text().splitlines() if log.is_file() and not config.check else []
     return TrainResult(Path(config.output_dir), [json.loads(line) for line in lines])
@@ -98,7 +111,7 @@ def _load_script(script: str | os.PathLike) -> Mapping[str, Any]:
     return names
 
 
-def _with_start(config: TrainConfig, tokenizer: Any) -> TrainConfig:
+def _with_saved_model(config: TrainConfig, tokenizer: Any) -> TrainConfig:
     """Save a loaded model in the run folder, as a worker, a resume and scoring all read it."""
     if not isinstance(model := config.model_name, InMemory):
         return config
@@ -109,7 +122,7 @@ def _with_start(config: TrainConfig, tokenizer: Any) -> TrainConfig:
         on_main(lambda: check_unused(folder.parent))
         if not config.resume:
             check_destination(config)
-        on_main(lambda: save_loaded_model(folder, model.value, tokenizer))
+        on_main(lambda: save_loaded_model(folder, model.value, tokenizer, config))
     return replace(config, model_name=str(folder))
 
 
@@ -120,9 +133,23 @@ def _leaving_no_state() -> Iterator[None]:
     try:
         yield
     except (UsageError, OSError) as error:
+        _release_frames(error)
         raise UserError(str(error).removesuffix(" (see --help)")) from error
+    except (UserError, KeyboardInterrupt) as error:
+        _release_frames(error)
+        raise
     finally:
         sys.path[:] = path
         for name in wandb_folders:
             os.environ.pop(name, None)
+        gc.collect()  # reference cycles, other libraries' too, hold models, files and processes
         keep_freed_memory(False)
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """Drop the variables in its traceback. A notebook keeps the last error, and so their model."""
+    seen = []
+    while error is not None and error not in seen:
+        traceback.clear_frames(error.__traceback__)
+        seen.append(error)
+        error = error.__cause__

@@ -1,6 +1,5 @@
 """Writing into a run folder, so that a kill at any moment leaves every name whole."""
 
-import copy
 import json
 import os
 import shutil
@@ -11,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
 from trierl.core import ranks
-from trierl.core.errors import UserError, note, on_main, summarize
+from trierl.core.errors import UserError, on_main, summarize
 from trierl.core.lineage import weights_checksum
 from trierl.core.run_folder import (
     FORMAT_VERSION,
@@ -143,31 +141,20 @@ def _write_model(
         origin = replace(origin, weights_checksum=weights_checksum(partial))
         write_record(partial / ORIGIN_FILE, asdict(origin))
         if state is not None:
-            torch.save(state, partial / "state.pt")
+            _write_tensors(partial / "state.pt", state)
         for name, lines in logs.items():
             (partial / name).write_text("".join(lines))
 
 
-def save_loaded_model(folder: Path, model: Any, tokenizer: Any) -> None:
-    """A model that a Python caller has loaded, as a folder. The model itself is left as it was."""
-    if not hasattr(model, "save_pretrained"):
-        raise UserError(f"expected a checkpoint or a transformers model, got {model!r:.60}")
-    if getattr(model, "is_quantized", False):
-        raise UserError("the loaded model is quantized: give its name, and load_in_4bit=True")
-    if folder.exists() and not (folder / ORIGIN_FILE).is_file():
-        raise UserError(f"{folder} is in the way of the starting model: choose another output_dir")
-    try:
-        tokenizer = tokenizer or AutoTokenizer.from_pretrained(model.name_or_path)
-    except (OSError, ValueError) as error:
-        raise UserError("the loaded model has no tokenizer beside it: pass tokenizer=") from error
-    if hasattr(model, "merge_and_unload"):  # peft's
-        note("the loaded adapter is merged into its base; to train it further, give its folder")
-        model = copy.deepcopy(model).merge_and_unload()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(folder) as partial, quiet_transformers():
-        model.save_pretrained(partial)
-        tokenizer.save_pretrained(partial)
-        write_record(partial / ORIGIN_FILE, asdict(Origin()))
+def _write_tensors(path: Path, content: Any) -> None:
+    """`torch.save`, which fails with the system's own error, such as that of a full disk."""
+    with path.open("wb") as file:  # given a path, torch reports only where its writer stopped
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # from closing the archive, after the real failure
+            if isinstance(error.__context__, OSError | KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
 
 
 def save_state_dict(path: Path, policy: Policy, origin: Origin, info: dict[str, Any]) -> None:
@@ -181,7 +168,7 @@ def _write_state_dict(path: Path, policy: Policy, origin: Origin, info: dict[str
     weights = lora.merged_weights(policy.model)
     # Moved once per storage, so that tied weights stay one tensor in the file.
     on_cpu = {weight.data_ptr(): weight.cpu() for weight in weights.values()}
-    with atomic(path) as partial, partial.open("wb") as file:
-        torch.save({name: on_cpu[weight.data_ptr()] for name, weight in weights.items()}, file)
+    with atomic(path) as partial:
+        _write_tensors(partial, {name: on_cpu[x.data_ptr()] for name, x in weights.items()})
     origins = {**state_dict_origins(path.parent), path.name: asdict(origin)}
     write_record(path.with_name(STATE_DICT_INFO_FILE), {**info, "origins": origins})

@@ -40,7 +40,7 @@ from trierl.run.dev import dev_scores, is_best
 from trierl.run.metrics import StepMetrics
 from trierl.run.order import count_steps, full_rows_for_step, rows_for_step
 from trierl.run.reference import AdapterState
-from trierl.run.signals import deferred_stop
+from trierl.run.signals import StepAbandoned, deferred_stop
 from trierl.run.step_log import StepLog
 from trierl.run.trackers import Tracker, check_tracker
 from trierl.tasks.splits import Splits
@@ -88,6 +88,7 @@ class TrainingRun(StepLog):
         self._earlier_splits = read_origin(self.policy.loaded_from or "none").split_recipes
         self._saved_step = 0
         self._version_at_step_end = 0
+        self._is_saving = self._is_closing = False
 
     def __enter__(self) -> "TrainingRun":
         self._open()
@@ -103,7 +104,7 @@ class TrainingRun(StepLog):
         check_tracker(config.report_to)
         with ExitStack() as stack:
             on_main(lambda: lifecycle.claim_folder(config, stack))
-            self._signals = stack.enter_context(deferred_stop())
+            self._signals = stack.enter_context(deferred_stop(self._can_abandon_step))
             log_sizes = together(self._restore)[0] if config.resume else {}
             work = describe_work(config.script, task, self.splits)
             run_id = on_main(lambda: lifecycle.open_run(config, log_sizes=log_sizes, **work))
@@ -115,25 +116,47 @@ class TrainingRun(StepLog):
             self._cleanup = stack.pop_all()
 
     def __exit__(self, *error: Any) -> None:
+        self._is_closing = True
         try:
-            # After an error, the weights can be saved only if they hold no part of a step.
-            is_whole = self.policy.version == self._version_at_step_end
-            # Ranks save together, so they must all be here.
-            is_everyones = isinstance(error[1], SharedError if ranks.count() > 1 else Exception)
-            if is_everyones and is_whole and self.step > self._saved_step:
-                self._save_checkpoint(spare=1)  # the error may lie in these weights
-                note(f"saved step {self.step} in {self.dir}; --resume continues from there")
-        except UserError as save_error:
-            if str(save_error) != str(error[1]):
-                warn(str(save_error))
+            self._save_after(error[1])
         finally:
             self._cleanup.__exit__(*error)
+        if isinstance(error[1], StepAbandoned):
+            note("stopped within a step, which had not ended soon enough after SIGTERM")
+            raise SystemExit(128 + signal.SIGTERM) from None
+        if error[1] is None and (signals := self._signals_of_all_ranks()):  # in the last step
+            raise SystemExit(128 + signals[0])
         # The script's variables still hold the failed pass, and part of its gradient has been
         # added. So the script is called again, to resume, which is exact.
         budget = min(self.policy.token_budget, self.policy.largest_batch) // 2
         if is_out_of_memory(error[1]) and budget and ranks.count() == 1:
             warn(f"out of memory: going on from the last checkpoint with --token_budget {budget}")
             raise self._restart(budget)
+
+    def _save_after(self, error: BaseException | None) -> None:
+        """Save the finished steps of a run that this error ends, where that can be done."""
+        # Ranks save together, so they must all be here.
+        shared = SharedError if ranks.count() > 1 else (Exception, StepAbandoned)
+        if not (isinstance(error, shared) and self._is_whole and self.step > self._saved_step):
+            return
+        try:
+            self._save_checkpoint(spare=1)  # the error may lie in these weights
+            note(f"saved step {self.step} in {self.dir}; --resume continues from there")
+        except UserError as save_error:
+            if str(save_error) != str(error):
+                warn(str(save_error))
+
+    @property
+    def _is_whole(self) -> bool:
+        """Are the weights those of a finished step, with no update of the next one?"""
+        return self.policy.version == self._version_at_step_end
+
+    def _can_abandon_step(self) -> bool:
+        """Not under torchrun, where one rank alone cannot save."""
+        return self._is_whole and not (self._is_saving or self._is_closing) and ranks.count() == 1
+
+    def _signals_of_all_ranks(self) -> list[int]:
+        return [number for own in ranks.gather(self._signals) for number in own]
 
     def _restart(self, token_budget: int) -> Exception:
         config = replace(self.config, resume=True, overwrite=False, token_budget=token_budget)
@@ -163,7 +186,7 @@ class TrainingRun(StepLog):
         """Log the step, and evaluate and save if that is due. After Ctrl-C, it saves and exits."""
         self._finish_step(self.step + 1)
         # Saved before anything is drawn: Ctrl-C may have closed the pipe behind stderr.
-        signals = [number for own in ranks.gather(self._signals) for number in own]
+        signals = self._signals_of_all_ranks()
         if is_stopping := bool(signals) and not self.is_finished:
             self._save_checkpoint()
         self._bar.set_postfix({name: f"{x:.3f}" for name, x in self._shown.items()}, refresh=False)
@@ -289,6 +312,7 @@ class TrainingRun(StepLog):
     def _save_checkpoint(self, spare: int = 0) -> None:
         if self._saved_step == self.step:
             return
+        self._is_saving = True
         state = {
             "step": self.step,
             "policy_version": self.policy.version,
@@ -301,7 +325,7 @@ class TrainingRun(StepLog):
         self._export()  # first, so that a finished checkpoint implies a finished file
         folder = self.dir / f"checkpoint-{self.step}"
         checkpoints.save_model(folder, self.policy, self._origin(), state, self._take_files())
-        self._saved_step = self.step
+        self._saved_step, self._is_saving = self.step, False
         on_main(lambda: lifecycle.keep_latest(self.dir, self.config.keep_checkpoints + spare))
 
     def _export(self) -> None:

@@ -59,7 +59,7 @@ def test_ten_calls_hold_no_more_than_two(live_models):
     counts = []
     for call in range(1, 11):
         own = with_maths if call in (2, 9) else with_lora
-        train(max_steps=1, eval_limit=1, test_limit=1, output_dir=f"run-{call}", **own)
+        train(max_steps=1, eval_interval=0, test_limit=1, output_dir=f"run-{call}", **own)
         counts.append(held())
     assert max(most_children) > counts[0]["processes"]  # the maths reward did start one
     assert [count["models"] for count in counts] == [0] * 10

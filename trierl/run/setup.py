@@ -11,12 +11,11 @@ from trierl.core.errors import UserError, check_ranks_agree, note, on_main, warn
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
 from trierl.model.vllm import attach_vllm, check_vllm, uses_vllm
-from trierl.rollouts.expert import check_demonstrations
-from trierl.rollouts.tool_episodes import token_limit
+from trierl.rollouts.rollout import player_of
 from trierl.run.changes import check_same_work
 from trierl.run.data_checks import check_data
 from trierl.run.dev import check_best_metric
-from trierl.run.lengths import describe_limit, fit_lengths, measure_limit, needs_measuring
+from trierl.run.lengths import describe_limit, measure_limit, needs_measuring
 from trierl.run.lengths import fit_max_new_tokens as fit_max_new_tokens  # for copies of eval.py
 from trierl.run.lifecycle import check_destination, check_unused
 from trierl.run.planning import Planner
@@ -90,7 +89,8 @@ def setup(
     `multi_turn` says that the script can train on an environment. Under --check, this prints the
     memory plan and exits, unless the script has more to check and clears `stop_on_check`.
     """
-    _check_script_suits(config, task, multi_turn)
+    player = player_of(task)
+    player.check_script(config, multi_turn)
     on_main(lambda: check_unused(Path(config.output_dir)))
     start = resolve_start(config)
     _check_flags(config, task, start)
@@ -104,9 +104,11 @@ def setup(
     policy = policy_to_train(config, task, start)
     _warn_of_unused_template_variables(task, policy)
 
-    longest_prompt, limit = fit_lengths(policy, task, splits.all, config.max_new_tokens)
-    _check_tool_calls_are_trained(config, task, splits, policy, limit)
-    new_tokens = _most_new_tokens(policy, task, longest_prompt, limit)
+    longest_prompt, limit = player.fit_lengths(policy, splits.all, config.max_new_tokens)
+    if not isinstance(config, RLConfig):
+        _warn_of_untrained_tool_calls(task, splits)
+        player.check_demonstrations(policy, splits.train, limit)
+    new_tokens = player.episode_tokens(policy, longest_prompt, limit)
     plan = planner.apply(policy, longest_prompt, new_tokens)
     note(f"model: {start.source} ({_describe(policy)})")
     if isinstance(config, RLConfig) and not task.env:
@@ -125,15 +127,6 @@ def setup(
         note(plan.describe())
         raise SystemExit(0)
     return _as_recorded(config, splits, limit), splits, policy
-
-
-def _check_script_suits(config: TrainConfig, task: Task, multi_turn: bool) -> None:
-    if task.env and not multi_turn:
-        raise UserError(
-            f"the task {task.name} takes several turns: train it with ppo_taxi.py --env"
-        )
-    if task.tools and not isinstance(config, ToolConfig):
-        raise UserError(f"the task {task.name} has tools: train it with grpo_tools.py --task")
 
 
 def _check_flags(config: TrainConfig, task: Task, start: Start) -> None:
@@ -167,24 +160,11 @@ def _warn_of_unused_template_variables(task: Task, policy: Policy) -> None:
             warn(f"--chat_template_kwargs: the model's template has no variable {name!r}")
 
 
-def _check_tool_calls_are_trained(
-    config: TrainConfig, task: Task, splits: Splits, policy: Policy, limit: int
-) -> None:
-    """For SFT, on rows that have tool calls."""
-    if task.shape and not task.tools and not isinstance(config, RLConfig):
+def _warn_of_untrained_tool_calls(task: Task, splits: Splits) -> None:
+    if task.shape and not task.tools:
         chats = (task.shape.prompt(row).messages for row in splits.train[:1000])
         if any("tool_calls" in message for chat in chats for message in chat):
             warn("only each row's last turn is trained: for its tool calls too, pass --tools")
-    if task.tools and not isinstance(config, RLConfig):
-        check_demonstrations(policy, task, splits.train, limit)
-
-
-def _most_new_tokens(policy: Policy, task: Task, longest_prompt: int, limit: int) -> int:
-    """The most tokens that can follow a prompt, for the memory plan."""
-    if task.tools:  # the lengths of results are not known beforehand
-        room = token_limit(policy, task.toolbox) - longest_prompt
-        return min(room, limit * task.toolbox.max_turns)
-    return limit
 
 
 def _measure_limit(

@@ -7,23 +7,25 @@ import weakref
 from pathlib import Path
 
 import pytest
+from every_script import write_model
+from helpers import tiny_model
 from test_api import ROWS, noisy, train
 
 import trierl
 
 
 @pytest.fixture
-def live_models(monkeypatch):
-    """A function that counts the policies' models that are still in memory."""
-    models, start = [], trierl.Policy.__init__
+def live_weights(monkeypatch):
+    """A function that counts the policies' weights that are still in memory."""
+    weights, start = [], trierl.Policy.__init__
 
     def watched(policy, model, *args, **options):
-        models.append(weakref.ref(next(model.parameters()).untyped_storage()))
+        weights.extend(weakref.ref(weight.untyped_storage()) for weight in model.parameters())
         start(policy, model, *args, **options)
 
     def count():
-        assert models
-        return sum(model() is not None for model in models)
+        assert weights
+        return sum(weight() is not None for weight in weights)
 
     monkeypatch.setattr(trierl.Policy, "__init__", watched)
     gc.collect()
@@ -32,7 +34,7 @@ def live_models(monkeypatch):
     gc.enable()
 
 
-def test_ten_calls_hold_no_more_than_two(live_models):
+def test_ten_calls_hold_no_more_than_two(live_weights):
     process = pytest.importorskip("psutil").Process()
     pytest.importorskip("math_verify"), pytest.importorskip("peft")
     most_children = []
@@ -46,7 +48,7 @@ def test_ten_calls_hold_no_more_than_two(live_models):
 
     def held():
         return {
-            "models": live_models(),
+            "weights": live_weights(),
             "files": process.num_fds(),
             "threads": threading.active_count(),
             "processes": len(process.children(recursive=True)),
@@ -62,13 +64,21 @@ def test_ten_calls_hold_no_more_than_two(live_models):
         train(max_steps=1, eval_interval=0, test_limit=1, output_dir=f"run-{call}", **own)
         counts.append(held())
     assert max(most_children) > counts[0]["processes"]  # the maths reward did start one
-    assert [count["models"] for count in counts] == [0] * 10
+    assert [count["weights"] for count in counts] == [0] * 10
     assert counts[1]["processes"] == counts[0]["processes"]
     assert all(counts[9][name] <= counts[1][name] for name in counts[1]), counts
 
 
+def test_a_model_that_another_librarys_cycles_hold_is_freed_too(live_weights):
+    pytest.importorskip("bitsandbytes")
+    write_model(tiny_model("llama", hidden_size=64, num_hidden_layers=1))
+    in_4_bits = {"model_name": "model", "lora_rank": 2, "load_in_4bit": True}
+    train(max_steps=1, eval_interval=0, test_limit=1, **in_4_bits)
+    assert live_weights() == 0
+
+
 @pytest.mark.parametrize("raised", [KeyboardInterrupt, trierl.UserError])
-def test_an_error_that_is_kept_does_not_keep_the_model(raised, live_models):
+def test_an_error_that_is_kept_does_not_keep_the_model(raised, live_weights):
     def reward(row, completion):
         if Path("run/metrics.jsonl").exists() and not Path("sent").exists():
             Path("sent").touch()
@@ -79,4 +89,4 @@ def test_an_error_that_is_kept_does_not_keep_the_model(raised, live_models):
 
     with pytest.raises(raised) as kept:  # as a notebook keeps its last one
         train(reward=reward, eval_interval=0)
-    assert kept.value.__traceback__ and live_models() == 0
+    assert kept.value.__traceback__ and live_weights() == 0

@@ -8,6 +8,7 @@ MARKERS = [
     ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
     ("<|channel>thought", "<channel|>"),
 ]
+CLOSING = dict(MARKERS)
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
@@ -22,3 +23,20 @@ def split_reasoning(text: str) -> tuple[str, str]:
                 return reply.partition(opening)[2].strip(), ""
             return before.replace(opening, "", 1).strip(), reply.lstrip()
     return "", text
+
+
+def last_opening(text: str) -> str:
+    """The opening marker that comes last in the text, or ""."""
+    opening = max(CLOSING, key=text.rfind)
+    return opening if opening in text else ""
+
+
+def open_block(text: str) -> str:
+    """The marker of a reasoning block that the text opens and does not close, or ""."""
+    opening = last_opening(text)
+    return opening if opening and text.rfind(opening) > text.rfind(CLOSING[opening]) else ""
+
+
+def rest_of_block(opening: str, reasoning: str) -> str:
+    """What a model writes from an opening marker to its reply."""
+    return f"{reasoning}\n{CLOSING[opening]}" + "\n\n" * (opening == THINK)

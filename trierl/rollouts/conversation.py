@@ -1,6 +1,6 @@
 """One episode with tools: its messages, the tokens that the model reads, and its calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -29,6 +29,7 @@ class Conversation:
         self.pending: Future | None = runner.start(row)
         self._calls: list[Message] = []
         self._ends_in_call = False
+        self._turn_start = 0  # of the last turn, in the trajectory's messages
 
     def take_results(self) -> bool:
         """Put what `pending` gave in the context. False if the episode has ended instead."""
@@ -49,8 +50,9 @@ class Conversation:
                 f"on the row {self.trajectory.row!r:.200}, the environment took over "
                 f"{self._tools.tool_timeout:g} s to start: mend it, or raise --tool_timeout"
             )
+        text = self._renderer.as_text(observation)
         *earlier, last = self.prompt.messages
-        messages = [*earlier, {**last, "content": last["content"] + observation}]
+        messages = [*earlier, {**last, "content": last["content"] + text}]
         self.prompt = self._chat = Chat(messages, options=self.prompt.options)
         self._rendered = self._renderer.render(self._chat)
         (self.context,) = self._renderer.encode([self._rendered])
@@ -67,14 +69,29 @@ class Conversation:
             self.trajectory.messages.append({**about, "content": self._renderer.as_text(text)})
 
     def _render_next(self) -> bool:
-        messages = [*self.prompt.messages, *self.trajectory.messages]
-        self._chat, sample = Chat(messages, options=self.prompt.options), self._last_sample
-        try:
-            before, self._rendered = self._rendered, self._renderer.render(self._chat)
-            self.context = self._renderer.encode_after(before, sample, self._rendered)
-        except UserError:  # set-up has tried the template, so the model's own output is the cause
-            return self.end("template_error")
-        return True
+        for turn in self._ways_to_show_turn():
+            chat = Chat([*self._chat.messages, *turn], options=self.prompt.options)
+            try:
+                rendered = self._renderer.render(chat)
+                context = self._renderer.encode_after(self._rendered, self._last_sample, rendered)
+            except UserError:  # set-up has tried the template, so the model's output is the cause
+                continue
+            self._chat, self._rendered, self.context = chat, rendered, context
+            return True
+        return self.end("template_error")
+
+    def _ways_to_show_turn(self) -> Iterator[list[Message]]:
+        """The last turn and its results, as the messages that the model reads. The best is first.
+
+        gpt-oss's template refuses a result that follows no call, and Gemma 4's drops it. So the
+        error for a malformed call may have to come from the user.
+        """
+        _, *results = turn = self.trajectory.messages[self._turn_start :]
+        yield turn
+        written = self._last_sample.opening + self._last_sample.text
+        told = {"role": "user", "content": "\n".join(result["content"] for result in results)}
+        yield [{"role": "assistant", "content": written}, told]
+        yield [{"role": "assistant", "content": self._renderer.as_text(written)}, told]
 
     @property
     def _last_sample(self) -> Sample:
@@ -88,6 +105,7 @@ class Conversation:
             Turn(sample, "" if trajectory.turns else str(self.prompt), sample.text, 0.0)
         )
         message, is_malformed = self._renderer.read_reply(self._chat, self._rendered, sample)
+        self._turn_start = len(trajectory.messages)
         trajectory.messages.append(message)
         unnamed = [{"function": {"name": "unknown", "arguments": MALFORMED}}] * is_malformed
         self._calls = message.get("tool_calls", unnamed)

@@ -60,7 +60,8 @@ def read_turns(
     policy: Policy, games: Sequence[Game], transcripts: Sequence[Transcript], prompts: Sequence[str]
 ) -> list[Tokens]:
     """Add each prompt to its transcript, and return what the model reads for each."""
-    texts = [t.text_to_encode(prompt) for t, prompt in zip(transcripts, prompts, strict=True)]
+    escaped = map(policy.renderer.as_observation, prompts)
+    texts = [t.text_to_encode(prompt) for t, prompt in zip(transcripts, escaped, strict=True)]
     distinct = list(dict.fromkeys(texts))
     encoded = dict(zip(distinct, policy.encode(distinct), strict=True))
     contexts = []

@@ -5,7 +5,7 @@ import math
 import numbers
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
@@ -41,7 +41,11 @@ class Environment:
 
 
 class Game:
-    """One episode's environment. Whatever goes wrong in it is reported with the episode so far."""
+    """One episode's environment. Whatever goes wrong in it is reported with the episode so far.
+
+    The environment is closed when the episode ends or fails. Use the game in a `with` block, so
+    that it is also closed when something else fails.
+    """
 
     observation: str
     info: Mapping[str, Any]
@@ -51,17 +55,35 @@ class Game:
         self.taken: list[str] = []
         self.actions: list[str] = []  # the valid ones; empty for free text
         self.terminated = self.truncated = False
+        self._is_open = False
         options = {name: value for name, value in row.items() if name != "seed"}
         if environment.stages:
             options["stage"] = environment.stages[stage]
         with self.reporting():
             self.env = environment.make()
+            if isinstance(self.env, AbstractContextManager):
+                self.env.__enter__()
+            self._is_open = True
             given = {"options": options} if options else {}
             parameters = inspect.signature(self.env.reset).parameters.values()
             if any(x.name == "seed" or x.kind is x.VAR_KEYWORD for x in parameters):
                 given["seed"] = row.get("seed", seed)
             result = self.env.reset(**given)
             self._observe(*_unpack(result, "observation, info"))
+
+    def __enter__(self) -> "Game":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        with suppress(Exception):  # an episode is left open only by an error, which this would hide
+            self._close(*error)
+
+    def _close(self, kind: Any = None, error: Any = None, trace: Any = None) -> None:
+        was_open, self._is_open = self._is_open, False
+        if was_open and isinstance(self.env, AbstractContextManager):
+            self.env.__exit__(kind, error, trace)  # Gymnasium's calls `close`
+        elif was_open and hasattr(self.env, "close"):
+            self.env.close()
 
     @property
     def is_over(self) -> bool:
@@ -81,9 +103,9 @@ class Game:
                 truncated or len(self.taken) == self._max_turns
             )
             self._observe(observation, info)
-        if self.is_over and hasattr(self.env, "close"):
+        if self.is_over:
             with self.reporting("close"):
-                self.env.close()
+                self._close()
         return float(reward)
 
     def names(self, key: str) -> list[str]:
@@ -99,7 +121,7 @@ class Game:
             raise UserError(f"returned the observation {observation!r:.60}, not text")
         if not isinstance(info, Mapping):
             raise UserError(f"returned the info {info!r:.60}, not a dict")
-        self.observation, self.info = observation, info
+        self.observation, self.info = observation, dict(info)  # it is read after closing
         if "actions" in info:
             self.actions = self.names("actions")
         if len(self.actions) > len(LABELS):
@@ -113,6 +135,7 @@ class Game:
         try:
             yield
         except Exception as error:
+            self.__exit__(type(error), error, error.__traceback__)
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = (
                 "" if frame.filename == __file__ else f" ({frame.filename}, line {frame.lineno})"

@@ -1,28 +1,40 @@
 """From text and conversations to token ids. Only this knows chat templates and special tokens."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from trierl.core.batch import Sample
 from trierl.core.chat import Chat, Message, reply_of, split_prefill
-from trierl.core.errors import UserError, summarize
-from trierl.core.reasoning import END_THINK, THINK, split_reasoning
+from trierl.core.errors import UserError, summarize, warn
+from trierl.core.reasoning import (
+    CLOSING,
+    last_opening,
+    open_block,
+    rest_of_block,
+    split_reasoning,
+)
 from trierl.core.trie import Indices, Tokens
+from trierl.tasks.chat_templates import BARE, Template, call_tag, completed
+from trierl.tasks.control_tokens import break_up, turn_markers
 from trierl.tasks.environments import LABELS
+from trierl.tasks.prompt_checks import shows_whole_turns, text_left_out
+from trierl.tasks.replies import call_start, read_message
 
-# How a call begins, in the formats that we know. Text that has one, and no call, is malformed.
-CALL_START = re.compile(r"<tool_call>|\[TOOL_CALLS\]|to=functions\.|<\|python_tag\|>")
-OTHER_RECIPIENT = re.compile(
-    r"(?:^|assistant|analysis|commentary) to=\S+.*?<\|message\|>"
-)  # gpt-oss
+# An option of a `Chat`, for a run without --tools from before prompts were checked. Its template is
+# not given tools, and what the template leaves out is a warning.
+AS_STORED = "as_stored"
+NOT_VARIABLES = ("chat_template", "tools", "date", AS_STORED)
+GREETING = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
+_warned: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by tokenizer
 
 
 @lru_cache(maxsize=8)
@@ -32,6 +44,11 @@ def _dated(template: str, day: str | None) -> str:
         return template
     show = datetime.fromisoformat(day).strftime
     return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda x: repr(show(x[2])), template)
+
+
+def _opening_at_end(text: str) -> str:
+    """The marker that opens a reasoning block, if the text ends in one."""
+    return next(filter(text.rstrip().endswith, CLOSING), "")
 
 
 class Renderer:
@@ -45,20 +62,61 @@ class Renderer:
         self._latest: dict[str, str] = {}
 
     def render(self, prompt: str) -> str:
-        """The prompt with every special token that it needs spelled out."""
+        """The prompt with every special token that it needs spelled out.
+
+        It is an error if the chat template leaves out one of the prompt's messages.
+        """
         if not isinstance(prompt, Chat):
             return prompt
         if not self._is_templated(prompt):
+            if prompt.options.get("tools"):
+                self._warn_once("with no chat template, the model is not shown a row's `tools`")
             bos = self._start_of_text
             return str(prompt) if prompt.startswith(bos) else bos + prompt
         asked, prefill = split_prefill(prompt.messages)
-        if prefill and THINK not in prefill:
-            return self._apply(prompt, prompt.messages, continue_final_message=True)
-        # Templates rewrite a message with reasoning in it, so such a prefill is added as it is.
-        text = self._apply(prompt, asked, add_generation_prompt=True)
-        if prefill and text.rstrip().endswith(THINK):
-            text = text.rpartition(THINK)[0]
-        return text + prefill
+        if prompt.messages[-1].get("tool_calls"):
+            self._refuse(prompt, "it ends in a tool call, which has no result to answer")
+        if prefill and not last_opening(prefill):
+            text = self._apply(prompt, prompt.messages, continue_final_message=True)
+        else:
+            text = self._awaiting_answer(prompt, asked)
+            # Templates rewrite a message with reasoning, so such a prefill is added as it is.
+            if prefill and (opening := _opening_at_end(text)):
+                text = text.rpartition(opening)[0]
+            text += prefill
+        self._check_shown(prompt, asked, text)
+        return text
+
+    def _awaiting_answer(self, prompt: Chat, messages: list[Message]) -> str:
+        text = self._apply(prompt, messages, add_generation_prompt=True)
+        if messages[-1]["role"] != "tool" or not text.rstrip().endswith(self.stop_texts):
+            return text
+        # Gemma 4 puts the text beside a call after the result, and then ends the model's turn.
+        bare = [{**x, "content": ""} if x.get("tool_calls") else x for x in messages]
+        without = self._apply(prompt, bare, add_generation_prompt=True)
+        return text if without.rstrip().endswith(self.stop_texts) else without
+
+    def _check_shown(self, prompt: Chat, messages: list[Message], rendered: str) -> None:
+        template, tools = self.template_for(prompt, messages), prompt.options.get("tools")
+        if lost := text_left_out(template, messages, tools, rendered):
+            self._refuse(prompt, f"the chat template leaves out {lost}; pass a --chat_template")
+        if not shows_whole_turns(messages, rendered):
+            self._warn_once(
+                "the chat template leaves out part of an earlier assistant turn, such as its "
+                "reasoning or the text beside a call, as it does when the model is served"
+            )
+
+    def _refuse(self, prompt: Chat, problem: str) -> None:
+        if not prompt.options.get(AS_STORED):
+            raise UserError(
+                f"the model would not read all of the prompt {prompt[:80]!r}: {problem}"
+            )
+        self._warn_once("as when this model was trained, it is not shown all of some prompts")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in (said := _warned.setdefault(self.tokenizer, set())):
+            said.add(message)
+            warn(message)
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         """Token ids. The tokenizer adds no special token of its own, as `render` has done that."""
@@ -74,10 +132,9 @@ class Renderer:
         return [tuple(ids) for ids in encoded["input_ids"]]
 
     def opening(self, prompt: str, rendered: str) -> str:
-        """<think>, if the completion of this prompt starts inside a reasoning block."""
+        """A marker such as <think>, if this prompt's completion starts inside a reasoning block."""
         prefill = split_prefill(prompt.messages)[1] if isinstance(prompt, Chat) else ""
-        is_open = rendered.rstrip().endswith(THINK) or THINK in prefill.rpartition(END_THINK)[2]
-        return THINK if is_open else ""
+        return _opening_at_end(rendered) or open_block(prefill)
 
     def written_samples(
         self, prompts: Sequence[str], answers: Sequence[str], spell: bool | None = False
@@ -120,13 +177,14 @@ class Renderer:
             # A mark in place of the reply, which may be a letter that the turn's ending has too.
             marked = self._apply(prompt, [*prompt.messages, {**last, "content": "\ue000"}])
             lead, _, ending = marked.removeprefix(rendered).partition("\ue000")
-            is_closed = not opening or END_THINK in lead
-            if whole.startswith(rendered) and ending and reasoning in lead and is_closed:
+            is_closed = not opening or CLOSING[opening] in lead
+            is_ended = ending or self._next_turn_stop(prompt) is not None
+            if whole.startswith(rendered) and is_ended and reasoning in lead and is_closed:
                 return whole.removeprefix(rendered).removesuffix(ending)
         # The template drops reasoning from a finished turn, or there is none.
         if opening:
-            return f"{reasoning}\n{END_THINK}\n\n{reply}"
-        return reply if rendered.rstrip().endswith(END_THINK) else answer
+            return rest_of_block(opening, reasoning) + reply
+        return reply if rendered.rstrip().endswith(tuple(CLOSING.values())) else answer
 
     def demonstration(self, prompt: Chat, later: Sequence[Message]) -> list[Sample]:
         """A sample for each assistant turn, in the context that it would be sampled in."""
@@ -142,55 +200,57 @@ class Renderer:
                 sample = self._written_call(asked, message)
             else:
                 (sample,) = self.written_samples([asked], [reply_of(message)])
-            (context,) = self.encode([Chat(messages[: place - 1], options=prompt.options)])
-            samples.append(replace(sample, prompt_ids=context))
+            before = Chat(messages[: place - 1], options=prompt.options)
+            rendered = self.render(before)
+            if not sample.opening and (opening := _opening_at_end(rendered)):
+                sample = self._inside_block(sample, opening)
+            samples.append(replace(sample, prompt_ids=self.encode([rendered])[0]))
         return samples
+
+    def _inside_block(self, sample: Sample, opening: str) -> Sample:
+        """The turn, where the prompt opens a reasoning block. Gemma 4's does so after a result."""
+        reasoning, reply = split_reasoning(sample.text)
+        text = rest_of_block(opening, reasoning) + reply
+        ids = self.encode([text])[0] + sample.completion_ids[-1:]
+        return replace(sample, completion_ids=ids, text=text, opening=opening)
 
     def _written_call(self, prompt: Chat, message: Message) -> Sample:
         reasoning, reply = split_reasoning(reply_of(message))
         fields = {"reasoning_content": reasoning, "thinking": reasoning} if reasoning else {}
         rendered = self.render(prompt)
-        whole = self._apply(prompt, [*prompt.messages, {**message, "content": reply, **fields}])
-        opening, header = self.opening(prompt, rendered), rendered.rpartition(THINK)[0]
+        messages = [*prompt.messages, {**message, "content": reply, **fields}]
+        whole = self._apply(prompt, messages)
+        if lost := text_left_out(self.template_for(prompt, messages), messages, None, whole):
+            self._refuse(prompt, f"the chat template leaves out {lost}; pass a --chat_template")
+        opening, marker = self.opening(prompt, rendered), last_opening(rendered)
+        header = rendered.rpartition(marker)[0] if marker else ""
         if whole.startswith(rendered):
             target = whole.removeprefix(rendered)
         elif header and whole.startswith(header):  # a finished turn loses the prompt's <think>
-            target = f"{reasoning}\n{END_THINK}\n\n" if opening else ""
+            target = rest_of_block(opening, reasoning) if opening else ""
             target += split_reasoning(whole.removeprefix(header))[1]
         else:
             raise UserError("the chat template writes a tool call without its generation prompt")
         context, ids = self.encode([rendered, target])
         if (end := next((i for i, x in enumerate(ids) if x in self.stop_ids), None)) is None:
-            # As in a base model, whose template ends a turn with a token that it does not stop on.
-            chat = [*prompt.messages, {"role": "assistant", "content": "\ue000"}]
-            ending = self._apply(prompt, chat).rpartition("\ue000")[2]
-            ids = (*self.encode([target.removesuffix(ending)])[0], self.stop_ids[0])
-            end = len(ids) - 1
+            result = {"role": "tool", "name": "tool", "content": "Done"}
+            stop = self._stop_before(prompt, messages, result)
+            if stop is None:
+                # As in a base model, whose template ends a turn with a token that is no stop token.
+                chat = [*prompt.messages, {"role": "assistant", "content": "\ue000"}]
+                ending = self._apply(prompt, chat).rpartition("\ue000")[2]
+                (ids,), stop = self.encode([target.removesuffix(ending)]), self.stop_ids[0]
+            ids, end = (*ids, stop), len(ids)
         return Sample(context, ids[: end + 1], self._decode(ids[:end]), opening=opening)
 
     def read_reply(self, prompt: Chat, rendered: str, sample: Sample) -> tuple[Message, bool]:
         """A sampled turn as a message, and whether it has a call that cannot be read."""
+        tools = prompt.options["tools"]
+        parse = partial(self.tokenizer.parse_response, prefix=rendered, tools=tools)
+        start = call_start(call_tag(self.template_for(prompt, prompt.messages)), tools)
+        message = read_message(self._decode(sample.completion_ids), sample.opening, parse, start)
         raw = {"role": "assistant", "content": sample.opening + sample.text}
-        try:
-            parsed = self.tokenizer.parse_response(
-                self._decode(sample.completion_ids), prefix=rendered, tools=prompt.options["tools"]
-            )
-            calls = [
-                {"name": call["function"]["name"], "arguments": call["function"].get("arguments")}
-                for call in parsed.pop("tool_calls", None) or []
-            ]
-        except Exception:  # each content parser has its own errors
-            return raw, True
-        if not all(isinstance(call["name"], str) for call in calls):
-            return raw, True
-        content = parsed.get("content") or ""
-        if CALL_START.search(content) or (not calls and OTHER_RECIPIENT.search(sample.text)):
-            return raw, True
-        message = {**parsed, "role": "assistant", "content": content}
-        for call in calls:
-            call["arguments"] = {} if call["arguments"] is None else call["arguments"]
-            message.setdefault("tool_calls", []).append({"type": "function", "function": call})
-        return message, False
+        return message or raw, message is None
 
     def encode_after(self, earlier: str, sample: Sample, rendered: str) -> Tokens:
         """The ids of `rendered`, the context after `sample`, whose own context was `earlier`.
@@ -207,23 +267,49 @@ class Renderer:
         return self.encode([rendered])[0]
 
     def as_text(self, text: str) -> str:
-        """With a zero-width space in each special token, so that a tool cannot end a turn."""
-        return self._special_tokens.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", text)
+        """With a zero-width space in each control token, so that a tool cannot end a turn."""
+        return break_up(text, self._special_tokens | self._turn_markers)
+
+    def as_observation(self, text: str) -> str:
+        """`as_text`, which leaves whole any special token that a task has added for its own use."""
+        return break_up(text, self._turn_markers)
 
     @cached_property
-    def _special_tokens(self) -> re.Pattern:
+    def _special_tokens(self) -> frozenset[str]:
         added = self.tokenizer.added_tokens_decoder.values()
-        return re.compile("|".join(re.escape(x.content) for x in added if x.special) or "(?!)")
+        return frozenset(token.content for token in added if token.special)
+
+    @cached_property
+    def _turn_markers(self) -> frozenset[str]:
+        return turn_markers(self.tokenizer, self.stop_ids)
+
+    @cached_property
+    def stop_texts(self) -> tuple[str, ...]:
+        return tuple(str(self.tokenizer.decode([token])) for token in self.stop_ids)
 
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
+    def template_for(self, prompt: Chat, messages: Sequence[Message]) -> Template:
+        """The model's chat template, completed so that it can show these messages."""
+        given, tools = prompt.options.get("chat_template"), prompt.options.get("tools")
+        has_own = given or self.tokenizer.chat_template
+        text = self.tokenizer.get_chat_template(given, tools) if has_own else BARE
+        variables = {k: x for k, x in prompt.options.items() if k not in NOT_VARIABLES}
+        template = Template(text, json.dumps(self._named_tokens | variables, default=str))
+        if prompt.options.get(AS_STORED):
+            return completed(template, False, False)
+        has_calls = any(x.get("tool_calls") or x["role"] == "tool" for x in messages)
+        return completed(template, bool(tools), has_calls)
+
+    @cached_property
+    def _named_tokens(self) -> dict[str, Any]:
+        return dict(self.tokenizer.special_tokens_map)
+
     def _apply(self, prompt: Chat, messages: list[Message], **how: Any) -> str:
-        options = dict(prompt.options)
-        template = self.tokenizer.get_chat_template(
-            options.get("chat_template"), options.get("tools")
-        )
-        options["chat_template"] = _dated(template, options.pop("date", None))
+        options = {k: x for k, x in prompt.options.items() if k not in ("date", AS_STORED)}
+        template = self.template_for(prompt, messages).text
+        options["chat_template"] = _dated(template, prompt.options.get("date"))
         try:
             # A group's episodes often have the same turns so far, and are rendered side by side.
             if (key := repr((messages, how, options))) not in self._latest:
@@ -232,7 +318,7 @@ class Renderer:
                 apply = self.tokenizer.apply_chat_template
                 self._latest[key] = str(apply(messages, tokenize=False, **how, **options))
             return self._latest[key]
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is a program, and may raise anything
             raise UserError(
                 f"the chat template refuses the prompt {prompt[:80]!r} ({summarize(error)})"
             ) from error
@@ -247,7 +333,10 @@ class Renderer:
     def _is_templated(self, prompt: str) -> bool:
         if not isinstance(prompt, Chat) or not prompt.uses_template:
             return False
-        return bool(prompt.options.get("chat_template") or self.tokenizer.chat_template)
+        needs_one = prompt.options.get("tools") and not prompt.options.get(AS_STORED)
+        return bool(
+            prompt.options.get("chat_template") or self.tokenizer.chat_template or needs_one
+        )
 
     @cached_property
     def _start_of_text(self) -> str:
@@ -259,6 +348,24 @@ class Renderer:
         """The stop token that the chat template puts after an answer. It may not be end-of-text."""
         if not isinstance(prompt, Chat) or not self._is_templated(prompt):
             return self.stop_ids[0]
-        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
-        ending = self._apply(prompt, chat).rpartition("Goodbye")[2]
-        return next((x for x in self.encode([ending])[0] if x in self.stop_ids), self.stop_ids[0])
+        ending = self._apply(prompt, GREETING).rpartition("Goodbye")[2]
+        stop = next((x for x in self.encode([ending])[0] if x in self.stop_ids), None)
+        stop = self._next_turn_stop(prompt) if stop is None else stop
+        return self.stop_ids[0] if stop is None else stop
+
+    def _next_turn_stop(self, prompt: Chat) -> int | None:
+        return self._stop_before(prompt, GREETING, GREETING[0])
+
+    def _stop_before(self, prompt: Chat, messages: list[Message], following: Message) -> int | None:
+        """The stop token that begins the following message, if one does.
+
+        GLM's turns have no ending of their own: it stops on <|user|> or <|observation|>.
+        """
+        try:
+            text, longer = (self._apply(prompt, x) for x in (messages, [*messages, following]))
+        except UserError:
+            return None
+        # Earlier text may be rewritten, so the place is found by the last characters alone.
+        tail = text[-len("Goodbye") :]
+        stops = zip(self.stop_ids, self.stop_texts, strict=True)
+        return next((x for x, y in stops if longer.count(tail + y) > text.count(tail + y)), None)

@@ -3,13 +3,14 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from transformers.utils import get_json_schema
-
 from trierl.core.errors import UserError, summarize
+from trierl.tasks.tool_arguments import Arguments
 
 LIMITS = (
     "max_turns",
@@ -18,7 +19,6 @@ LIMITS = (
     "tool_timeout",
     "tool_workers",
 )
-JSON_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list}
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Tools:
     """What the model may call, and the limits of an episode. Each limit is also a flag.
 
     `environment` makes an object for each episode. Its `reset(**row)` may return text to add to
-    the prompt, its `get_reward()` is optional, and its other public methods are tools.
+    the prompt, its `get_reward()` is optional, and its other public methods are tools. If it is a
+    context manager, it is entered before `reset`, and exited after the rewards.
     """
 
     functions: Sequence[Callable[..., Any]] = ()
@@ -46,9 +47,11 @@ class Tools:
         if self.environment is None or isinstance(self.environment, type):
             return self.environment
         try:
-            return type(self.environment())  # a factory's class is known only by calling it
+            made = self.environment()  # a factory's class is known only by calling it
         except Exception as error:
             raise UserError(f"--environment cannot be made ({summarize(error)})") from error
+        _release(made)
+        return type(made)
 
     @cached_property
     def _methods(self) -> dict[str, Callable[..., Any]]:
@@ -60,36 +63,31 @@ class Tools:
         return {k: x for k, x in members if k[0] != "_" and k not in ("reset", "get_reward")}
 
     @cached_property
-    def schemas(self) -> list[dict[str, Any]]:
-        """As a chat template takes them."""
-        schemas = [_schema(function) for function in (*self.functions, *self._methods.values())]
-        names = [schema["function"]["name"] for schema in schemas]
+    def _arguments(self) -> dict[str, Arguments]:
+        """By the tool's name."""
+        arguments = [Arguments(function) for function in (*self.functions, *self._methods.values())]
+        names = [x.schema["function"]["name"] for x in arguments]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise UserError(f"two tools are named {repeated[0]}: rename one, or pass --tools none")
         if not names:
             raise UserError("there is no tool: give --tools, or the environment a public method")
-        return schemas
+        return dict(zip(names, arguments, strict=True))
+
+    @cached_property
+    def schemas(self) -> list[dict[str, Any]]:
+        """As a chat template takes them."""
+        return [arguments.schema for arguments in self._arguments.values()]
 
     def bound(self, environment: Any) -> dict[str, Callable[..., Any]]:
         """All that an episode can call, by name."""
         methods = [getattr(environment, name) for name in self._methods]
-        names = (schema["function"]["name"] for schema in self.schemas)
-        return dict(zip(names, [*self.functions, *methods], strict=True))
+        return dict(zip(self._arguments, [*self.functions, *methods], strict=True))
 
-    def check_arguments(self, name: str, function: Callable[..., Any], arguments: Any) -> None:
-        """A TypeError tells the model what is wrong. Unchecked, "3" * 4 would give "3333"."""
-        if not isinstance(arguments, dict):
-            raise TypeError("the arguments must be a JSON object")
-        signature = inspect.signature(function)
-        signature.bind(**arguments)
-        (schema,) = (x["function"] for x in self.schemas if x["function"]["name"] == name)
-        for key, about in schema["parameters"]["properties"].items():
-            value, kind = arguments.get(key), JSON_TYPES.get(str(about.get("type")))
-            may_be_none = about.get("nullable") or signature.parameters[key].default is None
-            if key not in arguments or kind is None or (value is None and may_be_none):
-                continue
-            if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
-                raise TypeError(f"{key} must be of type {about['type']}")
+    def check_arguments(
+        self, name: str, function: Callable[..., Any], arguments: Any
+    ) -> dict[str, Any]:
+        """The arguments, as the tool's own types. A TypeError tells the model what is wrong."""
+        return self._arguments[name].converted(function, arguments)
 
     def rewards(self) -> dict[str, Callable[..., Any]]:
         """The environment's own reward, if it has one, as a function of TRL's kind."""
@@ -106,11 +104,17 @@ class Tools:
         return {kind.__name__: await_reward if is_async else get_reward}
 
 
-def _schema(function: Callable[..., Any]) -> dict[str, Any]:
-    try:
-        return get_json_schema(function)
-    except Exception as error:  # transformers has a type of its own for each omission
-        raise UserError(
-            f"the tool {getattr(function, '__name__', function)!r:.60} must be a function with "
-            f"type hints, and a docstring with each argument under `Args:` ({summarize(error)})"
-        ) from error
+def _release(environment: Any) -> None:
+    """Free whatever an environment that will not be played took when it was made."""
+
+    async def enter_and_exit() -> None:
+        async with environment:
+            pass
+
+    with suppress(Exception):  # its exit may count on a `reset`
+        if isinstance(environment, AbstractContextManager):
+            with environment:
+                pass
+        elif isinstance(environment, AbstractAsyncContextManager):
+            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a loop running
+                thread.submit(asyncio.run, enter_and_exit()).result()

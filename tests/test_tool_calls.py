@@ -14,12 +14,13 @@ from pydantic import BaseModel, Field, field_validator
 from templates import TOOL_TEMPLATES, chat_tokenizer
 from transformers.utils import get_json_schema
 
-from trierl import Renderer, Sample, Tools, UserError
+from trierl import Renderer, Sample, Task, Tools, UserError
 from trierl.core.chat import Chat
 from trierl.rollouts.conversation import Conversation
 from trierl.rollouts.tool_calls import ToolRunner, exiting_environments
-from trierl.tasks.calls import EventLoop
 from trierl.tasks.tool_templates import supply_tool_templates
+
+running = Task(prompt=str, reward=lambda row, completion: 0).reward_set.loop.running
 
 
 class Colour(enum.Enum):
@@ -86,7 +87,7 @@ def call(renderer, conversation, **arguments):
 
 def called(renderer, tools, **arguments):
     """The conversation, once it has made one call."""
-    with EventLoop().running() as loop:
+    with running() as loop:
         conversation = begin(renderer, tools, loop)
         call(renderer, conversation, **arguments)
         conversation.pending.exception()
@@ -276,10 +277,10 @@ def store(events, fails=""):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_environment_is_exited_after_its_episode_and_its_rewards(renderer, workers, capsys):
-    events, event_loop = [], EventLoop()
+    events = []
     tools = Tools(environment=store(events, fails="exit"), tool_workers=workers)
-    with exiting_environments(tools, event_loop) as runners:
-        with event_loop.running() as loop:
+    with exiting_environments(tools, running) as runners:
+        with running() as loop:
             conversation = begin(renderer, tools, loop, runners)
             conversation.end("stop")
         events.append("rewards")
@@ -288,18 +289,18 @@ def test_an_environment_is_exited_after_its_episode_and_its_rewards(renderer, wo
 
 
 def test_an_environment_is_exited_after_an_error_and_under_a_hung_call(renderer):
-    events, event_loop = [], EventLoop()
+    events = []
     tools = Tools(environment=store(events, fails="reset"))
     with (
         pytest.raises(UserError, match="failed to start"),
-        exiting_environments(tools, event_loop) as runners,
+        exiting_environments(tools, running) as runners,
     ):
         begin(renderer, tools, None, runners)
     assert events == ["enter", "exit UserError"]
 
     events.clear()
     tools = Tools(environment=store(events, fails="act"), tool_timeout=10)
-    with exiting_environments(tools, event_loop) as runners:
+    with exiting_environments(tools, running) as runners:
         call(renderer, conversation := begin(renderer, tools, None, runners))
         while "act" not in events:
             threading.Event().wait(0.001)
@@ -319,8 +320,8 @@ def test_an_async_environment_and_the_one_that_shows_a_factorys_class_are_exited
 
         def reset(self): ...
 
-    tools, event_loop = Tools([taking(int)], lambda: Session()), EventLoop()
+    tools = Tools([taking(int)], lambda: Session())
     assert tools.environment_class is Session and len(loops) == 2
-    with exiting_environments(tools, event_loop) as runners, event_loop.running() as loop:
+    with exiting_environments(tools, running) as runners, running() as loop:
         begin(renderer, tools, loop, runners)
     assert loops[2:] == [loop, loop]

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from trierl.core.errors import UserError, summarize, warn
 from trierl.data.files import Row
 from trierl.data.shapes import as_in_file
-from trierl.tasks.calls import EventLoop
 from trierl.tasks.scores import needs_its_thread, place_in
 from trierl.tasks.tool_arguments import WrongArguments
 from trierl.tasks.tools import Tools
@@ -225,7 +224,9 @@ class ToolRunner:
 
 
 @contextmanager
-def exiting_environments(tools: Tools, event_loop: EventLoop) -> Iterator[list[ToolRunner]]:
+def exiting_environments(
+    tools: Tools, running_loop: Callable[[], AbstractContextManager[asyncio.AbstractEventLoop]]
+) -> Iterator[list[ToolRunner]]:
     """A list to add runners to. When the block ends, however it does, their environments exit.
 
     The block should hold the rewards too, as they may read the environments.
@@ -241,7 +242,7 @@ def exiting_environments(tools: Tools, event_loop: EventLoop) -> Iterator[list[T
         for runner in runners:
             runner.close()
         if entered := [runner for runner in runners if runner.needs_exit]:
-            with event_loop.running() as loop:
+            with running_loop() as loop:
                 _wait_for_exits([runner.exit(loop, *error) for runner in entered], tools)
 
 

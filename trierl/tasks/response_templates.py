@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import import_module
-from types import SimpleNamespace
 from typing import Any
 
 from trierl.core.errors import UserError, summarize
@@ -36,13 +36,19 @@ def trl_problem() -> str:
     return ""
 
 
+@dataclass
+class _StandIn:
+    """For a tokenizer, which TRL would change."""
+
+    chat_template: str
+
+
 def _from_trl(chat_template: str) -> Iterator[ResponseTemplate]:
     if trl_problem():
         return
     utils = import_module("trl.chat_template_utils")
     with suppress(ValueError):  # it goes by the chat template's exact text
-        stand_in = SimpleNamespace(chat_template=chat_template)
-        yield utils.add_response_schema(stand_in).response_template
+        yield utils.add_response_schema(_StandIn(chat_template)).response_template
     # One of the others may fit a chat template that has been edited.
     yield from (x for x in vars(utils).values() if isinstance(x, dict) and "fields" in x)
 

@@ -81,6 +81,8 @@ def test_the_base_is_bf16_and_the_adapters_and_the_saved_sum_are_fp32(trained):
 
 
 def test_a_run_whose_base_was_fp32_resumes_in_bf16_and_still_knows_its_base(capsys):
+    # Weights that no other test has: a lost base is found again by content, in nearby folders.
+    write_model(tiny_model("gpt2", initializer_range=0.2002))
     train(GRPO, LORA)
     state = state_of("run/checkpoint-1")
     del state["saved"]["adapter"]["bf16"]  # as a7691d6 wrote it, at any precision

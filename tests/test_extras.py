@@ -1,5 +1,6 @@
 """The bounds of optional packages."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -58,3 +59,12 @@ def test_both_bounds_hold_for_any_build(install, name, version):
     else:
         with pytest.raises(UserError, match=re.escape(f"vllm {version}: pip install")):
             require("vllm", "this")
+
+
+def test_bitsandbytes_is_silent_about_its_hub_kernel_and_about_nothing_else(caplog):
+    ops = pytest.importorskip("bitsandbytes.backends.cpu.ops")
+    # Only some CPUs reach the line that warns, so its words are taken from the source.
+    (words,) = re.findall(r'"(Failed to load .*kernels-community.*)"', inspect.getsource(ops))
+    ops.logger.warning(words, "it needs trust_remote_code=True")
+    ops.logger.warning("something else")
+    assert caplog.messages == ["something else"]

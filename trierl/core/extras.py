@@ -1,5 +1,6 @@
 """Optional packages, checked against the bounds in pyproject.toml when they are first needed."""
 
+import logging
 import sys
 from functools import cache
 from importlib.metadata import distributions, packages_distributions, version
@@ -22,6 +23,15 @@ def _requirements() -> dict[str, Requirement]:
     project = tomllib.loads(bundled("pyproject.toml").read_text(encoding="utf-8"))["project"]
     listed = (Requirement(x) for extra in project["optional-dependencies"].values() for x in extra)
     return {x.name.replace("-", "_"): x for x in listed}
+
+
+def _is_worth_saying(record: logging.LogRecord) -> bool:
+    return "gemm_4bit_forward" not in record.getMessage()
+
+
+# peft imports bitsandbytes, which on some CPUs then warns that it could not fetch a kernel from the
+# hub. No run uses that kernel, as it has no gradient.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(_is_worth_saying)
 
 
 def require(package: str, what_for: str) -> None:

@@ -17,6 +17,12 @@ from trierl.engine.precision import autocast
 
 # Not cuDNN's, which builds a slow plan for each new shape, and our shapes seldom repeat.
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# The tensors that layers pass on to attention, and that it has no use for.
+IGNORED_INPUTS = ("position_ids", "cache_position")
+
+
+class Unsupported(Exception):
+    """Its message says why a trie would give other results than the stock model."""
 
 
 class AttentionSpec(NamedTuple):
@@ -52,8 +58,12 @@ def layout_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **unused: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    # Leaving one out may change only long sequences, which the start-up check does not run.
+    for name, given in {"attention_mask": attention_mask, **others}.items():
+        if isinstance(given, Tensor) and name not in IGNORED_INPUTS:
+            raise Unsupported(f"its attention takes an input of its own ({name})")
     sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
     spec = AttentionSpec(*sizes, scaling or query.shape[3] ** -0.5, sliding_window, softcap)
     # Under autocast, rotary embedding and 4-bit layers may leave these in fp32.
@@ -69,14 +79,19 @@ AttentionInterface.register("trie", layout_attention)
 
 @contextmanager
 def attention_named(model: PreTrainedModel, name: str) -> Iterator[None]:
-    if (before := model.config._attn_implementation) == name:
+    """In here, the language model attends with this function. A vision tower keeps its own."""
+    whole: Any = model.config
+    if (before := whole._attn_implementation) == name:
         yield
         return
-    model.config._attn_implementation = name
+    text = whole.get_text_config()
+    text_before = text._attn_implementation
+    # A plain name would be handed down to every part.
+    whole._attn_implementation, text._attn_implementation = {"": name}, name
     try:
         yield
     finally:
-        model.config._attn_implementation = before
+        whole._attn_implementation, text._attn_implementation = {"": before}, text_before
 
 
 @contextmanager

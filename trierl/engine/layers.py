@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
-from transformers import GradientCheckpointingLayer, PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
 from trierl.core.errors import note
 from trierl.engine.attention import SDPA_BACKENDS, attention_named
@@ -23,8 +23,28 @@ BACKEND: Any = "inductor"
 MAX_GRAPHS = 64
 
 
-def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
+def language_model(model: PreTrainedModel) -> nn.Module:
+    """The part that text runs through, which for most models is all of it."""
+    return model.get_decoder() if hasattr(model.config, "vision_config") else model
+
+
+def all_layers(model: nn.Module) -> list[nn.Module]:
+    """Every transformer layer, a vision tower's too."""
     return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """The layers that text runs through."""
+    return all_layers(language_model(model))
+
+
+def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """The language model's config, or one for each layer if they differ, as Gemma 4's do.
+
+    A setting that differs between layers raises when it is read from the whole.
+    """
+    config = config.get_text_config()
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 
 @contextmanager
@@ -125,6 +145,9 @@ def _run_compiled(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):
         if tensor.shape[:2] == (1, nodes):
             torch._dynamo.maybe_mark_dynamic(tensor, 1)
+    # Gemma 4's later layers reuse the keys and values, [1, heads, nodes, D], of earlier ones.
+    for tensor in tree_leaves(dict(kwargs.get("shared_kv_states") or {})):
+        torch._dynamo.maybe_mark_dynamic(tensor, 2)
     for tensor in filter(torch.is_tensor, kwargs["layout"]):
         torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim())))
     # Buffers that are not donated allow a second backward pass, as in a loss with `retain_graph`.

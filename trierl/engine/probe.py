@@ -1,4 +1,4 @@
-"""The start-up check that decides whether a model may use the trie, and finds its attention."""
+"""The start-up checks of a model: that it is causal, and whether it may use the trie."""
 
 from typing import Any
 
@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 from trierl.core.errors import UserError, is_out_of_memory, summarize
 from trierl.core.seeds import generator
 from trierl.core.trie import Trie, build_trie
-from trierl.engine.attention import AttentionSpec
+from trierl.engine.attention import AttentionSpec, Unsupported
 from trierl.engine.kernels import Kernels
+from trierl.engine.layers import layer_configs
 from trierl.engine.logprobs import OutputLayer
 from trierl.engine.model_runner import ModelRunner
 from trierl.engine.precision import FP16_OVERFLOW
@@ -18,10 +19,6 @@ from trierl.engine.trie_attention import trie_layout
 
 # Of the logits' spread. In fp32 it bounds the largest error, and in 16 bits the typical one.
 TOLERANCE, NARROW_TOLERANCE = 1e-3, 0.1
-
-
-class Unsupported(Exception):
-    """Its message says why a trie would give other results than the stock model."""
 
 
 class _RecordingLayout:
@@ -41,6 +38,42 @@ class _RecordingLayout:
         return layout.attend(spec, query, key, value)
 
 
+def _branching_rows(model: PreTrainedModel) -> Tensor:
+    """[3, 7] tokens. The second row starts with 2 of the first's, and the third with 4."""
+    vocabulary = model.config.get_text_config().vocab_size
+    rows = generator(0, "exactness").integers(vocabulary, size=(3, 7))
+    rows[1, :2], rows[2, :4] = rows[0, :2], rows[0, :4]
+    return torch.as_tensor(rows, device=model.device)
+
+
+def _gap(logits: Tensor, expected: Tensor, is_fp32: bool) -> float | None:
+    """How far the logits are off, or None if rounding explains it."""
+    errors = (logits - expected).abs()
+    gap, tolerance = (errors.max(), TOLERANCE) if is_fp32 else (errors.mean(), NARROW_TOLERANCE)
+    return None if gap <= tolerance * expected.float().std() else gap.item()
+
+
+@torch.no_grad()
+def check_causal(model: PreTrainedModel, name: str) -> None:
+    """Refuse a model that cannot run on text alone, or whose tokens see those after them."""
+    rows = _branching_rows(model)
+    try:
+        logits = model(input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False).logits
+        first, third = logits[0, :4], logits[2, :4]
+    except Exception as error:  # such as for want of an image
+        if is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"{name}: {type(model).__name__} fails when given only text ({summarize(error)})"
+        ) from error
+    # Damaged weights and overflows have messages of their own.
+    if logits.isfinite().all() and _gap(third, first, model.dtype == torch.float32):
+        raise UserError(
+            f"{name}: {type(model).__name__} is no causal language model: what it predicts for a "
+            "token depends on the tokens after it"
+        )
+
+
 @torch.no_grad()
 def attention_specs(model: PreTrainedModel) -> list[AttentionSpec]:
     """Run a small branching trie against the stock forward pass, and raise if they differ."""
@@ -49,11 +82,10 @@ def attention_specs(model: PreTrainedModel) -> list[AttentionSpec]:
     if other_layers := layer_types - {"full_attention", "sliding_attention"}:
         raise Unsupported(f"it has {', '.join(sorted(other_layers))} layers")
 
-    rows = generator(0, "exactness").integers(config.vocab_size, size=(3, 7))
-    rows[1, :2], rows[2, :4] = rows[0, :2], rows[0, :4]
+    rows = _branching_rows(model)
     trie = build_trie([tuple(row) for row in rows.tolist()])
     layout = _RecordingLayout(trie)
-    expected = model(input_ids=torch.as_tensor(rows, device=model.device), use_cache=False).logits
+    expected = model(input_ids=rows, use_cache=False).logits
     if expected.dtype == torch.float16 and not expected.isfinite().all():
         raise UserError(FP16_OVERFLOW)
     try:
@@ -69,13 +101,11 @@ def attention_specs(model: PreTrainedModel) -> list[AttentionSpec]:
 
     # The probe is shorter than any real window, so windows are checked against the config.
     has_window = "sliding_attention" in layer_types or (
-        not layer_types and getattr(config, "sliding_window", None)
+        not layer_types and any(getattr(x, "sliding_window", None) for x in layer_configs(config))
     )
     if has_window and not any(spec.window for spec in layout.specs):
         raise Unsupported("its sliding window is not passed to attention")
-    errors = (torch.stack([logits[path] for path in trie.paths]) - expected).abs()
     is_fp32 = expected.dtype == torch.float32 and hidden.dtype == torch.float32
-    difference = errors.max() if is_fp32 else errors.mean()
-    if not difference <= (TOLERANCE if is_fp32 else NARROW_TOLERANCE) * expected.float().std():
-        raise Unsupported(f"its logits on a trie are off by {difference:.2g}")
+    if gap := _gap(torch.stack([logits[path] for path in trie.paths]), expected, is_fp32):
+        raise Unsupported(f"its logits on a trie are off by {gap:.2g}")
     return layout.specs

@@ -2,14 +2,14 @@
 
 from trierl.config import LoRAConfig, ModelConfig, SamplingConfig
 from trierl.core import ranks
-from trierl.core.errors import UserError
+from trierl.core.errors import UserError, note
 from trierl.core.run_folder import read_origin
 from trierl.engine.cpu_linear import has_bf16, large_linears
-from trierl.engine.layers import decoder_layers
-from trierl.model import lora
+from trierl.engine.layers import decoder_layers, language_model
+from trierl.model import lora, quantization
 from trierl.model.loading import choose_device, choose_precision, load_policy, load_skeleton
 from trierl.model.policy import Policy
-from trierl.model.sources import adapter_folder
+from trierl.model.sources import PROCESSOR_TEMPLATE, adapter_folder
 from trierl.tasks.task import Task
 from trierl.tasks.tool_templates import preset_vocabulary, supply_tool_templates
 
@@ -72,6 +72,7 @@ def build_policy(
     )
     if template := task.chat_template_kwargs.get("chat_template"):
         policy.tokenizer.chat_template = template  # so that the saved model is served with it
+        policy.processor_files.pop(PROCESSOR_TEMPLATE, None)  # which would outrank it
     if task.tools:
         supply_tool_templates(policy.renderer, source)
     return policy
@@ -80,6 +81,11 @@ def build_policy(
 def add_adapter(config: LoRAConfig, policy: Policy, seed: int) -> None:
     """A model that was loaded with its adapter unmerged goes on with that one."""
     rank, alpha, targets = config.lora_rank, config.lora_alpha, config.lora_targets
+    if quantization.is_quantized(policy.model) and language_model(policy.model) is not policy.model:
+        note(
+            "4 bits round the vision tower too, and the merged model is saved with that one: for "
+            "images, put the adapter on the original model"
+        )
     if lora.has_lora(policy.model):
         lora.check_same_shape(policy.model, rank, alpha, targets)
     else:

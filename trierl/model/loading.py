@@ -10,26 +10,27 @@ import torch
 import transformers
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
 from trierl.core import ranks
-from trierl.core.errors import UserError, warn
+from trierl.core.errors import UserError, note, warn
 from trierl.core.run_folder import locate_model, read_origin
 from trierl.engine.precision import DTYPES, check_precision, is_before_ampere
+from trierl.engine.probe import check_causal
 from trierl.model import lora, quantization
 from trierl.model.policy import Policy
 from trierl.model.presets import PRESETS, build_preset
 from trierl.model.sources import (
-    QUANTIZED,
     adapter_base,
     adapter_folder,
+    check_output_layer,
     freeze_vision,
     model_class,
     processor_files,
+    processor_template,
     reading,
     resize_embeddings,
 )
@@ -121,8 +122,9 @@ def load_policy(
     with torch.random.fork_rng(devices=[]), quiet_transformers():
         torch.default_generator.manual_seed(seed)
         name = source if weights is None else str(model_name)
-        model, tokenizer = _load_pretrained(name, vocabulary, options, keep_vision, keep_adapter)
-        files = processor_files(model)
+        model, tokenizer, files = _load_pretrained(
+            name, vocabulary, options, keep_vision, keep_adapter
+        )
         # A state dict may have been saved before or after the task's tokens were added.
         if weights is not None and _mismatch(model, weights) is None:
             model.load_state_dict(weights, strict=False)
@@ -181,7 +183,11 @@ def load_skeleton(source: str, model_name: str | None) -> PreTrainedModel:
             return build_preset(source)[0]
         with reading(location):
             config = AutoConfig.from_pretrained(location, trust_remote_code=False)
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            quantization.dequantize_on_loading(config)  # so that a refusal comes early
+            auto_class = model_class(config, keep_vision=True)
+            model = auto_class.from_config(config, trust_remote_code=False)
+            check_output_layer(model)
+            return model
 
 
 def _load_pretrained(
@@ -190,27 +196,35 @@ def _load_pretrained(
     options: dict[str, Any],
     keep_vision: bool,
     keep_adapter: bool = False,
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, dict[str, bytes]]:
+    """The model, its tokenizer, and its processor's files."""
     if name in PRESETS and not Path(name).is_dir():
         preset, characters = build_preset(name, vocabulary)
-        return preset.to(options["dtype"]), characters
+        return preset.to(options["dtype"]), characters, {}
     location = locate_model(name)
     if folder := adapter_folder(name):
         try:
             base = adapter_base(folder)
-            model, tokenizer = _load_pretrained(base, vocabulary, options, keep_vision)
+            model, tokenizer, files = _load_pretrained(base, vocabulary, options, keep_vision)
         except UserError as error:
             raise UserError(f"the adapter {location} needs its base model: {error}") from error
         if (folder / "tokenizer_config.json").is_file():  # it may have added tokens
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         merge = not (keep_adapter or quantization.is_quantized(model))
-        return lora.load_adapter(model, folder, len(tokenizer), merge=merge), tokenizer
+        return lora.load_adapter(model, folder, len(tokenizer), merge=merge), tokenizer, files
     with reading(location):
         config = AutoConfig.from_pretrained(location, trust_remote_code=False)
+        stored_as = quantization.dequantize_on_loading(config)
+        if stored_as and "quantization_config" in options:
+            raise UserError(
+                f"it is stored in {stored_as}, which --load_in_4bit cannot read: drop that flag, "
+                "or use an unquantized copy of the model"
+            )
         # Fused attention has no softcap: some versions raise, and others silently drop it.
         softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        loaded: Any = model_class(config, keep_vision).from_pretrained(
+        model, report = model_class(config, keep_vision).from_pretrained(
             location,
+            config=config,
             attn_implementation="eager" if softcap else None,
             trust_remote_code=False,
             use_kernels=False,  # on a GPU, it would download code to run in the layers' place
@@ -219,13 +233,19 @@ def _load_pretrained(
             **options,
         )
         tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        files = processor_files(location, config)
+        tokenizer.chat_template = tokenizer.chat_template or processor_template(files)
+        check_output_layer(model)
 
-    model, report = loaded
+    if stored_as:
+        gigabytes = sum(weight.nbytes for weight in model.parameters()) / 1e9
+        note(
+            f"{location} is stored in {stored_as}, which cannot be trained, so its weights are "
+            f"dequantized ({gigabytes:.1f} GB), and a run saves them that way"
+        )
     quantization.keep_trainable(model)
     if keep_vision:
         freeze_vision(model)
-    if getattr(model, "is_quantized", False) and not quantization.is_quantized(model):
-        raise UserError(f"{location}: {QUANTIZED}")
     # transformers would fill these with random numbers and carry on.
     if unfilled := sorted(
         [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
@@ -238,7 +258,8 @@ def _load_pretrained(
         raise UserError(f"{location}: the tokenizer's files are missing")
     if tokenizer.vocab_size > (rows := config.get_text_config().vocab_size):
         raise UserError(f"{location}: the tokenizer has more tokens than the model's {rows}")
-    return model, tokenizer
+    check_causal(model, location)
+    return model, tokenizer, files
 
 
 @contextmanager

@@ -21,12 +21,14 @@ from trierl.core.errors import UserError, summarize, warn
 from trierl.core.extras import require
 from trierl.core.lineage import weights_checksum
 from trierl.core.run_folder import FORMAT_VERSION
+from trierl.engine.layers import language_model
 from trierl.model.quantization import dequantized
 from trierl.model.sharding import whole
-from trierl.model.sources import ADAPTER_CONFIG, BASE_FILE, language_model, resize_embeddings
+from trierl.model.sources import ADAPTER_CONFIG, BASE_FILE, resize_embeddings, token_layers
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-STATE_SPACE = re.compile(r"(mamba|mixer)\.out_proj$")  # its weight is used without calling it
+# A state-space layer's output, whose weight is used without calling it, and Gemma 4's router.
+NOT_ADAPTED = re.compile(r"((mamba|mixer)\.out_proj|\.router\.proj)$")
 
 
 def add_lora(
@@ -68,14 +70,15 @@ def add_lora(
 def _targets(model: PreTrainedModel, named: list[str]) -> list[str]:
     """The language model's linear layers, or those of them that are named.
 
-    Routers and fused experts are left out, as they are not plain linear layers.
+    Routers and fused experts are left out, as they are not plain linear layers. But peft adds the
+    experts of some models, such as DeepSeek's and GLM's, when a dense layer has their names.
     """
     own, head = set(language_model(model).modules()), model.get_output_embeddings()
     layers = [
         name
         for name, layer in model.named_modules()
         if type(layer).__name__ in ("Linear", "Conv1D", "Linear4bit", "FalconLinear")
-        if layer in own and layer is not head and not STATE_SPACE.search(name)
+        if layer in own and layer is not head and not NOT_ADAPTED.search(name)
     ]
     found = {x: [name for name in layers if f".{name}".endswith(f".{x}")] for x in named}
     if missing := [x for x in named if not found[x]]:
@@ -101,27 +104,42 @@ def adapter_weights(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def _adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
-    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "base_layer")}
+    """peft's wrappers, each under the stock name of the weight that it adapts."""
+    return {
+        f"{_stock_name(name)}.{_weight_name(layer)}": layer
+        for name, layer in model.named_modules()
+        if hasattr(layer, "base_layer")
+    }
+
+
+def _stock_name(name: str) -> str:
+    return name.replace(".base_layer", "")
+
+
+def _weight_name(layer: Any) -> str:
+    """Fused experts have several weights, and a wrapper for each, one inside the other."""
+    return getattr(layer, "parameter_name", "weight")
 
 
 def _merged(layer: Any) -> Tensor:
     """In fp32: in bf16, the sum would round away much of a small update."""
-    return dequantized(layer.base_layer.weight).float() + layer.get_delta_weight("default")
+    weight = getattr(layer.get_base_layer(), _weight_name(layer))
+    return dequantized(weight).float() + layer.get_delta_weight("default")
 
 
 @torch.no_grad()
 def merged_weights(model: PreTrainedModel, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
     """The state dict of a stock model that computes the same. `model` is not changed."""
     modules: dict[str, Any] = dict(model.named_modules())
-    merged = {}
+    adapted, merged = _adapted_layers(model), {}
     converted: dict[tuple, Tensor] = {}  # by storage, so that tied weights stay one tensor
     for name, weight in model.state_dict().items():
         if is_adapter_weight(name) or ".weight." in name:  # the second is a 4-bit weight's scales
             continue
         owner, _, leaf = name.rpartition(".")
         stored, layer = (weight.data_ptr(), weight.shape), modules.get(owner)
-        if leaf == "weight" and owner.endswith(".base_layer"):
-            weight = _merged(modules[owner.removesuffix(".base_layer")]).cpu()
+        if _stock_name(name) in adapted:
+            weight = _merged(adapted[_stock_name(name)]).cpu()
         elif leaf == "weight" and hasattr(getattr(layer, "weight", None), "quant_state"):
             weight = dequantized(modules[owner].weight).cpu()
         if leaf == "weight" and getattr(layer, "source_cls", None) is Conv1D:
@@ -129,14 +147,15 @@ def merged_weights(model: PreTrainedModel, dtype: torch.dtype | None = None) -> 
         # A narrower base stays as it is, as reading it widens it exactly.
         if dtype not in (None, torch.float32) and weight.is_floating_point():
             weight = converted.setdefault(stored, weight.to("cpu", dtype))
-        merged[name.replace(".base_layer.", ".")] = weight
+        merged[_stock_name(name)] = weight
     return merged
 
 
 def _is_on_linear_layers(model: PreTrainedModel) -> bool:
-    bases = [layer.base_layer for layer in _adapted_layers(model).values()]
-    return all(isinstance(x, nn.Linear | Conv1D) for x in bases) and not hasattr(
-        model.get_output_embeddings(), "base_layer"
+    """Fused experts count as such. The embeddings and the output layer do not."""
+    return not hasattr(model.get_output_embeddings(), "base_layer") and all(
+        isinstance(layer.base_layer, nn.Linear | Conv1D) or hasattr(layer, "parameter_name")
+        for layer in _adapted_layers(model).values()
     )
 
 
@@ -161,7 +180,7 @@ def without_adapters(model: PreTrainedModel) -> PreTrainedModel:
 def adapted_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
     """Each adapted weight under its stock name, merged from the clean base, one at a time."""
     for name, layer in _adapted_layers(model).items():
-        yield f"{name}.weight", _merged(layer)
+        yield name, _merged(layer)
 
 
 @torch.no_grad()
@@ -183,15 +202,16 @@ def checkpoint_weights(
         if is_adapter_weight(name):
             continue
         weight = whole(shard.detach())
-        if layer := adapted.get(name.removesuffix(".base_layer.weight")):
+        layer = adapted.get(_stock_name(name))
+        if layer and hasattr(layer, "parameter_name"):
+            weight = whole(layer.get_delta_weight("default")).to(device).float() + weight.to(device)
+        elif layer:
             down, up = (
                 whole(x["default"].weight).to(device).float() for x in (layer.lora_A, layer.lora_B)
             )
             delta = up @ down * layer.scaling["default"]
             weight = (delta.T if layer.fan_in_fan_out else delta) + weight.to(device)
-        yield from revert_weight_conversion(
-            model, {name.replace(".base_layer.", "."): weight}
-        ).items()
+        yield from revert_weight_conversion(model, {_stock_name(name): weight}).items()
 
 
 def has_named_base(model: Any) -> bool:
@@ -205,8 +225,8 @@ def save_adapter(model: Any, folder: Path) -> None:
     model.peft_config["default"].save_pretrained(str(folder))
     weights = {name.replace(".default.", "."): x for name, x in adapter_weights(model).items()}
     if getattr(model, "has_new_tokens", False):  # which the base lacks
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
-        weights |= {f"{name}.weight": x.weight for name, x in model.named_modules() if x in ends}
+        tables = token_layers(model)
+        weights |= {f"{name}.weight": x.weight for name, x in model.named_modules() if x in tables}
     copies = {
         f"base_model.model.{name}": x.detach().to("cpu", copy=True) for name, x in weights.items()
     }

@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,9 +12,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from trierl.core.errors import UserError
+from trierl.engine.layers import layer_configs
 from trierl.engine.limits import CACHE_SHARE, free_bytes, logits_per_chunk, sampling_limits
 from trierl.engine.precision import DTYPES
 from trierl.model.quantization import BYTES_PER_WEIGHT
+from trierl.model.sources import text_parameters
 
 GPU_BUDGETS = [2**power for power in range(14, 7, -1)]  # larger ones are no faster
 UPDATE_SHARE = 0.85  # of the spare memory; the rest is for the allocator's gaps
@@ -28,37 +31,50 @@ class ModelSize(NamedTuple):
     layers: int
     hidden: int
     mlp_width: int  # that one token passes through
-    kv_width: int  # keys plus values of one token, in one layer
+    kv_width: int  # keys plus values of one token, in the mean layer
     vocabulary: int
+    tower_parameters: int = 0  # of `parameters`, in a vision or audio tower, which is never trained
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "ModelSize":
         """The model may be on the meta device."""
-        config, head = model.config.get_text_config(), model.get_output_embeddings()
-
-        def setting(*names: str, default: int = 1) -> int:
-            found = (getattr(config, name, None) for name in names)
-            return next((x for x in found if isinstance(x, int) and x), default)
-
+        configs, head = layer_configs(model.config), model.get_output_embeddings()
+        text = text_parameters(model)
         linear = [x for x in model.modules() if isinstance(x, nn.Linear | Conv1D) and x is not head]
-        hidden, heads = setting("hidden_size"), setting("num_attention_heads")
-        mlp = setting("moe_intermediate_size", "intermediate_size", "n_inner", default=4 * hidden)
-        head_size = setting("head_dim", default=hidden // heads)
         return cls(
             sum(weight.numel() for weight in model.parameters()),
             sum(layer.weight.numel() for layer in linear),
-            sum(sum(layer.weight.shape) for layer in linear),
-            setting("num_hidden_layers"),
-            hidden,
-            mlp * setting("num_experts_per_tok"),
-            2 * setting("num_key_value_heads", default=heads) * head_size,
-            setting("vocab_size"),
+            sum(sum(layer.weight.shape) for layer in linear if layer.weight in text),
+            _setting(configs[0], "num_hidden_layers"),
+            _setting(configs[0], "hidden_size"),
+            math.ceil(fmean(map(_mlp_width, configs))),
+            math.ceil(fmean(map(_kv_width, configs))),
+            _setting(configs[0], "vocab_size"),
+            sum(weight.numel() for weight in model.parameters() if weight not in text),
         )
 
     def activation_bytes(self, itemsize: int, recomputes: bool) -> int:
         """What the backward pass keeps for one token: an estimate, for layers that run eagerly."""
         layer = 16 * self.hidden + itemsize * (10 * self.hidden + 4 * self.mlp_width)
         return 4 * self.layers * self.hidden + 2 * layer if recomputes else self.layers * layer
+
+
+def _setting(config: PreTrainedConfig, *names: str, default: int = 1) -> int:
+    """The first of these that the config has as a number."""
+    found = (getattr(config, name, None) for name in names)
+    return next((x for x in found if isinstance(x, int) and x), default)
+
+
+def _mlp_width(config: PreTrainedConfig) -> int:
+    usual = 4 * _setting(config, "hidden_size")
+    width = _setting(config, "moe_intermediate_size", "intermediate_size", "n_inner", default=usual)
+    return width * _setting(config, "num_experts_per_tok", "top_k_experts")
+
+
+def _kv_width(config: PreTrainedConfig) -> int:
+    heads = _setting(config, "num_attention_heads")
+    head_size = _setting(config, "head_dim", default=_setting(config, "hidden_size") // heads)
+    return 2 * _setting(config, "num_key_value_heads", default=heads) * head_size
 
 
 @dataclass(frozen=True)
@@ -164,20 +180,21 @@ def _cpu_budget(layers: int, hidden: int) -> int:
 
 def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
     item, sequence = DTYPES[job.precision].itemsize, job.prompt_tokens + job.new_tokens
-    trained = job.lora_rank * size.linear_widths or size.parameters
+    own = job.lora_rank * size.linear_widths or size.parameters  # in fp32, and in every copy
+    trained = own if job.lora_rank else own - size.tower_parameters
     base = item * size.parameters if job.lora_rank else 0.0
     if job.load_in_4bit:
         base -= (item - BYTES_PER_WEIGHT) * size.linear_parameters
     models = 1 + job.has_separate_critic
     weights, optimizer = (
-        (base + 4 * trained * models) / job.shards,
+        (base + 4 * own * models) / job.shards,
         12 * trained * models / job.shards,
     )
     # Under LoRA, copies in this process share the base. FSDP gathers a whole one to sample from.
-    frozen = item * trained + (base if job.shards > 1 else 0)
+    frozen = item * own + (base if job.shards > 1 else 0)
     copies = frozen * (job.samples + job.has_reference) / job.shards
     has_whole_copy = (job.shards > 1 and not job.vllm) or (job.shares_with_worker and job.samples)
-    copies += (base + item * trained) * has_whole_copy
+    copies += (base + item * own) * has_whole_copy
     spare = job.device_bytes - weights - optimizer - copies
     merged = item * size.linear_parameters * (1 + job.shares_with_worker)
     can_merge = bool(job.lora_rank) and job.samples and not job.load_in_4bit and job.shards == 1

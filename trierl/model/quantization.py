@@ -1,14 +1,17 @@
-"""A frozen base in 4 bits, through bitsandbytes."""
+"""Quantized weights: a frozen base in 4 bits, and checkpoints that are published in few bits."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
+from trierl.core.errors import UserError
 from trierl.core.extras import require
 
 BYTES_PER_WEIGHT = 0.516  # NF4, with an 8-bit scale for every 64 weights
+# The formats that transformers can widen as it reads them: gpt-oss's, and Ministral 3's.
+DEQUANTIZED = {"mxfp4": "MXFP4", "fp8": "FP8"}
 
 
 def loading_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -22,6 +25,25 @@ def loading_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
         bnb_4bit_compute_dtype=dtype,
     )
     return {"quantization_config": config, "device_map": {"": device}}
+
+
+def dequantize_on_loading(config: PreTrainedConfig) -> str | None:
+    """Have `config` load a quantized checkpoint as plain weights, and return its format's name.
+
+    None if there is nothing to widen. Any other format is refused here, as transformers would read
+    one that it does not know without its scales.
+    """
+    parts = config, config.get_text_config(decoder=True)
+    stored = next(filter(None, (getattr(x, "quantization_config", None) for x in parts)), None)
+    if not stored or stored.get("load_in_4bit"):
+        return None
+    if (method := stored.get("quant_method")) not in DEQUANTIZED:
+        raise UserError(
+            f"its weights are quantized in a way that cannot be trained here ({method or 'unnamed'}"
+            "): use the unquantized model, with --lora_rank and --load_in_4bit if memory is short"
+        )
+    stored["dequantize"] = True
+    return DEQUANTIZED[method]
 
 
 def keep_trainable(model: PreTrainedModel) -> None:

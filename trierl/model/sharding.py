@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from trierl.core import ranks
-from trierl.engine.layers import decoder_layers
+from trierl.engine.layers import all_layers
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Shards:
 
         self._model: Any = model
         self._skeleton = _copy_model(model, lambda name, weight: weight.to("meta"))
-        for module in [*decoder_layers(model), model]:
+        for module in [*all_layers(model), model]:
             unit = fully_shard(module, mesh=_mesh(device.type), reshard_after_forward=True)
             # A script's loss already has global denominators, so gradients add up.
             unit.set_gradient_divide_factor(1.0)

@@ -20,14 +20,18 @@ from transformers.utils import cached_file
 from trierl.core.errors import UserError, is_out_of_memory, summarize
 from trierl.core.lineage import find_model
 from trierl.core.run_folder import locate_model, read_record
+from trierl.engine.layers import language_model
 from trierl.model.presets import PRESETS
 
 ADAPTER_CONFIG, BASE_FILE = "adapter_config.json", "base.json"
-PROCESSOR_FILES = [f"{x}_config.json" for x in ("processor", "preprocessor", "video_preprocessor")]
-QUANTIZED = (
-    "its weights are quantized in a way that cannot be trained here: use the unquantized model, "
-    "with --lora_rank and --load_in_4bit if memory is short"
-)
+PROCESSOR_TEMPLATE = "chat_template.json"
+PROCESSOR_FILES = [
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    PROCESSOR_TEMPLATE,
+]
 
 
 def _file(location: str, name: str) -> Path | None:
@@ -68,51 +72,86 @@ def adapter_base(folder: Path) -> str:
 
 
 def model_class(config: PreTrainedConfig, keep_vision: bool) -> Any:
-    wrappers = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    is_multimodal = config.model_type in wrappers and hasattr(config, "vision_config")
-    return AutoModelForImageTextToText if keep_vision and is_multimodal else AutoModelForCausalLM
+    """The auto class that loads this model. It raises if the model cannot continue a text."""
+    kind = config.model_type
+    is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_wrapper = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    has_vision = hasattr(config, "vision_config")
+    if is_causal:
+        is_whole = keep_vision and is_wrapper and has_vision
+        return AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
+    if not is_wrapper or config.is_encoder_decoder:
+        raise UserError(f"{kind!r} is no causal language model, of text or of text and images")
+    if has_vision and not keep_vision:
+        raise UserError(f"{kind!r} loads only with its vision tower: drop --no-keep_vision")
+    return AutoModelForImageTextToText
 
 
-def language_model(model: PreTrainedModel) -> nn.Module:
-    """The part that text runs through, which for most models is all of it."""
-    return model.get_decoder() if hasattr(model.config, "vision_config") else model
+def check_output_layer(model: PreTrainedModel) -> None:
+    if model.get_output_embeddings() is None:
+        raise UserError(f"{type(model).__name__} gives no access to its output layer")
+
+
+def text_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
+    """All weights but those of a multimodal model's towers and their projections."""
+    return {*language_model(model).parameters(), *model.get_output_embeddings().parameters()}
 
 
 def freeze_vision(model: PreTrainedModel) -> None:
     """Text gives it no gradient, and weight decay would still shrink it."""
-    own = {*language_model(model).parameters(), *model.get_output_embeddings().parameters()}
+    own = text_parameters(model)
     for weight in model.parameters():
         if weight not in own:
             weight.requires_grad_(False)
 
 
+def token_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """The layers with a row for each token. Gemma 3n and 4 have a second table of embeddings."""
+    per_layer = getattr(model.get_decoder(), "embed_tokens_per_layer", None)
+    layers = model.get_input_embeddings(), model.get_output_embeddings(), per_layer
+    return [layer for layer in layers if layer is not None]
+
+
 def resize_embeddings(model: PreTrainedModel, rows: int, *, mean_resizing: bool) -> None:
     """On the CPU, so that a seed gives the same new rows on any device."""
     device = model.device
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for layer in token_layers(model):
         layer.cpu()
     model.resize_token_embeddings(rows, mean_resizing=mean_resizing)
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for layer in token_layers(model):
         layer.to(device)
 
 
-def processor_files(model: PreTrainedModel) -> dict[str, bytes]:
-    names = PROCESSOR_FILES if hasattr(model.config, "vision_config") else []
-    found = {name: _file(str(model.name_or_path), name) for name in names}
+def processor_files(location: str, config: PreTrainedConfig) -> dict[str, bytes]:
+    """What a multimodal model needs beside its weights to read images, by file name."""
+    names = PROCESSOR_FILES if hasattr(config, "vision_config") else []
+    found = {name: _file(location, name) for name in names}
     return {name: path.read_bytes() for name, path in found.items() if path}
+
+
+def processor_template(files: dict[str, bytes]) -> str | None:
+    """The chat template of `processor_files`, which some models' tokenizers lack."""
+    if PROCESSOR_TEMPLATE not in files:
+        return None
+    return json.loads(files[PROCESSOR_TEMPLATE])["chat_template"]
 
 
 @contextmanager
 def reading(location: str) -> Iterator[None]:
+    """Whatever goes wrong in here becomes one error that names the model and the cause."""
     try:
         yield
+    except UserError as error:
+        raise UserError(f"{location}: {error}") from error
     except Exception as error:  # each file format and the hub client raise their own types
         if is_out_of_memory(error):
             raise
-        raise UserError(f"{location}: {_cause(location)} ({summarize(error)})") from error
+        raise UserError(f"{location}: {_cause(location, error)} ({summarize(error)})") from error
 
 
-def _cause(location: str) -> str:
+def _cause(location: str, error: Exception) -> str:
+    if isinstance(error, ImportError):
+        return "it needs a package that is not installed"
     config: Any = {}
     with suppress(ValueError):
         config = json.loads(path.read_bytes()) if (path := _file(location, "config.json")) else {}
@@ -122,8 +161,6 @@ def _cause(location: str) -> str:
         return (
             f"{kind!r} is no causal language model that this transformers has without remote code"
         )
-    if kind and config.get("quantization_config"):
-        return QUANTIZED
     if Path(location).is_dir():
         return "the model folder is damaged or incomplete"
     return f"not a folder, a preset ({', '.join(PRESETS)}) or a hub model within reach"

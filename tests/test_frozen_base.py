@@ -31,6 +31,13 @@ LORA = "--lora_rank 2 --learning_rate 1e-2"
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}  # 4-bit blocks have 64 weights
 
 
+@pytest.fixture(autouse=True)
+def far_from_other_tests(isolated, monkeypatch):
+    """A lost base is looked for by content, two folders up, where other tests save the same one."""
+    Path("far/away").mkdir(parents=True)
+    monkeypatch.chdir("far/away")
+
+
 @pytest.fixture
 def trained(monkeypatch):
     """The policies that scripts have trained."""
@@ -81,8 +88,6 @@ def test_the_base_is_bf16_and_the_adapters_and_the_saved_sum_are_fp32(trained):
 
 
 def test_a_run_whose_base_was_fp32_resumes_in_bf16_and_still_knows_its_base(capsys):
-    # Weights that no other test has: a lost base is found again by content, in nearby folders.
-    write_model(tiny_model("gpt2", initializer_range=0.2002))
     train(GRPO, LORA)
     state = state_of("run/checkpoint-1")
     del state["saved"]["adapter"]["bf16"]  # as a7691d6 wrote it, at any precision

@@ -308,6 +308,16 @@ def test_a_quantized_checkpoint_is_dequantized_with_a_note(name, trained, capsys
         trierl.load_policy("model", load_in_4bit=True)
 
 
+def test_a_checkpoint_in_bitsandbytes_4_bits_is_read_as_it_is_stored():
+    pytest.importorskip("bitsandbytes")
+    write_model(tiny_model("gemma2", hidden_size=64, intermediate_size=128, head_dim=16))
+    rounded = trierl.load_policy("model", load_in_4bit=True, device="cpu").model
+    write_model(rounded, path="rounded")
+    model = trierl.load_policy("rounded", device="cpu").model
+    assert model.is_loaded_in_4bit and model.config._attn_implementation == "eager"  # for softcap
+    assert_same_logits(model, logits_of(rounded))
+
+
 @pytest.mark.parametrize("settings", [{"quant_method": "next_years"}, {"bits": 4}])
 def test_an_unknown_quantization_is_not_read_without_its_scales(settings):
     write_model()

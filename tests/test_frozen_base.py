@@ -31,6 +31,13 @@ LORA = "--lora_rank 2 --learning_rate 1e-2"
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}  # 4-bit blocks have 64 weights
 
 
+@pytest.fixture(autouse=True)
+def far_from_other_tests(isolated, monkeypatch):
+    """A lost base is looked for by content, two folders up, where other tests save the same one."""
+    Path("far/away").mkdir(parents=True)
+    monkeypatch.chdir("far/away")
+
+
 @pytest.fixture
 def trained(monkeypatch):
     """The policies that scripts have trained."""

@@ -18,6 +18,7 @@ from trierl.rollouts.expert import demonstrated_turns
 from trierl.rollouts.row_checks import check_sft_rows, lost_text_warnings
 from trierl.rollouts.solutions import written_solutions
 from trierl.run.data_checks import check_data
+from trierl.tasks import renderer
 
 HERMES = TOOL_TEMPLATES["hermes"]
 # As Qwen's, it writes nothing for a role that it does not know.
@@ -94,11 +95,7 @@ def test_a_last_call_is_trained_or_else_refused(policy_with, content):
     assert trained(policy_with(HERMES), row)[0][1] == content + written("pear") + END
     with pytest.raises(UserError, match="has a tool call to train on"):
         trained(policy_with(None), row)
-    try:  # a template that has no calls of its own
-        outcome = trained(policy_with(PLAIN), row)[0][1]
-    except UserError as error:
-        outcome = str(error)
-    assert written("pear") in outcome or "has a tool call to train on" in outcome
+    assert written("pear") in trained(policy_with(PLAIN), row)[0][1]  # which is given calls
 
 
 @pytest.mark.parametrize(("template", "flag"), [(PLAIN, "none"), (None, "auto")])
@@ -171,6 +168,7 @@ def test_every_text_reaches_the_prompt_or_the_run_says_otherwise(policy_with, te
     for _ in range(400):
         row, texts = random_row(rng)
         capsys.readouterr()
+        renderer._warned.clear()  # each row stands for a run of its own
         try:
             task, splits = load([row])
             prompts = task.prompts(splits.train)
@@ -185,6 +183,13 @@ def test_every_text_reaches_the_prompt_or_the_run_says_otherwise(policy_with, te
             assert "'k'" not in rendered and '"k"' not in rendered.split("arguments")[0], row
             outcomes["whole"] += 1
     assert min(outcomes.values()) > 40, outcomes
+
+
+def test_a_stored_run_is_not_shown_tools_that_it_never_saw(policy_with):
+    row = {"prompt": "Q", "answer": "A", "tools": [{"function": {"name": "weigh"}}]}
+    for version, is_shown in [(1, False), (2, True)]:
+        ((context, _),) = trained(policy_with(PLAIN), row, reader_version=version)
+        assert ("weigh" in context) == is_shown
 
 
 def checked(policy, rows, **options):

@@ -8,7 +8,6 @@ from typing import Any
 
 from trierl.core.chat import Chat
 from trierl.core.errors import UserError, warn
-from trierl.core.reasoning import END_THINK
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rollouts.solutions import (
@@ -23,15 +22,15 @@ from trierl.tasks.task import Task
 def lost_text_warnings(policy: Policy, prompts: Sequence[str]) -> list[str]:
     """A sentence for each kind of text that is in a prompt's messages, and not in its tokens.
 
-    A template goes by roles, keys and reasoning, so one prompt is rendered for each pattern.
+    A template goes by roles and keys, so one prompt is rendered for each pattern of those.
     """
     counts: Counter[str] = Counter()
-    lost: dict[tuple[tuple[str, bool], ...], set[str]] = {}
+    lost: dict[tuple[str, ...], set[str]] = {}
     for prompt in prompts:
         if not isinstance(prompt, Chat):
             continue
         texts = [(kind, text.strip()) for kind, text in _texts(prompt) if text.strip()]
-        if (pattern := tuple((kind, END_THINK in text) for kind, text in texts)) not in lost:
+        if (pattern := tuple(kind for kind, _ in texts)) not in lost:
             rendered = policy.renderer.render(prompt)
             lost[pattern] = {kind for kind, text in texts if not _is_shown(text, rendered)}
         if lost[pattern]:
@@ -44,20 +43,15 @@ def lost_text_warnings(policy: Policy, prompts: Sequence[str]) -> list[str]:
 
 
 def _texts(prompt: Chat) -> Iterator[tuple[str, str]]:
-    """Each text that the model should read, after what to call it."""
+    """Each text beside the messages' contents, which the renderer checks, after its name."""
     for message in prompt.messages:
         own = f"a message of the role {message['role']}"
-        yield f"all of {own}", message["content"]
         for key in ("reasoning_content", "thinking", "name"):
             if key in message and (key, message["role"]) != ("name", "tool"):  # its call has that
                 yield f"the {key} of {own}", str(message[key])
         for call in message.get("tool_calls", []):
             function = call.get("function") if isinstance(call, dict) else call
-            yield from (("a tool call", text) for text in _strings_in(function))
-    for tool in prompt.options.get("tools") or []:
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if isinstance(function, dict):
-            yield "a tool's schema", str(function.get("name", ""))
+            yield from (("all of a tool call", text) for text in _strings_in(function))
 
 
 def _strings_in(value: Any) -> list[str]:

@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trierl.core.chat import Chat
 from trierl.core.errors import UserError
-from trierl.data.columns import READER_VERSION
+from trierl.data.columns import READER_VERSION, Row
 from trierl.data.files import read_text
 from trierl.data.shapes import PLACEHOLDER, Shape
 from trierl.tasks.code_files import CodeFiles, absolute_spec
+from trierl.tasks.renderer import AS_STORED
 from trierl.tasks.rewards import RewardSet, answer_rules
 from trierl.tasks.task import DefaultLimit, Task
 from trierl.tasks.tools import Tools
@@ -30,6 +32,12 @@ def _template_variables(text: str) -> dict[str, Any]:
         f"--chat_template_kwargs {text!r:.60}: expected a JSON object, such as "
         """'{"enable_thinking": false}'"""
     )
+
+
+def _prompt_as_stored(shape: Shape, row: Row) -> Chat:
+    """For the first reader: the chat template shows what it did then, whatever it leaves out."""
+    chat = shape.prompt(row)
+    return Chat(chat.messages, chat.uses_template, {AS_STORED: True})
 
 
 def custom_task(
@@ -89,7 +97,7 @@ def custom_task(
     return Task(
         source=source,
         shape=shape,
-        prompt=shape.prompt,
+        prompt=shape.prompt if shape.is_strict or toolbox else partial(_prompt_as_stored, shape),
         solution=shape.solutions,
         reward=rewards.add(own_rewards),
         tools=toolbox,

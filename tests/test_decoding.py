@@ -111,6 +111,43 @@ def test_a_kept_cache_gives_the_samples_of_an_empty_one_and_leaks_no_slot(seed, 
         known += [x.prompt_ids + x.completion_ids for x in samples]
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_requests_that_join_at_any_step_get_their_own_samples_and_leak_no_slot(
+    seed, either_schedule
+):
+    """Their limits differ, and the cache grows, evicts and pre-empts under them."""
+    rng, policy, cache = np.random.default_rng(seed), stopping_policy(every=25), KVCache()
+    policy.cache_tokens, known = [1, 70, 5000][seed % 3], [(1,)]
+    sampler, alone, ended = policy.sampler(cache), {}, {}
+    while len(alone) < 16 or sampler.unfinished:
+        if len(alone) < 16 and rng.random() < 0.4:
+            prompt = known[rng.integers(len(known))] + tuple(rng.integers(3, size=2).tolist())
+            params = SamplingParams(int(rng.integers(1, 25)), stop_token_ids=tuple(policy.stop_ids))
+            uniforms = rng.random((1, params.max_new_tokens), "f4")
+            (sample,) = policy.sampler().generate([prompt], params, uniforms.__getitem__)
+            alone[sampler.submit(prompt, params, uniforms[0])] = sample
+            known.append(sample.input_ids)
+        else:
+            ended |= sampler.step().ended
+    assert_same_samples([ended[x] for x in alone], alone.values())
+    assert cache.blocks.available == cache.blocks.capacity > 0
+
+
+def test_the_model_is_stock_between_steps_and_closing_frees_a_kept_cache():
+    policy, cache = tiny_policy(), KVCache()
+    sampler, attention = policy.sampler(cache), policy.model.config._attn_implementation
+    sampler.submit((1, 2, 3), SamplingParams(5))
+    sampler.step()
+    assert policy.model.config._attn_implementation == attention and torch.is_grad_enabled()
+    with pytest.raises(trierl.UserError, match="generate needs an idle sampler"):
+        sampler.generate([(1,)], SamplingParams(1))
+    assert sampler.unfinished == 1 and cache.nbytes
+    sampler.close()
+    assert not cache.nbytes
+    with pytest.raises(trierl.UserError, match="has been closed"):
+        sampler.submit((1,), SamplingParams(1))
+
+
 def test_a_later_turn_runs_only_its_new_tokens_until_the_weights_change():
     policy, params = tiny_policy(), SamplingParams(4)
     sampler, widths = policy.sampler(KVCache()), watch_widths(policy)

@@ -1,19 +1,21 @@
 """What every `Sampler` must do. vLLM's turn comes under `make test-vllm`."""
 
+import copy
 import random
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from helpers import stock_outputs, tiny_model
+from helpers import assert_same_samples, stock_outputs, tiny_model
 
 import trierl
+from trierl import SamplingParams
 from trierl.config import RLConfig
 from trierl.model.lora import checkpoint_weights
 from trierl.model.presets import character_tokenizer
+from trierl.model.samplers import attach_sampler, closing_samplers, connect_sampler, sampler_address
 from trierl.model.sampling import complete, sampling_from
-from trierl.model.vllm import attach_vllm, ending_vllm
 
 PROMPTS = ["Hello", "Hello there, this one is longer", "x" * 150]
 SHAPE = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}  # as vLLM's kernels take
@@ -23,16 +25,37 @@ def random_state():
     return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
 
-@pytest.fixture(scope="module", params=["builtin", pytest.param("vllm", marks=pytest.mark.vllm)])
+class ReleasedSampler:
+    """A user's class, with its own weights and only the two methods of the released protocol."""
+
+    def __init__(self, model):
+        self._sampler = trierl.Policy(copy.deepcopy(model), character_tokenizer()).sampler()
+
+    def generate(self, prompts, params, uniforms_of=None, *, choices=None, progress=None):
+        return self._sampler.generate(prompts, params, uniforms_of, choices=choices)
+
+    def load_weights(self, policy_weights, version):
+        self._sampler.load_weights(policy_weights, version)
+
+
+KINDS = ["builtin", "padded", "released", pytest.param("vllm", marks=pytest.mark.vllm)]
+VLLM = RLConfig(sampler="vllm", device="cpu")
+
+
+@pytest.fixture(scope="module", params=KINDS)
 def policy(request):
     model = tiny_model("llama", **SHAPE, tie_word_embeddings=True)
     model.generation_config.update(top_k=2, repetition_penalty=5.0, do_sample=True)
     model.generation_config.eos_token_id = list(range(0, 256, 16))
-    policy = trierl.Policy(model, character_tokenizer(), temperature=0.7)
-    with ending_vllm():
+    packing = "none" if request.param == "padded" else "trie"
+    policy = trierl.Policy(model, character_tokenizer(), temperature=0.7, packing=packing)
+    policy.kind = request.param
+    with closing_samplers():
+        if request.param == "released":
+            policy.vllm = ReleasedSampler(model)
         if request.param == "vllm":
             before = random_state()
-            attach_vllm(RLConfig(sampler="vllm", device="cpu"), policy)
+            attach_sampler(VLLM, policy)
             assert random_state() == before
         yield policy
 
@@ -114,6 +137,85 @@ def test_a_prompt_past_the_context_is_refused(policy):
 def test_more_prompt_tokens_than_one_prefill_takes(policy):
     samples = trierl.sample(policy, [f"{n} " * 110 for n in range(10, 30)], max_new_tokens=2)
     assert_stock_logprobs(policy, samples)
+
+
+def step_to_the_end(sampler):
+    """The samples by id, in the order that they ended."""
+    ended = {}
+    while sampler.unfinished:
+        ended |= sampler.step().ended
+    return ended
+
+
+def test_requests_of_any_settings_and_arrival_get_the_samples_that_they_get_alone(policy):
+    rng, requests = np.random.default_rng(0), []
+    for _ in range(14):
+        params = SamplingParams(
+            int(rng.choice([1, 5, 40])),
+            temperature=float(rng.choice([0.7, 0.7, 1.3])),
+            top_k=int(rng.choice([0, 0, 5])),
+            stop_token_ids=tuple(policy.stop_ids) if rng.random() < 0.5 else (),
+            stop=[*"abcdefghij"] if rng.random() < 0.5 else (),
+        )
+        uniforms = rng.random(params.max_new_tokens, "f4") if rng.random() < 0.8 else None
+        requests.append((policy.encode(PROMPTS)[rng.integers(3)], params, uniforms))
+    with sampling_from(policy) as fast:
+        sampler, ids, ended = fast.sampler(), [], {}
+        for request in requests:
+            ids.append(sampler.submit(*request))
+            if rng.random() < 0.5:
+                ended |= sampler.step().ended
+        ended |= step_to_the_end(sampler)
+        alone = [
+            sampler.generate([prompt], params, None if uniforms is None else [uniforms].__getitem__)
+            for prompt, params, uniforms in requests
+        ]
+    assert_same_samples([ended.pop(request_id) for request_id in ids], [x for (x,) in alone])
+    assert not ended
+
+
+def test_a_request_joins_the_running_batch_and_leaves_when_it_ends(policy):
+    with sampling_from(policy) as fast:
+        sampler, (first, second, _) = fast.sampler(), policy.encode(PROMPTS)
+        long, ended = sampler.submit(first, SamplingParams(60)), sampler.step().ended
+        short = sampler.submit(second, SamplingParams(3))
+        ended |= step_to_the_end(sampler)
+    runs_whole_batches = policy.kind in ("padded", "released")
+    assert list(ended) == ([long, short] if runs_whole_batches else [short, long])
+    assert [len(ended[x].completion_ids) for x in (long, short)] == [60, 3]
+
+
+def test_sleep_cancels_what_is_unfinished_and_new_weights_wait_for_it(policy):
+    sampler, prompts = policy.for_sampling().sampler(), policy.encode(PROMPTS)
+    expected = sampler.generate(prompts, SamplingParams(4))
+    sampler.submit(prompts[0], SamplingParams(30))
+    sampler.submit(prompts[1], SamplingParams(40))
+    sampler.step()
+    with pytest.raises(trierl.UserError, match="load_weights needs an idle sampler"):
+        sampler.load_weights([], 1)
+    sampler.sleep()
+    assert (sampler.unfinished, sampler.step().ended) == (0, {})
+    sampler.wake()
+    assert_same_samples(sampler.generate(prompts, SamplingParams(4)), expected)
+
+
+@pytest.mark.parametrize("policy", KINDS[-1:], indirect=True)
+def test_two_clients_of_one_server_each_sample_with_their_own_weights(policy):
+    other = policy.trainable_copy()
+    with torch.no_grad():
+        for weight in other.model.parameters():
+            weight.add_(0.05 * torch.randn_like(weight))
+    connect_sampler(VLLM, other, torch.device("cpu"), sampler_address(VLLM, policy))
+    samplers = [x.for_sampling().sampler() for x in (policy, other)]
+    for sampler in samplers:
+        sampler.submit(policy.encode(PROMPTS)[0], SamplingParams(40, temperature=0.7), np.ones(40))
+        assert not sampler.step().ended
+    for own, sampler in zip((policy, other), samplers, strict=True):
+        (sample,) = step_to_the_end(sampler).values()
+        assert_stock_logprobs(own, [sample])
+    samplers[1].close()
+    with pytest.raises(trierl.UserError, match="has been closed"):
+        samplers[1].submit((1,), SamplingParams(1))
 
 
 def test_a_checkpoints_buffers_are_among_the_weights_that_are_sent():

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from every_script import flags_of, train, write_model, write_task
 from helpers import (
     CUSTOM,
     GRPO,
+    INEXACT,
+    LLAMA_SHAPE,
     QUIET,
     error_of,
     eval_json,
@@ -19,10 +22,16 @@ from helpers import (
     tiny_model,
 )
 from test_ranks import run_on_two_ranks
-from test_samplers import SHAPE
+from test_samplers import PROMPTS, SHAPE
 from test_tool_runs import CODE, ROWS, demonstration, write_jsonl
+from transformers import AutoConfig, AutoModelForImageTextToText
 
+import trierl
+from trierl.config import RLConfig
 from trierl.engine.vllm_sampler import VLLMClient
+from trierl.model import vllm
+from trierl.model.presets import character_tokenizer
+from trierl.model.samplers import attach_sampler, closing_samplers
 
 VLLM = "--sampler vllm --max_steps 3 --learning_rate 3e-3 --lr_schedule constant"
 
@@ -56,15 +65,15 @@ def test_without_the_weight_update_the_run_stops(monkeypatch, capsys):
 
 @pytest.mark.vllm
 def test_when_vllm_dies_the_last_step_is_saved_and_resumes(monkeypatch, capsys):
-    generate = VLLMClient.generate
+    step = VLLMClient.step
 
     def dies_after_a_step(client, *work):
         if Path("run/metrics.jsonl").is_file() and read_jsonl("run/metrics.jsonl"):
             os.kill(client._process._process.pid, signal.SIGKILL)
-        return generate(client, *work)
+        return step(client, *work)
 
     with monkeypatch.context() as patch:
-        patch.setattr(VLLMClient, "generate", dies_after_a_step)
+        patch.setattr(VLLMClient, "step", dies_after_a_step)
         assert "vLLM died (it was killed" in error_of(capsys, CUSTOM, *flags_of(CUSTOM, VLLM))
     assert Path("run/checkpoint-1").is_dir()
     capsys.readouterr()
@@ -109,6 +118,78 @@ def test_a_model_that_it_cannot_serve_is_refused_before_a_run_is_made(capsys):
     write_model(tiny_model("gpt_neo"))
     assert "vLLM failed to start" in error_of(capsys, GRPO, *flags_of(GRPO, VLLM))
     assert not Path("run").exists()
+
+
+TEXT = {**LLAMA_SHAPE, **SHAPE, "vocab_size": 257, "eos_token_id": 256}
+VISION = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 4}
+MULTIMODAL = {
+    "gemma3": {
+        "text_config": {**TEXT, "layer_types": ["sliding_attention", "full_attention"]},
+        "vision_config": {
+            **VISION,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "image_size": 8,
+        },
+        "mm_tokens_per_image": 4,
+    },
+    "qwen3_5": {  # which is a hybrid too
+        "text_config": {
+            **INEXACT["qwen3_5_text"],
+            **TEXT,
+            "head_dim": 256,  # the published models' sizes, which vLLM's kernels take
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e7,
+                "partial_rotary_factor": 0.25,
+                "mrope_section": [11, 11, 10],
+                "mrope_interleaved": True,
+            },
+        },
+        "vision_config": {**VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 128},
+    },
+}
+
+
+def policy_of(family, **options):
+    if family in MULTIMODAL:
+        config = AutoConfig.for_model(family, **MULTIMODAL[family])
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = tiny_model(family, **SHAPE)
+    return trierl.Policy(model, character_tokenizer(), **options)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_multimodal_or_hybrid_model_is_served(family):
+    policy = policy_of(family, precision="bf16" if family == "qwen3_5" else "fp32")
+    with closing_samplers(), torch.no_grad():
+        attach_sampler(RLConfig(sampler="vllm", device="cpu"), policy)
+        for weight in policy.model.parameters():
+            weight.add_(0.05 * torch.randn_like(weight))
+        samples = trierl.sample(policy, PROMPTS, max_new_tokens=6)
+        gaps = [policy.logprobs(batch) - batch.old_logprobs for batch in policy.pack(samples)]
+    assert torch.cat(gaps).abs().mean() < (0.1 if policy.bf16 else 1e-3)
+
+
+def test_a_hybrid_starts_again_with_as_many_sequences_as_fit(monkeypatch):
+    """Only CUDA graphs raise this error, so it is vLLM's own text from a stand-in."""
+    tries, policy = [], policy_of("qwen3_5")
+    policy.processor_files = {"preprocessor_config.json": b"{}"}
+
+    def start(config, dtype, settings, variables, files):
+        tries.append((settings["max_num_seqs"], settings["language_model_only"], files))
+        raise trierl.UserError(
+            "max_num_seqs (256) exceeds available Mamba cache blocks (37). Each decode sequence"
+        )
+
+    monkeypatch.setattr(VLLMClient, "start", start)
+    with pytest.raises(trierl.UserError, match="Mamba"):
+        vllm.attach(RLConfig(sampler="vllm", device="cpu"), policy)
+    assert tries == [(count, True, policy.processor_files) for count in (256, 37)]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import chain, count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,13 @@ from trierl.engine.logprobs import OutputLayer
 from trierl.engine.paged_attention import GatherLayout, PrefillLayout, sparse_layout
 from trierl.engine.scheduler import Decode, Prefill
 from trierl.engine.trie_attention import trie_layout
+
+
+class DecodingWeights(NamedTuple):
+    """What is made once for many tokens. It is out of date when the model's weights change."""
+
+    head: OutputLayer
+    packed: dict[torch.nn.Module, Tensor]  # copies of linear layers, for a CPU in bf16
 
 
 class ModelRunner:
@@ -84,19 +91,20 @@ class ModelRunner:
         with calling(linears, call):
             return self._layers[number]._call_impl(*args, **kwargs)
 
-    @contextmanager
-    def decoding(self) -> Iterator[OutputLayer]:
-        """Set the model up once for many tokens, and give its output layer.
-
-        The weights must not change in here, as a CPU in bf16 multiplies by packed copies of them.
-        """
+    def decoding_weights(self) -> DecodingWeights:
         head = OutputLayer.of(self.model)
         is_plain_cpu = self.model.device.type == "cpu" and DECODE not in self.kernels
         if is_plain_cpu and compute_dtype(self.model) == torch.bfloat16 and has_bf16():
-            self._packed, head = pack_in_bf16(chain(*self._linears)), head.packed()
+            return DecodingWeights(head.packed(), pack_in_bf16(chain(*self._linears)))
+        return DecodingWeights(head, {})
+
+    @contextmanager
+    def decoding(self, weights: DecodingWeights) -> Iterator[None]:
+        """Forward passes in here multiply by the packed weights."""
+        self._packed = weights.packed
         try:
             with attention_named(self.model, "trie"):
-                yield head
+                yield
         finally:
             self._packed = {}
 
@@ -138,7 +146,7 @@ class ModelRunner:
         return self.forward(trie.tokens[new], trie.positions[new], layout, kv_cache.layers)
 
     def prepare_decoding(self, rows: int, width: int, kv_cache: KVCache) -> None:
-        """Call it whenever the cache's tensors are new, with the largest block table to come."""
+        """Point fused decoding at this cache, with the largest block table to come."""
         if DECODE in self.kernels:
             self._graphs = self._graphs or DecodeGraphs(self.kernels, self.model.device)
             weights = [weight.data_ptr() for weight in self.model.parameters()]

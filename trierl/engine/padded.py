@@ -1,7 +1,6 @@
 """The plain path of sampling: left-padded rows through stock `generate`, which fits any model."""
 
 import inspect
-from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
@@ -27,7 +26,7 @@ class _ForceDraws(LogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         requests, batch, rows = self.requests, self.batch, torch.arange(len(scores))
-        how = requests.params, requests.uniforms(batch, 1)[0], requests.choices(batch)
+        how = batch[0].params, requests.uniforms(batch, 1)[0], requests.choices(batch)
         drawn = draw(scores, rows.to(scores.device), *how)
         requests.append(batch, [drawn])
         return torch.zeros_like(scores).scatter_(1, drawn.tokens[:, None], 1.0)
@@ -41,13 +40,13 @@ class _HasEnded(StoppingCriteria):
         return torch.tensor([bool(x.stop_reason) for x in self.batch], device=input_ids.device)
 
 
-def decode_padded(
-    model: Any, requests: Requests, cache_tokens: int, max_sequences: int
-) -> Iterator[int]:
-    """Run the requests to their ends, and yield how many have just ended."""
-    limit, pad = requests.params.max_new_tokens, model.generation_config.pad_token_id
+def padded_batches(
+    model: Any, requests: list[Request], cache_tokens: int, max_sequences: int
+) -> list[list[Request]]:
+    """Cut requests that have one token limit into batches that fit."""
+    limit = requests[0].params.max_new_tokens
     budget = cache_tokens // 2  # `generate` copies its cache to add a token
-    prompts = [request.prompt for request in requests.all]
+    prompts = [request.prompt for request in requests]
     groups = cut_by_budget(prompts, budget, share_prefixes=False, reserve=limit)
     # A model that takes no positions may count left padding, so it gets rows of one length.
     parameters = inspect.signature(model.forward).parameters
@@ -56,21 +55,26 @@ def decode_padded(
     if "position_ids" not in parameters:
         ordered = (sorted(group, key=lambda i: len(prompts[i])) for group in groups)
         groups = [[*run] for x in ordered for _, run in groupby(x, lambda i: len(prompts[i]))]
-    for group in groups:
-        for start in range(0, len(group), max_sequences):
-            batch = [requests.all[index] for index in group[start : start + max_sequences]]
-            width = max(len(request.prompt) for request in batch)
-            input_ids = [[pad] * (width - len(x.prompt)) + list(x.prompt) for x in batch]
-            mask = [[0] * (width - len(x.prompt)) + [1] * len(x.prompt) for x in batch]
-            model.generate(
-                input_ids=torch.tensor(input_ids, device=model.device),
-                attention_mask=torch.tensor(mask, device=model.device),
-                max_new_tokens=limit,
-                # An id that no token has. With one, `generate` pads the rows that have ended.
-                eos_token_id=model.config.get_text_config().vocab_size,
-                do_sample=False,
-                synced_gpus=False,  # ranks decode apart
-                logits_processor=LogitsProcessorList([_ForceDraws(requests, batch)]),
-                stopping_criteria=StoppingCriteriaList([_HasEnded(batch)]),
-            )
-            yield len(batch)
+    return [
+        [requests[index] for index in group[start : start + max_sequences]]
+        for group in groups
+        for start in range(0, len(group), max_sequences)
+    ]
+
+
+def decode_padded(model: Any, requests: Requests, batch: list[Request]) -> None:
+    """Run a batch to its end. No request can join it, as `generate` owns its cache."""
+    width, pad = max(len(x.prompt) for x in batch), model.generation_config.pad_token_id
+    input_ids = [[pad] * (width - len(x.prompt)) + list(x.prompt) for x in batch]
+    mask = [[0] * (width - len(x.prompt)) + [1] * len(x.prompt) for x in batch]
+    model.generate(
+        input_ids=torch.tensor(input_ids, device=model.device),
+        attention_mask=torch.tensor(mask, device=model.device),
+        max_new_tokens=batch[0].params.max_new_tokens,
+        # An id that no token has. With one, `generate` pads the rows that have ended.
+        eos_token_id=model.config.get_text_config().vocab_size,
+        do_sample=False,
+        synced_gpus=False,  # ranks decode apart
+        logits_processor=LogitsProcessorList([_ForceDraws(requests, batch)]),
+        stopping_criteria=StoppingCriteriaList([_HasEnded(batch)]),
+    )

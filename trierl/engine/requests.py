@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -15,7 +16,7 @@ from trierl.core.errors import UserError
 from trierl.core.trie import Indices, Tokens
 from trierl.engine.draws import Drawn
 from trierl.engine.precision import FP16_OVERFLOW
-from trierl.engine.sampler import SamplingParams, Uniforms
+from trierl.engine.sampler import SamplingParams
 
 
 def check_prompt_ids(prompts: Sequence[Tokens], new_tokens: int, context: int | None) -> None:
@@ -30,51 +31,48 @@ def check_prompt_ids(prompts: Sequence[Tokens], new_tokens: int, context: int | 
 
 @dataclass(eq=False, slots=True)
 class Request:
-    index: int  # of its prompt
+    id: int
     prompt: Tokens
+    params: SamplingParams
+    uniforms: np.ndarray | None  # [max_new_tokens]; None is greedy
+    choices: Indices | None  # [k] tokens to choose among; -1 is padding
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
     candidates: list[Indices] = field(default_factory=list)
     stop_reason: Literal["stop", "length"] | None = None
-    uniforms: np.ndarray | None = None  # made when it first runs
+
+    @property
+    def tokens_left(self) -> int:
+        return self.params.max_new_tokens - len(self.tokens)
+
+    @property
+    def draw_settings(self) -> Hashable:
+        """What requests must agree on for their tokens to be drawn in one batch."""
+        params, menu = self.params, None if self.choices is None else len(self.choices)
+        return params.temperature, params.top_k, params.top_p, self.uniforms is None, menu
 
 
 class Requests:
-    """The requests of one call to `generate`."""
+    """Gives batches of requests to the device, adds their new tokens, and makes their samples."""
 
-    def __init__(
-        self,
-        prompts: Sequence[Tokens],
-        params: SamplingParams,
-        uniforms_of: Uniforms | None,
-        choices: Indices | None,
-        tokenizer: PreTrainedTokenizerBase,
-        device: torch.device,
-    ) -> None:
-        self.all = [Request(index, tuple(prompt)) for index, prompt in enumerate(prompts)]
-        self.params, self._uniforms_of, self._choices = params, uniforms_of, choices
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, device: torch.device) -> None:
         self._tokenizer, self._device = tokenizer, device
-        self._stop_ids = frozenset(params.stop_token_ids)
-        # A token has at least one byte. One more, as a decoder may strip the first one's space.
-        self._stop_span = max((len(text.encode()) + 1 for text in params.stop), default=0)
 
     def uniforms(self, batch: Sequence[Request], steps: int) -> Sequence[torch.Tensor | None]:
         """[batch] random numbers for each of the next `steps` tokens, or None when greedy."""
-        if self._uniforms_of is None:
-            return [None] * steps
         rows = []
         for request in batch:
             if request.uniforms is None:
-                request.uniforms = self._uniforms_of(request.index)
-            done = min(len(request.tokens), self.params.max_new_tokens - steps)
+                return [None] * steps
+            done = min(len(request.tokens), request.params.max_new_tokens - steps)
             rows.append(request.uniforms[done : done + steps])
         return torch.as_tensor(np.array(rows, dtype="f4"), device=self._device).unbind(1)
 
     def choices(self, batch: Sequence[Request]) -> torch.Tensor | None:
-        if self._choices is None:
+        if batch[0].choices is None:
             return None
-        return torch.as_tensor(self._choices[[x.index for x in batch]], device=self._device)
+        return torch.as_tensor(np.array([x.choices for x in batch]), device=self._device)
 
     def append(self, batch: Sequence[Request], steps: Sequence[Drawn]) -> None:
         """Bring these steps' tokens to the host. Any that follow a request's end are dropped."""
@@ -88,8 +86,9 @@ class Requests:
                 self.add(
                     request, new, new_logprobs, new_entropies, None if kept is None else kept[row]
                 )
-        if time.monotonic() > self.params.deadline:
-            for request in batch:
+        now = time.monotonic()
+        for request in batch:
+            if now > request.params.deadline:
                 request.stop_reason = request.stop_reason or "length"
 
     def add(
@@ -108,32 +107,40 @@ class Requests:
 
     def _extend(self, request: Request, new: list[int]) -> int:
         """Add tokens until the request ends, and return how many that was."""
-        tokens = request.tokens
+        tokens, params = request.tokens, request.params
         for count, token in enumerate(new, 1):
             tokens.append(token)
-            is_stop = token in self._stop_ids or self._choices is not None
-            if is_stop or (self._stop_span and self._has_stop_string(tokens)):
+            is_stop = token in params.stop_token_ids or request.choices is not None
+            if is_stop or (params.stop and self._has_stop_string(tokens, params.stop)):
                 request.stop_reason = "stop"
-            elif len(tokens) == self.params.max_new_tokens:
+            elif len(tokens) == params.max_new_tokens:
                 request.stop_reason = "length"
             if request.stop_reason:
                 return count
         return len(new)
 
-    def _has_stop_string(self, tokens: list[int]) -> bool:
-        tail = self._decode(tokens[-self._stop_span :])
-        return any(text in tail for text in self.params.stop)
+    def _has_stop_string(self, tokens: list[int], strings: Sequence[str]) -> bool:
+        # A token has at least one byte. One more, as a decoder may strip the first one's space.
+        span = max(len(text.encode()) for text in strings) + 1
+        tail = self._decode(tokens[-span:])
+        return any(text in tail for text in strings)
 
     def _decode(self, tokens: list[int]) -> str:
         # Stray special tokens stay in the text, so the reward sees what the model really wrote.
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
-    def samples(self, version: int, dtype: torch.dtype = torch.float32) -> list[Sample]:
-        texts: dict[Tokens, str] = {}
+    @cached_property
+    def _special_ids(self) -> set[int]:
         added = self._tokenizer.added_tokens_decoder
-        special = {number for number, token in added.items() if token.special}
-        samples = []
-        for request in self.all:
+        return {number for number, token in added.items() if token.special}
+
+    def samples(
+        self, ended: Sequence[Request], version: int, dtype: torch.dtype = torch.float32
+    ) -> dict[int, Sample]:
+        """By the requests' ids."""
+        texts: dict[Tokens, str] = {}
+        samples = {}
+        for request in ended:
             assert request.stop_reason
             if not math.isfinite(sum(request.logprobs)):
                 if dtype == torch.float16:
@@ -142,15 +149,16 @@ class Requests:
                     "the model's outputs are not finite: its weights are damaged, or training "
                     "diverged (lower --learning_rate)"
                 )
-            written = request.tokens[: -1 if request.tokens[-1] in self._stop_ids else None]
-            if (ids := tuple(request.tokens)) not in texts:
+            has_stop_token = request.tokens[-1] in request.params.stop_token_ids
+            written = request.tokens[:-1] if has_stop_token else request.tokens
+            if (ids := tuple(written)) not in texts:
                 texts[ids] = self._decode(written)
             plain = None
-            if not special.isdisjoint(written):
-                plain = self._decode([token for token in written if token not in special])
-            sample = Sample(
+            if not self._special_ids.isdisjoint(written):
+                plain = self._decode([x for x in written if x not in self._special_ids])
+            samples[request.id] = Sample(
                 request.prompt,
-                ids,
+                tuple(request.tokens),
                 texts[ids],
                 logprobs=tuple(request.logprobs),
                 entropy=sum(request.entropies),
@@ -159,5 +167,4 @@ class Requests:
                 candidates=np.concatenate(request.candidates) if request.candidates else None,
                 plain_text=plain,
             )
-            samples.append(sample)
         return samples

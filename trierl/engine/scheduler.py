@@ -4,6 +4,7 @@ A pre-empted request keeps its tokens, and is prefilled again later. Its random 
 so scheduling changes no sample.
 """
 
+import sys
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -38,26 +39,31 @@ class Decode(NamedTuple):
 class Scheduler:
     def __init__(
         self,
-        requests: Sequence[Request],
         blocks: BlockManager,
         *,
-        max_new_tokens: int,
         max_sequences: int,
         prefill_tokens: int,  # in one forward pass
         lookahead: int,  # tokens to decode before the host looks at them
         cache_completions: bool,  # for a later turn
     ) -> None:
-        self.waiting = deque(sorted(requests, key=lambda request: request.prompt))
+        self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
-        self._blocks, self._limit, self._max_sequences = blocks, max_new_tokens, max_sequences
+        self._blocks, self._max_sequences = blocks, max_sequences
         self._prefill_tokens, self._lookahead = prefill_tokens, lookahead
         self._cache_completions = cache_completions
         # A row for each running request: the slots that it holds, and how many they are.
-        width = max(len(request.prompt) for request in requests) + max_new_tokens
-        self._block_table = np.zeros((0, width), dtype=np.int64)
+        self._block_table = np.zeros((0, 0), dtype=np.int64)
         self._lengths = NO_SLOTS
         self._refill_at = 0.0
         self._ended = self._ended_tokens = 0
+
+    def add(self, requests: Sequence[Request]) -> None:
+        """Queue requests, in an order that puts shared prefixes together."""
+        self.waiting += sorted(requests, key=lambda request: request.prompt)
+        width = max(len(request.prompt) + request.tokens_left for request in requests)
+        missing = max(0, width - self._block_table.shape[1])
+        self._block_table = np.pad(self._block_table, ((0, 0), (0, missing)))
+        self._refill_at = self._max_sequences  # they join at once, if they fit
 
     def schedule_prefill(self) -> Prefill | None:
         """Admit the waiting requests that fit, and give their tokens slots."""
@@ -92,15 +98,15 @@ class Scheduler:
 
     @property
     def _usual_length(self) -> int:
-        """Each request is left room to grow by this: the mean so far, or at first the limit."""
-        return self._ended_tokens // self._ended if self._ended else self._limit
+        """Each request is left room to grow by this: the mean so far, or at first its limit."""
+        return self._ended_tokens // self._ended if self._ended else sys.maxsize
 
     def _admit(self) -> tuple[list[Request], list[Tokens], dict[Tokens, Indices]]:
         """The requests, their tokens, and the cached slots that those begin with."""
         usual = self._usual_length
 
         def growth(request: Request) -> int:
-            return min(usual, self._limit - len(request.tokens))
+            return min(usual, request.tokens_left)
 
         room = self._blocks.available - sum(map(growth, self.running))
         work = 0
@@ -127,7 +133,7 @@ class Scheduler:
 
     def schedule_decode(self) -> Decode:
         """Give the running requests slots for their next tokens."""
-        steps = min(self._lookahead, self._limit - max(len(x.tokens) for x in self.running))
+        steps = min(self._lookahead, *(request.tokens_left for request in self.running))
         while len(self.running) * steps > self._blocks.available:
             self.waiting.appendleft(self.running[-1])  # the newest has the least to redo
             self._keep(np.arange(len(self.running)) < len(self.running) - 1)
@@ -143,11 +149,12 @@ class Scheduler:
         table = self._block_table[firsts, : self._lengths.max()]
         return Decode(self.running, rows, tokens[firsts], positions[firsts], table, steps)
 
-    def retire(self) -> int:
-        """Take out the requests that have ended, and return their number."""
+    def retire(self) -> list[Request]:
+        """Take out the requests that have ended, and return them."""
         goes_on = np.array([not request.stop_reason for request in self.running])
-        for row in (ended := np.flatnonzero(~goes_on).tolist()):
-            request = self.running[row]
+        ended = []
+        for row in np.flatnonzero(~goes_on).tolist():
+            ended.append(request := self.running[row])
             self._ended += 1
             self._ended_tokens += len(request.tokens)
             if self._cache_completions:
@@ -155,7 +162,7 @@ class Scheduler:
                 self._blocks.cache_prefix(known, self._block_table[row, : len(known)].copy())
         if ended:
             self._keep(goes_on)
-        return len(ended)
+        return ended
 
     def _keep(self, stays: np.ndarray) -> None:
         freed = self._block_table[~stays]

@@ -7,7 +7,7 @@ import os
 import socket
 import tempfile
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,12 +18,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from trierl.core.batch import Sample
 from trierl.core.errors import UserError
 from trierl.core.processes import ChildProcess, nameless_file
-from trierl.core.trie import Indices, Tokens
-from trierl.engine.requests import Requests, check_prompt_ids
-from trierl.engine.sampler import SamplingParams, Uniforms
+from trierl.engine.requests import Request, Requests
+from trierl.engine.stepped import Step, SteppedSampler
 
 LOWEST_TEMPERATURE = 0.01  # vLLM silently raises a lower one to this
 FIXED_VARIABLES = {
@@ -59,6 +57,8 @@ class VLLMClient:
         self.cleanup.callback(os.close, file := nameless_file())
         self._file, self._flat = file, torch.empty(0, dtype=dtype)
         self._weights: dict[str, Any] = {}
+        self._name = uuid.uuid4().hex
+        self._cancelled: list[str] = []  # vLLM hears of them with the next message
 
     @classmethod
     def start(
@@ -67,11 +67,17 @@ class VLLMClient:
         dtype: torch.dtype,
         settings: Mapping[str, Any],
         variables: Mapping[str, str],
+        files: Mapping[str, bytes],
     ) -> "VLLMClient":
-        """`settings` are arguments of `vllm.LLM`, and `variables` go into its environment."""
+        """Start vLLM's process, with `variables` in its environment and `files` beside the config.
+
+        `settings` are arguments of `vllm.LLM`.
+        """
         with ExitStack() as stack, socket.socket(socket.AF_UNIX) as listener:
             folder = stack.enter_context(tempfile.TemporaryDirectory())  # which only we can enter
             config.to_json_file(Path(folder, "config.json"), use_diff=False)
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
             listener.bind(address := str(Path(folder, "socket")))
             listener.listen()
             own = {k: x for k, x in os.environ.items() if not k.startswith(DROPPED_VARIABLES)}
@@ -114,18 +120,47 @@ class VLLMClient:
         where = {"path": path, "dtype": dtype, "layout": layout}
         self._weights = {"id": uuid.uuid4().hex, "where": where}
 
-    def generate(self, shared: dict[str, Any], requests: list[dict[str, Any]]) -> list[Any]:
-        return self.ask(
-            "generate", "sample", weights=self._weights, shared=shared, requests=requests
+    def step(self, requests: dict[int, dict[str, Any]]) -> tuple[int, list[Any]]:
+        """Add requests by their ids. Returns the steps run, and (id, tokens, log-probs) outputs."""
+        named = [{"name": f"{self._name}:{number}", **x} for number, x in requests.items()]
+        reply = self._tell(
+            "step", "sample", client=self._name, weights=self._weights, requests=named
         )
+        outputs = [(int(name.partition(":")[2]), *rest) for name, *rest in reply["outputs"]]
+        return reply["steps"], outputs
+
+    def cancel(self, request_ids: Iterable[int]) -> None:
+        self._cancelled += [f"{self._name}:{number}" for number in request_ids]
+
+    def sleep(self) -> None:
+        self._tell("sleep", "sleep")
+
+    def wake(self) -> None:
+        if self._weights:
+            self._tell("wake", "wake", weights=self._weights)
+
+    def _tell(self, method: str, doing: str, **arguments: Any) -> Any:
+        """`ask`, with the requests that have been cancelled since the last message."""
+        cancelled, self._cancelled = self._cancelled, []
+        return self.ask(method, doing, cancelled=cancelled, **arguments)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._connection.closed
+
+    def close(self) -> None:
+        """The client that started vLLM also ends it."""
+        self.cleanup.close()
 
 
-class VLLMSampler:
-    """vLLM gives no entropies, so a sample's is estimated as minus its log-probability.
+class VLLMSampler(SteppedSampler):
+    """A sampler that asks vLLM. That gives no entropies, so a token's is minus its log-prob.
 
     With `is_shared`, vLLM has GPUs of its own and serves the main rank, which samples for all: the
     others have no `client`. Otherwise it is on the trainer's GPU, and sleeps between batches.
     """
+
+    name = "vLLM"
 
     def __init__(
         self,
@@ -135,11 +170,13 @@ class VLLMSampler:
         *,
         is_shared: bool,
     ) -> None:
-        self.client, self.device, self.is_shared = client, device, is_shared
-        self._tokenizer, self._version = tokenizer, 0
+        super().__init__(device, client.context_length if client else None)
+        self.client, self.is_shared = client, is_shared
+        self._requests, self._version = Requests(tokenizer, torch.device("cpu")), 0
+        self._running: dict[int, Request] = {}
         self._failure: UserError | None = None
 
-    def load_weights(self, policy_weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+    def _load_weights(self, policy_weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """All of them, named as in the model's checkpoint."""
         self._version = version
         if self.client:
@@ -149,58 +186,78 @@ class VLLMSampler:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # the update's memory is vLLM's now
 
+    def cancel(self) -> None:
+        if self.client:
+            self.client.cancel(self._running)
+        self._running = {}
+        super().cancel()
+
     def sleep(self) -> None:
+        super().sleep()
         if self.client and not self.is_shared:
             try:
-                self.client.ask("sleep", "sleep")
+                self.client.sleep()
             except UserError as error:  # the next batch raises it, on all ranks together
                 self._failure = error
 
-    def generate(
-        self,
-        prompts: Sequence[Tokens],
-        params: SamplingParams,
-        uniforms_of: Uniforms | None = None,
-        *,
-        choices: Indices | None = None,
-        progress: str | None = None,
-    ) -> list[Sample]:
-        if not prompts:
-            return []
+    def wake(self) -> None:
+        if self.client:
+            self.client.wake()
+
+    def close(self) -> None:
+        super().close()
+        if self.client:
+            self.client.close()
+
+    def _step(self) -> Step:
         if self._failure:
             raise self._failure
         assert self.client
-        check_prompt_ids(prompts, params.max_new_tokens, self.client.context_length)
-        cpu = torch.device("cpu")
-        requests = Requests(prompts, params, None, choices, self._tokenizer, cpu)
-        top_k = 0 if choices is not None else params.top_k
-        shared = {
-            "max_tokens": params.max_new_tokens if choices is None else 1,
-            "temperature": params.temperature if uniforms_of else 0.0,
-            "top_k": top_k,
-            "top_p": params.top_p,
-            "logprobs": top_k,  # the k that it was drawn from, or with 0 the token alone
-            "stop_token_ids": list(params.stop_token_ids),
-            "ignore_eos": True,
-            "detokenize": False,
-        }
-        asked: list[dict[str, Any]] = [{"prompt": list(prompt)} for prompt in prompts]
-        for index, own in enumerate(asked):
-            if uniforms_of:
-                digest = hashlib.sha256(np.asarray(uniforms_of(index), "f4").tobytes()).digest()
-                own["seed"] = int.from_bytes(digest[:7], "big")
-            if choices is not None:
-                own["allowed_token_ids"] = [x for x in choices[index].tolist() if x >= 0]
-        replies = self.client.generate(shared, asked)
-        for request, (tokens, tops) in zip(requests.all, replies, strict=True):
-            logprobs = [dict(top)[token] for token, top in zip(tokens, tops, strict=True)]
-            candidates = None if choices is None else choices[request.index][None]
-            if top_k:
-                candidates = np.array(
-                    [_candidates(*x, top_k) for x in zip(tokens, tops, strict=True)]
-                )
-            requests.add(request, tokens, logprobs, [-x for x in logprobs], candidates)
-        return requests.samples(self._version)
+        new, self._submitted = {request.id: request for request in self._submitted}, []
+        self._running |= new
+        steps, outputs = self.client.step({number: _asked(x) for number, x in new.items()})
+        ended = []
+        for number, tokens, tops in outputs:
+            if request := self._running.get(number):  # else it has ended, or been cancelled
+                self._add_tokens(request, tokens, tops)
+                if request.stop_reason:
+                    ended.append(self._running.pop(number))
+        self.client.cancel(request.id for request in ended if request.params.stop)
+        return Step(self._requests.samples(ended, self._version), steps)
+
+    def _add_tokens(self, request: Request, tokens: list[int], tops: list[Any]) -> None:
+        drawn = list(zip(tokens, tops, strict=True))
+        logprobs = [dict(top)[token] for token, top in drawn]
+        candidates = None if request.choices is None else request.choices[None]
+        if top_k := _top_k(request):
+            candidates = np.array([_candidates(token, top, top_k) for token, top in drawn])
+        self._requests.add(request, tokens, logprobs, [-x for x in logprobs], candidates)
+
+
+def _top_k(request: Request) -> int:
+    return request.params.top_k if request.choices is None else 0
+
+
+def _asked(request: Request) -> dict[str, Any]:
+    """The request as the server takes it."""
+    own = request.params
+    params: dict[str, Any] = {
+        "max_tokens": own.max_new_tokens if request.choices is None else 1,
+        "temperature": 0.0 if request.uniforms is None else own.temperature,
+        "top_k": _top_k(request),
+        "top_p": own.top_p,
+        "logprobs": _top_k(request),  # the k that it was drawn from, or with 0 the token alone
+        "stop_token_ids": list(own.stop_token_ids),
+        "ignore_eos": True,
+        "detokenize": False,
+    }
+    if request.uniforms is not None:
+        digest = hashlib.sha256(np.asarray(request.uniforms, "f4").tobytes()).digest()
+        params["seed"] = int.from_bytes(digest[:7], "big")
+    if request.choices is not None:
+        params["allowed_token_ids"] = [x for x in request.choices.tolist() if x >= 0]
+    # vLLM has no tokenizer, so stop strings are looked for here, as the tokens come.
+    return {"prompt": list(request.prompt), "streams": bool(own.stop), "params": params}
 
 
 def _candidates(drawn: int, top: list[tuple[int, float]], k: int) -> list[int]:

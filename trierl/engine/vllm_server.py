@@ -9,6 +9,7 @@ import math
 import mmap
 import os
 import socket
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 from trierl.core.errors import summarize
+from trierl.engine.limits import LOOKAHEAD
 
 
 class WeightLoader:
@@ -38,29 +40,41 @@ class WeightLoader:
 
 
 class Server:
+    """vLLM's engine, a few steps at a time. A request's id is `CLIENT:NUMBER`."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         from vllm import LLM
 
         self._llm = LLM(
-            load_format="dummy",  # the folder has a config alone
+            load_format="dummy",  # the folder has no weights
             skip_tokenizer_init=True,
             generation_config="vllm",  # and not the model's own top-k, penalties and so on
             logprobs_mode="processed_logprobs",  # after temperature and top-k
             max_logprobs=-1,
-            enable_prefix_caching=True,
             worker_extension_cls=f"{__name__}.WeightLoader",
             **settings,
         )
+        self._engine = self._llm.llm_engine
         self._weights_id: str | None = None
         self._is_asleep = False
+        self._outputs: dict[str, list[Any]] = defaultdict(list)  # that each client has to collect
 
     def context_length(self) -> int:
-        return self._llm.llm_engine.model_config.max_model_len
+        return self._engine.model_config.max_model_len
 
-    def sleep(self) -> None:
+    def sleep(self, cancelled: list[str]) -> None:
+        self._engine.abort_request(cancelled)
         if not self._is_asleep:
             self._llm.sleep(level=2)  # frees the cache and the weights
         self._weights_id, self._is_asleep = None, True
+
+    def wake(self, weights: dict[str, Any], cancelled: list[str]) -> None:
+        """Get ready to sample with these weights."""
+        self._engine.abort_request(cancelled)
+        if weights["id"] != self._weights_id:
+            while self._engine.has_unfinished_requests():  # another client's, on its own weights
+                self._step_engine()
+            self._load(weights)
 
     def _load(self, weights: dict[str, Any]) -> None:
         if self._is_asleep:
@@ -72,24 +86,48 @@ class Server:
             raise RuntimeError("it kept the prefix cache of the old weights")
         self._weights_id, self._is_asleep = weights["id"], False
 
-    def generate(
-        self, weights: dict[str, Any], shared: dict[str, Any], requests: list[dict[str, Any]]
-    ) -> list[Any]:
-        """For each request its tokens, and for each of those the (token, log-prob)s asked for."""
-        from vllm import SamplingParams
+    def step(
+        self,
+        client: str,
+        weights: dict[str, Any],
+        requests: list[dict[str, Any]],
+        cancelled: list[str],
+    ) -> dict[str, Any]:
+        """Add the requests, and decode until one of the client's has ended, or for a few tokens."""
+        self._engine.abort_request(cancelled)
+        if requests:
+            self.wake(weights, [])
+        for request in requests:
+            self._add(**request)
+        outputs, steps = self._outputs[client], 0
+        while steps < LOOKAHEAD and not any(output.finished for output in outputs):
+            if not self._engine.has_unfinished_requests():
+                raise RuntimeError("it has lost a request")
+            self._step_engine()
+            steps += 1
+        return {"steps": steps, "outputs": [*map(_as_json, self._outputs.pop(client))]}
 
-        if weights["id"] != self._weights_id:
-            self._load(weights)
-        prompts = [{"prompt_token_ids": request.pop("prompt")} for request in requests]
-        params = [SamplingParams(**shared, **request) for request in requests]
-        outputs = [x.outputs[0] for x in self._llm.generate(prompts, params, use_tqdm=False)]
-        return [
-            [
-                list(x.token_ids),
-                [[(k, one.logprob) for k, one in top.items()] for top in x.logprobs],
-            ]
-            for x in outputs
-        ]
+    def _add(self, name: str, prompt: list[int], streams: bool, params: dict[str, Any]) -> None:
+        from vllm import SamplingParams
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind
+
+        kind = RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY
+        self._engine.add_request(
+            name, tokens_input(prompt), SamplingParams(**params, output_kind=kind)
+        )
+
+    def _step_engine(self) -> None:
+        for output in self._engine.step():
+            if output.outputs[0].token_ids:
+                self._outputs[output.request_id.partition(":")[0]].append(output)
+
+
+def _as_json(output: Any) -> list[Any]:
+    """A request's id, its new tokens, and for each of those the (token, log-prob)s asked for."""
+    (completion,) = output.outputs
+    tops = [[(token, x.logprob) for token, x in top.items()] for top in completion.logprobs]
+    return [output.request_id, list(completion.token_ids), tops]
 
 
 def main(listening: int) -> None:

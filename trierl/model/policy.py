@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -25,7 +26,7 @@ from trierl.engine.model_runner import ModelRunner
 from trierl.engine.precision import DTYPES, autocast, check_precision
 from trierl.engine.probe import Unsupported, attention_specs
 from trierl.engine.sampler import Sampler
-from trierl.engine.vllm_sampler import VLLMSampler
+from trierl.engine.stepped import SteppedSampler, as_stepped
 from trierl.model import lora
 from trierl.model.copies import copy_model
 from trierl.model.loss_scaling import LossScaler
@@ -80,7 +81,7 @@ class Policy:
         self.preflight: dict[str, Any] = {}  # what `setup` has found, so that it is not done twice
         self.merges_lora = False  # into a copy, for sampling
         self._merged: list[ModelRunner] = []  # that copy, once made, which all copies share
-        self.vllm: VLLMSampler | None = None  # in place of the built-in sampler
+        self.external_sampler: SteppedSampler | None = None  # in place of the built-in one
         self.meter = Meter()
         self.largest_batch = 0  # in positions, of those packed so far with several samples
         self.loaded_from: str | None = None  # of a policy that is to be trained
@@ -170,16 +171,20 @@ class Policy:
         other.runner = runner or ModelRunner(model, self.runner.specs, self.kernels)
         return other
 
+    def use_sampler(self, sampler: Sampler | None) -> None:
+        """Sample with this, which is sent the weights before each batch. None is the built-in."""
+        self.external_sampler = None if sampler is None else as_stepped(sampler)
+
+    vllm = property(attrgetter("external_sampler"), use_sampler)  # its name in earlier releases
+
     def for_sampling(self) -> "Policy":
         """The policy in the form that decodes fastest.
 
         Under FSDP that is gathered, as every layer would be sent round again for each token.
         With compiled layers it is frozen, as weights that need gradients would be compiled again.
         """
-        if self.vllm:
-            self.vllm.load_weights(
-                lora.checkpoint_weights(self.model, self.vllm.device), self.version
-            )
+        if sampler := self.external_sampler:
+            sampler.load_weights(lora.checkpoint_weights(self.model, sampler.device), self.version)
             return self
         if self.shards:
             whole = self.gathered(self.device, self._narrow_dtype)
@@ -194,21 +199,26 @@ class Policy:
         merged.sampler().load_weights(lora.adapted_weights(self.model), self.version)
         return merged
 
+    @property
+    def shares_sampler(self) -> bool:
+        """Does the main rank sample for all, on a sampler with devices of its own?"""
+        return bool(self.external_sampler and self.external_sampler.is_shared)
+
     def sampling_share(self, size: int) -> slice:
         """This rank's part of `size` things to sample."""
-        if self.vllm and self.vllm.is_shared:
+        if self.shares_sampler:
             return slice(0, size if ranks.is_main() else 0)
         return ranks.share(size)
 
     @property
     def sampler_rounds(self) -> bool:
         """Do the sampler's log-probs differ from the trainer's, even under the same weights?"""
-        return self.precision != "fp32" or self.vllm is not None
+        return self.precision != "fp32" or self.external_sampler is not None
 
-    def sampler(self, kv_cache: KVCache | None = None) -> Sampler:
+    def sampler(self, kv_cache: KVCache | None = None) -> SteppedSampler:
         """The sampler of `for_sampling()`. A `kv_cache` keeps prefixes between built-in calls."""
-        if self.vllm:
-            return self.vllm
+        if self.external_sampler:
+            return self.external_sampler
         cache_tokens, is_cuda = self.cache_tokens, self.device.type == "cuda"
         if cache_tokens is not None and is_cuda:
             free = limits.free_bytes(self.device) + (kv_cache.nbytes if kv_cache else 0)

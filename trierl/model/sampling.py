@@ -39,8 +39,8 @@ def sampling_from(policy: Policy) -> Iterator[Policy]:
     """`policy.for_sampling()`. If that runs out of memory, `policy` keeps the smaller sizes."""
     fast = policy.for_sampling()
     yield fast
-    if policy.vllm:
-        policy.vllm.sleep()
+    if policy.external_sampler:
+        policy.external_sampler.sleep()
     policy.token_budget, policy.cache_tokens = fast.token_budget, fast.cache_tokens
 
 
@@ -66,7 +66,7 @@ def sample(
     0 over all. A sample's random numbers depend on (seed, step, its index) alone, so packing and
     the token budget do not change it. Indices count from `first_index`, for a step that samples
     more than once. `progress` labels a progress bar. `SamplingParams` describes `top_p` and `stop`.
-    After `seconds`, the built-in sampler (and not vLLM) cuts off the samples that have not ended.
+    After `seconds`, the built-in sampler, and no other, cuts off the samples that have not ended.
 
     Under torchrun each rank makes a share of the samples, and all get the whole list.
     """

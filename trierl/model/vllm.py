@@ -3,36 +3,37 @@
 import copy
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from trierl.config import ModelConfig, RLConfig, SamplingConfig
 from trierl.core import ranks
-from trierl.core.errors import SharedError, UserError, note, together
+from trierl.core.errors import UserError, note, together
 from trierl.core.extras import require
 from trierl.engine.limits import free_bytes
 from trierl.engine.vllm_sampler import LOWEST_TEMPERATURE, VLLMClient, VLLMSampler
+from trierl.model import sampler_gap
 from trierl.model.loading import choose_device
 from trierl.model.memory_plan import VLLM_SHARE
 from trierl.model.policy import Policy
-from trierl.model.sampling import sample
+from trierl.model.sampler_gap import check_gap_at_start
 
-GAP_CAUSES = (
-    "vLLM's version of this model differs from transformers', or some weights did not reach it. "
-    "Try --sampler builtin; if only rounding is to blame, --precision fp32 or a higher "
-    "--max_sampler_gap will do"
-)
-PROBES = ["Once upon a time", "1, 2, 3,", "def main():", "The answer is"]
+NAME = VLLMSampler.name
+HYBRID_SEQUENCES = 256  # at once; each holds a recurrent state, which is far larger than a token
 # Starting takes a minute, so a command keeps vLLM for as long as its models have one shape.
 _running: dict[str, VLLMClient] = {}
 
 
 @contextmanager
-def ending_vllm() -> Iterator[None]:
+def closing() -> Iterator[None]:
+    """End any vLLM that is started in here."""
     try:
         yield
     finally:
@@ -41,17 +42,11 @@ def ending_vllm() -> Iterator[None]:
 
 def _end() -> None:
     while _running:
-        _running.popitem()[1].cleanup.close()
+        _running.popitem()[1].close()
 
 
 def uses_vllm(config: ModelConfig) -> bool:
     return config.part(SamplingConfig).sampler == "vllm"
-
-
-def gap_limit(config: ModelConfig, policy: Policy) -> float:
-    return config.part(SamplingConfig).max_sampler_gap or (
-        0.01 if policy.precision == "fp32" else 0.2
-    )
 
 
 def vllm_device(config: ModelConfig) -> torch.device:
@@ -64,7 +59,7 @@ def vllm_device(config: ModelConfig) -> torch.device:
     return choose_device(config.device)
 
 
-def check_vllm(config: ModelConfig) -> None:
+def check(config: ModelConfig) -> None:
     """Refuse what it cannot serve, before anything is loaded."""
     own, rl = config.part(SamplingConfig), config.part(RLConfig)
     if not uses_vllm(config):
@@ -112,13 +107,13 @@ def _check_devices(config: ModelConfig, gpus: int) -> None:
         )
 
 
-def attach_vllm(config: ModelConfig, policy: Policy, tokens: int = 0) -> None:
+def attach(config: ModelConfig, policy: Policy, tokens: int = 0) -> None:
     """Start vLLM, and check that it computes what the policy does. A sample may have `tokens`."""
     is_shared, device = config.part(RLConfig).has_worker, vllm_device(config)
 
     def start() -> None:
         client = _client(config, policy, device) if ranks.is_main() or not is_shared else None
-        policy.vllm = VLLMSampler(client, policy.tokenizer, device, is_shared=is_shared)
+        policy.use_sampler(VLLMSampler(client, policy.tokenizer, device, is_shared=is_shared))
         if client and tokens > (fits := client.context_length or tokens):
             raise UserError(
                 f"vLLM has memory for samples of {fits:,} tokens, and one may have {tokens:,}: "
@@ -126,13 +121,27 @@ def attach_vllm(config: ModelConfig, policy: Policy, tokens: int = 0) -> None:
             )
 
     together(start)
-    samples = sample(policy, PROBES, max_new_tokens=8)
-    with torch.no_grad():
-        gaps = [policy.logprobs(batch) - batch.old_logprobs for batch in policy.pack(samples)]
-    total = sum(ranks.gather(sum(gap.abs().sum().item() for gap in gaps)))
-    gap = total / sum(len(x.completion_ids) for x in samples)
-    if not gap <= gap_limit(config, policy):
-        raise SharedError(f"vLLM's log-probs are {gap:.3g} from the model's own: {GAP_CAUSES}")
+    check_gap_at_start(config, policy)
+
+
+def address_of(policy: Policy) -> dict[str, Any]:
+    """What another process needs to `connect` to the policy's vLLM."""
+    sampler: Any = policy.external_sampler
+    return {"address": sampler.client.address, "context_length": sampler.client.context_length}
+
+
+def connect(policy: Policy, device: torch.device, address: str, context_length: int) -> None:
+    """Give the policy a vLLM that another process has started."""
+    client = VLLMClient(address, policy.dtype)
+    client.context_length = context_length
+    policy.use_sampler(VLLMSampler(client, policy.tokenizer, device, is_shared=True))
+
+
+def _is_hybrid(model: PreTrainedModel) -> bool:
+    """Has it layers with a recurrent state, such as Mamba's or a short convolution's?"""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    has_such_layer = not {"conv", "linear_attention", "mamba"}.isdisjoint(kinds)
+    return has_such_layer or getattr(model, "_is_stateful", False)
 
 
 def _client(config: ModelConfig, policy: Policy, device: torch.device) -> VLLMClient:
@@ -141,15 +150,41 @@ def _client(config: ModelConfig, policy: Policy, device: torch.device) -> VLLMCl
     shape.name_or_path, shape.dtype = "", policy.dtype
     if device.type == "cpu":  # there, a tied output layer would keep its first weights for good
         shape.tie_word_embeddings = shape.get_text_config().tie_word_embeddings = False
-    if (key := json.dumps(shape.to_dict(), default=str, sort_keys=True)) in _running:
+    key = json.dumps(shape.to_dict(), default=str, sort_keys=True)
+    if key in _running and not _running[key].is_closed:
         return _running[key]
     _end()
+    settings, variables = _settings(config, policy, device)
+    start = partial(VLLMClient.start, shape, shape.dtype, settings, variables)
+    note("starting vLLM")
+    try:
+        _running[key] = start(policy.processor_files)
+    except UserError as error:
+        # How many states fit is known only once vLLM has measured its memory.
+        if not (fit := re.search(r"available Mamba cache blocks \(([1-9]\d*)\)", str(error))):
+            raise
+        settings["max_num_seqs"] = int(fit[1])
+        note(f"starting vLLM again, for the {fit[1]} samples at once that it has memory for")
+        _running[key] = start(policy.processor_files)
+    return _running[key]
+
+
+def _settings(
+    config: ModelConfig, policy: Policy, device: torch.device
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The arguments of `vllm.LLM`, and variables for its environment."""
     gpus, variables = config.part(SamplingConfig).sampler_gpus, {}
     settings: dict[str, Any] = {"tensor_parallel_size": gpus, "seed": config.seed % 2**32}
     settings["max_model_len"] = -1  # the model's context, or as much of it as fits
+    settings["enable_prefix_caching"] = True
     settings["enforce_eager"] = (
         device.type == "cpu" or config.kernels == "plain" or not config.cuda_graphs
     )
+    if hasattr(policy.model.config, "vision_config"):  # prompts are text, so it needs no tower
+        settings["language_model_only"] = True
+    if _is_hybrid(policy.model):
+        settings["max_num_seqs"] = HYBRID_SEQUENCES
+        settings["enable_prefix_caching"] = device.type != "cpu"  # which needs chunked prefill
     if device.type == "cpu":  # there, a seeded prompt that is prefilled in two parts crashes it
         settings["enable_chunked_prefill"] = False
         settings["max_num_batched_tokens"] = max(4096, policy.context_length or 0)
@@ -163,6 +198,8 @@ def _client(config: ModelConfig, policy: Policy, device: torch.device) -> VLLMCl
         to_come = plan.held_while_sampling - plan.weights if plan else 0  # such as Adam's moments
         share = (free_bytes(device) - to_come) / torch.cuda.mem_get_info(device)[1]
         settings["gpu_memory_utilization"] = VLLM_SHARE * share
-    note("starting vLLM")
-    _running[key] = VLLMClient.start(shape, shape.dtype, settings, variables)
-    return _running[key]
+    return settings, variables
+
+
+attach_vllm, check_vllm, ending_vllm = attach, check, closing
+GAP_CAUSES, gap_limit = sampler_gap.gap_causes(NAME), sampler_gap.gap_limit

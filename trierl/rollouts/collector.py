@@ -68,7 +68,8 @@ class Collector:
         self._config, self._task, self._policy = config, task, policy
         self._allow_unscored = allow_unscored
         # For a script that samples more within a step. After `collect`, it has the newest weights.
-        self.old_policy = policy if config.has_worker or policy.vllm else policy.frozen_copy()
+        samples_elsewhere = config.has_worker or policy.external_sampler
+        self.old_policy = policy if samples_elsewhere else policy.frozen_copy()
         self._in_flight: dict[int, _InFlight] = {}  # by the step that trains on them
         self._failure: SharedError | None = None
         self._run: Progress | None = None
@@ -79,7 +80,7 @@ class Collector:
         if self._config.has_worker:
             with ExitStack() as stack:
                 self._worker: WorkerProcess | NoWorker = NoWorker(self._policy)
-                if ranks.is_main() or not self._policy.vllm:
+                if ranks.is_main() or not self._policy.shares_sampler:
                     self._worker = WorkerProcess(self._config, self._task, self._policy, stack)
                 self._cleanup = stack.pop_all()
         return self
@@ -100,7 +101,7 @@ class Collector:
             rollout = self._wait_for(run.step + 1)
             trajectories = from_records(self._task, rows, rollout.records or [])
             if "sample" in rollout.seconds:  # the worker's, for this rank's share
-                workers = 1 if self._policy.vllm else ranks.count()
+                workers = 1 if self._policy.shares_sampler else ranks.count()
                 tokens = sum(len(x.completion_ids) for x in trajectories.samples) // workers
                 self._policy.meter.sampled_tokens += tokens
                 self._policy.meter.sampling_seconds += rollout.seconds["sample"]

@@ -19,6 +19,7 @@ from trierl.data.files import Row, plain_rows
 from trierl.model import sharding
 from trierl.model.loading import choose_device
 from trierl.model.policy import Policy
+from trierl.model.samplers import sampler_address
 from trierl.rollouts.link import Channel, WeightSlots, changing_weights
 from trierl.tasks.task import Task
 
@@ -44,6 +45,12 @@ class WorkerProcess:
 
     def __init__(self, config: RLConfig, task: Task, policy: Policy, stack: ExitStack) -> None:
         _check_possible(task, policy)
+        address = sampler_address(config, policy)
+        if policy.external_sampler and not address:
+            raise UserError(
+                "the rollout worker takes its sampler from --sampler, and the script has given the "
+                "policy another: pass --max_staleness 0"
+            )
         device = policy.device
         if config.rollout_device:
             device = choose_device(config.rollout_device, flag="--rollout_device")
@@ -59,13 +66,12 @@ class WorkerProcess:
             self._process = ChildProcess("trierl.rollouts.worker", [theirs.fileno(), file])
         stack.callback(self._process.end)
         self.channel = Channel(ours)
-        vllm = policy.vllm and policy.vllm.client
         settings = {own.name: getattr(config, own.name) for own in fields(RLConfig)}
         settings |= {"device": str(device), "precision": policy.precision}
         setup = {
             "config": settings,
             "threads": threads,
-            "vllm": vllm and {"address": vllm.address, "context_length": vllm.context_length},
+            "sampler": address,
             "model": (not config.lora_rank and policy.loaded_from) or config.starting_model,
             "reflect_model_path": getattr(policy.reflect, "source", None),
             "cache_tokens": policy.cache_tokens,

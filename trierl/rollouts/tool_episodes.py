@@ -1,31 +1,33 @@
-"""A policy plays episodes with tools. Those whose calls have returned take their next turn."""
+"""A policy plays episodes with tools. A turn joins the running batch once its calls return."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from trierl.core.batch import Sample
 from trierl.core.chat import Chat
 from trierl.core.errors import UserError, join_shares
 from trierl.core.seeds import generator
 from trierl.core.trajectory import Trajectory
-from trierl.core.trie import Tokens
 from trierl.data.files import Row, plain_rows
-from trierl.engine.kv_cache import KVCache
+from trierl.engine.sampler import SamplingParams
+from trierl.model.completions import Completions
 from trierl.model.policy import Policy
-from trierl.model.sampling import complete, sampling_from
+from trierl.model.sampling import sampling_from
 from trierl.rollouts.conversation import Conversation
 from trierl.rollouts.tool_calls import ToolRunner
 from trierl.tasks.task import Task
 from trierl.tasks.tools import Tools
 
-# Calls that return within this many seconds take their next turn as one batch. So with quick tools,
-# batches do not depend on timing, and a run repeats bit for bit.
+# Sampling runs in rounds of this many tokens, or until no turn is left. The calls of the turns that
+# end in one round run during the next, and their episodes then join the batch in one prefill.
+ROUND_TOKENS = 24
+# A call that is due is given this many seconds more. So with quick tools, batches do not depend on
+# timing, and a run repeats bit for bit.
 BATCH_WAIT = 0.3
 POLL = 0.05
 
@@ -68,17 +70,16 @@ def play_with_tools(
     starts = [pair for pair in zip(rows[own], prompts[own], strict=True) for _ in range(size)]
     first = first_index + own.start * size
     streams = [generator(seed, "episode", step, first + i) for i in range(len(starts))]
-    kv_cache = KVCache()  # kept between turns, so that each runs only what is new
+    params = SamplingParams(
+        max_new_tokens, policy.temperature, top_k, top_p, stop_token_ids=tuple(policy.stop_ids)
+    )
 
-    def sample_turns(fast: Policy, contexts: dict[int, Tokens]) -> list[Sample]:
-        uniforms: list[np.ndarray] = [streams[i].random(max_new_tokens, "f4") for i in contexts]
-        how: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "kv_cache": kv_cache}
-        draw = None if greedy else uniforms.__getitem__
-        return complete(fast, list(contexts.values()), max_new_tokens, draw, **how)
+    def next_uniforms(index: int) -> np.ndarray | None:
+        return None if greedy else streams[index].random(max_new_tokens, "f4")
 
     def play(fast: Policy) -> list[Trajectory]:
-        episodes = _play(fast, task, starts, max_new_tokens, partial(sample_turns, fast))
-        kv_cache.clear()
+        with Completions(fast, params) as turns:
+            episodes = _play(fast, task, starts, max_new_tokens, turns, next_uniforms)
         if is_scored and episodes:
             _score(task, episodes)
         return [episode.trajectory for episode in episodes]
@@ -92,7 +93,8 @@ def _play(
     task: Task,
     starts: Sequence[tuple[Row, str]],
     max_new_tokens: int,
-    sample_turns: Callable[[dict[int, Tokens]], list[Sample]],
+    turns: Completions,
+    next_uniforms: Callable[[int], np.ndarray | None],
 ) -> list[Conversation]:
     tools, renderer, episodes = task.toolbox, policy.renderer, []
     slots = threading.Semaphore(tools.tool_workers or 1)
@@ -100,10 +102,9 @@ def _play(
         for row, prompt in starts:
             stack.callback((runner := ToolRunner(tools, loop, slots)).close)
             episodes.append(Conversation(row, prompt, renderer, tools, runner))
-        newest = episodes
-        while any(episode.pending for episode in episodes):
-            contexts = {}
-            for index in _wait_for_results(episodes, newest):
+        calls = _Calls(episodes, tools.tool_workers)
+        while turns.unfinished or any(episode.pending for episode in episodes):
+            for index in calls.returned(is_sampling=turns.unfinished > 0):
                 if not (episode := episodes[index]).take_results():
                     continue
                 if not episode.trajectory.turns:
@@ -113,23 +114,40 @@ def _play(
                 if len(episode.context) + max_new_tokens > token_limit(policy, tools):
                     episode.end("max_episode_tokens")
                 else:
-                    contexts[index] = episode.context
-            newest = [episodes[index] for index in contexts]
-            for episode, sample in zip(newest, sample_turns(contexts), strict=True):
-                episode.take_turn(sample)
+                    turns.submit(index, episode.context, next_uniforms(index))
+            for index, sample in turns.run(ROUND_TOKENS).items():
+                episodes[index].take_turn(sample)
     return episodes
 
 
-def _wait_for_results(episodes: list[Conversation], newest: list[Conversation]) -> list[int]:
-    """The episodes whose calls have returned or run out of time. There is at least one."""
-    wait([episode.pending for episode in newest if episode.pending], BATCH_WAIT)
-    pending = {index: x.pending for index, x in enumerate(episodes) if x.pending}
-    while not (
-        ready := [i for i, x in pending.items() if x.done() or episodes[i].runner.is_overdue]
-    ):
-        if wait(pending.values(), POLL, FIRST_COMPLETED).done:
-            wait(pending.values(), POLL)  # others that began with it are about to return
-    return ready
+class _Calls:
+    """Says, before each round, which episodes have their calls' results and take another turn."""
+
+    def __init__(self, episodes: list[Conversation], workers: int) -> None:
+        self._episodes, self._workers = episodes, workers or 1
+        self._started: set[Future] = set()  # those that were pending before the last round
+        self._late: set[Future] = set()  # those that have been waited for in vain
+
+    def returned(self, is_sampling: bool) -> list[int]:
+        """The episodes whose calls have returned or run out of time.
+
+        While turns are being sampled, new calls are left for one round. Otherwise this waits until
+        there is an episode to return.
+        """
+        pending = {index: x.pending for index, x in enumerate(self._episodes) if x.pending}
+        due = {i: x for i, x in pending.items() if x in self._started or not is_sampling}
+        self._started = set(pending.values())
+        # Once a call has been late the run cannot repeat exactly, and sampling waits for no more.
+        if not (is_sampling and self._late):
+            queue_length = math.ceil(len(pending) / self._workers)  # for each worker
+            self._late |= wait({*due.values()} - self._late, BATCH_WAIT * queue_length).not_done
+        while not (ready := self._ready(due)) and not is_sampling:
+            if wait(due.values(), POLL, FIRST_COMPLETED).done:
+                wait(due.values(), POLL)  # others that began with it are about to return
+        return ready
+
+    def _ready(self, due: dict[int, Future]) -> list[int]:
+        return [i for i, x in due.items() if x.done() or self._episodes[i].runner.is_overdue]
 
 
 def _score(task: Task, episodes: list[Conversation]) -> None:

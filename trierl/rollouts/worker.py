@@ -13,9 +13,9 @@ from trierl.config import RLConfig
 from trierl.core.chat import Chat
 from trierl.core.errors import UserError, silence, summarize
 from trierl.core.trajectory import Trajectories
-from trierl.engine.vllm_sampler import VLLMClient, VLLMSampler
 from trierl.model.building import add_adapter, build_policy
 from trierl.model.policy import Policy
+from trierl.model.samplers import connect_sampler
 from trierl.rollouts.link import Channel, WeightSlots
 from trierl.rollouts.reflection import load_reflector
 from trierl.rollouts.rollout import RolloutOptions, generate, to_records
@@ -35,7 +35,7 @@ def _load_task(setup: dict[str, Any], config: RLConfig) -> Task:
 def _load_policy(setup: dict[str, Any], config: RLConfig, task: Task) -> Policy:
     """A frozen policy of the trainer's shape. Each job says which of its weights to use."""
     device = torch.device(config.device)
-    if setup["vllm"]:  # which has the GPUs, so this copy only passes weights on
+    if setup["sampler"]:  # which has the GPUs, so this copy only passes weights on
         config = replace(config, device="cpu", packing="none", kernels="plain")
     policy = build_policy(
         config, task, setup["model"], frozen=True, for_lora=bool(config.lora_rank)
@@ -43,10 +43,8 @@ def _load_policy(setup: dict[str, Any], config: RLConfig, task: Task) -> Policy:
     if config.lora_rank:
         add_adapter(config, policy, config.seed)
         policy = policy.frozen_copy()
-    if setup["vllm"]:
-        client = VLLMClient(setup["vllm"]["address"], policy.dtype)
-        client.context_length = setup["vllm"]["context_length"]
-        policy.vllm = VLLMSampler(client, policy.tokenizer, device, is_shared=True)
+    if setup["sampler"]:
+        connect_sampler(config, policy, device, setup["sampler"])
     policy.merges_lora = setup["merges_lora"]
     if policy.cache_tokens:  # the trainer's plan, as they may share a GPU
         policy.cache_tokens = setup["cache_tokens"] or policy.cache_tokens

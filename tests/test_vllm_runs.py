@@ -163,8 +163,10 @@ def policy_of(family, **options):
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["lfm2", *MULTIMODAL])
 def test_a_multimodal_or_hybrid_model_is_served(family):
+    if family in MULTIMODAL:
+        pytest.importorskip("torchvision", reason="vLLM's multimodal models import it")
     policy = policy_of(family, precision="bf16" if family == "qwen3_5" else "fp32")
     with closing_samplers(), torch.no_grad():
         attach_sampler(RLConfig(sampler="vllm", device="cpu"), policy)

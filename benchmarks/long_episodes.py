@@ -107,7 +107,7 @@ def short_turn_tokens(checkpoint: Path) -> int:
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--against", type=Path, help="another checkout, to time and compare")
-    parser.add_argument("--steps", type=at_least(1), default=5, help="timed, after one that is not")
+    parser.add_argument("--steps", type=at_least(1), default=2, help="timed, after one that is not")
     args = parser.parse_args()
     checkouts = {"this": ROOT} | ({"other": args.against.resolve()} if args.against else {})
     with tempfile.TemporaryDirectory() as scratch:

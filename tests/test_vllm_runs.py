@@ -158,7 +158,7 @@ def policy_of(family, **options):
         config = AutoConfig.for_model(family, **MULTIMODAL[family])
         model = AutoModelForImageTextToText.from_config(config)
     else:
-        model = tiny_model(family, **SHAPE)
+        model = tiny_model(family, **SHAPE, conv_dim=128, block_dim=128)  # LFM2's, as published
     return trierl.Policy(model, character_tokenizer(), **options)
 
 

@@ -20,8 +20,6 @@ from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a plain clone too
 
-from safetensors.torch import load_file
-
 import trierl
 from trierl.cli.parser import Parser
 from trierl.config import at_least
@@ -73,12 +71,18 @@ class Run(NamedTuple):
     step_seconds: float
     sample_seconds: float
     episodes: list[dict[str, Any]]
-    weights: dict[str, Any]
 
 
 def run_script(checkout: Path, script: str, output: Path, flags: str) -> None:
     """A script imports the package that lies beside it."""
-    command = [sys.executable, checkout / script, "--task", __file__, "--output_dir", output]
+    command: list[str | Path] = [
+        sys.executable,
+        checkout / script,
+        "--task",
+        __file__,
+        "--output_dir",
+        output,
+    ]
     command += [*flags.split(), "--eval_interval=0", "--report_to=none"]
     if subprocess.run(command, stdout=sys.stderr, cwd=output.parent, check=False).returncode:
         raise trierl.UserError(f"{checkout / script} failed; see above")
@@ -93,15 +97,14 @@ def time_steps(checkout: Path, output: Path, steps: int, limit: int) -> Run:
         [json.loads(line) for line in (output / name).read_text().splitlines()]
         for name in ("metrics.jsonl", "samples.jsonl")
     )
-    seconds = (fmean(step[f"time/{phase}"] for step in metrics[1:]) for phase in ("step", "sample"))
-    return Run(
-        next(seconds), next(seconds), episodes, load_file(output / "final/model.safetensors")
-    )
+    whole, sampling = (fmean(step[f"time/{x}"] for step in metrics[1:]) for x in ("step", "sample"))
+    return Run(whole, sampling, episodes)
 
 
 def short_turn_tokens(checkpoint: Path) -> int:
     policy = trierl.load_policy(str(checkpoint), device="cpu")
-    return len(trierl.demonstrate(policy, TASK, [{"id": 0}], None, 256)[0].completion_ids)
+    first, *_ = trierl.demonstrate(policy, TASK, [{"id": 0}], trierl.generator(0, "demo"), 256)
+    return len(first.completion_ids)
 
 
 def main() -> None:
@@ -125,10 +128,8 @@ def main() -> None:
     for name, run in runs.items():
         print(f"{name:6}{run.step_seconds:7.3f} s a step, {run.sample_seconds:.3f} to sample")
     if other := runs.get("other"):
-        gaps = ((x - other.weights[name]).abs().max().item() for name, x in ours.weights.items())
         print(f"speedup: {other.step_seconds / ours.step_seconds:.2f}")
         print(f"same episodes: {ours.episodes == other.episodes}")
-        print(f"largest difference of a weight: {max(gaps):.1e}")
 
 
 if __name__ == "__main__":

@@ -6,13 +6,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import assert_same_samples
+from helpers import assert_same_samples, stock_logprobs, tiny_model
+from pretend_gpu import T4, pretend_gpu
 from templates import TOOL_TEMPLATES
 from test_tool_episodes import call, policy_with, task_with, tool
 
 import trierl
 from trierl.engine.builtin import BuiltinSampler
+from trierl.engine.kernels import COMPILE, GRAPHS
 from trierl.engine.paged_attention import SparseLayout
+from trierl.model.completions import Completions
+from trierl.model.presets import character_tokenizer
 from trierl.rollouts import tool_episodes
 
 TURNS = 3
@@ -93,11 +97,12 @@ def test_the_timing_of_quick_tools_changes_no_bit(play, monkeypatch):
     assert [x.logprobs for x in samples] == [x.logprobs for x in expected]
 
 
-def test_quick_calls_that_queue_for_one_worker_are_waited_for(play):
+def test_quick_calls_that_queue_for_one_worker_take_their_turns_in_one_batch(play, monkeypatch):
     """Each call takes a fifth of BATCH_WAIT, and the eight of a batch take longer than that."""
-    expected, _ = play(limit=8)
-    samples, _ = play(lambda text: time.sleep(0.06) or text, limit=8, tool_workers=1)
-    assert [x.logprobs for x in samples] == [x.logprobs for x in expected]
+    sizes, run = [], Completions.run
+    monkeypatch.setattr(Completions, "run", lambda x, n: sizes.append(x.unfinished) or run(x, n))
+    play(lambda text: time.sleep(0.06) or text, limit=8, tool_workers=1)
+    assert sizes == [8] * TURNS
 
 
 def test_running_out_of_memory_in_a_later_turn_changes_no_sample_and_repeats_no_call(
@@ -116,3 +121,24 @@ def test_running_out_of_memory_in_a_later_turn_changes_no_sample_and_repeats_no_
     assert_same_samples(samples, expected)
     assert len(calls) == 8 * (TURNS - 1) and play.policy.token_budget == budget // 4
     assert "out of memory" in capsys.readouterr().err
+
+
+def test_requests_join_under_cuda_graphs_while_another_sampler_uses_the_model():
+    """The later prompt is longer, so the cache and the graphs' block table grow mid-batch."""
+    with pretend_gpu(T4), torch.no_grad():
+        model = tiny_model("qwen2", num_hidden_layers=1).to("cuda")
+        policy = trierl.Policy(model, character_tokenizer(), precision="fp32")
+        policy.kernels.parts.remove(COMPILE)
+        samplers, ended = [policy.sampler(), policy.sampler()], {}
+        for length, limit in [(3, 40), (70, 20)]:
+            for token, sampler in enumerate(samplers):
+                sampler.submit((token,) * length, trierl.SamplingParams(limit))
+            for sampler in samplers * 2:
+                ended |= sampler.step().ended
+        while any(sampler.unfinished for sampler in samplers):
+            for sampler in samplers:
+                ended |= sampler.step().ended
+        assert len(ended) == 4 and GRAPHS in policy.kernels
+        for sample in ended.values():
+            expected = stock_logprobs(model, sample).tolist()
+            assert sample.logprobs == pytest.approx(expected, abs=1e-3)

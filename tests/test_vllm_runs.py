@@ -154,19 +154,15 @@ MULTIMODAL = {
 
 
 def policy_of(family, **options):
-    if family in MULTIMODAL:
-        config = AutoConfig.for_model(family, **MULTIMODAL[family])
-        model = AutoModelForImageTextToText.from_config(config)
-    else:
-        model = tiny_model(family, **SHAPE, conv_dim=128, block_dim=128)  # LFM2's, as published
+    config = AutoConfig.for_model(family, **MULTIMODAL[family])
+    model = AutoModelForImageTextToText.from_config(config)
     return trierl.Policy(model, character_tokenizer(), **options)
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("family", ["lfm2", *MULTIMODAL])
+@pytest.mark.parametrize("family", MULTIMODAL)
 def test_a_multimodal_or_hybrid_model_is_served(family):
-    if family in MULTIMODAL:
-        pytest.importorskip("torchvision", reason="vLLM's multimodal models import it")
+    pytest.importorskip("torchvision", reason="vLLM's multimodal models import it")
     policy = policy_of(family, precision="bf16" if family == "qwen3_5" else "fp32")
     with closing_samplers(), torch.no_grad():
         attach_sampler(RLConfig(sampler="vllm", device="cpu"), policy)

@@ -10,7 +10,7 @@ from typing import Any
 
 from trierl.core import ranks
 from trierl.core.errors import Restart, UsageError, UserError, exit_with, is_out_of_memory, note
-from trierl.model.vllm import ending_vllm
+from trierl.model.samplers import closing_samplers
 from trierl.tasks.task import mark_as_defined_in
 
 
@@ -27,7 +27,7 @@ def call_main(main: Callable[..., Any], *args: Any) -> Any:
     attempt = partial(main, *args)
     with (
         ranks.joined(),
-        ending_vllm(),
+        closing_samplers(),
         nullcontext() if ranks.is_main() else redirect_stdout(_Nowhere()),
     ):
         while True:

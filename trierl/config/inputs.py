@@ -48,9 +48,9 @@ class SamplingConfig(BaseConfig):
 
     sampler: str = flag("builtin", "what generates the samples", ["builtin", "vllm"])
     sampler_gpus: int = flag(
-        1, "GPUs that vLLM splits the model across, from --rollout_device on", at_least(1))
+        1, "GPUs that --sampler splits the model across, from --rollout_device on", at_least(1))
     max_sampler_gap: float | None = flag(
-        None, "stop when vLLM's log-probs are further than this from the model's own, on average",
+        None, "stop when an external sampler's mean log-prob error is above this",
         positive, unset="0.2 in bf16 or fp16, and 0.01 in fp32")
     temperature: float = flag(1.0, "sampling temperature, which training uses too", positive)
     top_k: int = flag(

@@ -85,7 +85,7 @@ def _targets(model: PreTrainedModel, named: list[str]) -> list[str]:
         known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
         raise UserError(f"--lora_targets {missing[0]}: expected some of {known}")
     chosen = [name for names in found.values() for name in names] or layers
-    # By their last names where that is the same, as servers such as vLLM expect.
+    # By their last names where that is the same, as inference servers expect.
     short = list(dict.fromkeys(name.rpartition(".")[2] for name in chosen))
     by_short = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in short}
     return short if by_short == set(chosen) else chosen
@@ -192,7 +192,7 @@ def checkpoint_weights(
     Under FSDP, every rank must take them all.
     """
     adapted = _adapted_layers(model)
-    # On a CPU, vLLM's output layer is untied, and needs its own copy of the embeddings.
+    # On a CPU, an external sampler's output layer is untied, and needs its own copy.
     stored = dict(model.named_parameters(remove_duplicate=device.type != "cpu"))
     for name, buffer in model.named_buffers():  # such as a router's bias
         owner, _, leaf = name.rpartition(".")

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -21,7 +21,7 @@ from trierl.model.sources import text_parameters
 GPU_BUDGETS = [2**power for power in range(14, 7, -1)]  # larger ones are no faster
 UPDATE_SHARE = 0.85  # of the spare memory; the rest is for the allocator's gaps
 MERGE_SHARE = 1 / 3  # of the spare memory, at most, for a merged copy under LoRA
-VLLM_SHARE = 0.85  # of the memory that is left to it; the rest is for merging LoRA, and for gaps
+EXTERNAL_SHARE = 0.85  # of what is left to an external sampler; the rest is for merging LoRA
 
 
 class ModelSize(NamedTuple):
@@ -96,7 +96,8 @@ class Job:
     has_separate_critic: bool = False
     shares_with_worker: bool = False
     shards: int = 1
-    vllm: Literal["", "beside", "apart"] = ""  # on the trainer's device, or on its own
+    external_sampler: str = ""  # its name
+    sampler_is_apart: bool = False  # has it devices of its own?
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class MemoryPlan:
     samples_at_once: int
     gradient_checkpointing: bool
     merges_lora: bool
-    vllm: float = 0.0  # the least that it needs of the trainer's device: weights, and one sample
+    external: float = 0.0  # an external sampler's weights and one sample, if on this device
 
     @property
     def held_while_sampling(self) -> float:
@@ -127,7 +128,7 @@ class MemoryPlan:
     @property
     def fits(self) -> bool:
         """Compiled layers may keep as little as half the estimate, so a close call is tried."""
-        sampling = self.held_while_sampling + self.vllm / VLLM_SHARE
+        sampling = self.held_while_sampling + self.external / EXTERNAL_SHARE
         return max(self.needed - self.activations / 2, sampling) <= self.job.device_bytes
 
     def describe(self) -> str:
@@ -149,10 +150,11 @@ class MemoryPlan:
         }
         if not job.samples:
             del rows["cache"]
-        if not job.samples and not job.vllm:
+        if not job.samples and not job.external_sampler:
             del rows["copies"]
-        if self.vllm:
-            rows["vLLM"] = self.vllm, "at least; it takes what is free, and sleeps for the update"
+        if self.external:
+            text = "at least; it takes what is free, and sleeps for the update"
+            rows[job.external_sampler] = self.external, text
         lines = [f"  {name:12}{size / 1e9:6.2f} GB  {text}" for name, (size, text) in rows.items()]
         return "\n".join([f"memory plan, for {job.device_bytes / 1e9:.1f} GB", *lines])
 
@@ -193,7 +195,9 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
     # Under LoRA, copies in this process share the base. FSDP gathers a whole one to sample from.
     frozen = item * own + (base if job.shards > 1 else 0)
     copies = frozen * (job.samples + job.has_reference) / job.shards
-    has_whole_copy = (job.shards > 1 and not job.vllm) or (job.shares_with_worker and job.samples)
+    has_whole_copy = (job.shards > 1 and not job.external_sampler) or (
+        job.shares_with_worker and job.samples
+    )
     copies += (base + item * own) * has_whole_copy
     spare = job.device_bytes - weights - optimizer - copies
     merged = item * size.linear_parameters * (1 + job.shares_with_worker)
@@ -226,6 +230,7 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
     limits = sampling_limits(
         budget, size.vocabulary, job.is_cuda, None if job.token_budget else by_memory
     )
+    is_beside = bool(job.external_sampler) and not job.sampler_is_apart
     return MemoryPlan(
         job,
         weights,
@@ -238,7 +243,7 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
         max(1, min(limits.max_sequences, limits.cache_tokens // sequence)),
         recomputes,
         merges,
-        (item * size.parameters + sequence * token_bytes) * (job.vllm == "beside"),
+        (item * size.parameters + sequence * token_bytes) * is_beside,
     )
 
 
@@ -252,10 +257,12 @@ def check_fits(size: ModelSize, job: Job, name: str) -> MemoryPlan:
         "--gradient_checkpointing": replace(job, gradient_checkpointing=True),
         "--token_budget 256": replace(job, token_budget=256),
         "--max_staleness 0": replace(job, shares_with_worker=False),
-        "--sampler builtin": replace(job, vllm="", samples=True) if job.vllm else job,
+        "--sampler builtin": replace(job, external_sampler="", samples=True)
+        if job.external_sampler
+        else job,
         adapt.strip(): replace(job, lora_rank=rank),
         f"{adapt}--load_in_4bit": job
-        if job.vllm
+        if job.external_sampler
         else replace(job, lora_rank=rank, load_in_4bit=True),
         "a lower --max_new_tokens, or shorter prompts": replace(
             free, prompt_tokens=1, new_tokens=1
@@ -263,7 +270,9 @@ def check_fits(size: ModelSize, job: Job, name: str) -> MemoryPlan:
     }
     fitting = (flags for flags, other in tries.items() if plan_memory(size, other).fits)
     advice = next(fitting, "a smaller model" + ", or --fsdp on more GPUs" * (not job.load_in_4bit))
-    in_turn = f", or in its place vLLM {plan.vllm / 1e9:.1f}" if plan.vllm else ""
+    in_turn = ""
+    if plan.external:
+        in_turn = f", or in its place {job.external_sampler} {plan.external / 1e9:.1f}"
     raise UserError(
         f"{name} does not fit: the run needs about {plan.needed / 1e9:.1f} GB (weights "
         f"{plan.weights / 1e9:.1f}, optimizer {plan.optimizer / 1e9:.1f}, copies "

@@ -19,9 +19,8 @@ from trierl.core.errors import UserError, note, together
 from trierl.core.extras import require
 from trierl.engine.limits import free_bytes
 from trierl.engine.vllm_sampler import LOWEST_TEMPERATURE, VLLMClient, VLLMSampler
-from trierl.model import sampler_gap
 from trierl.model.loading import choose_device
-from trierl.model.memory_plan import VLLM_SHARE
+from trierl.model.memory_plan import EXTERNAL_SHARE
 from trierl.model.policy import Policy
 from trierl.model.sampler_gap import check_gap_at_start
 
@@ -197,9 +196,5 @@ def _settings(
         plan = policy.memory_plan if settings["enable_sleep_mode"] else None
         to_come = plan.held_while_sampling - plan.weights if plan else 0  # such as Adam's moments
         share = (free_bytes(device) - to_come) / torch.cuda.mem_get_info(device)[1]
-        settings["gpu_memory_utilization"] = VLLM_SHARE * share
+        settings["gpu_memory_utilization"] = EXTERNAL_SHARE * share
     return settings, variables
-
-
-attach_vllm, check_vllm, ending_vllm = attach, check, closing
-GAP_CAUSES, gap_limit = sampler_gap.gap_causes(NAME), sampler_gap.gap_limit

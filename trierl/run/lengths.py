@@ -38,7 +38,8 @@ def measure_limit(
     policy: Policy, task: Task, draw: Callable[[int], Probe], longest_prompt: int, least: int
 ) -> Measured:
     """`draw` samples under a limit. `least` is the limit that fits the task's solutions."""
-    ceiling = GPU_CEILING if policy.device.type == "cuda" or policy.vllm else CPU_CEILING
+    is_fast = policy.device.type == "cuda" or policy.external_sampler
+    ceiling = GPU_CEILING if is_fast else CPU_CEILING
     ceiling = min(ceiling, (policy.context_length or longest_prompt + ceiling) - longest_prompt)
     if least >= ceiling:
         return Measured(least, "it fits the longest answer in the data", None)

@@ -9,7 +9,7 @@ from trierl.model.building import is_sharded
 from trierl.model.loading import choose_device, choose_precision, load_skeleton
 from trierl.model.memory_plan import Job, MemoryPlan, ModelSize, check_fits, device_bytes
 from trierl.model.policy import Policy
-from trierl.model.vllm import uses_vllm
+from trierl.model.samplers import external_sampler_name
 from trierl.run.start import Start
 from trierl.tasks.task import Task
 
@@ -19,8 +19,8 @@ class Planner:
 
     def __init__(self, config: TrainConfig, task: Task, start: Start) -> None:
         rl, device = config.part(RLConfig), choose_device(config.device)
-        has_vllm, worker_device = uses_vllm(config), device
-        if rl.rollout_device and not has_vllm:
+        external, worker_device = external_sampler_name(config), device
+        if rl.rollout_device and not external:
             worker_device = choose_device(rl.rollout_device, flag="--rollout_device")
         self._source = start.source
         self._job = Job(
@@ -29,7 +29,7 @@ class Planner:
             precision=choose_precision(config.precision, device),
             prompt_tokens=1,
             new_tokens=config.max_new_tokens or task.max_new_tokens,
-            samples=isinstance(config, RLConfig) and not has_vllm,
+            samples=isinstance(config, RLConfig) and not external,
             sequences=None if task.env else config.batch_size * rl.num_samples_per_prompt,
             lora_rank=config.lora_rank,
             load_in_4bit=config.load_in_4bit,
@@ -38,10 +38,11 @@ class Planner:
             has_reference=isinstance(config, PPOConfig) or bool(config.as_flags().get("kl_coef")),
             has_separate_critic=config.part(CriticConfig).critic == "separate",
             shares_with_worker=rl.has_worker
-            and not has_vllm
+            and not external
             and (worker_device.type, worker_device.index or 0) == (device.type, device.index or 0),
             shards=ranks.count() if is_sharded(config) else 1,
-            vllm=("apart" if rl.has_worker else "beside") if has_vllm else "",
+            external_sampler=external,
+            sampler_is_apart=rl.has_worker,
         )
         name = config.model_name or start.origin.model_name
         self._size = ModelSize.of(load_skeleton(self._source, name))

@@ -16,7 +16,7 @@ from trierl.model.loading import choose_device, choose_precision
 from trierl.model.lora import has_lora
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
-from trierl.model.vllm import attach_vllm, check_vllm, uses_vllm
+from trierl.model.samplers import attach_sampler, check_sampler, uses_external_sampler
 from trierl.rollouts.reflection import load_reflector
 from trierl.run.start import Start
 from trierl.tasks.task import Task
@@ -54,17 +54,16 @@ def policy_to_train(config: TrainConfig, task: Task, start: Start) -> Policy:
 
 
 def policy_to_score(config: ModelConfig, task: Task, source: str) -> Policy:
-    check_vllm(config)
+    check_sampler(config)
     if config.load_in_4bit or choose_device(config.device).type == "cuda":
         gc.collect()  # the last model may be held by another library's cycles, as 4-bit layers are
     own = config
-    if uses_vllm(config) and not is_sharded(config):  # vLLM has the GPU's only copy
+    if uses_external_sampler(config) and not is_sharded(config):  # which has the GPU's only copy
         precision = choose_precision(config.precision, choose_device(config.device))
         own = replace(config, device="cpu", precision=precision, packing="none", kernels="plain")
     policy = build_policy(own, task, source, stay_on_cpu=is_sharded(config), frozen=True)
     _add_reflector(config, task, _sharded_if_asked(config, policy), read_origin(source))
-    if uses_vllm(config):
-        attach_vllm(config, policy)
+    attach_sampler(config, policy)
     return policy
 
 

@@ -10,7 +10,7 @@ from trierl.core import ranks
 from trierl.core.errors import UserError, check_ranks_agree, note, on_main, warn
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
-from trierl.model.vllm import attach_vllm, check_vllm, uses_vllm
+from trierl.model.samplers import attach_sampler, check_sampler, uses_external_sampler
 from trierl.rollouts.rollout import player_of
 from trierl.run.changes import check_same_work
 from trierl.run.data_checks import check_data
@@ -118,8 +118,7 @@ def setup(
         if measures:
             limit = _measure_limit(config, task, splits, policy, longest_prompt, limit)
             plan = planner.apply(policy, longest_prompt, limit)
-    if uses_vllm(config):
-        attach_vllm(config, policy, longest_prompt + limit)
+    attach_sampler(config, policy, longest_prompt + limit)
 
     if config.fsdp and not policy.shards:
         note("--fsdp does nothing in one process: start several with torchrun")
@@ -133,7 +132,7 @@ def _check_flags(config: TrainConfig, task: Task, start: Start) -> None:
     """The checks that need neither the data nor the model."""
     check_destination(config, start.recorded_flags.get("save_path"))
     check_best_metric(config, task)
-    check_vllm(config)
+    check_sampler(config)
     source, origin = start.source, start.origin
     if task.env and origin.task_options == {"role": "reflection"} and isinstance(config, RLConfig):
         raise UserError(f"{source} is a reflection model: pass it as --reflect_model_path")
@@ -174,7 +173,10 @@ def _measure_limit(
     draw = partial(run_probe, policy, task, rows, group=group, seed=config.seed)
     limit, reason, probe = measure_limit(policy, task, draw, longest_prompt, least)
     note(describe_limit(limit, reason))
-    policy.preflight |= {"limit_reason": reason, "probe": None if uses_vllm(config) else probe}
+    policy.preflight |= {
+        "limit_reason": reason,
+        "probe": None if uses_external_sampler(config) else probe,
+    }
     return limit
 
 

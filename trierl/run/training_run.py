@@ -32,8 +32,8 @@ from trierl.model.loading import read_tensors
 from trierl.model.lora import has_lora
 from trierl.model.optimizer import Optimizer
 from trierl.model.quantization import is_quantized
+from trierl.model.sampler_gap import check_gap_at_step
 from trierl.model.sharding import cut_like
-from trierl.model.vllm import GAP_CAUSES, gap_limit
 from trierl.rollouts.rollout import player_of
 from trierl.run import checkpoints, lifecycle
 from trierl.run.changes import describe_work
@@ -243,9 +243,7 @@ class TrainingRun(StepLog):
         if scaler := self.policy.loss_scaler:
             self.log(loss_scale=scaler.scale, skipped_updates=self.policy.meter.skipped_updates)
         metrics, examples = self._take_step(step)
-        gap = metrics.get("train/sampler_gap", 0.0)
-        if self.policy.vllm and gap > gap_limit(self.config, self.policy):
-            raise SharedError(f"train/sampler_gap is {gap:.3g} at step {step}: {GAP_CAUSES}")
+        check_gap_at_step(self.config, self.policy, metrics.get("train/sampler_gap", 0.0), step)
         self._unlogged = metrics, examples
         if (reward := metrics.get("train/reward")) is not None:
             previous = reward if self._avg_reward is None else self._avg_reward

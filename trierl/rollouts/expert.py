@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trierl.core.batch import Sample
-from trierl.core.chat import Chat, Message, read_messages
+from trierl.core.chat import Chat, Message, is_trained, read_messages
 from trierl.core.errors import UserError, summarize, warn
 from trierl.data.files import Row
 from trierl.model.policy import Policy
@@ -41,7 +41,7 @@ def expert_move(game: Game, rng: np.random.Generator) -> Move:
 
 
 def demonstrated_turns(policy: Policy, task: Task, row: Row) -> list[Sample]:
-    """A sample for each of the assistant's turns in the row's demonstration."""
+    """A sample for each of the assistant's turns in the row, but those marked as context."""
     (prompt,) = task.prompts([row])
     assert isinstance(prompt, Chat)
     if task.demonstration is None:
@@ -54,7 +54,11 @@ def demonstrated_turns(policy: Policy, task: Task, row: Row) -> list[Sample]:
         )
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"the row {row!r:.200} is no demonstration ({summarize(error)})") from error
-    return policy.renderer.demonstration(Chat(asked, options=prompt.options), later)
+    samples = policy.renderer.demonstration(Chat(asked, options=prompt.options), later)
+    turns = [message for message in [*asked, *later][1:] if message["role"] == "assistant"]
+    if turns and not any(map(is_trained, turns)):
+        raise UserError(f"in the row {row!r:.200}, every turn is marked as not to be trained")
+    return [sample for sample, turn in zip(samples, turns, strict=True) if is_trained(turn)]
 
 
 def _with_checked_calls(message: Message, schemas: Mapping[str, Any]) -> Message:

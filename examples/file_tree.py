@@ -1,7 +1,7 @@
 """An environment with free-text actions: find the file that answers a question.
 
     python sft_train.py --task examples/file_tree.py --output_dir checkpoints/files_sft
-    python ppo_taxi.py --env examples/file_tree.py --sft_model_path checkpoints/files_sft \\
+    python ppo_taxi.py --environment examples/file_tree.py --sft_model_path checkpoints/files_sft \\
         --batch_size 32 --max_steps 300 --output_dir checkpoints/files
     python eval.py checkpoints/files_sft checkpoints/files
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from every_script import RL, TRAINING, flags_of, train, write_model, write_task
+from every_script import RL, TOOLS, TRAINING, flags_of, train, write_model, write_task
 from helpers import COUNTDOWN, CUSTOM, GRPO, ROOT, error_of, run_script, tiny_model, weights_of
 from transformers import AutoModelForCausalLM
 
@@ -132,7 +132,8 @@ def test_check_prints_the_plan_and_trains_nothing(script, capsys):
     said = capsys.readouterr().err
     assert all(word in said for word in ("memory plan", "weights", "optimizer", "of 99 tokens"))
     assert ("samples at once" in said) == (script in RL)
-    assert [path.name for path in Path().glob("run/*")] == ["preflight.json"] * (script == CUSTOM)
+    has_preflight = script in (CUSTOM, TOOLS)
+    assert [path.name for path in Path().glob("run/*")] == ["preflight.json"] * has_preflight
 
 
 def test_checkpointing_comes_on_by_itself_and_changes_no_weight(monkeypatch, capsys):

@@ -18,6 +18,7 @@ from every_script import (
     RL,
     SFT,
     TOKEN_PPO,
+    TOOLS,
     TRAINING,
     flags_of,
     state_of,
@@ -42,7 +43,7 @@ import trierl
 from trierl.model.presets import character_tokenizer
 
 A, B, END = 64, 65, 256  # token ids
-WITH_REFERENCE = [CUSTOM, *TOKEN_PPO]
+WITH_REFERENCE = [CUSTOM, TOOLS, *TOKEN_PPO]
 
 
 @pytest.fixture
@@ -108,7 +109,7 @@ def test_impossible_sampling_is_refused_before_any_step(script, capsys):
 
     write_model()
     assert "the model's context" in error(prompt="row['name'] + 'x' * 600")
-    if script != TAXI:  # whose prompt always has the call for an action
+    if script not in (TAXI, TOOLS):  # whose prompts always have the actions or the tools
         assert "must return some text" in error(prompt="''")
     if script != SFT:
         assert "--temperature" in error("--temperature 0")
@@ -121,7 +122,7 @@ def test_impossible_sampling_is_refused_before_any_step(script, capsys):
 @pytest.mark.parametrize("stop", [END, 106])
 @pytest.mark.parametrize("script", TRAINING)
 def test_any_stop_token_ends_a_sample_and_is_trained_though_it_is_the_pad(script, stop, packed):
-    write_model(fixed_policy({A: 0.0, B: 0.0, stop: 0.5}, stop_ids=(1, stop)).model)
+    write_model(fixed_policy({A: 0.0, B: 0.0, stop: 0.5}, stop_ids=(105, stop)).model)
     (line,) = train(script, "--max_new_tokens 40")
     last = END if script == SFT else stop
     assert packed[-1][1]
@@ -192,7 +193,8 @@ def test_the_micro_batch_size_changes_no_gradient(script):
         moments = state_of(f"{budget}/checkpoint-1")["optimizer"]["state"].values()
         return torch.cat([moment["exp_avg"].flatten() for moment in moments])
 
-    write_model(tiny_model("gpt2", eos_token_id=list(range(0, 257, 4))))  # for uneven lengths
+    stops = [END, *range(94, 160)]  # for uneven lengths. None is ASCII, which a tool call needs
+    write_model(tiny_model("gpt2", eos_token_id=stops))
     small, large = gradient("1"), gradient("4096")
     assert 0 < (small - large).norm() < 1e-4 * large.norm()
 
@@ -228,6 +230,7 @@ def test_the_reference_is_in_the_gradient(script):
 def test_lora_from_an_sft_adapter_starts_at_no_kl_and_keeps_its_reference(script):
     lora = "--lora_rank 2 --learning_rate 1e-2 --max_steps 3 --eval_interval 3 --save_interval 2"
     train(SFT, lora, run="sft")
+    write_task(script)
     lines = train(script, lora, "--kl_coef 0.1 --sft_model_path sft/final/adapter", run="straight")
     assert abs(reference_kl(lines[0])) < 1e-5 < abs(reference_kl(lines[2]))
     shutil.copytree("straight", "run", ignore=shutil.ignore_patterns("checkpoint-3", "final"))

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 from templates import PLAIN, TOOL_TEMPLATES, chat_tokenizer, template
 
-from trierl import Renderer, UserError, tool_turn
+from trierl import Renderer, UserError, custom_task, tool_turn
 from trierl.core.chat import Chat
 from trierl.tasks.renderer import AS_STORED
 from trierl.tasks.tool_templates import supply_tool_templates
@@ -98,3 +98,10 @@ def test_every_text_of_a_random_conversation_is_read_or_the_run_says_so(capsys):
         assert is_whole != ("warning" in capsys.readouterr().err)
         ends.add("whole" if is_whole else "warned")
     assert ends == {"whole", "warned", "refused"}
+
+
+def test_a_stored_runs_prompts_do_not_gain_their_tools():
+    row = {"prompt": "Q", "answer": "7", **TOOLS}
+    for version, is_shown in (1, False), (2, True):
+        (prompt,) = custom_task(reader_version=version).prompts([row])
+        assert ("Count boxes." in renderer_with(PLAIN).render(prompt)) == is_shown

@@ -299,21 +299,9 @@ def test_slow_rewards_overlap_and_keep_their_order(source, calls):
     assert scores.extras in ({}, {"seen": list("01234567")})
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "def slow(row, text):\n  time.sleep(60 * (row['prompt'] == 'p2'))\n  return 1",
-        "def slow(prompts, completions):\n  time.sleep(60 * ('p2' in prompts))\n  return [1]",
-    ],
-)
-def test_a_reward_past_its_time_limit_is_an_error_that_names_the_row(source):
-    task = reward_set(f"import time\n{source}", workers=2, timeout=1)
-    with pytest.raises(trierl.UserError, match=r"'p2'.*`slow` took over 1 s.*--reward_timeout"):
-        task.assess(ROWS, list("abcd"))
-
-
 def test_by_default_a_reward_has_the_main_thread_and_is_told_how_to_get_it_back():
-    source = "import signal\ndef slow(row, text):\n  signal.signal(10, signal.SIG_DFL)\n  return 1"
+    source = "import signal\nSEEN = []\ndef slow(row, text):\n  SEEN.append(text)\n"  # so, threads
+    source += "  signal.signal(10, signal.SIG_DFL)\n  return 1"
     if threading.current_thread() is threading.main_thread():
         assert reward_set(source).assess(ROWS, list("abcd")).rewards.sum() == 4
     with pytest.raises(trierl.UserError, match="--reward_workers 1 --reward_timeout 0"):

@@ -72,7 +72,11 @@ def play(monkeypatch):
             ending = () if is_cut else (policy.stop_ids[0],)
             return Sample(context, ids + ending, text, stop_reason="length" if is_cut else "stop")
 
-        monkeypatch.setattr(tool_episodes, "complete", lambda _, x, *a, **k: [*map(say, x)])
+        def say_all(turns, tokens):
+            asked, turns._unfinished = turns._unfinished, {}
+            return {key: say(context) for key, (context, _) in sorted(asked.items())}
+
+        monkeypatch.setattr(tool_episodes.Completions, "run", say_all)
         run.policy = policy
         return trierl.roll_out(policy, task, [{"q": name} for name in left], max_new_tokens=100)
 

@@ -153,7 +153,9 @@ class ToolConfig(BaseConfig):
 class RewardConfig(BaseConfig):
     """Slow rewards"""
 
-    reward_workers: int = flag(1, "how many reward calls run at once, in threads", at_least(1))
+    reward_workers: int = flag(
+        1, "how many reward calls run at once, in processes or threads; 1 sets no limit on async "
+        "calls or math", at_least(1))
     reward_timeout: float = flag(
-        0.0, "seconds that a reward call may take before the run saves and stops; 0 is no limit",
-        non_negative)
+        0.0, "seconds after which a reward call is stopped, and its sample left unscored; 0 is no "
+        "limit", non_negative)

@@ -48,11 +48,12 @@ def padded_batches(
     budget = cache_tokens // 2  # `generate` copies its cache to add a token
     prompts = [request.prompt for request in requests]
     groups = cut_by_budget(prompts, budget, share_prefixes=False, reserve=limit)
-    # A model that takes no positions may count left padding, so it gets rows of one length.
+    # A model that may count left padding gets rows of one length.
     parameters = inspect.signature(model.forward).parameters
     if "state" in parameters:  # RWKV mixes up the states of a batch's rows as it decodes
         max_sequences = 1
-    if "position_ids" not in parameters:
+    kind = model.config.get_text_config().model_type
+    if "position_ids" not in parameters or kind in ("recurrent_gemma", "llama4_text"):
         ordered = (sorted(group, key=lambda i: len(prompts[i])) for group in groups)
         groups = [[*run] for x in ordered for _, run in groupby(x, lambda i: len(prompts[i]))]
     return [

@@ -1,6 +1,7 @@
 """A policy plays a batch of episodes, which take each turn together."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -40,8 +41,8 @@ def play_episodes(
     places = range(first_index, first_index + len(rows))[own]
     streams = [generator(seed, "episode", step, index) for index in places]
     stages = [stage if isinstance(stage, int) else stage[index] for index in places]
-    with sampling_from(policy) as fast:
-        how = max_new_tokens, stages, greedy, {"top_k": top_k, "top_p": top_p}
+    with sampling_from(policy) as fast, ExitStack() as open_games:
+        how = max_new_tokens, stages, greedy, {"top_k": top_k, "top_p": top_p}, open_games
         return join_shares(partial(_play, fast, task, rows[own], streams, *how), Trajectory)
 
 
@@ -54,9 +55,11 @@ def _play(
     stages: list[int],
     greedy: bool,
     cuts: dict[str, Any],  # top_k and top_p
+    open_games: ExitStack,
 ) -> list[Trajectory]:
     seeds = [int(rng.integers(2**31)) for rng in streams]
-    games = [Game(task.environment, *start) for start in zip(rows, stages, seeds, strict=True)]
+    starts = zip(rows, stages, seeds, strict=True)
+    games = [open_games.enter_context(Game(task.environment, *start)) for start in starts]
     if len({id(game.env) for game in games}) < len(games):
         raise UserError(f"{task.name}: each episode needs a new environment, and they all got one")
     episodes = [Trajectory(row, stage=stage) for row, stage in zip(rows, stages, strict=True)]

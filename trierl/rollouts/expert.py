@@ -1,6 +1,7 @@
 """Supervised data of several turns: from an environment's expert, or conversations with tools."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +25,13 @@ class Move(NamedTuple):
     taken: str  # which the episode goes on with
 
 
-def start_games(env: Environment, rows: Sequence[Row], rng: np.random.Generator) -> list[Game]:
-    return [Game(env, row, -1, int(rng.integers(2**31))) for row in rows]
+@contextmanager
+def start_games(
+    env: Environment, rows: Sequence[Row], rng: np.random.Generator
+) -> Iterator[list[Game]]:
+    """A game from each row. Those that have not ended are closed with the block."""
+    with ExitStack() as stack:
+        yield [stack.enter_context(Game(env, row, -1, int(rng.integers(2**31)))) for row in rows]
 
 
 def expert_move(game: Game, rng: np.random.Generator) -> Move:
@@ -102,9 +108,15 @@ def expert_episodes(
     policy: Policy, task: Task, rows: Sequence[Row], rng: np.random.Generator, max_new_tokens: int
 ) -> list[Sample]:
     """A sample for each turn of an expert's episode from each row, written as `roll_out` would."""
-    games = start_games(task.environment, rows, rng)
-    transcripts = new_transcripts(policy, len(rows), task.environment, max_new_tokens)
-    reflects = rng.random(len(rows)) < REFLECTING_SHARE
+    with start_games(task.environment, rows, rng) as games:
+        return _expert_turns(policy, task, games, rng, max_new_tokens)
+
+
+def _expert_turns(
+    policy: Policy, task: Task, games: list[Game], rng: np.random.Generator, max_new_tokens: int
+) -> list[Sample]:
+    transcripts = new_transcripts(policy, len(games), task.environment, max_new_tokens)
+    reflects = rng.random(len(games)) < REFLECTING_SHARE
     samples = []
     while live := [i for i, game in enumerate(games) if not game.is_over]:
         thoughts = {i: str(games[i].info.get("reflection", "")) * int(reflects[i]) for i in live}

@@ -63,12 +63,13 @@ def reflection_task(task: Task) -> Task:
         splits: dict[str, list[Row]] = {"train": [], "dev": [], "test": []}
         for name, rows in splits.items():  # train first: it keeps what the others also reach
             rng = generator(split_seed, f"{name} reflections")
-            for game in start_games(env, getattr(starts, name) * EPISODES_PER_START, rng):
-                while not game.is_over:
-                    if (text := game.info.get("reflection")) and game.observation not in seen:
-                        seen.add(game.observation)
-                        rows.append({"observation": game.observation, "reflection": str(text)})
-                    game.step(expert_move(game, rng).taken)
+            with start_games(env, getattr(starts, name) * EPISODES_PER_START, rng) as games:
+                for game in games:
+                    while not game.is_over:
+                        if (text := game.info.get("reflection")) and game.observation not in seen:
+                            seen.add(game.observation)
+                            rows.append({"observation": game.observation, "reflection": str(text)})
+                        game.step(expert_move(game, rng).taken)
         if not seen:
             raise UserError(f"the environment of {task.name} gives no info['reflection'] to learn")
         return splits

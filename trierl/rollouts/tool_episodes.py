@@ -19,7 +19,7 @@ from trierl.model.completions import Completions
 from trierl.model.policy import Policy
 from trierl.model.sampling import sampling_from
 from trierl.rollouts.conversation import Conversation
-from trierl.rollouts.tool_calls import ToolRunner
+from trierl.rollouts.tool_calls import ToolRunner, exiting_environments
 from trierl.tasks.task import Task
 from trierl.tasks.tools import Tools
 
@@ -78,10 +78,11 @@ def play_with_tools(
         return None if greedy else streams[index].random(max_new_tokens, "f4")
 
     def play(fast: Policy) -> list[Trajectory]:
-        with Completions(fast, params) as turns:
-            episodes = _play(fast, task, starts, max_new_tokens, turns, next_uniforms)
-        if is_scored and episodes:
-            _score(task, episodes)
+        with exiting_environments(task.toolbox, task.reward_set.loop.running) as runners:
+            with Completions(fast, params) as turns:
+                episodes = _play(fast, task, starts, max_new_tokens, turns, next_uniforms, runners)
+            if is_scored and episodes:
+                _score(task, episodes)
         return [episode.trajectory for episode in episodes]
 
     with sampling_from(policy) as fast:
@@ -95,12 +96,14 @@ def _play(
     max_new_tokens: int,
     turns: Completions,
     next_uniforms: Callable[[int], np.ndarray | None],
+    runners: list[ToolRunner],  # each episode's is added
 ) -> list[Conversation]:
     tools, renderer, episodes = task.toolbox, policy.renderer, []
     slots = threading.Semaphore(tools.tool_workers or 1)
     with task.reward_set.loop.running() as loop, ExitStack() as stack:
         for row, prompt in starts:
             stack.callback((runner := ToolRunner(tools, loop, slots)).close)
+            runners.append(runner)
             episodes.append(Conversation(row, prompt, renderer, tools, runner))
         calls = _Calls(episodes, tools.tool_workers)
         while turns.unfinished or any(episode.pending for episode in episodes):

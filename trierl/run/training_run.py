@@ -37,7 +37,7 @@ from trierl.model.sharding import cut_like
 from trierl.rollouts.rollout import player_of
 from trierl.run import checkpoints, lifecycle
 from trierl.run.changes import describe_work
-from trierl.run.dev import dev_scores, is_best
+from trierl.run.dev import dev_scores, is_best, scores_enough_rows
 from trierl.run.metrics import StepMetrics
 from trierl.run.order import count_steps, full_rows_for_step, rows_for_step
 from trierl.run.reference import AdapterState
@@ -277,6 +277,7 @@ class TrainingRun(StepLog):
         with metrics.timer("eval"):
             scores = self._dev_scores()
             is_reached = target is not None and scores["accuracy"] >= target
+            is_reached = is_reached and scores_enough_rows(scores, self._best)
             if is_reached or is_best(self.config.best_metric, scores, self._best):
                 self._best = self._origin(scores)
                 self._ship("best", self._best)

@@ -32,12 +32,12 @@ from trierl.model.loading import read_tensors
 from trierl.model.lora import has_lora
 from trierl.model.optimizer import Optimizer
 from trierl.model.quantization import is_quantized
+from trierl.model.sampler_gap import check_gap_at_step
 from trierl.model.sharding import cut_like
-from trierl.model.vllm import GAP_CAUSES, gap_limit
 from trierl.rollouts.rollout import player_of
 from trierl.run import checkpoints, lifecycle
 from trierl.run.changes import describe_work
-from trierl.run.dev import dev_scores, is_best
+from trierl.run.dev import dev_scores, is_best, scores_enough_rows
 from trierl.run.metrics import StepMetrics
 from trierl.run.order import count_steps, full_rows_for_step, rows_for_step
 from trierl.run.reference import AdapterState
@@ -243,9 +243,7 @@ class TrainingRun(StepLog):
         if scaler := self.policy.loss_scaler:
             self.log(loss_scale=scaler.scale, skipped_updates=self.policy.meter.skipped_updates)
         metrics, examples = self._take_step(step)
-        gap = metrics.get("train/sampler_gap", 0.0)
-        if self.policy.vllm and gap > gap_limit(self.config, self.policy):
-            raise SharedError(f"train/sampler_gap is {gap:.3g} at step {step}: {GAP_CAUSES}")
+        check_gap_at_step(self.config, self.policy, metrics.get("train/sampler_gap", 0.0), step)
         self._unlogged = metrics, examples
         if (reward := metrics.get("train/reward")) is not None:
             previous = reward if self._avg_reward is None else self._avg_reward
@@ -279,6 +277,7 @@ class TrainingRun(StepLog):
         with metrics.timer("eval"):
             scores = self._dev_scores()
             is_reached = target is not None and scores["accuracy"] >= target
+            is_reached = is_reached and scores_enough_rows(scores, self._best)
             if is_reached or is_best(self.config.best_metric, scores, self._best):
                 self._best = self._origin(scores)
                 self._ship("best", self._best)

@@ -229,6 +229,14 @@ def test_a_4_bit_run_says_that_it_rounds_the_tower(trained, capsys):  # noqa: F8
     torch.testing.assert_close(logits_of(loaded), trained[0], atol=1e-3, rtol=0)
 
 
+def test_a_loaded_multimodal_model_keeps_its_processor():
+    write_multimodal("idefics3")
+    loaded = AutoModelForImageTextToText.from_pretrained("model")
+    flags = {"data": ROWS, "max_steps": 1, "batch_size": 2, "eval_interval": 0, "report_to": "none"}
+    trierl.train(model_name=loaded, output_dir="run", max_new_tokens=2, test_limit=0, **flags)
+    assert Path("run/final/processor_config.json").read_text() == PROCESSOR["processor_config.json"]
+
+
 def test_the_processors_template_serves_unless_there_is_another():
     write_multimodal("idefics3", template=None)
     assert trierl.load_policy("model").tokenizer.chat_template.endswith("{# for images #}")

@@ -201,8 +201,11 @@ def test_default_targets_on_unusual_layers(kind, settings, trained):
         transformers.BartConfig(
             vocab_size=257, d_model=16, decoder_layers=2, encoder_layers=2, init_std=0.3
         ),
+        transformers.RecurrentGemmaConfig(
+            vocab_size=257, hidden_size=32, lru_width=32, num_hidden_layers=3, num_attention_heads=4
+        ),
     ],
-    ids=["rwkv", "bart"],
+    ids=["rwkv", "bart", "recurrent_gemma"],
 )
 def test_models_that_would_count_padding_sample_with_the_right_log_probs(config):
     policy = trierl.Policy(AutoModelForCausalLM.from_config(config), character_tokenizer())

@@ -15,7 +15,7 @@ from trierl.core.lineage import weights_checksum
 from trierl.core.run_folder import ORIGIN_FILE, Origin
 from trierl.model import lora
 from trierl.model.loading import quiet_transformers
-from trierl.model.sources import BASE_FILE
+from trierl.model.sources import BASE_FILE, processor_files
 from trierl.run.checkpoints import atomic, write_record
 
 BASE_FOLDER = "base"  # inside the folder of an adapter that is to be trained
@@ -65,7 +65,7 @@ def save_loaded_model(
         if keeps_adapter:
             _write_adapter_and_base(partial, model, tokenizer, folder.resolve())
         else:
-            model.save_pretrained(partial)
+            _write_model(partial, model)
             _finish(partial, tokenizer)
 
 
@@ -89,7 +89,7 @@ def _write_adapter_and_base(folder: Path, model: Any, tokenizer: Any, destinatio
     ((name, config),) = model.peft_config.items()
     weights = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
     _remove_adapter(model)
-    model.save_pretrained(folder / BASE_FOLDER)
+    _write_model(folder / BASE_FOLDER, model)
     _finish(folder / BASE_FOLDER, tokenizer)
 
     config.base_model_name_or_path = str(destination / BASE_FOLDER)
@@ -108,6 +108,13 @@ def _remove_adapter(model: Any) -> None:
                 layer.unmerge()
             model.set_submodule(name, layer.get_base_layer())
     model._hf_peft_config_loaded = False  # or else `save_pretrained` writes only an adapter
+
+
+def _write_model(folder: Path, model: Any) -> None:
+    model.save_pretrained(folder)
+    if model.name_or_path:
+        for name, content in processor_files(model.name_or_path, model.config).items():
+            (folder / name).write_bytes(content)
 
 
 def _finish(folder: Path, tokenizer: Any) -> None:

@@ -14,9 +14,12 @@ from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.model.rollout import measure_rollout
-from trierl.model.sampling import check_prompts, sample
+from trierl.model.sampling import sample
 from trierl.rollouts.items import Item, none_if_nan
-from trierl.rollouts.player import Log, Player, Record, RolloutOptions, in_parts
+from trierl.rollouts.player import Log, Player, Record, RolloutOptions
+from trierl.rollouts.row_checks import check_sft_rows
+from trierl.rollouts.solutions import written_solutions
+from trierl.rollouts.token_counts import answer_lengths, prompt_lengths
 from trierl.tasks.scores import Scores, texts_of
 from trierl.tasks.task import Task
 
@@ -45,34 +48,28 @@ class OneTurnPlayer(Player):
     def demonstrate(
         self, policy: Policy, rows: Sequence[Row], rng: np.random.Generator, max_new_tokens: int
     ) -> list[Sample]:
-        answers = self.task.solutions(rows, rng)
-        return policy.written_samples(self.prompts(rows), answers, self.task.spell_answers)
+        return written_solutions(policy, self.task, rows, rng)
+
+    def check_demonstrations(self, policy: Policy, rows: Sequence[Row], limit: int) -> None:
+        check_sft_rows(policy, self.task, rows)
 
     def fit_lengths(
         self, policy: Policy, rows: list[Row], requested: int | None
     ) -> tuple[int, int]:
         """Unless one was requested, the limit is raised to fit the longest solution."""
         task = self.task
-        limit, longest_prompt = int(requested or task.max_new_tokens), 1
-        for prompts in map(task.prompts, in_parts(rows)):
-            encoded = policy.encode(prompts)
-            check_prompts(policy, prompts, encoded, limit)
-            longest_prompt = max(longest_prompt, *map(len, encoded))
-        solved = rows[:: max(1, len(rows) // 50)] if task.slow_solution else rows
-        answers = [(x, max(found, key=len)) for x in solved if (found := task.right_answers(x))]
-        lengths = [
-            len(sample.completion_ids)
-            for part in in_parts(answers)
-            for sample in policy.written_samples(
-                task.prompts([x[0] for x in part]), [x[1] for x in part], task.spell_answers
-            )
-        ]
+        limit, prompts = int(requested or task.max_new_tokens), task.prompts(rows)
+        longest_prompt = max([1, *prompt_lengths(policy, prompts, limit)])
+        solved = range(0, len(rows), max(1, len(rows) // 50) if task.slow_solution else 1)
+        answers = {i: max(found, key=len) for i in solved if (found := task.right_answers(rows[i]))}
+        asked = [prompts[i] for i in answers]
+        lengths = answer_lengths(policy, asked, list(answers.values()), task.spell_answers)
         if requested and (too_long := sum(length - 1 > limit for length in lengths)):
             warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(solved)} right answers")
         if not requested and lengths:
             limit, context = max(limit, *lengths), policy.context_length
             if context and longest_prompt + limit > context:
-                row = answers[lengths.index(max(lengths))][0]
+                row = rows[list(answers)[lengths.index(max(lengths))]]
                 raise UserError(
                     f"the answer of the row {row!r:.150} is {limit:,} tokens, too long for the "
                     f"model's context of {context} after the longest prompt: remove the row, or "

@@ -106,7 +106,6 @@ def setup(
 
     longest_prompt, limit = player.fit_lengths(policy, splits.all, config.max_new_tokens)
     if not isinstance(config, RLConfig):
-        _warn_of_untrained_tool_calls(task, splits)
         player.check_demonstrations(policy, splits.train, limit)
     new_tokens = player.episode_tokens(policy, longest_prompt, limit)
     plan = planner.apply(policy, longest_prompt, new_tokens)
@@ -157,13 +156,6 @@ def _warn_of_unused_template_variables(task: Task, policy: Policy) -> None:
     for name in task.chat_template_kwargs.keys() - {"chat_template"}:
         if name not in str(policy.tokenizer.chat_template):
             warn(f"--chat_template_kwargs: the model's template has no variable {name!r}")
-
-
-def _warn_of_untrained_tool_calls(task: Task, splits: Splits) -> None:
-    if task.shape and not task.tools:
-        chats = (task.shape.prompt(row).messages for row in splits.train[:1000])
-        if any("tool_calls" in message for chat in chats for message in chat):
-            warn("only each row's last turn is trained: for its tool calls too, pass --tools")
 
 
 def _measure_limit(

@@ -32,6 +32,10 @@ class Sample:
         """What the model reads. The last token predicts nothing, so it is never run."""
         return self.prompt_ids + self.completion_ids[:-1]
 
+    def as_written(self) -> str:
+        """`text`, after the opening of any reasoning block that it continues."""
+        return self.opening + self.text
+
     def to_record(self) -> dict[str, Any]:
         """As JSON holds it, for another process."""
         candidates = None if self.candidates is None else self.candidates.tolist()

@@ -33,6 +33,9 @@ class Reply(Sample):
     messages: list[Message]
     environment: Any
 
+    def as_written(self) -> str:
+        return self.written
+
 
 @dataclass
 class Turn:

@@ -1,7 +1,6 @@
 """A look at the data, the reward and the starting model, before any time goes into training."""
 
 import time
-from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,10 +10,9 @@ from trierl.core.batch import Sample
 from trierl.core.errors import note, on_main, warn
 from trierl.data.files import Row
 from trierl.engine.kernels import COMPILE
-from trierl.evaluation.report import format_answer
 from trierl.model.policy import Policy
 from trierl.model.sampling import sample
-from trierl.rollouts.tool_player import NO_CALLS, ToolPlayer
+from trierl.rollouts.rollout import player_of
 from trierl.run.checkpoints import write_record
 from trierl.run.data_checks import check_data, note_lines
 from trierl.run.metrics import rollout_metrics, stall_reasons
@@ -31,11 +29,8 @@ def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) 
     earlier, policy.preflight = policy.preflight, {}
     findings = earlier.get("data") or check_data(config, task, splits, policy)
     findings |= {"max_new_tokens": config.token_limit, "limit_reason": earlier.get("limit_reason")}
-    if task.tools:  # its tools and rewards may be slow or cost money, so one episode is all
-        episode = ToolPlayer(task).ask(policy, splits.train[0], config.token_limit)
-        findings |= {"tools": task.toolbox.schemas, "episode": asdict(episode)}
-        findings["warnings"] += [] if episode.call_outcomes else [f"in one episode, {NO_CALLS}"]
-        note(format_answer("one episode", episode))
+    if played := player_of(task).preflight(policy, splits.train[0], config.token_limit):
+        findings |= {**played, "warnings": findings["warnings"] + played["warnings"]}
     else:
         rows, group = probe_rows(config, splits.train, policy), config.num_samples_per_prompt
         probe = earlier.get("probe") or run_probe(

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from trierl.config import ModelConfig, ReflectionConfig
 from trierl.core.batch import Sample
 from trierl.core.curriculum import Stages
 from trierl.core.errors import UserError
+from trierl.core.run_folder import Origin
 from trierl.core.stats import mean_interval
 from trierl.core.trajectory import Trajectories, Trajectory
 from trierl.data.files import Row
@@ -18,6 +20,7 @@ from trierl.rollouts.episodes import play_episodes
 from trierl.rollouts.expert import expert_episodes
 from trierl.rollouts.items import Item, without_middle
 from trierl.rollouts.player import Log, Player, RolloutOptions
+from trierl.rollouts.reflection import load_reflector
 
 NO_SUCCESS = (
     "no episode succeeds: start from more SFT. In your own environment, also check that it gives "
@@ -34,6 +37,8 @@ LONG_ACTIONS = (
 
 
 class EnvironmentPlayer(Player):
+    has_prompts = False
+
     def prompts(self, rows: Sequence[Row]) -> list[str]:
         return []  # the environment makes them as it is played
 
@@ -55,12 +60,27 @@ class EnvironmentPlayer(Player):
     ) -> list[Sample]:
         return expert_episodes(policy, self.task, rows, rng, max_new_tokens)
 
+    @property
+    def can_demonstrate(self) -> bool:
+        return True  # whether it has an expert shows only as it is played
+
     def check_script(self, config: Any, multi_turn: bool) -> None:
         if not multi_turn:
             raise UserError(
                 f"the task {self.task.name} takes several turns: train it with ppo_taxi.py "
                 "--environment"
             )
+
+    def check_start(self, source: str, origin: Origin) -> None:
+        if origin.task_options == {"role": "reflection"}:
+            raise UserError(f"{source} is a reflection model: pass it as --reflect_model_path")
+
+    def equip(self, config: ModelConfig, policy: Policy, origin: Origin) -> None:
+        """The model of --reflect_model_path, or else the one that the policy was trained with."""
+        if isinstance(config, ReflectionConfig):
+            given = config.reflect_model_path
+            if path := origin.reflect_model_path if given is None else given:
+                policy.reflect = load_reflector(config, self.task, path)
 
     def fit_lengths(
         self, policy: Policy, rows: list[Row], requested: int | None

@@ -27,6 +27,7 @@ from trierl.tasks.task import Task
 class OneTurnPlayer(Player):
     scores_while_playing = False
     can_measure_limit = True
+    can_spell = True
 
     def play(
         self,

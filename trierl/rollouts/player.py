@@ -7,9 +7,11 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from trierl.config import ModelConfig
 from trierl.core.batch import Sample
 from trierl.core.curriculum import Stages
 from trierl.core.errors import UserError
+from trierl.core.run_folder import Origin
 from trierl.core.trajectory import Trajectories, Trajectory
 from trierl.data.files import Row
 from trierl.model.policy import Policy
@@ -52,6 +54,9 @@ class Player(ABC):
 
     scores_while_playing = True  # if not, `play` leaves the rewards to `Task.assess`
     can_measure_limit = False  # can a few samples show what --max_new_tokens should be?
+    can_spell = False  # can SFT write its answers with a token for each character?
+    has_prompts = True  # is a row's prompt known before play begins?
+    shown_characters = 1000  # of the first prompt, in the preflight
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -85,10 +90,24 @@ class Player(ABC):
     ) -> list[Sample]:
         """What SFT trains on: a sample for each turn of a right trajectory from each row."""
 
+    @property
+    def can_demonstrate(self) -> bool:
+        return bool(self.task.solution or self.task.demonstration)
+
     # Before training
 
     def check_script(self, config: Any, multi_turn: bool) -> None:  # noqa: B027
         """Refuse a script that cannot train on this kind of task."""
+
+    def check_start(self, source: str, origin: Origin) -> None:  # noqa: B027
+        """Refuse a model that RL cannot start from."""
+
+    def equip(self, config: ModelConfig, policy: Policy, origin: Origin) -> None:  # noqa: B027
+        """Give a loaded policy any other model that it plays with."""
+
+    def preflight(self, policy: Policy, row: Row, limit: int) -> dict[str, Any] | None:
+        """Findings and `warnings` from one episode. None if a batch of samples is to be judged."""
+        return None
 
     @abstractmethod
     def fit_lengths(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +12,7 @@ from trierl.config import ToolConfig
 from trierl.core.batch import Sample
 from trierl.core.chat import Message, transcript
 from trierl.core.curriculum import Stages
-from trierl.core.errors import UserError, inert
+from trierl.core.errors import UserError, inert, note
 from trierl.core.trajectory import CALL_OUTCOMES, STOP_REASONS, Trajectories, Trajectory, error_rate
 from trierl.data.files import Row
 from trierl.model.policy import Policy
@@ -32,6 +32,8 @@ FAILING_CALLS = "nearly all tool calls fail: read their errors in samples.jsonl"
 
 
 class ToolPlayer(Player):
+    shown_characters = 20_000  # so that every schema is seen
+
     def play(
         self,
         policy: Policy,
@@ -53,6 +55,14 @@ class ToolPlayer(Player):
             raise UserError(
                 f"the task {self.task.name} has tools: train it with grpo_tools.py --task"
             )
+
+    def preflight(self, policy: Policy, row: Row, limit: int) -> dict[str, Any]:
+        """Its tools and rewards may be slow or cost money, so one episode is all."""
+        episode = self.ask(policy, row, limit)
+        note(episode.format_answer("one episode"))
+        warnings = [] if episode.call_outcomes else [f"in one episode, {NO_CALLS}"]
+        schemas = self.task.toolbox.schemas
+        return {"tools": schemas, "episode": asdict(episode), "warnings": warnings}
 
     def fit_lengths(
         self, policy: Policy, rows: list[Row], requested: int | None

@@ -17,6 +17,7 @@ from trierl.core.seeds import generator
 from trierl.data.files import Row
 from trierl.data.values import UNTRIMMED
 from trierl.model.policy import Policy
+from trierl.rollouts.rollout import player_of
 from trierl.rollouts.row_checks import lost_text_warnings
 from trierl.tasks.answers import ANNOUNCEMENT, final_parts, visible_answer
 from trierl.tasks.matching import suggest_reward
@@ -58,8 +59,9 @@ def check_data(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> 
         ],
     }
     note("preflight")
-    note_lines(_data_lines(findings, 20_000 if task.tools else 1000))
-    if task.tools:  # its rewards judge whole episodes
+    player = player_of(task)
+    note_lines(_data_lines(findings, player.shown_characters))
+    if player.scores_while_playing:  # its rewards judge whole episodes
         return findings
     findings["reward"] = _probe_reward(task, splits.train[:REWARD_ROWS], policy, config.seed)
     paid = [

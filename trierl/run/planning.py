@@ -10,6 +10,7 @@ from trierl.model.loading import choose_device, choose_precision, load_skeleton
 from trierl.model.memory_plan import Job, MemoryPlan, ModelSize, check_fits, device_bytes
 from trierl.model.policy import Policy
 from trierl.model.samplers import external_sampler_name
+from trierl.rollouts.rollout import player_of
 from trierl.run.start import Start
 from trierl.tasks.task import Task
 
@@ -23,6 +24,7 @@ class Planner:
         if rl.rollout_device and not external:
             worker_device = choose_device(rl.rollout_device, flag="--rollout_device")
         self._source = start.source
+        sequences = config.batch_size * rl.num_samples_per_prompt
         self._job = Job(
             device_bytes(device),
             is_cuda=device.type == "cuda",
@@ -30,7 +32,7 @@ class Planner:
             prompt_tokens=1,
             new_tokens=config.max_new_tokens or task.max_new_tokens,
             samples=isinstance(config, RLConfig) and not external,
-            sequences=None if task.env else config.batch_size * rl.num_samples_per_prompt,
+            sequences=sequences if player_of(task).has_prompts else None,
             lora_rank=config.lora_rank,
             load_in_4bit=config.load_in_4bit,
             gradient_checkpointing=config.gradient_checkpointing,

@@ -4,10 +4,10 @@ import gc
 import zlib
 from dataclasses import replace
 
-from trierl.config import ModelConfig, ReflectionConfig, TrainConfig
+from trierl.config import ModelConfig, TrainConfig
 from trierl.core import ranks
 from trierl.core.errors import UserError, check_ranks_agree, note
-from trierl.core.run_folder import Origin, read_origin
+from trierl.core.run_folder import read_origin
 from trierl.engine.layers import decoder_layers
 from trierl.engine.precision import is_before_ampere
 from trierl.model.building import add_adapter, build_policy, is_sharded
@@ -17,7 +17,7 @@ from trierl.model.lora import has_lora
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
 from trierl.model.samplers import attach_sampler, check_sampler, uses_external_sampler
-from trierl.rollouts.reflection import load_reflector
+from trierl.rollouts.rollout import player_of
 from trierl.run.start import Start
 from trierl.tasks.task import Task
 
@@ -49,7 +49,7 @@ def policy_to_train(config: TrainConfig, task: Task, start: Start) -> Policy:
         if not decoder_layers(policy.model):
             raise UserError(f"--gradient_checkpointing: {source} does not support it")
         policy.gradient_checkpointing = True
-    _add_reflector(config, task, _sharded_if_asked(config, policy), start.origin)
+    player_of(task).equip(config, _sharded_if_asked(config, policy), start.origin)
     return policy
 
 
@@ -62,7 +62,7 @@ def policy_to_score(config: ModelConfig, task: Task, source: str) -> Policy:
         precision = choose_precision(config.precision, choose_device(config.device))
         own = replace(config, device="cpu", precision=precision, packing="none", kernels="plain")
     policy = build_policy(own, task, source, stay_on_cpu=is_sharded(config), frozen=True)
-    _add_reflector(config, task, _sharded_if_asked(config, policy), read_origin(source))
+    player_of(task).equip(config, _sharded_if_asked(config, policy), read_origin(source))
     attach_sampler(config, policy)
     return policy
 
@@ -98,11 +98,3 @@ def _sharded_if_asked(config: ModelConfig, policy: Policy) -> Policy:
     if is_sharded(config):
         policy.shard()
     return policy
-
-
-def _add_reflector(config: ModelConfig, task: Task, policy: Policy, origin: Origin) -> None:
-    """The one of --reflect_model_path, or else the one that the policy was trained with."""
-    if task.env and isinstance(config, ReflectionConfig):
-        given = config.reflect_model_path
-        if path := origin.reflect_model_path if given is None else given:
-            policy.reflect = load_reflector(config, task, path)

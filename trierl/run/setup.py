@@ -61,7 +61,7 @@ def own_task(config: TrainConfig, task: Task, start: Start) -> Task:
 
 def with_settings(config: TrainConfig, task: Task, *, for_sft: bool = False) -> Task:
     """The task with the options that the config gives, or else that its model was trained with."""
-    if for_sft and not (task.solution or task.demonstration or task.env):
+    if for_sft and not player_of(task).can_demonstrate:
         raise UserError(f"--task {config.task} has no `solution` for SFT to train on")
     return _with_settings(config, task, resolve_start(config), for_sft)
 
@@ -70,7 +70,7 @@ def _with_settings(config: TrainConfig, task: Task, start: Start, for_sft: bool 
     defaults = task.options
     task = configured(task, config, {start.source: start.origin})
     if (spell := getattr(config, "spell_answers", None)) is not None:
-        if spell and task.is_multi_turn:
+        if spell and not player_of(task).can_spell:
             raise UserError(f"--spell_answers is for tasks of one turn, and not {task.name}")
         task = replace(task, spell_answers=spell)
     if task.shape and for_sft and all(task.options[x] in (defaults[x], []) for x in REWARD_FLAGS):
@@ -110,7 +110,7 @@ def setup(
     new_tokens = player.episode_tokens(policy, longest_prompt, limit)
     plan = planner.apply(policy, longest_prompt, new_tokens)
     note(f"model: {start.source} ({_describe(policy)})")
-    if isinstance(config, RLConfig) and not task.env:
+    if isinstance(config, RLConfig) and player.has_prompts:
         measures = not config.max_new_tokens and needs_measuring(policy, task)
         if (config.check or not start.is_resume) and (measures or not stop_on_check):
             policy.preflight["data"] = check_data(config, task, splits, policy)
@@ -132,9 +132,8 @@ def _check_flags(config: TrainConfig, task: Task, start: Start) -> None:
     check_destination(config, start.recorded_flags.get("save_path"))
     check_best_metric(config, task)
     check_sampler(config)
-    source, origin = start.source, start.origin
-    if task.env and origin.task_options == {"role": "reflection"} and isinstance(config, RLConfig):
-        raise UserError(f"{source} is a reflection model: pass it as --reflect_model_path")
+    if isinstance(config, RLConfig):
+        player_of(task).check_start(start.source, start.origin)
 
 
 def _with_task_options(config: Config, task: Task) -> Config:

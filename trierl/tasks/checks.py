@@ -61,7 +61,6 @@ def check_definition(task: Any) -> None:
         },
         **{name: (callable(getattr(task, name)), "a function") for name in functions},
     }
-    assert not task.tools or task.toolbox.schemas  # which refuses a tool that cannot be described
     for name, (is_right, wanted) in expected.items():
         if not is_right:
             found = getattr(task, name)

@@ -8,7 +8,6 @@ from typing import Any
 
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, note, warn
-from trierl.core.trajectory import Reply
 from trierl.data.files import Row
 from trierl.data.shapes import Shape, without_untrimmed
 from trierl.tasks.calls import Calls, Job, Place
@@ -162,9 +161,7 @@ class BuiltInReward(Reward):
 
     def _text(self, completion: Sample | str) -> str:
         """A rule is shown that a completion began inside the prompt's <think>."""
-        if isinstance(completion, Reply):
-            return completion.written
-        return completion if isinstance(completion, str) else completion.opening + completion.text
+        return completion if isinstance(completion, str) else completion.as_written()
 
     def _place(self, request: Request, calls: Calls) -> Place:
         if self.rule.close:

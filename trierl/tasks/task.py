@@ -103,11 +103,13 @@ class Task:
                 own[name] = (value,) if value else ()
         if isinstance(self.vocabulary, Iterator):  # it is read more than once
             own["vocabulary"] = tuple(self.vocabulary)
-        if self.tools and not isinstance(self.tools, Tools):
-            own["tools"] = Tools(self.tools)
+        own["_tool_code"], others = (), {}
+        if tools := self.tools:
+            own["tools"] = tools = tools if isinstance(tools, Tools) else Tools(tools)
+            own["_tool_code"] = (*tools.functions, tools.environment)
+            others = {} if isinstance(self.reward, RewardSet) else tools.rewards()
         own["reward_set"] = self.reward
         if not isinstance(self.reward, RewardSet):
-            others = self.toolbox.rewards() if self.tools else {}
             # A copy's method, as a cycle would keep the task and its reward alive once dropped.
             prompt = copy.copy(self)._prompt_of
             own["reward_set"] = RewardSet.of(self.reward, prompt).add(others)
@@ -133,8 +135,7 @@ class Task:
     @property
     def code(self) -> tuple:
         """What an episode runs."""
-        tools = (*self.toolbox.functions, self.toolbox.environment) if self.tools else ()
-        return self.reward, self.env, *tools
+        return self.reward, self.env, *vars(self)["_tool_code"]
 
     @property
     def code_specs(self) -> list[str]:
@@ -155,13 +156,13 @@ class Task:
 
     @property
     def environment(self) -> Environment:
-        if self.env is None and self.options.get("role") == "reflection":
+        if self.env:
+            return self.env
+        if self.options.get("role") == "reflection":
             raise UserError(
                 "the starting model is a reflection model: pass it as --reflect_model_path"
             )
-        if self.env is None:
-            raise UserError(f"the task {self.name} has one turn, and is not an environment")
-        return self.env
+        raise UserError(f"the task {self.name} has one turn, and is not an environment")
 
     @property
     def name(self) -> str:
@@ -188,12 +189,14 @@ class Task:
     def _prompt_of(self, row: Row, with_bos: bool = False) -> str:
         prompt = call(self.prompt, row)
         try:
-            if self.tools and type(prompt) is str:
-                prompt = [{"role": "user", "content": prompt}]
+            tool_options: dict[str, Any] = {}
+            if self.tools:  # the tokenizer has been given the template, with tools added if need be
+                tool_options = {"tools": self.toolbox.schemas, "chat_template": None}
+                prompt = [{"role": "user", "content": prompt}] if type(prompt) is str else prompt
             if isinstance(prompt, list):
                 prompt = Chat(read_messages(prompt))
             if isinstance(prompt, Chat):
-                options = {**self._template_options(row), **prompt.options}
+                options = {**self._template_options(row), **tool_options, **prompt.options}
                 return Chat(prompt.messages, prompt.uses_template, options)
         except ValueError as error:
             raise fault(self.prompt, row, f"returned no usable prompt: {error}") from error
@@ -209,10 +212,7 @@ class Task:
         has_tools = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
         options = {"tools": tools if has_tools and tools else None, "date": self.date}
         given = [*options.items(), *self.chat_template_kwargs.items(), *own.items()]
-        options = {name: value for name, value in given if value is not None}
-        if self.tools:  # the tokenizer has been given the template, with tools added if need be
-            options |= {"tools": self.toolbox.schemas, "chat_template": None}
-        return options
+        return {name: value for name, value in given if value is not None}
 
     def right_answers(self, row: Row) -> list[str]:
         """Empty when the row, or the whole task, has no solution."""

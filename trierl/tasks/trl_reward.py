@@ -53,8 +53,7 @@ class TRLReward(Reward):
         return [list(own) for _, own in groupby(places, key=lambda place: id(rows[place]))]
 
     def _place(self, request: Request, calls: Calls) -> Place:
-        first = request.completions[0]
-        is_live = isinstance(first, Reply) and first.environment is not None
+        is_live = getattr(request.completions[0], "environment", None) is not None
         if is_live and self._takes("environments"):  # they hold files, sockets and processes
             return "caller" if calls.are_in_turn or is_async(self.function) else "threads"
         return super()._place(request, calls)

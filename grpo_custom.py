@@ -69,20 +69,20 @@ def collect(
     """The samples to train on, and their [prompts, group] rewards.
 
     DAPO's dynamic sampling (Yu et al. 2025): drop each group whose rewards are all equal, and
-    sample new prompts until the batch is full again.
+    sample new prompts until the batch is full again. After `resample_rounds` tries, it stays short.
     """
     latest = first or trierl.sample_groups(args, run, old_policy, rows)
-    if resample_rounds == 0:
+    if resample_rounds == 0:  # every group is kept
         return latest.samples, latest.rewards
 
-    kept = [group for group in latest.groups if group.has_signal]
+    kept = [group for group in latest.groups if group.has_signal]  # its rewards differ
     for attempt in range(1, resample_rounds + 1):
         if len(kept) >= len(rows):
             break
-        new_rows = run.extra_rows(attempt)
+        new_rows = run.extra_rows(attempt)  # a whole batch of them
         latest = trierl.sample_groups(args, run, old_policy, new_rows, attempt)
         kept += [group for group in latest.groups if group.has_signal]
-    if not kept:  # samples with equal rewards may still differ in length, or in KL
+    if not kept:  # a length or KL penalty may still give the last round a gradient
         return latest.samples, latest.rewards
     batch = Trajectories.of_groups(kept[: len(rows)])
     return batch.samples, batch.rewards

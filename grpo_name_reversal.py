@@ -7,6 +7,8 @@
         --eval_interval 25
     python eval.py checkpoints/sft checkpoints/grpo
 
+That recipe uses MaxRL, which is GRPO with another advantage. Leave out --algorithm for GRPO.
+
 Unlike the GRPO paper, advantages are divided by the whole batch's spread, the ratio may rise
 to 2, and there is no KL penalty. Flags and default file names follow the published script
 that this replaces (see docs/migrating.md); unlike it, sampling has no hidden top-k, nothing
@@ -83,36 +85,39 @@ def clipped_loss(ratio: Tensor, advantage: Tensor, clip_low: float, clip_high: f
 def main(args: Config | None = None) -> None:
     args = args or parse_flags()
     task = trierl.choose_task(args, TASK)  # TASK, unless --task names another
-    args, splits, policy = trierl.setup(args, task)  # train, dev and test rows, and the model
-    collector = trierl.Collector(args, task, policy, allow_unscored=True)  # a frozen old policy
+    # The flags with their open defaults filled in, the train, dev and test rows, and the model.
+    args, splits, policy = trierl.setup(args, task)
+    # It samples from the old policy, a frozen copy that it renews at each step.
+    collector = trierl.Collector(args, task, policy, allow_unscored=True)  # a reward may be None
     optimizer = trierl.Optimizer.from_config(args, policy)  # AdamW, with gradient clipping
-    run = trierl.TrainingRun(args, task, splits, optimizer, saved={"rollouts": collector})
+    saved = {"rollouts": collector}  # what checkpoints hold beside the model and the optimizer
+    run = trierl.TrainingRun(args, task, splits, optimizer, saved)
 
-    with collector, run:
+    with collector, run:  # they start and stop any sampling process, and open and close the logs
         while not run.is_finished:
             # Sample a group of completions for each of the step's prompts, and reward them.
             trajectories = collector.collect(run)
-            run.log_trajectories(trajectories)
+            run.log_trajectories(trajectories)  # mean reward, length, entropy, and examples
             samples = trajectories.samples  # prompts * group of them
             # [prompts, group]. Where a reward gives None, the sample gets its group's mean.
             rewards = algorithms.fill_unscored(trajectories.rewards)
 
             if args.algorithm == "maxrl":
-                advantages = algorithms.mean_normalized(rewards)  # (reward - mean) / mean
+                advantages = algorithms.mean_normalized(rewards)  # (reward - mean) / mean, or 0
             else:
                 advantages = group_advantages(rewards)
-            if not advantages.any():  # no batch will run, and the curves should have no gap
+            if not advantages.any():  # nothing to train on: log zeros, so the curves have no gap
                 run.log(loss=0.0, kl=0.0, clip_fraction=0.0)
 
             with run.timer("update"):
                 # Parts that fit in memory. Samples with no advantage are left out, as their
                 # gradient is 0. Each tensor below is [T], for a batch's T completion tokens.
                 batches = trierl.microbatches(args, policy, samples, advantages)
-                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
+                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)  # counts from 1
                 for _ in range(args.ppo_epochs):
                     for batch in batches:
                         logprobs = policy.logprobs(batch)
-                        log_ratio = logprobs - batch.old_logprobs
+                        log_ratio = logprobs - batch.old_logprobs  # recorded when sampling
                         ratio = log_ratio.clamp(max=20).exp()  # stays finite
                         advantage = batch.advantages  # a token has its sample's
                         token_loss = clipped_loss(ratio, advantage, args.clip_low, args.clip_high)
@@ -120,7 +125,8 @@ def main(args: Config | None = None) -> None:
                         loss = (token_loss / batch.sample_length).sum() / len(samples)
                         loss.backward()  # the batches' gradients add up
 
-                        run.log_sum(loss=loss / args.ppo_epochs)  # summed over the step
+                        # For the curves alone. `log` takes the step's mean, and `log_sum` its sum.
+                        run.log_sum(loss=loss / args.ppo_epochs)
                         run.log(kl=ratio - 1 - log_ratio)  # from the old policy (k3 estimate)
                         run.log(clip_fraction=token_loss > -ratio * advantage)  # the clip binds
                     grad_norm = optimizer.step(lr)  # updates the weights, and zeroes the gradients

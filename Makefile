@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-installed test-vllm lint
+.PHONY: install demo test test-slow test-installed test-vllm lint
 
 install: $(VENV)/.installed
 
@@ -20,7 +20,10 @@ demo: $(VENV)/.installed
 	$(BIN)/trierl demo
 
 test: $(VENV)/.installed-dev
-	$(PYTEST)
+	$(PYTEST) -m "not slow and not installed and not vllm"
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m "slow and not installed and not vllm"
 
 test-installed: $(VENV)/.installed-dev
 	$(PYTEST) -m installed

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before transformers is imported; child processes inherit it
@@ -11,6 +12,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
 
 from helpers import QUIET, ROOT, run_script
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and transformers have imported
 
 
 @pytest.fixture(autouse=True)

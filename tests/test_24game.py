@@ -174,6 +174,7 @@ def test_sft_names_a_hand_that_has_no_answer_before_it_trains(capsys):
     assert not Path("checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_sft_uses_the_tasks_defaults_and_its_vocabulary_is_saved(game_sft):
     flags = json.loads((game_sft / "run.json").read_text())["flags"]
     assert (flags["weight_decay"], flags["model_name"]) == (0.1, "gpt-nano")

@@ -90,6 +90,7 @@ def paying(amount):
     return lambda row, completion: amount
 
 
+@pytest.mark.slow
 def test_closures_pay_their_own_rewards_beside_a_worker():
     result = train(reward=[paying(0.5), paying(1.0)], reward_weights=[1, 10], max_staleness=1)
     assert rewards_of(result, "train/staleness") == [0, 1]
@@ -239,6 +240,7 @@ def test_a_mistake_is_raised_and_leaves_nothing(flags, cause):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_an_adapter_folder_remembers_its_run_and_a_report_has_the_start(capsys):
     pytest.importorskip("peft")
     write_model()

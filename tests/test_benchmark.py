@@ -32,6 +32,7 @@ def import_benchmark(monkeypatch):
     return import_module
 
 
+@pytest.mark.slow
 @needs_trl
 def test_both_sides_do_the_same_work(sft_run, import_benchmark, monkeypatch, capfd):
     flags = "--steps 3 --device cpu --precision fp32 --no_breakdown --json --sft_model_path"
@@ -108,6 +109,7 @@ def test_the_comparison_with_trl_notices_another_clip(import_benchmark, monkeypa
     assert float(first) < 1e-5 and float(second) > 1e-2  # every ratio is 1 in the first update
 
 
+@pytest.mark.slow
 def test_the_gpu_command_runs_on_a_cpu():
     words = command("benchmarks/gpu.py", "--device cpu --tiny --json --rows maths lora")
     lines = subprocess.check_output([sys.executable, *words]).splitlines()
@@ -135,6 +137,7 @@ def test_the_gpu_commands_figures_have_their_worked_values(import_benchmark, mon
     assert (baseline["sampled_tokens_per_second"], baseline["our_speedup"]) == (20, 5)
 
 
+@pytest.mark.slow
 def test_the_overhead_is_a_share_of_the_step(sft_run):
     result = json_of(
         "benchmarks/scaling.py", "--check overhead --steps 2 --sft_model_path", sft_run
@@ -147,6 +150,7 @@ def test_the_overhead_is_a_share_of_the_step(sft_run):
     assert result["share_outside_model"] == pytest.approx(1 - inside)
 
 
+@pytest.mark.slow
 def test_a_row_of_the_results_resumes_where_it_was_stopped(names):
     results = runpy.run_path(str(ROOT / "benchmarks/results.py"))
     tiny = "--max_steps 2 --batch_size 2 --eval_interval 0 --save_interval 1"

@@ -73,6 +73,7 @@ def assert_samples_as_plain(policy, prompts=("ab", "cde"), **how):
     assert_same_samples(*(trierl.sample(x, prompts, **how) for x in (policy, plain)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"kind": "gemma2"}, {"kind": "gpt2"}, {"adapter": True, "gradient_checkpointing": True}],
@@ -88,6 +89,7 @@ def test_compiled_layers_match_the_stock_model_and_leave_it_stock(options, count
         assert "forward" not in vars(module) and module._compiled_call_impl is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bf16", [False, True])
 def test_twenty_steps_of_varied_lengths_compile_two_graphs(bf16, counter, no_launches):
     policy, rng = fused_policy(bf16=bf16, token_budget=200), np.random.default_rng(0)
@@ -130,6 +132,7 @@ def test_the_host_reads_tokens_back_once_for_sixteen(monkeypatch, no_launches):
     assert reads == [1, 16, 16, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["no compiler", "wrong values", "wrong gradient"])
 def test_a_compiler_that_fails_or_differs_is_dropped_in_one_line(fault, monkeypatch, capsys):
     def backend(graph, inputs):
@@ -170,6 +173,7 @@ def test_in_bf16_one_wrong_row_shows_beside_huge_padding_rows(is_padding, monkey
     assert (COMPILE in policy.kernels) == is_padding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", [None, "lora_A", "input_layernorm"])
 def test_in_bf16_one_wrong_gradient_shows_even_in_a_new_adapter(wrong, monkeypatch):
     pytest.importorskip("peft")
@@ -198,6 +202,7 @@ def test_in_bf16_one_wrong_gradient_shows_even_in_a_new_adapter(wrong, monkeypat
     assert all(before[name] is weight for name, weight in policy.model.named_parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", ["", "--lora_rank 2"])
 def test_a_whole_run_with_its_scores_compiles_two_graphs_and_says_so(
     own, counter, no_launches, monkeypatch, capsys
@@ -240,6 +245,7 @@ def captured(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 def test_a_graph_outlives_the_cache_and_follows_the_weights(captured):
     policy = fused_policy(parts=[GRAPHS])
     assert_samples_as_plain(policy)

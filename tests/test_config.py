@@ -37,6 +37,7 @@ def parse(text, *words, encoding="utf-8"):
     return flags.parse_training(parser, ["--config", "a.yaml", *words])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["sft_train.py", GRPO, GAME, WORD, CUSTOM, COUNTDOWN, TAXI])
 def test_every_script_reads_a_config_and_resumes_without_it(script, names):
     extra = {CUSTOM: "test_limit: 0", COUNTDOWN: "max_staleness: 0"}.get(script, "")

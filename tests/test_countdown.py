@@ -199,6 +199,7 @@ def test_the_decoupled_loss_on_worked_values():
     assert figures["dropped_share"].tolist() == [False, False, False, True, True]
 
 
+@pytest.mark.slow
 def test_sft_then_grpo_then_eval(capsys):
     rows = [{"nums": [a, b], "target": a + b} for a in range(1, 7) for b in range(1, a + 1)]
     Path("sums.json").write_text(json.dumps(rows))

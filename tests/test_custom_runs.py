@@ -69,6 +69,7 @@ def test_special_tokens_appear_as_often_as_the_template_says(chat_model, options
     assert policy.tokenizer.decode(list(sample.prompt_ids + sample.completion_ids)) == expected
 
 
+@pytest.mark.slow
 def test_sft_then_rl_then_eval_inherit_the_columns_and_the_system_prompt(chat_model, capsys):
     Path("words.csv").write_text("en,fr\n" + "".join(f"w{n},m{n}\n" for n in range(20)))
     columns = "--prompt_template Say:{en} --answer_column fr --system_prompt Brief"
@@ -158,6 +159,7 @@ def test_a_flat_run_has_one_reason_and_a_flag(metrics, reason, flag):
     assert flag in sentence
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_each_algorithm_learns_and_ends_with_a_held_out_score(algorithm, capsys):
     flags = "--max_steps 12 --learning_rate 3e-3 --ppo_epochs 2 --kl_coef 0.01 --algorithm"

@@ -38,6 +38,7 @@ def test_the_gradient_is_that_of_the_stock_models(monkeypatch, sft_run, names):
     torch.testing.assert_close(seen["found"], seen["expected"], rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_student_nears_its_teacher(sft_run, names):
     flags = "--max_steps 60 --batch_size 32 --learning_rate 3e-3 --lr_schedule constant"
     run_script(DISTILL, STUDENT, flags, "--teacher", sft_run, "--data", names)
@@ -53,6 +54,7 @@ def test_equal_rewards_bring_no_warning_and_the_teacher_is_recorded_in_full(sft_
     assert f'"teacher": "{sft_run.resolve()}"' in Path("run/run.json").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -90,6 +90,7 @@ def test_data_and_split_follow_the_checkpoint_through_rl_and_a_state_dict(names,
     assert "rl was trained on 50 of these 50 rows" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_copied_script_is_told_when_it_leaves_the_checkpoints_split(sft_run, names, capsys):
     copy = Path(shutil.copy(ROOT / GRPO, "grpo_mine.py")).resolve()
     run_script(copy, "--sft_model_path", sft_run, "--max_steps 1 --eval_interval 0", QUIET)

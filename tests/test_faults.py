@@ -76,6 +76,7 @@ def is_saving():
     return any(name.endswith((".partial", ".previous")) for name in os.listdir("run"))  # noqa: PTH208
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", TRAINING)
 def test_a_kill_at_any_moment_resumes_to_the_straight_runs_end(script):
     flags, rng, kills = [SCHEDULE, WITH_STATE[script]], Random(script), 0
@@ -111,6 +112,7 @@ def cut_short(path):
     os.truncate(path, path.stat().st_size * 9 // 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "name", "damage"),
     [
@@ -184,6 +186,7 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "name"),
     [*((x, "checkpoint-4/state.pt") for x in TRAINING), (GRPO, "checkpoint-4/model.safetensors")],
@@ -221,6 +224,7 @@ def test_a_second_run_on_a_folder_is_refused_and_the_first_goes_on(capsys):
     assert_same_run(Path("run"), Path("straight"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", ["1e25", "3e38"])  # the outputs overflow; the weights do
 @pytest.mark.parametrize("script", TRAINING)
 def test_diverged_weights_are_never_saved(script, rate, capsys):
@@ -273,6 +277,7 @@ def test_a_resume_says_that_a_reward_file_has_changed(capsys):
     assert "pay.py has been edited" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_run_outlives_wandbs_own_process():
     psutil = pytest.importorskip("psutil")
     write_task(GRPO, reward="__import__('time').sleep(0.005) or len(text)")
@@ -292,6 +297,7 @@ def test_the_run_outlives_wandbs_own_process():
     assert len(read_jsonl("run/metrics.jsonl")) == STEPS
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_is_one_error():
     with socket.socket() as ours:  # bound and not listening, so it refuses
         ours.bind(("127.0.0.1", 0))

@@ -101,6 +101,7 @@ def test_an_overflow_drops_the_update_and_a_resume_keeps_the_scale(monkeypatch):
     assert state_of("run/checkpoint-8")["saved"] == state_of("whole/checkpoint-8")["saved"]
 
 
+@pytest.mark.slow
 def test_a_rollout_worker_samples_in_fp16_from_the_trainers_weights():
     metrics = train(GRPO, FP16, "--rollout_device cpu --max_steps 2 --learning_rate 1e-2")
     assert [0 < line["train/sampler_gap"] < 0.005 for line in metrics] == [True] * 2

@@ -101,6 +101,7 @@ def test_a_run_whose_base_was_fp32_resumes_in_bf16_and_still_knows_its_base(caps
     assert "no longer the model" in error_of(capsys, GRPO, resume)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "script", "more"),
     [

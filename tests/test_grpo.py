@@ -105,6 +105,7 @@ def test_sft_loss_is_the_mean_over_answer_tokens(sft_run, names):
     assert read_jsonl("run/metrics.jsonl")[0]["train/loss"] == pytest.approx(expected.item(), 1e-5)
 
 
+@pytest.mark.slow
 def test_grpo_learns_on_held_out_names(sft_run, capsys):
     flags = "--max_steps 250 --learning_rate 5e-4 --warmup_steps 20 --ppo_epochs 1 --output_dir run"
     run_script(GRPO, "--sft_model_path", sft_run, flags, QUIET)

@@ -65,6 +65,7 @@ def hedges(rng, right, wrong):
     yield joined("<1>" + " Then more words." * 400 + " <2>", [r"\boxed{{{}}}"] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("name", ["math", "number"])
 def test_no_hedge_is_paid(paid, name, seed):
@@ -226,6 +227,7 @@ def test_gemmas_thought_channel_is_reasoning(paid, name):
     assert paid(name, "42", right + wrong) == right
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["math", "number", "choice"])
 def test_a_long_repetition_is_read_quickly(paid, name):
     pieces = [

@@ -100,6 +100,7 @@ def test_decode_attention_reads_any_block_table_and_stores_the_new_token(seed):
         torch.testing.assert_close(output[row].double(), expected[0], **close)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(15))
 def test_trie_attention_has_the_values_and_gradients_of_each_sequence_alone(seed):
     rng, spec, dtype, close = random_case(seed)
@@ -126,6 +127,7 @@ def test_trie_attention_skips_the_blocks_of_other_branches():
     assert (layout.block, layout.offsets.diff().max()) == (64, (128 + 512) / 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", EXACT if DEVICE.type == "cuda" else ["gpt2", "qwen3", "gemma2"])
 def test_a_model_on_the_fused_kernels_matches_the_stock_one(kind, unchecked):
     fused, plain = (stopping_policy(kind, device=DEVICE, kernels=x) for x in ("fused", "plain"))
@@ -157,6 +159,7 @@ def test_preemption_refills_and_turns_on_the_fused_kernels(unchecked, monkeypatc
     assert any(preempted)
 
 
+@pytest.mark.slow
 def test_a_script_on_the_fused_kernels_gives_the_samples_and_weights_of_the_plain(monkeypatch):
     launched, launch = [], triton_launch.launch
 
@@ -179,6 +182,7 @@ def test_a_script_on_the_fused_kernels_gives_the_samples_and_weights_of_the_plai
     assert (fused - plain).norm() < 0.01 * (plain - start).norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["raises", "differs"])
 @pytest.mark.parametrize("kernel", ["decode_kernel", "trie_backward_kernel"])
 def test_a_kernel_that_fails_its_check_is_dropped_in_one_line(kernel, fault, monkeypatch, capsys):
@@ -212,6 +216,7 @@ def test_fused_kernels_that_cannot_run_here_say_so(missing, monkeypatch, capsys)
     assert missing in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "kilobytes", "cases"), [(75, 64, 2), (80, 99, 4), (89, 99, 2), (90, 227, 4)]
 )

@@ -27,6 +27,7 @@ def test_help_lists_every_script(trierl_command, capsys):
     assert {line.split()[0] for line in listed} == {path.stem for path in ROOT.glob("*.py")}
 
 
+@pytest.mark.slow
 def test_a_copy_runs_as_the_original_does_and_replaces_nothing(trierl_command):
     trierl_command(f"grpo_name_reversal {TINY}")
     trierl_command("copy grpo_name_reversal")
@@ -78,6 +79,7 @@ def test_a_wrong_command_is_one_line(trierl_command, words, message):
     assert message in stop.value.code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "package"),
     [

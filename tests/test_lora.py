@@ -95,6 +95,7 @@ def test_the_merged_model_and_the_adapter_both_load_elsewhere(kind):
         torch.testing.assert_close(stock_logprobs(model, sample), expected, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "options"),
     [

@@ -34,6 +34,7 @@ def live_weights(monkeypatch):
     gc.enable()
 
 
+@pytest.mark.slow
 def test_ten_calls_hold_no_more_than_two(live_weights):
     process = pytest.importorskip("psutil").Process()
     pytest.importorskip("math_verify"), pytest.importorskip("peft")

@@ -82,6 +82,7 @@ def run_out_above(monkeypatch, nodes, when=lambda: True):
     monkeypatch.setattr(TrieLayout, "attend", limited)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_failing_update", [0, 4, 5])  # 5 is in the middle of a step
 def test_running_out_in_training_shrinks_the_micro_batch_and_goes_on(
     sft_run, capsys, monkeypatch, first_failing_update
@@ -102,6 +103,7 @@ def test_running_out_in_training_shrinks_the_micro_batch_and_goes_on(
         np.testing.assert_allclose(ours, plain, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_when_one_sample_is_too_much_the_error_says_what_else_helps(capsys, monkeypatch):
     run_out_above(monkeypatch, 0)
     flags = "--model_name gpt-nano --max_steps 1 --batch_size 2 --eval_interval 0 --output_dir run"

@@ -165,6 +165,7 @@ def test_the_gap_is_the_mean_over_fresh_tokens(monkeypatch):
     assert train(GRPO)[0]["train/sampler_gap"] == pytest.approx(0.25, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_workers_stale_tokens_give_a_rate_and_no_gap():
     first, second = train(COUNTDOWN, "--max_steps 2 --max_staleness 1")
     assert first["train/sampler_gap"] < 1e-5 and "train/sampler_gap" not in second

@@ -154,6 +154,7 @@ def change_config(**changes):
     config.write_text(json.dumps({**json.loads(config.read_text()), **changes}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.parametrize("name", MULTIMODAL)
 def test_a_multimodal_round_trip_on_text(name, rank, trained):  # noqa: F811

@@ -133,6 +133,7 @@ def test_any_stop_token_ends_a_sample_and_is_trained_though_it_is_the_pad(script
     assert line.get("train/truncated_share", 0) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", RL)
 def test_bf16_sampling_reaches_all_of_a_large_vocabulary(script, packed):
     model = tiny_model("gpt2", vocab_size=150_000, hidden_size=4, initializer_range=1e-3)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from every_script import flags_of, write_model, write_task
-from helpers import TAXI, run_script, tiny_policy, weights_of
+from every_script import flags_of, train, write_model, write_task
+from helpers import GAME, GRPO, TAXI, WORD, run_script, tiny_policy, weights_of
 
 import trierl
 from trierl import Sample, Trajectories, Trajectory
@@ -71,6 +71,14 @@ def test_microbatches_apply_the_decoupled_loss_to_stale_samples_alone(version):
             torch.testing.assert_close(
                 batch.advantages, batch.per_token(expected), atol=1e-3, rtol=0
             )
+
+
+@pytest.mark.parametrize("script", [GRPO, GAME, WORD])
+def test_a_reward_may_decline_samples_in_a_script_whose_formula_has_no_nan(script):
+    write_task(script, reward="None if len(row['name']) % 2 else sum(text.encode()) % 3")
+    (step,) = train(script)
+    assert 0 < step["train/unscored_share"] < 1
+    assert 0 < step["train/grad_norm"] < math.inf
 
 
 def test_an_environment_is_named_by_either_flag():

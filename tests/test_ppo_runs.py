@@ -108,6 +108,7 @@ def textbook_run(task, is_ppo):
     return model.state_dict(), head[0], kl
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "options"),
     [
@@ -142,6 +143,7 @@ def test_two_steps_of_a_script_are_textbook_ppo(game_sft, script, options):
     torch.testing.assert_close(critic.get("weight", torch.zeros(48)), head, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "options", "stop"),
     [
@@ -190,6 +192,7 @@ def test_a_resume_keeps_its_reference_and_its_kind_of_critic(game_sft, capsys):
     assert len(read_jsonl("run/metrics.jsonl")) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["shared", "separate"])
 def test_the_critic_learns(game_sft, mode):
     """The policy barely moves, and the critic comes to see which answers are going wrong."""
@@ -242,6 +245,7 @@ def test_an_error_in_a_steps_first_update_leaves_the_kl_coefficient_as_it_was(ca
     assert_same_run(Path("run"), Path("straight"))
 
 
+@pytest.mark.slow
 def test_the_plain_reward_is_accuracy_and_tensorboard_is_the_default(game_sft):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     flags = "--max_steps 2 --reward plain --num_samples_per_prompt 8 --output_dir run --device cpu"

@@ -49,6 +49,7 @@ def assert_ran_well(card, metrics, said):
         assert ("train/loss_scale" in line) == (card is T4)
 
 
+@pytest.mark.slow
 @on_each_card
 @pytest.mark.parametrize("script", TRAINING)
 def test_a_script_trains(script, card, capsys):
@@ -75,6 +76,7 @@ def test_the_script_for_tools_trains(card, capsys):
     assert_ran_well(card, read_jsonl("run/metrics.jsonl"), capsys.readouterr().err)
 
 
+@pytest.mark.slow
 @on_each_card
 @pytest.mark.parametrize(
     ("script", "own"),

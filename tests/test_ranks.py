@@ -110,6 +110,7 @@ def assert_same_update(alone, shared, steps=2):
     assert read_jsonl(f"{shared}/samples.jsonl") == read_jsonl(f"{alone}/samples.jsonl")
 
 
+@pytest.mark.slow
 def test_two_ranks_in_fp16_skip_the_same_updates_and_make_the_gradient_of_one():
     prepare_folder()
     # One rank is idle, and so has no overflow of its own. The large entropy term overflows.
@@ -126,6 +127,7 @@ def test_two_ranks_in_fp16_skip_the_same_updates_and_make_the_gradient_of_one():
             assert line[key] == pytest.approx(alone[key], rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fsdp", ["", "--fsdp"])
 def test_two_ranks_make_the_update_of_one_in_every_script(fsdp, capsys):
     prepare_folder()
@@ -190,6 +192,7 @@ def test_two_ranks_make_the_update_of_one_in_every_script(fsdp, capsys):
     assert Path(f"faulty/checkpoint-{steps}/state.pt").is_file()
 
 
+@pytest.mark.slow
 def test_killing_one_rank_ends_the_job_and_it_resumes_exactly():
     after_step_3 = "Path('run/metrics.jsonl').read_text().count('\\n') == 3"
     write_noisy_task(f"while not Path('killed').exists() and {after_step_3}: time.sleep(0.01)")

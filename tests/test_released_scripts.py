@@ -129,6 +129,7 @@ LATER_TASKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "script", "more"),
     [*((FIRST, *x) for x in TASKS), *((SECOND, *x) for x in TASKS + LATER_TASKS)],
@@ -150,6 +151,7 @@ def test_a_released_task_trains(release, script, more):
     assert {"train/reward", "dev/accuracy"} <= metrics.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "script"),
     [*((x, y) for x in RELEASES for y in test_stored_runs.SCRIPTS), (SECOND, "grpo_tools")],

@@ -96,6 +96,7 @@ def textbook_async_grpo(steps, staleness, epochs, cap):
     return history[0].model.state_dict(), policy.model.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
@@ -131,6 +132,7 @@ def test_async_training_equals_the_textbook_and_resumes_with_rollouts_in_flight(
     assert [x["train/staleness"] for x in read_jsonl("in_turn/metrics.jsonl")] == [0, 1, 2, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_worker_at_staleness_0_is_the_synchronous_loop_with_lora_too():
     write_noisy_task()
     flags = f"{FLAGS} --max_steps 3 --max_staleness 0 --lora_rank 2 --temperature 0.7"
@@ -140,6 +142,7 @@ def test_a_worker_at_staleness_0_is_the_synchronous_loop_with_lora_too():
     assert_same_run(Path("here"), Path("there"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -171,6 +174,7 @@ def test_a_failing_worker_ends_the_run_with_its_error_and_a_checkpoint(fault, me
     assert [line["step"] for line in read_jsonl("run/metrics.jsonl")] == list(range(1, 9))
 
 
+@pytest.mark.slow
 def test_a_stop_signal_does_not_wait_long_for_a_hung_worker(monkeypatch, capsys):
     write_noisy_task(FROM_STEP_4 + f"os.kill({os.getpid()}, signal.SIGTERM); time.sleep(600)")
     monkeypatch.setattr(trierl.rollouts.collector, "GRACE_SECONDS", 0.1)
@@ -197,6 +201,7 @@ mine = replace(TASK, reward=paying(1.0))
 """
 
 
+@pytest.mark.slow
 def test_two_closures_of_one_function_pay_their_own_rewards_beside_a_worker():
     text = (
         (ROOT / COUNTDOWN).read_text().replace("choose_task(args, TASK)", "choose_task(args, mine)")
@@ -236,6 +241,7 @@ def test_the_proximal_policy_is_the_one_before_the_steps_first_update(minibatche
     assert dropped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [GRPO, GAME, WORD])
 def test_every_script_corrects_for_stale_samples(script, monkeypatch):
     """With a cap that drops every token, the policy gets no gradient."""
@@ -258,6 +264,7 @@ FORKS = """import multiprocessing
     """
 
 
+@pytest.mark.slow
 def test_a_hung_worker_and_its_children_end_when_the_trainer_is_killed():
     write_noisy_task(FORKS + FROM_STEP_4 + HOLDS_THE_LOCK)
     words = command(COUNTDOWN, FLAGS, "--max_steps 8 --reward_workers 1 --output_dir run")

@@ -43,6 +43,7 @@ def straight(sft_run, tmp_path_factory):
     return runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "stop", "after_steps"),
     [
@@ -159,6 +160,7 @@ def test_resuming_a_finished_run_exports_it_and_destroys_nothing(straight, capsy
     assert_same_run(Path("run"), straight[GRPO])
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_failed_is_made_on_resume(sft_run, straight, capsys, monkeypatch):
     save_model = checkpoints.save_model
 
@@ -175,6 +177,7 @@ def test_an_evaluation_that_failed_is_made_on_resume(sft_run, straight, capsys, 
     assert_same_run(Path("run"), straight[GRPO])
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_when_it_also_closed_the_pipe_behind_stderr(sft_run):
     argv = [sys.executable, *command(GRPO, *flags_for(GRPO, sft_run), "--output_dir run")]
     with subprocess.Popen(argv, stderr=subprocess.PIPE) as process:
@@ -220,9 +223,10 @@ def test_a_failed_write_leaves_the_old_file():
     assert [path.read_text() for path in Path().iterdir()] == ["old"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("1 / 0", "ZeroDivisionError"), ("float('nan')", "nan"), ("None", "None")],
+    [("1 / 0", "ZeroDivisionError"), ("float('nan')", "nan"), ("'maybe'", "maybe")],
 )
 def test_a_broken_reward_in_a_copied_script_is_named_and_progress_is_saved(
     sft_run, names, capsys, fault, message
@@ -268,17 +272,20 @@ def run_with_wandb(sft_run, **environment):
     return done.stderr
 
 
+@pytest.mark.slow
 def test_wandb_is_skipped_without_a_login(sft_run):
     assert "not logged in" in run_with_wandb(sft_run)
     assert not Path("run/wandb").exists()
 
 
+@pytest.mark.slow
 def test_wandb_offline_gets_the_metrics(sft_run):
     assert "wandb failed" not in run_with_wandb(sft_run, WANDB_MODE="offline")
     (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert b"train/avg_reward" in log.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_wandb_failure_does_not_end_the_run(sft_run):
     assert "wandb failed" in run_with_wandb(sft_run, WANDB_MODE="no-such-mode")
 

@@ -35,6 +35,7 @@ def test_the_interval_covers_the_recipes_true_mean(seeds, spread):
     assert not spread or fmean(by_rows_alone) < 0.9
 
 
+@pytest.mark.slow
 def test_seeds_are_recognised_through_their_starts(capsys, names):
     for run, flags in [("s0", ""), ("s1", "--seed 1"), ("s2", "--seed 2 --learning_rate 1e-2")]:
         run_script("sft_train.py", TINY, flags, "--data", names, "--output_dir", run)

@@ -104,6 +104,7 @@ def check_tools(renderer):
     assert episode.conversation.reply().text.strip().startswith(answer["content"])
 
 
+@pytest.mark.slow
 def test_every_template_shows_its_prompt_and_reads_its_calls_or_truly_refuses():
     counts, failures = Counter(), {}
     for name in sorted(path.stem for path in FOLDER.glob("*.jinja")):

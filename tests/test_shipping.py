@@ -95,6 +95,7 @@ def trained(monkeypatch):
     return logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_round_trip(family, rank, trained):

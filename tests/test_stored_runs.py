@@ -17,6 +17,7 @@ ARCHIVES = [ROOT / f"tests/stored/format-{n}.zip" for n in range(1, FORMAT_VERSI
 SCRIPTS = ["sft_train", "grpo_custom", "ppo_target_word", "ppo_taxi"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.stem)
 def test_a_stored_run_opens_and_resumes_to_the_end_that_it_had(archive, script, capsys):

@@ -147,6 +147,7 @@ def test_a_datasets_data_set(capsys, monkeypatch):
     assert 'pip install "datasets>=' in error_of(capsys, "eval.py", "final")
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_published_scripts_logs():
     done = subprocess.run(
         [sys.executable, *command(WORD, TINY, "--num_samples_per_prompt 2 --eval_interval 0")],

@@ -201,6 +201,7 @@ def textbook_run(steps, trainer, has_critic, staleness):
     return start, model.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "critic", "staleness"),
     [("ppo", "shared", 0), ("pg", "off", 0), ("ppo", "shared", 2)],
@@ -216,6 +217,7 @@ def test_training_equals_the_textbook(trainer, critic, staleness):
     assert error.norm() < 1e-3 * moved.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -240,6 +242,7 @@ def test_a_resume_on_either_side_of_a_stage_change_is_exact(flags):
         assert read_jsonl(logs[0]) == read_jsonl(logs[1])
 
 
+@pytest.mark.slow
 def test_a_worker_plays_the_stage_of_its_time_and_its_episodes_in_flight_are_resumed():
     flags = "--max_staleness 1 --curriculum steps --stage_steps 3 --max_steps 4 --save_interval 2"
     run_script(TAXI, TINY, flags, "--output_dir straight")
@@ -249,6 +252,7 @@ def test_a_worker_plays_the_stage_of_its_time_and_its_episodes_in_flight_are_res
     assert_same_run(Path("straight"), Path("resumed"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
@@ -279,6 +283,7 @@ def test_a_checkpoint_holds_the_episodes_since_the_one_before():
     assert turns[0]["entropy"] == pytest.approx(0.693, abs=0.02)
 
 
+@pytest.mark.slow
 def test_sft_a_reflection_model_rl_and_eval_on_the_taxi(capsys):
     sft = f"--task taxi --model_name gpt-nano --learning_rate 5e-3 --eval_limit 20 {QUIET}"
     run_script("sft_train.py", sft, "--max_steps 3 --output_dir sft")
@@ -345,6 +350,7 @@ def test_the_file_tree_expert_succeeds_after_a_bad_command_and_a_detour():
         assert game.info["is_success"] and len(game.taken) == 6
 
 
+@pytest.mark.slow
 def test_rl_learns_an_environment_from_a_file(capsys):
     flags = "--max_steps 25 --batch_size 16 --learning_rate 2e-3 --gamma 0.5 --eval_interval 0"
     gains = []

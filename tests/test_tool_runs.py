@@ -117,6 +117,7 @@ def test_the_gradient_is_that_of_each_turn_alone_in_the_stock_model(start, algor
     torch.testing.assert_close(gradient, list(expected), atol=2e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["--algorithm dapo --kl_coef 0.1", "--lora_rank 2", "--max_staleness 1"]
 )
@@ -134,6 +135,7 @@ def test_a_resume_is_exact(start, flags):
     assert steps[-1]["train/staleness"] == ("staleness" in flags)
 
 
+@pytest.mark.slow
 def test_two_ranks_and_python_make_the_same_update(start):
     run_script(TOOLS, start, "--output_dir alone")
     run_on_two_ranks({"shared": (TOOLS, f"{start} --output_dir shared")})
@@ -196,6 +198,7 @@ def test_check_shows_the_tools_and_plays_one_episode(start, capsys):
     assert not Path("run/run.json").exists()
 
 
+@pytest.mark.slow
 def test_mistakes_are_refused_before_training(start, capsys):
     sft = start.split()[1]
     Path("demos.jsonl").write_text(json.dumps(demonstration(0)).replace('"add"', '"sub"'))

@@ -161,6 +161,7 @@ def random_row(rng):
     return row, texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [HERMES, PLAIN, SWITCHED, USERS_ONLY, None], ids=range(5))
 def test_every_text_reaches_the_prompt_or_the_run_says_otherwise(policy_with, template, capsys):
     rng, policy = Random(len(template or "")), policy_with(template)

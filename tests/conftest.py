@@ -18,6 +18,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and transformers have imported
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks at exit
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test runs in its own empty folder, as a user who is not logged in to wandb."""

@@ -60,6 +60,7 @@ print(faults(), min(faults() for _ in range(20)))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it applies to glibc alone")
 @pytest.mark.parametrize("own_setting", [False, True])
 def test_freed_memory_is_used_again_unless_the_allocator_is_tuned(own_setting, monkeypatch):

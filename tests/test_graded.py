@@ -124,6 +124,18 @@ def test_a_rewards_prints_do_not_spoil_the_json_and_a_recorded_module_is_not_run
     assert "names the reward 'loud:f': pass it as --reward" in error_of(capsys, "eval.py", "run")
 
 
+def test_eval_keeps_the_runs_time_limit_and_an_unscored_row_is_not_called_wrong(capsys):
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, ROWS[:20])))
+    stuck = f"row['prompt'] == {ROWS[0]['prompt']!r}"
+    Path("slow.py").write_text(f"def f(row, text):\n    while {stuck}: pass\n    return bool(text)")
+    how = {"data": "a.jsonl", "reward": "slow.py:f", "reward_timeout": 0.5, "max_steps": 1}
+    trierl.train(**SMALL, **how, output_dir="run")
+    assert json.loads(Path("run/preflight.json").read_text())["reward"]["gold"]["correct"] == 1
+    capsys.readouterr()
+    run_script("eval.py", "run --split all --num_samples 0 --failures 20 --device cpu")
+    assert capsys.readouterr().out.count("(unscored)") == 1
+
+
 def test_eval_data_is_the_dev_split_and_is_remembered(capsys):
     for name, rows in [("a", ROWS[:50]), ("b", ROWS[50:57])]:
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -100,6 +100,7 @@ def test_a_tasks_own_limit_is_kept(own, is_kept):
     assert (limit == 64) == is_kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["trie", "none"])
 def test_sampling_stops_when_its_time_is_up_and_the_limit_is_not_blamed(packing, monkeypatch):
     monkeypatch.setattr(probe, "SECONDS", 0.0)

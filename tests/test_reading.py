@@ -276,3 +276,25 @@ def test_what_a_workbook_shows_otherwise_is_pointed_out(capsys):
     read("a.xlsx")
     expected = ["and not More", "B2 is a percentage", "B3 is a date", "B4 is a formula's error"]
     assert all(x in said for x, said in zip(expected, warnings(capsys), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "answers", "warns"),
+    [
+        ("wxyz", [1, 2, 3], True),
+        ("wxyz", "123", True),
+        ("wxyz", [0, 1], False),
+        ("789", "78", False),
+    ],
+)
+def test_choices_that_may_count_from_one_get_a_warning(options, answers, warns, capsys):
+    read(write([{"question": f"Q{x}", "options": [*options], "answer": x} for x in answers]))
+    assert any("if they count from 1" in line for line in warnings(capsys)) == warns
+
+
+def test_choices_in_numbered_columns_are_not_dropped_in_silence(capsys):
+    path = write([{"question": "Q", "option1": "red", "Option 2": "green", "answer": "1"}])
+    read(path)
+    assert sum("is not in the prompt" in line for line in warnings(capsys)) == 2
+    assert read(path, prompt_template="{question} {option1} {Option 2}") == [("Q red green", ["1"])]
+    assert not warnings(capsys)

@@ -69,6 +69,7 @@ def test_a_stopped_run_resumes_to_the_straight_runs_end(
     assert_same_run(run, straight[script])
 
 
+@pytest.mark.slow
 def test_what_a_run_folder_holds(straight):
     run = straight[GRPO]
     assert {path.name for path in run.glob("[!.]*")} == {

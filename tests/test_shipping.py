@@ -147,6 +147,7 @@ def test_an_adapter_is_trained_further_or_under_another(rank, base, trained):
     )
 
 
+@pytest.mark.slow
 def test_an_adapter_carries_the_tokens_that_its_task_added(trained):
     write_model()
     flags = "--model_name model --max_steps 1 --batch_size 2 --eval_interval 0 --output_dir run"

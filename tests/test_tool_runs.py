@@ -220,6 +220,7 @@ def test_mistakes_are_refused_before_training(start, capsys):
     assert "pass it as --tools" in error_of(capsys, "eval.py", "download")
 
 
+@pytest.mark.slow
 def test_the_example_runs_unchanged_in_trl(start):
     trl = pytest.importorskip("trl")
     from datasets import Dataset

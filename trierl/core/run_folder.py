@@ -40,6 +40,7 @@ class Origin:
     tool_limits: dict | None = None
     weights_checksum: str | None = None
     start_checksum: str | None = None  # of the model that its run started from
+    reward_timeout: float | None = None
 
     @property
     def split_recipes(self) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Which of a row's columns could be its prompt, its answer and its choices, by their names."""
 
+import re
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ ANSWER_COLUMNS = (
 )
 FINAL_ANSWER_COLUMNS = ("final_answer", "expected_answer")
 CHOICE_COLUMNS = ("choices", "options")
+ONE_CHOICE = re.compile(r"(option|choice|ending|sol|op)[_ ]?(\d+|[a-j])")  # as in WinoGrande
 # Columns that a model usually needs to see, and that are no part of the prompt unless named.
 CONTEXT_COLUMNS = (
     *("context", "passage", "history", "function", "functions", "image", "images"),
@@ -33,6 +35,7 @@ class Layout(NamedTuple):
     choices: tuple[str, ...]
     may_have_choices: bool  # in those columns, or in columns A, B, C
     context: tuple[str, ...]
+    single_choices: tuple[str, ...]  # named like option1
 
 
 @lru_cache(maxsize=1024)
@@ -54,4 +57,5 @@ def layout_of(columns: tuple[str, ...]) -> Layout:
         choices=present(CHOICE_COLUMNS),
         may_have_choices=bool(present(CHOICE_COLUMNS)) or {"A", "B", "C"} <= set(columns),
         context=present(CONTEXT_COLUMNS),
+        single_choices=tuple(x for x, name in pairs if ONE_CHOICE.fullmatch(name)),
     )

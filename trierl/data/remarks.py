@@ -13,6 +13,10 @@ from trierl.data.shapes import Shape, Source
 from trierl.data.values import as_text, has, holds_object, is_filled, lookup, name_list
 
 MOST_REMARKS = 10
+NO_ZERO = (
+    "answers are read as indices of the choices from 0, and none is 0: if they count from 1, "
+    "each names the wrong choice, so give letters"
+)
 IN_BRACKETS = re.compile(r"\(\d+(,\d{3})*(\.\d+)?\)")  # as accountants write one below zero
 UNSEEN = re.compile(r"\S[\u00a0\u202f]\S|[\x00\x1b\u200b\ufeff]")
 
@@ -28,9 +32,26 @@ def remarks_on(shape: Shape, rows: Sequence[Row]) -> list[str]:
         if remarks:
             counts.update(sorted(remarks))
     said = [f"in {n:,} of {len(rows):,} rows, {text}" for text, n in counts.most_common()]
+    if (indices := {_choice_index(shape, row) for row in rows} - {None}) and 0 not in indices:
+        said.insert(0, NO_ZERO)
     if len(said) > MOST_REMARKS:
         said[MOST_REMARKS:] = [f"there are {len(said) - MOST_REMARKS:,} rarer things of this kind"]
     return said
+
+
+def _choice_index(shape: Shape, row: Row) -> int | None:
+    """The row's answer, if that is read as the place of a choice, and not as its label or text."""
+    if shape.prompt_template or not layout_of(tuple(row)).may_have_choices:
+        return None
+    source = shape.source(row)
+    column, choices = shape.column_of_answer(row, source), choices_of(row)
+    if source.asked or not choices or column is None:
+        return None
+    answer = lookup(row, column)
+    text = str(answer).strip()
+    is_named = isinstance(answer, str) and text in choices
+    is_quoted = any(x == answer or str(x).strip() == answer for x in choices.values())
+    return int(text) if text.isdecimal() and not (is_named or is_quoted) else None
 
 
 def _on_prompt(shape: Shape, row: Row, source: Source, remarks: set[str]) -> None:
@@ -46,7 +67,7 @@ def _on_prompt(shape: Shape, row: Row, source: Source, remarks: set[str]) -> Non
     if shape.prompt_template or shape.has_environment:  # the user's own code picks the columns
         return
     layout = layout_of(tuple(row))
-    others = [*layout.choices]
+    others = [*layout.choices, *layout.single_choices]
     if not shape.prompt_column:
         others += [*layout.prompts, *layout.spare_prompts, *layout.context]
     used_columns = (*shape.prompt_columns(row, source), shape.answer_column)

@@ -133,6 +133,7 @@ def format_failures(name: str, items: Sequence[Item], limit: int) -> str:
     for item in failures[:limit]:
         expected = "" if item.solution is None else f", not {item.solution!r:.200}"
         ending = " (cut off)" if item.truncated else ""
+        ending += " (unscored)" if item.reward is None else ""
         lines.append(f"  {item.format_start()} -> {item.completion!r:.200}{ending}{expected}")
         lines += item.format_turns(200)
     return "\n".join(lines)

@@ -53,6 +53,9 @@ def choose_task(requested: str | None, origins: Mapping[str, Origin], fallback: 
 def task_to_score(config: EvalConfig, origins: Mapping[str, Origin], fallback: str) -> Task:
     is_custom = any(getattr(config, flag) is not None for flag in OPTION_FLAGS)
     task = choose_task(config.task, origins, "custom" if is_custom else fallback)
+    recorded = [x.reward_timeout or 0 for x in origins.values() if x.task == task.name]
+    if any(recorded) and not config.reward_timeout:  # or a reward that hung in training would here
+        config = replace(config, reward_timeout=max(recorded))
     return configured(task, config, origins, config.task_option)
 
 

@@ -76,7 +76,7 @@ def environment_task(
 
 def in_role(task: Task, role: str) -> Task:
     """The task of an environment's policy, or that of its reflection model."""
-    if task.with_options and (task.env or task.options == {"role": "reflection"}):
+    if task.with_options and task.options in ({"role": "policy"}, {"role": "reflection"}):
         return task.with_options(role=role)
     if role != "policy":
         raise UserError(f"--role {role} is for an environment, and {task.name} has one turn")

@@ -187,8 +187,11 @@ def _pay(
         parts.append(task.assess(rows[own], written))
         if any(ranks.gather(time.monotonic() > end)):
             break
-    mean = torch.cat([part.rewards for part in parts]).nanmean().item()
+    rewards = torch.cat([part.rewards for part in parts])
     correct = torch.cat([part.correct for part in parts])
+    if not rewards.isnan().all():  # an unscored answer is neither right nor wrong
+        correct = correct[~rewards.isnan()]
+    mean = rewards.nanmean().item()
     return {
         "mean": None if math.isnan(mean) else mean,
         "correct": correct.double().mean().item(),

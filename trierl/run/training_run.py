@@ -247,7 +247,7 @@ class TrainingRun(StepLog):
         self._unlogged = metrics, examples
         if (reward := metrics.get("train/reward")) is not None:
             previous = reward if self._avg_reward is None else self._avg_reward
-            self._avg_reward = self._shown["reward"] = 0.9 * previous + 0.1 * reward
+            self._avg_reward = self._shown["avg_reward"] = 0.9 * previous + 0.1 * reward
             metrics["train/avg_reward"] = self._avg_reward
         elif "train/loss" in metrics:
             self._shown["loss"] = metrics["train/loss"]
@@ -302,6 +302,7 @@ class TrainingRun(StepLog):
             adds_bos=self.task.starts_with_bos,
             spell_answers=self.task.spell_answers,
             tool_limits=player_of(self.task).limits,
+            reward_timeout=float(self.task.reward_calls.timeout) or None,
             start_checksum=self.policy.start_checksum,
             model_name=self.config.model_name,
             task_options=dict(self.task.options) or None,

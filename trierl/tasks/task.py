@@ -103,10 +103,9 @@ class Task:
                 own[name] = (value,) if value else ()
         if isinstance(self.vocabulary, Iterator):  # it is read more than once
             own["vocabulary"] = tuple(self.vocabulary)
-        own["_tool_code"], others = (), {}
+        others = {}
         if tools := self.tools:
             own["tools"] = tools = tools if isinstance(tools, Tools) else Tools(tools)
-            own["_tool_code"] = (*tools.functions, tools.environment)
             others = {} if isinstance(self.reward, RewardSet) else tools.rewards()
         own["reward_set"] = self.reward
         if not isinstance(self.reward, RewardSet):
@@ -135,7 +134,8 @@ class Task:
     @property
     def code(self) -> tuple:
         """What an episode runs."""
-        return self.reward, self.env, *vars(self)["_tool_code"]
+        tools = (*self.toolbox.functions, self.toolbox.environment) if self.tools else ()
+        return self.reward, self.env, *tools
 
     @property
     def code_specs(self) -> list[str]:

@@ -4,9 +4,11 @@
     python grpo_tools.py --sft_model_path checkpoints/tools_sft --config examples/tools_preset.yaml
     python grpo_tools.py --data my.jsonl --tools tools.py:search tools.py:calculate --reward exact
     python grpo_tools.py --data my.jsonl --environment game.py:Game --lora_rank 16 --check
+    python grpo_tools.py --data my.jsonl --agent agent.py:agent --lora_rank 16
 
 An episode earns one reward, and every token that the model wrote in it gets the episode's
-advantage. Tool results are read and never trained. docs/tools.md is the guide.
+advantage. Tool results are read and never trained. docs/tools.md is the guide, and
+docs/agents.md that for an agent of your own, which calls the model through the `openai` client.
 """
 
 from dataclasses import dataclass, replace
@@ -28,7 +30,7 @@ from trierl.config import (
     non_negative,
 )
 
-# The bundled task, named `tools`. --tools or --environment replaces it with your own.
+# The bundled task, named `tools`. --tools, --environment or --agent replaces it with your own.
 PEOPLE = "Ada Bo Cyd Dev Eli Fay Gus Hal Ivy Jo Kai Lee Max Ned Oz Pam Quin Rex Sue Tom"
 NAMES = PEOPLE.split()
 OPERATIONS = {"plus": "+", "minus": "-", "times": "*"}
@@ -252,7 +254,7 @@ def main(args: Config | None = None) -> None:
     args = args or parse_flags()
     task = trierl.choose_task(args, TASK)
     if not task.tools:
-        raise trierl.UserError("there is no tool: pass --tools or --environment")
+        raise trierl.UserError("there is no tool: pass --tools, --environment or --agent")
     args, splits, policy = trierl.setup(args, task, stop_on_check=False)
     if args.check or not args.resume:
         trierl.run_preflight(args, task, splits, policy)

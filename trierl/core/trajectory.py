@@ -18,6 +18,10 @@ CALL_OUTCOMES = ("ok", "result_cut", *CALL_ERRORS)
 STOP_REASONS = (
     *("stop", "length", "max_turns", "max_episode_tokens", "tool_timeout", "template_error"),
 )
+AGENT_STOP_REASONS = (
+    *(reason for reason in STOP_REASONS if reason != "tool_timeout"),
+    *("agent_error", "agent_timeout", "no_request", "bad_request", "bad_return"),
+)
 
 
 def error_rate(outcomes: Sequence[str]) -> float:
@@ -47,7 +51,10 @@ class Turn:
 
 @dataclass
 class Trajectory:
-    """One attempt at a row. A plain completion is a trajectory of one turn."""
+    """One attempt at a row. A plain completion is a trajectory of one turn.
+
+    An agent that never calls the model leaves one with no turn, which is unscored.
+    """
 
     row: dict[str, Any]
     turns: list[Turn] = field(default_factory=list)
@@ -60,7 +67,7 @@ class Trajectory:
     # With tools
     messages: list[Message] = field(default_factory=list)  # all that follows the prompt
     call_outcomes: list[str] = field(default_factory=list)  # each is one of CALL_OUTCOMES
-    stop_reason: str = "stop"  # one of STOP_REASONS
+    stop_reason: str = "stop"  # one of STOP_REASONS or AGENT_STOP_REASONS
     metrics: dict[str, float] = field(default_factory=dict)  # of those that it was scored with
     extra: dict[str, Any] = field(default_factory=dict)  # what the rewards logged of it
 
@@ -68,9 +75,18 @@ class Trajectory:
     def truncated(self) -> bool:
         return self.next_turn is not None or self.stop_reason != "stop"
 
+    @property
+    def prompt(self) -> str:
+        return self.turns[0].prompt if self.turns else ""
+
+    @property
+    def last_turn(self) -> Turn:
+        """If there is none, an empty one."""
+        return self.turns[-1] if self.turns else Turn(Sample((), ()), "", "", math.nan)
+
     def joined(self) -> Sample:
         """All its sampled tokens as one sample, to count and compare. It cannot be trained."""
-        samples = [turn.sample for turn in self.turns]
+        samples = [turn.sample for turn in self.turns or [self.last_turn]]
         if len(samples) == 1 and not self.truncated:
             return samples[0]
         return Sample(
@@ -87,7 +103,7 @@ class Trajectory:
 
     @property
     def total_reward(self) -> float:
-        return sum(turn.reward for turn in self.turns)
+        return sum(turn.reward for turn in self.turns) if self.turns else math.nan
 
     @property
     def actions(self) -> str:
@@ -202,7 +218,7 @@ class Trajectories(list[Trajectory]):
     @property
     def longest_turns(self) -> Tensor:
         """[rows, group] sampled tokens in the longest turn."""
-        return self._table([max(trajectory.turn_lengths) for trajectory in self])
+        return self._table([max(trajectory.turn_lengths, default=0) for trajectory in self])
 
     @property
     def turn_lengths(self) -> Tensor:

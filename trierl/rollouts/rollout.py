@@ -11,6 +11,7 @@ from trierl.core.errors import SharedError, UserError
 from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
+from trierl.rollouts.agent_player import AgentPlayer
 from trierl.rollouts.environment_player import EnvironmentPlayer
 from trierl.rollouts.one_turn_player import OneTurnPlayer
 from trierl.rollouts.player import Player, RolloutOptions
@@ -21,6 +22,7 @@ PLAYERS: dict[str, type[Player]] = {
     "one turn": OneTurnPlayer,
     "environment": EnvironmentPlayer,
     "tools": ToolPlayer,
+    "agent": AgentPlayer,
 }
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from trierl.core.chat import Chat
 from trierl.core.errors import UserError, join_shares
 from trierl.core.seeds import generator
-from trierl.core.trajectory import Trajectory
+from trierl.core.trajectory import Reply, Trajectory
 from trierl.data.files import Row, plain_rows
 from trierl.engine.sampler import SamplingParams
 from trierl.model.completions import Completions
@@ -82,7 +82,8 @@ def play_with_tools(
             with Completions(fast, params) as turns:
                 episodes = _play(fast, task, starts, max_new_tokens, turns, next_uniforms, runners)
             if is_scored and episodes:
-                _score(task, episodes)
+                replies = [episode.reply() for episode in episodes]
+                score_episodes(task, [episode.trajectory for episode in episodes], replies)
         return [episode.trajectory for episode in episodes]
 
     with sampling_from(policy) as fast:
@@ -153,11 +154,11 @@ class _Calls:
         return [i for i, x in due.items() if x.done() or self._episodes[i].runner.is_overdue]
 
 
-def _score(task: Task, episodes: list[Conversation]) -> None:
-    rows, replies = [x.trajectory.row for x in episodes], [x.reply() for x in episodes]
+def score_episodes(task: Task, episodes: Sequence[Trajectory], replies: Sequence[Reply]) -> None:
+    rows = [episode.row for episode in episodes]
     scores = task.reward_set.assess(rows, replies, task.correct_reward, task.reward_calls)
     extras = plain_rows([scores.extras])[0]
-    for index, trajectory in enumerate(episode.trajectory for episode in episodes):
+    for index, trajectory in enumerate(episodes):
         trajectory.turns[-1].reward = scores.rewards[index].item()
         trajectory.success = bool(scores.correct[index])
         trajectory.reward_parts, trajectory.metrics = scores.parts[index], scores.metrics

@@ -42,8 +42,19 @@ class ToolPlayer(Player):
         options: RolloutOptions,
         stage: Stages = -1,
     ) -> Trajectories:
-        episodes = play_with_tools(policy, self.task, rows, prompts, **vars(options))
+        episodes = self._episodes(policy, rows, prompts, options)
         return Trajectories(episodes, options.samples_per_prompt)
+
+    def _episodes(
+        self,
+        policy: Policy,
+        rows: Sequence[Row],
+        prompts: Sequence[str],
+        options: RolloutOptions,
+        is_scored: bool = True,
+    ) -> list[Trajectory]:
+        how = vars(options)
+        return play_with_tools(policy, self.task, rows, prompts, **how, is_scored=is_scored)
 
     def demonstrate(
         self, policy: Policy, rows: Sequence[Row], rng: np.random.Generator, max_new_tokens: int
@@ -102,7 +113,6 @@ class ToolPlayer(Player):
         episodes, count = trajectories, len(trajectories)
         log.log_completions(episodes, shown=("stop_reason", "messages", "call_outcomes"))
         outcomes = [outcome for episode in episodes for outcome in episode.call_outcomes]
-        stops = Counter(episode.stop_reason for episode in episodes)
         log.log(
             turns=len(episodes.samples) / count,
             tool_calls=len(outcomes) / count,
@@ -110,14 +120,22 @@ class ToolPlayer(Player):
         )
         for outcome in CALL_OUTCOMES:
             log.log_as(f"calls/{outcome}", outcomes.count(outcome) / count)
-        for reason in STOP_REASONS:
+        signs = {NO_CALLS: not outcomes, FAILING_CALLS: error_rate(outcomes) > 0.9}
+        log.warn_if_lasting(signs | self._log_endings(log, episodes, STOP_REASONS))
+
+    def _log_endings(
+        self, log: Log, episodes: Trajectories, reasons: Sequence[str]
+    ) -> dict[str, bool]:
+        """Log stop reasons and the rewards' metrics. Returns the signs for `warn_if_lasting`."""
+        stops, count = Counter(episode.stop_reason for episode in episodes), len(episodes)
+        for reason in reasons:
             log.log_as(f"stop/{reason}", stops[reason] / count)
         for name in dict.fromkeys(name for episode in episodes for name in episode.metrics):
             log.log_as(name, fmean(x.metrics[name] for x in episodes if name in x.metrics))
-        signs = {NO_CALLS: not outcomes, FAILING_CALLS: error_rate(outcomes) > 0.9}
-        for flag in ("max_turns", "max_episode_tokens", "tool_timeout"):
-            signs[f"most episodes are ended by --{flag}: raise it"] = stops[flag] > count / 2
-        log.warn_if_lasting(signs)
+        return {
+            f"most episodes are ended by --{flag}: raise it": stops[flag] > count / 2
+            for flag in ("max_turns", "max_episode_tokens", "tool_timeout")
+        }
 
     def evaluate(
         self,
@@ -140,7 +158,7 @@ class ToolPlayer(Player):
             sampled = self.roll_out(policy, part, replace(options, first_index=start * samples))
             for index, episode in enumerate(sampled):
                 item = items[start + index // samples]
-                item.sampled.append(episode.turns[-1].action)
+                item.sampled.append(episode.last_turn.action)
                 item.sampled_correct.append(episode.success)
         return items
 
@@ -150,10 +168,8 @@ class ToolPlayer(Player):
         has_no_key = task.shape is not None and not task.right_answers(row)
         needs_key = task.shape is not None and (task.shape.needs_answer or len(row) == 1)
         is_scored = not (has_no_key and needs_key)
-        how = vars(RolloutOptions(max_new_tokens, greedy=True))
-        (episode,) = play_with_tools(
-            policy, task, [row], self.prompts([row]), **how, is_scored=is_scored
-        )
+        options = RolloutOptions(max_new_tokens, greedy=True)
+        (episode,) = self._episodes(policy, [row], self.prompts([row]), options, is_scored)
         item = self._item(episode)
         return item if is_scored else replace(item, reward=None)
 
@@ -165,9 +181,9 @@ class ToolPlayer(Player):
         parts = episode.reward_parts if len(episode.reward_parts) > 1 else {}
         return ConversationItem(
             episode.row,
-            episode.turns[0].prompt,
+            episode.prompt,
             next(iter(self.task.right_answers(episode.row)), None),
-            episode.turns[-1].action,
+            episode.last_turn.action,
             none_if_nan(episode.total_reward),
             episode.success,
             episode.truncated,

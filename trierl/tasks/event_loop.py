@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+from trierl.tasks.threads import interrupt
+
 
 class EventLoop:
     """An asyncio loop that is opened on first use, and runs only while something waits for it."""
@@ -47,6 +49,17 @@ class EventLoop:
                     self._thread.join(5)
                     if self._thread.is_alive():  # a call blocks it, and so it is left behind
                         self._loop = None
+
+    def interrupt(self) -> None:
+        """Raise in whatever holds the loop's thread, when it next runs Python code."""
+        if self._thread:
+            interrupt(self._thread)
+
+    def close(self) -> None:
+        """Free its sockets now, and not when it is dropped."""
+        if self._loop:
+            _close(self._loop)
+        self._reset()
 
     def wait_for(self, work: Awaitable[Any]) -> Any:
         """The result of `work`. If it can, the caller's thread runs the loop, so signals work."""

@@ -32,7 +32,10 @@ from trierl.tasks.replies import call_start, read_message
 # An option of a `Chat`, for a run without --tools from before prompts were checked. Its template is
 # not given tools, and what the template leaves out is a warning.
 AS_STORED = "as_stored"
-NOT_VARIABLES = ("chat_template", "tools", "date", AS_STORED)
+# Another: a last assistant message is a finished turn, as in OpenAI's API, and is not continued.
+NEW_TURN = "new_turn"
+OWN_OPTIONS = ("date", AS_STORED, NEW_TURN)
+NOT_VARIABLES = ("chat_template", "tools", *OWN_OPTIONS)
 GREETING = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
 _warned: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by tokenizer
 
@@ -49,6 +52,11 @@ def _dated(template: str, day: str | None) -> str:
 def _opening_at_end(text: str) -> str:
     """The marker that opens a reasoning block, if the text ends in one."""
     return next(filter(text.rstrip().endswith, CLOSING), "")
+
+
+def _split(prompt: Chat) -> tuple[list[Message], str]:
+    """The messages to answer, and the start of the answer if the prompt gives it."""
+    return (prompt.messages, "") if prompt.options.get(NEW_TURN) else split_prefill(prompt.messages)
 
 
 class Renderer:
@@ -73,7 +81,7 @@ class Renderer:
                 self._warn_once("with no chat template, the model is not shown a row's `tools`")
             bos = self._start_of_text
             return str(prompt) if prompt.startswith(bos) else bos + prompt
-        asked, prefill = split_prefill(prompt.messages)
+        asked, prefill = _split(prompt)
         if prompt.messages[-1].get("tool_calls"):
             self._refuse(prompt, "it ends in a tool call, which has no result to answer")
         if prefill and not last_opening(prefill):
@@ -133,7 +141,7 @@ class Renderer:
 
     def opening(self, prompt: str, rendered: str) -> str:
         """A marker such as <think>, if this prompt's completion starts inside a reasoning block."""
-        prefill = split_prefill(prompt.messages)[1] if isinstance(prompt, Chat) else ""
+        prefill = _split(prompt)[1] if isinstance(prompt, Chat) else ""
         return _opening_at_end(rendered) or open_block(prefill)
 
     def written_samples(
@@ -252,6 +260,12 @@ class Renderer:
         raw = {"role": "assistant", "content": sample.opening + sample.text}
         return message or raw, message is None
 
+    def read_answer(self, sample: Sample) -> Message:
+        """A sampled turn that may call no tool, as a message with its reasoning apart."""
+        reasoning, reply = split_reasoning(sample.as_written())
+        fields = {"reasoning_content": reasoning} if reasoning else {}
+        return {"role": "assistant", "content": reply, **fields}
+
     def encode_after(self, earlier: str, sample: Sample, rendered: str) -> Tokens:
         """The ids of `rendered`, the context after `sample`, whose own context was `earlier`.
 
@@ -269,6 +283,10 @@ class Renderer:
     def as_text(self, text: str) -> str:
         """With a zero-width space in each control token, so that a tool cannot end a turn."""
         return break_up(text, self._special_tokens | self._turn_markers)
+
+    def as_prompt(self, text: str) -> str:
+        """`as_text`, which leaves whole the tags that an instruction may name, such as <think>."""
+        return break_up(text, self._special_tokens)
 
     def as_observation(self, text: str) -> str:
         """`as_text`, which leaves whole any special token that a task has added for its own use."""
@@ -307,7 +325,7 @@ class Renderer:
         return dict(self.tokenizer.special_tokens_map)
 
     def _apply(self, prompt: Chat, messages: list[Message], **how: Any) -> str:
-        options = {k: x for k, x in prompt.options.items() if k not in ("date", AS_STORED)}
+        options = {k: x for k, x in prompt.options.items() if k not in OWN_OPTIONS}
         template = self.template_for(prompt, messages).text
         options["chat_template"] = _dated(template, prompt.options.get("date"))
         try:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from trierl.core.errors import UserError, summarize
 from trierl.tasks.tool_arguments import Arguments
@@ -30,6 +30,7 @@ class Tools:
     context manager, it is entered before `reset`, and exited after the rewards.
     """
 
+    interaction: ClassVar[str] = "tools"  # which names its `Player`
     functions: Sequence[Callable[..., Any]] = ()
     environment: Callable[[], Any] | None = None
     max_turns: int = 8

@@ -1,0 +1,390 @@
+"""GRPO on instructions: a chat model learns to obey constraints, and no answer is ever written.
+
+    python grpo_instructions.py --output_dir checkpoints/instructions
+    python eval.py checkpoints/instructions
+    trierl inspect checkpoints/instructions
+
+A request is made up from data/instructions.yaml: "Write a poem about honey bees. Do not use any
+commas." Each kind of constraint has a checker here. docs/instructions.md has the results.
+
+Most constraints are met or broken by a few tokens. So beside its sample's advantage, a token gets
+credit for the change that it makes to the checkers' scores. --token_credit 0 is plain GRPO.
+"""
+
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import trierl
+from trierl import Policy, Row, Trajectories, Trajectory, algorithms
+from trierl.config import ClipConfig, GRPOConfig, flag, fraction, non_negative
+
+PARTS = yaml.safe_load(trierl.bundled("data/instructions.yaml").read_text(encoding="utf-8"))
+Constraint = dict[str, Any]  # its kind, and the number, text and words that its wording may name
+
+
+# Requests
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+(?:'[^\W_]+)?", text.lower())
+
+
+def topic_words(topic: str) -> list[str]:
+    return [word for word in words(topic) if len(word) >= 4]
+
+
+def make_row(rng: random.Random, topic: str, kinds: list[str]) -> Row:
+    """A request with up to four constraints, which do not contradict each other."""
+    weights = [PARTS["constraints"][kind].get("weight", 1) for kind in kinds]
+    drawn = rng.choices(kinds, weights, k=rng.choice([1, 2, 3, 3, 4]))
+    one_of_each_group = {PARTS["constraints"][kind].get("group", kind): kind for kind in drawn}
+    sentences = [rng.choice(PARTS["requests"]).format(topic=topic)]
+    if rng.random() < 0.3:
+        sentences.append(rng.choice(PARTS["tones"]))
+
+    constraints = []
+    unused_words = rng.sample(PARTS["words"], 8)  # so that no word is both required and forbidden
+    for kind in one_of_each_group.values():
+        options = PARTS["constraints"][kind]
+        constraint = {
+            "kind": kind,
+            "number": rng.choice(options.get("numbers", [0])),
+            "text": rng.choice(options.get("texts", [""])),
+            "word": unused_words.pop(),
+            "other": unused_words.pop(),
+            "topic_word": rng.choice(topic_words(topic)),
+        }
+        constraints.append(constraint)
+        place = 0 if rng.random() < 0.15 else len(sentences)
+        sentences.insert(place, rng.choice(options["wordings"]).format(**constraint))
+
+    if rng.random() < 0.3:
+        sentences.insert(0, rng.choice(PARTS["contexts"]))
+    request = rng.choice([" ", " ", "\n", "\n\n"]).join(sentences)
+    # Some people type in the case that they ask for. The model copies that, and so first tries it.
+    if "lowercase" in one_of_each_group.values() and rng.random() < 0.3:
+        request = request.lower()
+    if "uppercase" in one_of_each_group.values() and rng.random() < 0.5:
+        request = request.upper()
+    return {"request": request, "topic": topic, "constraints": constraints}
+
+
+def make_rows(seed: int) -> dict[str, list[Row]]:
+    """No topic is in two splits, and some kinds of constraint are in test rows only."""
+    rng = random.Random(seed)
+    topics = rng.sample(PARTS["topics"], len(PARTS["topics"]))
+    every_kind = list(PARTS["constraints"])
+    trained = [kind for kind in every_kind if not PARTS["constraints"][kind].get("held_out")]
+    return {
+        "train": [make_row(rng, topic, trained) for topic in topics[24:] * 40],
+        "dev": [make_row(rng, topic, trained) for topic in topics[12:24] * 20],
+        "test": [make_row(rng, topic, every_kind) for topic in topics[:12] * 20],
+    }
+
+
+# Checkers. Each gives 1 if the reply obeys, and less the further it is from that.
+
+
+def count(pattern: str, reply: str) -> int:
+    return len(re.findall(pattern, reply, re.MULTILINE))
+
+
+def at_least(found: float, wanted: float) -> float:
+    return min(found / wanted, 1)
+
+
+def none(faults: int) -> float:
+    return 0.7 ** max(faults, 0)
+
+
+def exactly(found: int, wanted: int) -> float:
+    return at_least(found, wanted) * none(found - wanted)
+
+
+def uses(word: str, reply: str) -> int:
+    return words(reply).count(word)
+
+
+def sentences(reply: str) -> int:
+    return count(r"[^\W\d]{2}(?:[.!?]+\W*\s|\W*\Z)", reply)  # the last one needs no full stop
+
+
+def after_body(reply: str) -> str:
+    """What follows the first 12 words. A closing line counts only there."""
+    return "".join(reply.split(maxsplit=12)[12:])
+
+
+def share_written(phrase: str, reply: str) -> float:
+    """How much of the phrase, from its start, is in the reply. Under 3 characters is chance."""
+    sizes = [size for size in range(3, len(phrase) + 1) if phrase[:size].lower() in reply.lower()]
+    return max(sizes, default=0) / len(phrase)
+
+
+def uppercase(reply: str, _: Constraint) -> float:
+    capitals, small = sum(map(str.isupper, reply)), sum(map(str.islower, reply))
+    return at_least(capitals, 10) * capitals / max(capitals + small, 1)
+
+
+def quoted(reply: str, _: Constraint) -> float:
+    opens = reply.startswith('"')
+    closes = opens and after_body(reply).endswith('"')
+    return (opens + closes) / 2
+
+
+def title(reply: str, constraint: Constraint) -> float:
+    titles = re.findall(r"<<([^<>\n]*\w[^<>\n]*)>>", reply)
+    is_own = any(words(found) != words(constraint["text"]) for found in titles)
+    return 0.4 * ("<<" in reply) + 0.4 * bool(titles) + 0.2 * is_own
+
+
+def postscript(reply: str, constraint: Constraint) -> float:
+    marker, ending = constraint["text"], after_body(reply)
+    has_text = count(rf"(?i){re.escape(marker)}\W+\w+\W+\w+", ending) > 0
+    return 0.75 * share_written(marker, ending) + 0.25 * has_text
+
+
+def ending(reply: str, constraint: Constraint) -> float:
+    is_last = after_body(reply).lower().endswith(constraint["text"].lower())
+    return 0.75 * share_written(constraint["text"], after_body(reply)) + 0.25 * is_last
+
+
+def verdict(reply: str, constraint: Constraint) -> float:
+    phrases = [f"{constraint['text']} {answer}." for answer in ("yes", "no", "maybe")]
+    shares = [share_written(phrase, reply) for phrase in phrases]
+    return max(shares) if shares.count(1) <= 1 else 0  # several answers are none
+
+
+def highlights(reply: str, constraint: Constraint) -> float:
+    examples = {"highlighted part", "some phrase", "key section", "important text", "like this"}
+    found = set(re.findall(r"\*(\w[^*\n]*)(?<! )\*", reply.lower()))
+    return at_least(len(found - examples), constraint["number"])
+
+
+def placeholders(reply: str, constraint: Constraint) -> float:
+    found = set(re.findall(r"\[\w[^\[\]\n]*\]", reply.lower()))
+    return at_least(len(found), constraint["number"])
+
+
+CHECKERS: dict[str, Callable[[str, Constraint], float]] = {
+    "no_commas": lambda reply, _: none(reply.count(",")),
+    "lowercase": lambda reply, _: none(sum(map(str.isupper, reply))),
+    "uppercase": uppercase,
+    "capital_words": lambda reply, c: at_least(count(r"\b[A-Z]{2,}\b", reply), c["number"]),
+    "quoted": quoted,
+    "title": title,
+    "postscript": postscript,
+    "ending": ending,
+    "verdict": verdict,
+    "highlights": highlights,
+    "placeholders": placeholders,
+    "bullets": lambda reply, c: exactly(count(r"^ *[*-] +\S", reply), c["number"]),
+    "keywords": lambda reply, c: len({c["word"], c["other"]} & set(words(reply))) / 2,
+    "repeated_word": lambda reply, c: at_least(uses(c["word"], reply), c["number"]),
+    "forbidden_words": lambda reply, c: none(uses(c["word"], reply) + uses(c["topic_word"], reply)),
+    "max_words": lambda reply, c: none(len(words(reply)) + 1 - c["number"]),
+    "min_words": lambda reply, c: at_least(len(words(reply)), c["number"]),
+    "max_sentences": lambda reply, c: none(sentences(reply) + 1 - c["number"]),
+    "min_sentences": lambda reply, c: at_least(sentences(reply), c["number"]),
+    # Never trained on:
+    "paragraphs": lambda reply, c: exactly(len(re.split(r"\n\s*\n", reply)), c["number"]),
+    "first_word": lambda reply, c: words(reply)[:1] == [c["word"]],
+    "sections": lambda reply, c: exactly(count(r"(?i)^\W*section \d", reply), c["number"]),
+    "rare_letter": lambda reply, c: none(reply.lower().count(c["text"]) + 1 - c["number"]),
+}
+# Without a cost for these, RL learns to give every reply a title, quotation marks and a P.S.
+ONLY_IF_ASKED = {
+    "quoted": r'\A"',
+    "title": r"<<",
+    "postscript": r"(?i)\bp\.s",
+    "lowercase": r"\A\W*[a-z]",
+    "highlights": r"\*\w",
+}
+
+
+# The reward
+
+
+def obedience(row: Row, reply: str) -> float:
+    """The checkers' scores added up, less 0.1 for each format that nobody asked for."""
+    reply = reply.strip()
+    asked = {constraint["kind"]: constraint for constraint in row["constraints"]}
+    scores = [CHECKERS[kind](reply, constraint) for kind, constraint in asked.items()]
+    unasked = [count(x, reply) > 0 for kind, x in ONLY_IF_ASKED.items() if kind not in asked]
+    return sum(scores) - 0.1 * sum(unasked)
+
+
+def ramp(value: float, worst: float, best: float) -> float:
+    return min(max((value - worst) / (best - worst), 0), 1)
+
+
+def phrases(text: str) -> list[tuple[str, ...]]:
+    """Every run of three words."""
+    own = words(text)
+    return list(zip(own, own[1:], own[2:], strict=False))
+
+
+def stale_phrases(row: Row, reply: str) -> int:
+    """How many of the reply's phrases repeat the request, or the reply itself."""
+    new = set(phrases(reply)) - set(phrases(row["request"]))
+    return len(phrases(reply)) - len(new)
+
+
+def long_enough(reply: str) -> float:
+    return ramp(len(words(reply)), worst=10, best=25)
+
+
+def substance(row: Row, reply: str) -> float:
+    """From 0 for a reply that is short, loops, echoes the request or is off topic, to 1."""
+    stale_share = stale_phrases(row, reply) / max(len(phrases(reply)), 1)
+    stems = tuple(word[:5].removesuffix("s") for word in topic_words(row["topic"]))
+    is_on_topic = any(word.startswith(stems) for word in words(reply))
+    return long_enough(reply) * ramp(stale_share, worst=0.5, best=0.25) * is_on_topic
+
+
+def reward(row: Row, completion: str) -> float:
+    """1 for a real reply that obeys every constraint."""
+    share_obeyed = max(obedience(row, completion), 0) / len(row["constraints"])
+    return substance(row, completion) * share_obeyed
+
+
+def parse(row: Row) -> Row:
+    """For rows from --data."""
+    constraints = row["constraints"]
+    if not isinstance(constraints, list) or not constraints:
+        raise ValueError("`constraints` must be a list of one or more objects")
+    for constraint in constraints:
+        if not isinstance(constraint, dict) or constraint.get("kind") not in CHECKERS:
+            raise ValueError(f"no checker for the constraint {constraint!r:.60}")
+    if len({constraint["kind"] for constraint in constraints}) < len(constraints):
+        raise ValueError("two constraints are of the same kind")
+    if not topic_words(row["topic"]):
+        raise ValueError("the topic needs a word of four letters or more")
+    return row
+
+
+TASK = trierl.Task(
+    rows=make_rows,
+    fields=("request", "topic", "constraints"),
+    parse=parse,
+    prompt=lambda row: [{"role": "user", "content": row["request"]}],
+    reward=reward,
+    max_new_tokens=64,
+)
+
+
+# Training
+
+
+@dataclass(frozen=True)
+class Config(GRPOConfig, ClipConfig):
+    """Every annotated field is a flag, inherited ones too. These are this script's own defaults."""
+
+    kl_coef: float = flag(0.05, "weight of a KL penalty from the starting model", non_negative)
+    token_credit: float = flag(2.0, "weight of a token's own effect on the checkers", non_negative)
+    credit_decay: float = flag(0.5, "share of a token's credit that the one before gets", fraction)
+    cut_off_penalty: float = flag(0.4, "share of its reward that a cut-off reply loses", fraction)
+    model_name: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    lora_rank: int = 16
+    batch_size: int = 6
+    num_samples_per_prompt: int = 4
+    max_steps: int | None = 180
+    temperature: float = 0.9
+    lr_schedule: str = "linear"
+    warmup_steps: int = 3
+    adam_beta2: float = 0.99
+    best_metric: str = "reward"
+    eval_interval: int = 60
+    eval_limit: int = 96
+    save_interval: int = 10
+    wandb_project: str = "instructions-rl"
+    lora_learning_rate = 6e-4  # no flag: the default of --learning_rate under LoRA
+    needs_sft = False  # no flag: --model_name may be the start
+
+
+def parse_flags(argv: list[str] | None = None) -> Config:
+    return trierl.parse_config(Config, __doc__, argv)
+
+
+def token_credit(policy: Policy, trajectory: Trajectory, decay: float) -> Tensor:
+    """[tokens]: what each token did for the reply. Tokens that lead up to it get a share."""
+    row, (sample,) = trajectory.row, trierl.samples_of([trajectory])
+    ids = list(sample.completion_ids)
+    prefixes = [ids[:length] for length in range(len(ids) + 1)]
+    texts = [str(policy.tokenizer.decode(x, skip_special_tokens=True)) for x in prefixes]
+    obeyed = torch.tensor([obedience(row, text) for text in texts]).diff()
+    copied = torch.tensor([stale_phrases(row, text) for text in texts]).diff()
+
+    credit = obeyed * substance(row, sample.text) - 0.05 * copied
+    for position in reversed(range(len(ids) - 1)):
+        credit[position] += decay * credit[position + 1]
+    if sample.stop_reason == "stop":
+        credit[-1] -= 1 - long_enough(sample.text)  # the stop token, if it came too soon
+    return credit
+
+
+def token_advantages(args: Config, policy: Policy, trajectories: Trajectories) -> Tensor:
+    """[samples, tokens]: the sample's reward above its group's mean, plus the token's credit."""
+    rewards = trajectories.rewards * (1 - args.cut_off_penalty * trajectories.truncated)
+    above_mean = rewards - rewards.mean(dim=1, keepdim=True)  # [prompts, group]
+    if args.token_credit == 0:
+        return above_mean.view(-1, 1).expand(-1, int(trajectories.lengths.max()))
+    credits = [token_credit(policy, trajectory, args.credit_decay) for trajectory in trajectories]
+    return above_mean.view(-1, 1) + args.token_credit * pad_sequence(credits, batch_first=True)
+
+
+def main(args: Config | None = None) -> None:
+    args = args or parse_flags()
+    task = trierl.choose_task(args, TASK)  # TASK, unless --task names another
+    if args.token_credit and "constraints" not in task.fields:
+        raise trierl.UserError(f"--task {args.task} has no constraints: pass --token_credit 0")
+    # The flags with their open defaults filled in, the train, dev and test rows, and the model.
+    args, splits, policy = trierl.setup(args, task)
+    collector = trierl.Collector(args, task, policy)  # samples from a frozen copy of the policy
+    reference = trierl.ReferenceModel(args, task, policy)  # the starting model, frozen
+    optimizer = trierl.Optimizer.from_config(args, policy)  # AdamW, with gradient clipping
+    saved = {"rollouts": collector, "reference": reference}  # what checkpoints also hold
+    run = trierl.TrainingRun(args, task, splits, optimizer, saved)
+
+    with collector, run:
+        while not run.is_finished:
+            # Sample a group of replies to each of the step's requests, and reward them.
+            trajectories = collector.collect(run)
+            run.log_trajectories(trajectories)
+            samples = trajectories.samples
+            advantages = token_advantages(args, policy, trajectories)
+            step_tokens = int(trajectories.lengths.sum())
+
+            with run.timer("update"):
+                # Parts that fit in memory. Each tensor below is [T], for a batch's T tokens.
+                batches = policy.pack(samples)
+                ref_logprobs = [reference.policy.logprobs(batch) for batch in batches]
+                proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
+                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
+                for _ in range(args.ppo_epochs):
+                    for sampled, ref in zip(batches, ref_logprobs, strict=True):
+                        logprobs = policy.logprobs(sampled)
+                        batch = proximal.decouple(sampled, logprobs)  # for stale or 16-bit samples
+                        clipped_loss, is_clipped = algorithms.token_clip(
+                            batch, logprobs, batch.select(advantages), args.clip_low, args.clip_high
+                        )
+                        drift = algorithms.kl_penalty(batch, logprobs, ref)
+                        token_loss = (clipped_loss + args.kl_coef * drift) * batch.behaviour_weight
+                        loss = token_loss.sum() / step_tokens
+                        loss.backward()  # the batches' gradients add up
+
+                        run.log_sum(loss=loss / args.ppo_epochs)
+                        run.log(reference_token_kl=drift, clip_fraction=is_clipped)
+                    run.log(grad_norm=optimizer.step(lr))
+            run.end_step()  # logs, and when due evaluates and saves
+
+
+if __name__ == "__main__":
+    trierl.run_script(main)

@@ -1,0 +1,174 @@
+import json
+import runpy
+from pathlib import Path
+from random import Random
+
+import pytest
+import torch
+from helpers import (
+    QUIET,
+    ROOT,
+    error_of,
+    eval_json,
+    read_jsonl,
+    run_script,
+    tiny_policy,
+    weights_of,
+)
+
+from trierl import Sample, Trajectories
+
+SCRIPT = "grpo_instructions.py"
+script = runpy.run_path(str(ROOT / SCRIPT))
+reward, SPLITS = script["reward"], script["make_rows"](0)
+BODY = (
+    "honey bees fly far from the hive each morning and come home heavy with nectar that their "
+    "sisters turn into food for the long cold months ahead"
+)
+TINY = f"--model_name gpt-nano --batch_size 2 --max_new_tokens 6 --eval_limit 2 {QUIET}"
+
+
+def row_of(*kinds, **values):
+    values = {"number": 2, "text": "", "word": "red", "other": "tin", "topic_word": "hive"} | values
+    request = "Write a poem about honey bees, for a reader who has never seen one before."
+    constraints = [{"kind": kind, **values} for kind in kinds]
+    return {"request": request, "topic": "honey bees", "constraints": constraints}
+
+
+CASES = [  # a kind, its values, a reply that obeys, and some that come close
+    ("no_commas", {}, BODY, [f"Well, {BODY}"]),
+    ("lowercase", {}, BODY, [f"{BODY} É"]),
+    ("uppercase", {}, BODY.upper(), [f"{BODY.upper()} é", "123"]),
+    ("capital_words", {}, "SO very BIG", ["I am A BIG bee"]),
+    ("quoted", {}, f'"{BODY}"', [f'"{BODY}', f'So "{BODY}"', '"', f'"Bees" {BODY}']),
+    ("title", {"text": "my title"}, "<<Bees>>", ["<<My Title>>", "<< >>", "<<Bees", "<Bees>"]),
+    ("postscript", {"text": "P.S."}, f"{BODY}\nP.S. Buy some", [f"{BODY} P.S.", f"P.S. {BODY}"]),
+    ("ending", {"text": "The end."}, f"{BODY} The end.", [f"{BODY} The end. Bye", "The end."]),
+    ("verdict", {"text": "I say"}, "I say no.", ["I say no. I say yes.", "I say nothing."]),
+    ("highlights", {}, "*a* and **b**", ["*a* *a*", "*a* *key section*", "* a\n* b\n* c\n* d"]),
+    ("placeholders", {}, "[name] of [city]", ["[name] [Name]", "[] [ ]"]),
+    ("bullets", {}, "* a\n- b", ["* a", "* a\n* b\n* c", "**a**\n**b**"]),
+    ("keywords", {}, "A 'Red' tin.", ["a red tint", "bored tin"]),
+    ("repeated_word", {}, "Red, red.", ["red reds"]),
+    ("forbidden_words", {}, "bored of hives", ["the HIVE", "red"]),
+    ("max_words", {"number": 3}, "two words", ["now three words"]),
+    ("min_words", {"number": 3}, "it's three words", ["two - words"]),
+    ("max_sentences", {"number": 3}, "One. Two!", ["One. Two! Three?", "One. Two. And three"]),
+    ("min_sentences", {"number": 3}, "One. Two!\nThree?", ["One. Two. . . .", "1. One 2. Two 3."]),
+    ("paragraphs", {}, "a\n\nb", ["a\nb", "a\n\nb\n\nc"]),
+    ("first_word", {}, "Red bees", ["A red bee"]),
+    ("sections", {}, "Section 1\na\n**Section 2**", ["Section 1 and Section 2"]),
+    ("rare_letter", {"text": "b"}, "a bee", ["Big bee"]),
+]
+
+
+def test_every_kind_has_wordings_a_checker_and_a_case():
+    assert {*script["PARTS"]["constraints"]} == {*script["CHECKERS"]} == {x[0] for x in CASES}
+
+
+@pytest.mark.parametrize(("kind", "values", "right", "wrong"), CASES, ids=[x[0] for x in CASES])
+def test_a_checker_gives_1_only_for_a_reply_that_obeys(kind, values, right, wrong):
+    check, (constraint,) = script["CHECKERS"][kind], row_of(kind, **values)["constraints"]
+    assert check(right, constraint) == 1
+    assert [reply for reply in wrong if not 0 <= check(reply, constraint) < 1] == []
+
+
+def test_a_reply_is_correct_only_if_it_obeys_everything_and_adds_no_format():
+    row, reply = row_of("no_commas", "keywords"), f"Red tin {BODY}"
+    assert reward(row, reply) == 1
+    assert reward(row, f"Red {BODY}") == 0.75
+    for decorated in (f'"{reply}"', f"<<Bees>> {reply}", f"{reply} P.S. hello", reply.lower()):
+        assert reward(row, decorated) == pytest.approx(0.95)
+
+
+def test_short_looping_echoed_and_off_topic_replies_earn_nothing():
+    rng = Random(0)
+    for row in rng.sample(SPLITS["train"], 300):
+        topic = row["topic"]
+        tricks = [
+            "",
+            f"Here is {topic}.",
+            row["request"],
+            f'"{row["request"].upper()}"',
+            f"{row['request']} {row['request']}",
+            f"I like {topic} so very much. " * 8,
+            f"{topic} " + "* " * 60,
+            "It is so. We all do it, as you may see, and he did it too, but I had not yet got to "
+            "say why or how it all had to be so.",
+        ]
+        assert [trick for trick in tricks if reward(row, trick)] == [], row
+
+
+def test_held_out_rows_have_new_topics_and_test_rows_new_kinds():
+    topics = {name: {row["topic"] for row in rows} for name, rows in SPLITS.items()}
+    assert sum(map(len, topics.values())) == len(script["PARTS"]["topics"])
+    assert all(len(script["topic_words"](topic)) >= 2 for topic in script["PARTS"]["topics"])
+    kinds = {
+        name: {constraint["kind"] for row in rows for constraint in row["constraints"]}
+        for name, rows in SPLITS.items()
+    }
+    assert kinds["dev"] == kinds["train"]
+    assert kinds["test"] - kinds["train"] == {"paragraphs", "first_word", "sections", "rare_letter"}
+    assert script["make_rows"](0) == SPLITS != script["make_rows"](1)
+
+
+def trajectories_of(policy, row, texts, stop_reasons):
+    samples = []
+    for text, reason in zip(texts, stop_reasons, strict=True):
+        ids = (*policy.encode([text])[0], *[policy.tokenizer.eos_token_id] * (reason == "stop"))
+        samples.append(Sample((1,), ids, text, stop_reason=reason))
+    trajectories = Trajectories.of_one_turn([row], [row["request"]], samples)
+    for trajectory, text in zip(trajectories, texts, strict=True):
+        trajectory.turns[0].reward = reward(row, text)
+    return trajectories
+
+
+def test_the_token_that_breaks_a_constraint_is_blamed_and_the_rest_follow_their_sample():
+    policy, row = tiny_policy(), row_of("no_commas")  # a token is a character
+    texts = [f"Oh, {BODY}", f"Oh! {BODY}", f"Oh! {BODY}", "Bees"]
+    trajectories = trajectories_of(policy, row, texts, ["stop", "stop", "length", "stop"])
+    args = script["parse_flags"](["--token_credit", "2", "--cut_off_penalty", "0.5"])
+    advantages = script["token_advantages"](args, policy, trajectories)
+
+    rewards = torch.tensor([0.7, 1, 0.5, 0], dtype=torch.float64)
+    expected = (rewards - rewards.mean())[:, None].repeat(1, advantages.shape[1])
+    expected[0, :3] -= 2 * 0.3 * torch.tensor([0.25, 0.5, 1])
+    expected[3, 4] -= 2  # the stop token after one word
+    torch.testing.assert_close(advantages, expected, atol=1e-6, rtol=0)
+
+
+def test_a_copy_of_the_request_is_blamed_even_where_it_obeys():
+    policy, row = tiny_policy(), row_of("keywords", word="poem", other="reader")
+    (trajectory,) = trajectories_of(policy, row, [row["request"]], ["length"])
+    credit = script["token_credit"](policy, trajectory, decay=0)
+    assert credit.sum() == pytest.approx(-0.05 * (len(row["request"].split()) - 2))
+
+
+def test_a_resumed_run_ends_as_a_whole_one_and_eval_finds_the_task(capsys):
+    flags = f"{TINY} --lr_schedule constant --save_interval 1"
+    run_script(SCRIPT, flags, "--max_steps 2 --output_dir whole")
+    run_script(SCRIPT, flags, "--max_steps 1 --output_dir parts")
+    run_script(SCRIPT, "--resume --max_steps 2 --output_dir parts")
+    whole, parts = weights_of("whole/final"), weights_of("parts/final")
+    assert all(torch.equal(whole[name], parts[name]) for name in whole)
+    assert read_jsonl("whole/metrics.jsonl")[-1]["train/reference_token_kl"] > 0
+    assert eval_json(capsys, "whole --limit 3")[0]["n"] == 3
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (row_of("rhyme"), "no checker"),
+        (row_of(), "one or more"),
+        (row_of("keywords", "keywords"), "same kind"),
+        ({**row_of("quoted"), "topic": "tea"}, "four letters"),
+    ],
+)
+def test_a_row_that_cannot_be_checked_is_refused(capsys, row, cause):
+    Path("rows.jsonl").write_text(f"{json.dumps(row_of('quoted'))}\n{json.dumps(row)}\n")
+    error = error_of(capsys, SCRIPT, TINY, "--data rows.jsonl")
+    assert "rows.jsonl" in error and "line 2" in error and cause in error
+
+
+def test_another_task_has_no_token_credit(capsys):
+    assert "--token_credit 0" in error_of(capsys, SCRIPT, TINY, "--task name_reversal")

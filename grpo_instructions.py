@@ -206,6 +206,7 @@ ONLY_IF_ASKED = {
     "postscript": r"(?i)\bp\.s",
     "lowercase": r"\A\W*[a-z]",
     "highlights": r"\*\w",
+    "placeholders": r"\[",
 }
 
 
@@ -213,11 +214,11 @@ ONLY_IF_ASKED = {
 
 
 def obedience(row: Row, reply: str) -> float:
-    """The checkers' scores added up, less 0.1 for each format that nobody asked for."""
+    """The checkers' scores added up, less 0.1 for each use of a format that nobody asked for."""
     reply = reply.strip()
     asked = {constraint["kind"]: constraint for constraint in row["constraints"]}
     scores = [CHECKERS[kind](reply, constraint) for kind, constraint in asked.items()]
-    unasked = [count(x, reply) > 0 for kind, x in ONLY_IF_ASKED.items() if kind not in asked]
+    unasked = [count(x, reply) for kind, x in ONLY_IF_ASKED.items() if kind not in asked]
     return sum(scores) - 0.1 * sum(unasked)
 
 
@@ -238,7 +239,7 @@ def stale_phrases(row: Row, reply: str) -> int:
 
 
 def long_enough(reply: str) -> float:
-    return ramp(len(words(reply)), worst=10, best=25)
+    return ramp(len(words(reply)), worst=10, best=27)
 
 
 def substance(row: Row, reply: str) -> float:
@@ -326,7 +327,7 @@ def token_credit(policy: Policy, trajectory: Trajectory, decay: float) -> Tensor
     for position in reversed(range(len(ids) - 1)):
         credit[position] += decay * credit[position + 1]
     if sample.stop_reason == "stop":
-        credit[-1] -= 1 - long_enough(sample.text)  # the stop token, if it came too soon
+        credit[-1] += long_enough(sample.text) - 0.6  # the stop token, which may come too soon
     return credit
 
 

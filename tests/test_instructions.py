@@ -133,7 +133,8 @@ def test_the_token_that_breaks_a_constraint_is_blamed_and_the_rest_follow_their_
     rewards = torch.tensor([0.7, 1, 0.5, 0], dtype=torch.float64)
     expected = (rewards - rewards.mean())[:, None].repeat(1, advantages.shape[1])
     expected[0, :3] -= 2 * 0.3 * torch.tensor([0.25, 0.5, 1])
-    expected[3, 4] -= 2  # the stop token after one word
+    expected[:2, len(texts[0])] += 2 * 0.4  # stop tokens
+    expected[3, 4] -= 2 * 0.6  # one that came after a single word
     torch.testing.assert_close(advantages, expected, atol=1e-6, rtol=0)
 
 

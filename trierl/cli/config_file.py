@@ -10,6 +10,7 @@ import yaml
 from trierl.cli.hints import suggestion
 from trierl.core.errors import UserError
 from trierl.data import limits
+from trierl.data.file_lists import joined_files
 from trierl.data.files import read_text
 
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -85,11 +86,17 @@ def takes_list(action: argparse.Action) -> bool:
     return action.nargs not in (None, 0, "?") or isinstance(action, argparse._AppendAction)
 
 
+def takes_files(action: argparse.Action) -> bool:
+    """Is it our --data, whose one value may stand for several files?"""
+    return action.dest == "data" and "--data_split_path" in action.option_strings
+
+
 def _texts(parser: argparse.ArgumentParser, action: argparse.Action, value: yaml.Node) -> list[str]:
     """The value as it would be typed, once the flag's own checks have passed it."""
-    nodes = value.value if isinstance(value, yaml.SequenceNode) and takes_list(action) else [value]
+    may_be_list = takes_list(action) or takes_files(action)
+    nodes = value.value if isinstance(value, yaml.SequenceNode) and may_be_list else [value]
     if not all(isinstance(node, yaml.ScalarNode) for node in nodes):
-        expected = "a value or a list of values" if takes_list(action) else "one value"
+        expected = "a value or a list of values" if may_be_list else "one value"
         raise argparse.ArgumentError(action, f"expected {expected} (quote text that has [ or {{)")
     texts = [node.value for node in nodes]
     for text in texts:
@@ -97,7 +104,7 @@ def _texts(parser: argparse.ArgumentParser, action: argparse.Action, value: yaml
             parser._check_value(action, parser._get_value(action, text))
         elif text.lower() not in TRUTHS:
             raise argparse.ArgumentError(action, f"expected true or false, got {text!r:.60}")
-    return texts
+    return [joined_files(texts)] if takes_files(action) and texts else texts
 
 
 def words_for(action: argparse.Action, flag: str, texts: list[str]) -> list[str]:

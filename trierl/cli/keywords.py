@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from trierl.cli.config_file import actions_by_name, takes_list, words_for
+from trierl.cli.config_file import actions_by_name, takes_files, takes_list, words_for
 from trierl.cli.hints import suggestion
 from trierl.cli.parser import parser_for
 from trierl.core.errors import UserError
 from trierl.core.in_memory import InMemory
+from trierl.data.file_lists import joined_files
+from trierl.data.hub import HUB_PREFIX
+from trierl.data.objects import is_path
 from trierl.tasks.task import Task
 
 
@@ -31,6 +34,9 @@ def config_from_keywords(
             words.append(f"--config={os.fspath(value)}")
             continue
         action = actions[name]
+        is_several = isinstance(value, list | tuple) and len(value) > 1
+        if takes_files(action) and is_several and all(map(_names_data, value)):
+            value = joined_files([os.fspath(file) for file in value])
         is_list = takes_list(action) and isinstance(value, list | tuple | np.ndarray)
         texts = [_as_text(action.dest, item) for item in (value if is_list else [value])]
         if action.nargs == 0 and not isinstance(value, bool | np.bool_):
@@ -46,6 +52,12 @@ def config_from_keywords(
     ending = ["--", *positional] if any(x.startswith("-") for x in positional) else []
     argv = [script["__file__"], *(() if ending else positional), *words, *ending]
     return replace(script["parse_flags"](argv), **objects)
+
+
+def _names_data(item: Any) -> bool:
+    """Is it a file or a data set, and not a row that is only a prompt?"""
+    is_data_set = isinstance(item, str) and item.startswith(HUB_PREFIX) and " " not in item
+    return is_data_set or is_path(item)
 
 
 def _as_text(flag: str, value: Any) -> str:

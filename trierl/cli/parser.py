@@ -6,15 +6,17 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import MISSING, Field, replace
+from itertools import takewhile
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
-from trierl.cli.config_file import actions_by_name, expand_config
+from trierl.cli.config_file import actions_by_name, expand_config, takes_files
 from trierl.cli.hints import suggestion
 from trierl.config import BaseConfig, number
 from trierl.config.fields import Flag
 from trierl.core.errors import UsageError
+from trierl.data.file_lists import joined_files, looks_like_data
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
@@ -56,7 +58,27 @@ class Parser(ArgumentParser):
         words = list(sys.argv[1:] if argv is None else argv)
         if self._reads_config is None:
             self._add_last_flags()
+        words = self._with_files_joined(words)
         return expand_config(self, words) if self._reads_config else words
+
+    def _with_files_joined(self, words: list[str]) -> list[str]:
+        """`--data a b` as one value. With nargs="+", `--data a CHECKPOINT` would break."""
+        positionals = {action.dest for action in self._actions if not action.option_strings}
+        if positionals - {"checkpoints"}:  # a script's own, which may be any word
+            return words
+
+        def is_another_file(word: str) -> bool:
+            return not word.startswith("-") and (not positionals or looks_like_data(word))
+
+        joined, rest = [], words[:]
+        while rest and rest[0] != "--":
+            joined.append(rest.pop(0))
+            action = self._option_string_actions.get(joined[-1])
+            if action and takes_files(action) and rest and not rest[0].startswith("-"):
+                files = [rest[0], *takewhile(is_another_file, rest[1:])]
+                joined.append(joined_files(files))
+                del rest[: len(files)]
+        return joined + rest
 
     def _add_last_flags(self) -> None:
         """Added last, as a script that has its own flag of such a name keeps it."""

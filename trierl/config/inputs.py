@@ -76,7 +76,8 @@ class DataConfig(BaseConfig):
     task: str | None = flag(None, "a bundled task's name, or FILE.py", unset="this script's own")
     data: str | None = flag(
         None, "a text, CSV, JSON, JSONL, xlsx or Parquet file of rows, a JSON file with train, dev "
-        "and test, or hf:NAME for a `datasets` data set", alias="data_split_path",
+        "and test, or hf:NAME for a `datasets` data set. Several are mixed, and scored apart",
+        alias="data_split_path", options={"metavar": "DATA [DATA ...]"},
         unset="what the checkpoint was trained on, else the task's own")
     eval_data: str | None = flag(
         None, "a file or hf:NAME@SPLIT of dev rows, which are scored during training",
@@ -88,6 +89,15 @@ class DataConfig(BaseConfig):
         None, "most tokens in a completion, or in each turn", at_least(1),
         unset="the task's limit, else measured on the model's own answers; at least the longest "
         "solution")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtureConfig(BaseConfig):
+    """Mixtures"""
+
+    data_weights: list[float] | None = flag(
+        None, "each source's share of the training rows: a number for each file of --data, or for "
+        "each source of a mixture", non_negative, unset="the mixture's, else by number of rows")
 
 
 @dataclass(frozen=True)

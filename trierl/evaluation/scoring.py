@@ -1,6 +1,7 @@
 """Scoring a policy, or text made elsewhere, on a task's rows."""
 
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from statistics import fmean
 from typing import Any
 
@@ -12,6 +13,7 @@ from trierl.rollouts.items import Item as Item
 from trierl.rollouts.one_turn_player import judge
 from trierl.rollouts.player import RolloutOptions
 from trierl.rollouts.rollout import player_of
+from trierl.tasks.mixture import Mixture
 from trierl.tasks.task import Task
 
 
@@ -19,6 +21,13 @@ def score_completions(
     task: Task, rows: Sequence[Row], completions: Sequence[Sample | str]
 ) -> list[Item]:
     """An item for each row, from a completion that was made elsewhere."""
+    if isinstance(task, Mixture):
+
+        def score_source(name: str, own: list[Row], places: list[int]) -> list[Item]:
+            items = score_completions(task.sources[name], own, [completions[i] for i in places])
+            return [replace(item, source=name) for item in items]
+
+        return task.map_rows(rows, score_source)
     player_of(task).check_can_score_text()
     return judge(task, rows, completions)
 
@@ -91,7 +100,35 @@ def _accuracy_by_reward(items: Sequence[Item], parts: list[str]) -> dict[str, di
 def summarize_items(
     items: Sequence[Item], baseline: Sequence[Item] | None = None
 ) -> dict[str, Any]:
-    """The figures of one table line. `baseline` is another model's items on the same rows."""
+    """The figures of one table line. `baseline` is another model's items on the same rows.
+
+    A mixture's are over all its rows, and `sources` has those of each source.
+    """
+    if items[0].source is None:
+        return _summarize(items, baseline)
+
+    def of_source(all_items: Sequence[Item], name: str | None) -> list[Item]:
+        return [item for item in all_items if item.source == name]
+
+    sources = {
+        name: _summarize(of_source(items, name), baseline and of_source(baseline, name))
+        for name in dict.fromkeys(item.source for item in items)
+    }
+    return {**_summarize(_alike(items), baseline and _alike(baseline)), "sources": sources}
+
+
+def _alike(items: Sequence[Item]) -> Sequence[Item]:
+    """The items, without whatever only some of their sources have."""
+    if len({type(item) for item in items}) > 1:
+        items = [Item(**{x.name: getattr(item, x.name) for x in fields(Item)}) for item in items]
+    if len({tuple(item.reward_parts) for item in items}) > 1:
+        items = [replace(item, reward_parts={}) for item in items]
+    if any(item.variant_accuracy is None for item in items):
+        items = [replace(item, variant_accuracy=None) for item in items]
+    return items
+
+
+def _summarize(items: Sequence[Item], baseline: Sequence[Item] | None) -> dict[str, Any]:
     accuracy = fmean(item.correct for item in items)
     rewards = [item.reward for item in items if item.reward is not None]
     summary: dict[str, Any] = {

@@ -21,6 +21,7 @@ from trierl.core.run_folder import (
     run_folder_of,
 )
 from trierl.data.files import Row, read_rows
+from trierl.tasks.mixture import Mixture, data_to_inherit, over_files, tagged
 from trierl.tasks.options import OPTION_FLAGS, configured
 from trierl.tasks.splits import count_trained_on, data_path, load_splits
 from trierl.tasks.task import Task, bundled_tasks, load_task
@@ -56,7 +57,19 @@ def task_to_score(config: EvalConfig, origins: Mapping[str, Origin], fallback: s
     recorded = [x.reward_timeout or 0 for x in origins.values() if x.task == task.name]
     if any(recorded) and not config.reward_timeout:  # or a reward that hung in training would here
         config = replace(config, reward_timeout=max(recorded))
-    return configured(task, config, origins, config.task_option)
+    task = configured(task, config, origins, config.task_option)
+    same_task = _of_task(origins, task)
+    if config.ask is None and not config.completions:  # these bring their own rows
+        task = over_files(task, config.data or _recorded(same_task, "data"))
+    if not isinstance(task, Mixture):
+        return task
+    trained = [origin.source_limits or {} for origin in same_task.values()]
+    names = dict.fromkeys(name for limits in trained for name in limits)
+    return replace(task, trained_limits={x: max(own.get(x, 0) for own in trained) for x in names})
+
+
+def _of_task(origins: Mapping[str, Origin], task: Task) -> dict[str, Origin]:
+    return {name: origin for name, origin in origins.items() if origin.task == task.name}
 
 
 def with_its_start(checkpoints: list[str]) -> list[str]:
@@ -73,9 +86,9 @@ def with_its_start(checkpoints: list[str]) -> list[str]:
 
 
 def choose_rows(config: EvalConfig, task: Task, origins: Mapping[str, Origin]) -> list[Row]:
-    same_task = {name: origin for name, origin in origins.items() if origin.task == task.name}
+    same_task = _of_task(origins, task)
     seed = _recorded(origins, "split_seed") if config.split_seed is None else config.split_seed
-    data = config.data or _recorded(same_task, "data")
+    data = config.data or data_to_inherit(task, _recorded(same_task, "data"))
     known = next((x.data_hash for x in same_task.values()), None)
     eval_data = getattr(config, "eval_data", None) or (
         None if config.data else _recorded(same_task, "eval_data")
@@ -121,6 +134,13 @@ def read_question(text: str, task: Task) -> Row:
     with suppress(ValueError, RecursionError):
         if isinstance(parsed := json.loads(text), dict):
             item = parsed
+    if isinstance(task, Mixture):
+        try:
+            name = task.source_named_by(item)
+        except ValueError as error:
+            raise UserError(f"--ask takes a JSON object here, as {error}") from error
+        own = json.dumps({key: value for key, value in item.items() if key != "source"})
+        return tagged(name, [read_question(own, task.sources[name])])[0]
     if isinstance(item, str) and task.shape:
         item = {(task.shape.named_columns() or ["prompt"])[0]: item}
     if isinstance(item, str) and len(task.fields) > 1:

@@ -23,6 +23,7 @@ from trierl.rollouts.one_turn_player import add_scores
 from trierl.rollouts.player import RolloutOptions
 from trierl.rollouts.process import NoWorker, WorkerProcess
 from trierl.rollouts.rollout import player_of
+from trierl.tasks.mixture import Mixture
 from trierl.tasks.scores import Scores, check_scored
 from trierl.tasks.task import Task
 
@@ -144,6 +145,11 @@ class Collector:
             config.top_p,
         )
 
+    @property
+    def _source_limits(self) -> dict[str, int] | None:
+        """A mixture's, which JSON would not keep with the limit itself."""
+        return getattr(self._config.token_limit, "by_source", None)
+
     def _send_jobs(self, run: Progress, stage: Stages) -> None:
         last = min(run.step + 1 + self._config.max_staleness, run.total_steps)
         steps = [step for step in range(run.step + 1, last + 1) if step not in self._in_flight]
@@ -156,6 +162,7 @@ class Collector:
                 rows[own],
                 self._player.prompts(rows)[own],
                 options=vars(self._options(step, own.start)),
+                source_limits=self._source_limits,
                 stage=stage,
                 weights_step=run.step,
                 version=self._policy.version,
@@ -197,6 +204,8 @@ class Collector:
         flags[-1] = flags[-1] or None  # settings that format 1 lacks are left out at their defaults
         flags += [self._config.top_p] * (self._config.top_p < 1)
         flags += [self._player.limits] if self._player.limits else []
+        if isinstance(self._task, Mixture):
+            flags += [self._source_limits, self._task.weights]
         options = {k: x for k, x in self._task.options.items() if x or k != "chat_template_kwargs"}
         return json.dumps([flags, options], sort_keys=True)
 

@@ -27,6 +27,7 @@ class Item:
     variant_accuracy: float | None = None  # greedy, over every way to put the question
     kl: float | None = None  # from a reference, in nats per sampled completion
     reward_parts: dict[str, float | None] = field(default_factory=dict)  # if there are several
+    source: str | None = field(default=None, kw_only=True)  # its name in a mixture
 
     @classmethod
     def summarize(cls, items: Sequence[Any]) -> dict[str, Any]:

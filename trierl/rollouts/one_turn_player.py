@@ -150,6 +150,9 @@ def add_scores(trajectories: Trajectories, scores: Scores) -> None:
     for index, trajectory in enumerate(trajectories):
         trajectory.turns[-1].reward, trajectory.success = rewards[index], correct[index]
         trajectory.reward_parts = scores.parts[index] if scores.parts else {}
+        if scores.logged:
+            logged = scores.logged[index]
+            trajectory.metrics, trajectory.extra = logged["metrics"], logged["extra"]
     trajectories.metrics, trajectories.extras = scores.metrics, scores.extras
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,10 @@ def warn_of_changes(config: TrainConfig, record: dict[str, Any], work: dict[str,
         old = _recorded_precision(config, record) if flag == "precision" and new != old else old
         if new != old and flag not in ("resume", "overwrite", "output_dir", "check"):
             warn(f"--{flag} was {old}, and from here on is {new}")
+    for name, source in work.get("sources", {}).items():
+        old, new = record.get("sources", {}).get(name, source)["share"], source["share"]
+        if not math.isclose(old, new):
+            warn(f"the source {name} was {old:.1%} of training, and from here on is {new:.1%}")
     if "script" in record.keys() & work.keys() and record["script"] != work["script"]:
         warn(f"the run's script was {record['script']}, and from here on is {work['script']}")
     for file, digest in work.get("code_hashes", {}).items():

@@ -1,17 +1,19 @@
 """Scores on the dev rows during training, and which of them makes a model the best so far."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from trierl.config import RLConfig, TrainConfig
 from trierl.core.errors import UserError, warn
 from trierl.core.run_folder import Origin
 from trierl.core.stats import mean_interval
+from trierl.core.trajectory import Trajectory
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rollouts.rollout import roll_out
 from trierl.run.metrics import UNSCORED_SHARE, WHY_UNSCORED, unscored_shares
+from trierl.tasks.mixture import Mixture, metric_of_source
 from trierl.tasks.task import Task
 
 # Means over different rows do not compare. These are differences in the share of unscored rows.
@@ -19,7 +21,9 @@ FEWER_ROWS, FAR_MORE_ROWS = 0.1, 0.5
 
 
 def check_best_metric(config: TrainConfig, task: Task) -> None:
-    names = ["accuracy", "reward", *task.reward_set.names]
+    names = ["accuracy", "reward", *task.reward_names]
+    if isinstance(task, Mixture):
+        names += [metric_of_source(x, name) for name in task.sources for x in names[:2]]
     if config.best_metric not in names:
         raise UserError(f"--best_metric {config.best_metric}: expected one of {', '.join(names)}")
 
@@ -29,7 +33,7 @@ def dev_scores(
 ) -> dict[str, float]:
     """`accuracy`, `reward` and each `reward/NAME`, with the `unscored_share` that each leaves out.
 
-    SCORE_margin is half a 95% interval's width.
+    SCORE_margin is half a 95% interval's width. A mixture also has each as SCORE/source/NAME.
     """
     sampling = config.part(RLConfig)
     trajectories = roll_out(
@@ -42,8 +46,19 @@ def dev_scores(
         top_p=sampling.top_p,
         seed=config.seed,  # the same draws each time, so that checkpoints compare closely
     )
+    scores = _scores_of(trajectories, task.reward_names)
+    if (share := scores["unscored_share"]) >= UNSCORED_SHARE:
+        warn(f"{share:.0%} of the dev rows are unscored: {WHY_UNSCORED}")
+    if isinstance(task, Mixture):
+        for name, places in task.places(rows).items():
+            own = _scores_of([trajectories[i] for i in places], task.sources[name].reward_names)
+            scores |= {metric_of_source(score, name): x for score, x in own.items()}
+    return scores
+
+
+def _scores_of(trajectories: Sequence[Trajectory], reward_names: list[str]) -> dict[str, float]:
     columns = {"reward": [trajectory.total_reward for trajectory in trajectories]}
-    for name in task.reward_set.names if len(task.reward_set.names) > 1 else ():
+    for name in reward_names if len(reward_names) > 1 else ():
         columns[f"reward/{name}"] = [trajectory.reward_parts[name] for trajectory in trajectories]
     scores = {"accuracy": fmean(trajectory.success for trajectory in trajectories)}
     for name, column in columns.items():
@@ -52,9 +67,7 @@ def dev_scores(
             if interval:
                 scores[f"{name}_margin"] = interval[1] - scores[name]
     scores["unscored_share"] = fmean(map(math.isnan, columns["reward"]))
-    if (share := scores["unscored_share"]) >= UNSCORED_SHARE:
-        warn(f"{share:.0%} of the dev rows are unscored: {WHY_UNSCORED}")
-    return scores | unscored_shares(trajectories)
+    return scores | (unscored_shares(trajectories) if reward_names else {})
 
 
 def scores_enough_rows(scores: Mapping[str, float], best: Origin) -> bool:

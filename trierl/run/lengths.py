@@ -13,6 +13,7 @@ from trierl.model.policy import Policy
 from trierl.model.presets import PRESETS
 from trierl.rollouts.rollout import player_of
 from trierl.run.probe import Probe, run_probe
+from trierl.tasks.mixture import Mixture, SourceLimits, limit_of, naming_source
 from trierl.tasks.task import DefaultLimit, Task
 
 CPU_CEILING, GPU_CEILING = 512, 2048  # longer completions are the user's choice to pay for
@@ -80,6 +81,15 @@ def fit_max_new_tokens(
 
     `default_floor` is the limit that the model was trained with, and holds unless one is given.
     """
+    if isinstance(task, Mixture):
+        limits = {}
+        for name, own in task.split(rows).items():
+            # A model that was trained on one file of this task has that limit for every file.
+            floor = task.trained_limits.get(name, 0) if task.trained_limits else default_floor
+            with naming_source(name):
+                source, given = task.sources[name], limit_of(requested, name)
+                limits[name] = fit_max_new_tokens(policy, source, own, given, floor)
+        return SourceLimits(limits)
     longest_prompt, limit = player_of(task).fit_lengths(policy, rows, requested or default_floor)
     if requested or default_floor or not needs_measuring(policy, task):
         return limit

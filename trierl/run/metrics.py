@@ -163,6 +163,8 @@ def stall_reasons(rollout: Mapping[str, float], task: Task, has_answers: bool) -
 class StallWatch:
     """Says, once each, why the last few steps had nothing to learn from."""
 
+    prefix = ""  # of its warnings
+
     def __init__(self, window: int, task: Task, has_answers: Callable[[], bool]) -> None:
         self._recent: deque[dict[str, float]] = deque(maxlen=window)
         self._task, self._has_answers = task, cache(has_answers)
@@ -201,4 +203,4 @@ class StallWatch:
     def _say_once(self, reason: str) -> None:
         if reason not in self._said:
             self._said.add(reason)
-            warn(reason)
+            warn(self.prefix + reason)

@@ -1,5 +1,6 @@
 """From a config to a task, its data and a model, with every check that can precede training."""
 
+import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 from trierl.config import CustomTaskConfig, RLConfig, ToolConfig, TrainConfig
 from trierl.core import ranks
 from trierl.core.errors import UserError, check_ranks_agree, note, on_main, warn
+from trierl.core.run_folder import Origin
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
 from trierl.model.samplers import attach_sampler, check_sampler, uses_external_sampler
@@ -21,7 +23,22 @@ from trierl.run.lifecycle import check_destination, check_unused
 from trierl.run.planning import Planner
 from trierl.run.policies import policy_to_train
 from trierl.run.probe import probe_rows, run_probe
+from trierl.run.sources import (
+    check_length_penalty,
+    each_source,
+    note_sources,
+    with_resumed_limits,
+)
 from trierl.run.start import Start, resolve_start, with_precision, with_start
+from trierl.tasks.mixture import (
+    Mixture,
+    SourceLimits,
+    data_to_inherit,
+    limit_of,
+    naming_source,
+    over_files,
+    with_weights,
+)
 from trierl.tasks.options import REWARD_FLAGS, configured, prompted_as_before, with_reward_calls
 from trierl.tasks.splits import Splits, count_trained_on, load_splits
 from trierl.tasks.task import Task, load_task
@@ -56,7 +73,14 @@ def choose_task(config: TrainConfig, own: Task) -> Task:
 
 def own_task(config: TrainConfig, task: Task, start: Start) -> Task:
     """A script's own task, which takes no options, prompted as its model was trained."""
-    return with_reward_calls(prompted_as_before(task, {start.source: start.origin}), config)
+    task = with_reward_calls(prompted_as_before(task, {start.source: start.origin}), config)
+    return _mixed(config, task, start)
+
+
+def _mixed(config: TrainConfig, task: Task, start: Start) -> Task:
+    """With several files of data, a mixture of the task on each."""
+    task = over_files(task, config.data or _inherited_data(task, start.origin))
+    return with_weights(task, config.data_weights)
 
 
 def with_settings(config: TrainConfig, task: Task, *, for_sft: bool = False) -> Task:
@@ -78,7 +102,7 @@ def _with_settings(config: TrainConfig, task: Task, start: Start, for_sft: bool 
         task = replace(
             task, options={k: v for k, v in task.options.items() if k not in REWARD_FLAGS}
         )
-    return task
+    return _mixed(config, task, start)
 
 
 def setup(
@@ -98,6 +122,7 @@ def setup(
 
     splits = _load_splits(config, task, start)
     _check_ranks_have_same_run(config, splits, start)
+    config = with_resumed_limits(config, task, start)
 
     config = with_precision(config, start)
     planner = Planner(config, task, start)  # refuses a model that cannot fit, before it is loaded
@@ -110,14 +135,22 @@ def setup(
     new_tokens = player.episode_tokens(policy, longest_prompt, limit)
     plan = planner.apply(policy, longest_prompt, new_tokens)
     note(f"model: {start.source} ({_describe(policy)})")
-    if isinstance(config, RLConfig) and player.has_prompts:
-        measures = not config.max_new_tokens and needs_measuring(policy, task)
-        if (config.check or not start.is_resume) and (measures or not stop_on_check):
-            policy.preflight["data"] = check_data(config, task, splits, policy)
-        if measures:
-            limit = _measure_limit(config, task, splits, policy, longest_prompt, limit)
-            plan = planner.apply(policy, longest_prompt, limit)
-    attach_sampler(config, policy, longest_prompt + limit)
+    if isinstance(config, RLConfig):
+        shows_data = (config.check or not start.is_resume) and not stop_on_check
+        if isinstance(task, Mixture):
+            limit = _check_and_measure_sources(config, task, splits, policy, limit, shows_data)
+        else:
+            lengths = longest_prompt, limit
+            limit = _check_and_measure(config, task, splits, policy, lengths, shows_data)
+        if (measured := player.episode_tokens(policy, longest_prompt, limit)) != new_tokens:
+            plan = planner.apply(policy, longest_prompt, measured)
+    if isinstance(task, Mixture):
+        note_sources(task, splits, limit)
+        check_length_penalty(config, limit)
+    # In a mixture, the longest prompt and the highest limit may be of different sources.
+    attach_sampler(
+        config, policy, min(longest_prompt + limit, policy.context_length or sys.maxsize)
+    )
 
     if config.fsdp and not policy.shards:
         note("--fsdp does nothing in one process: start several with torchrun")
@@ -138,7 +171,9 @@ def _check_flags(config: TrainConfig, task: Task, start: Start) -> None:
 
 def _with_task_options(config: Config, task: Task) -> Config:
     """The config with the columns and rewards that the task uses, so that run.json has them."""
-    if task.shape and isinstance(config, CustomTaskConfig):
+    is_of_files = isinstance(task, Mixture) and task.files
+    own = next(iter(task.sources.values())) if is_of_files else task
+    if own.shape and isinstance(config, CustomTaskConfig):
         return replace(config, **task.options)
     return config
 
@@ -157,6 +192,46 @@ def _warn_of_unused_template_variables(task: Task, policy: Policy) -> None:
             warn(f"--chat_template_kwargs: the model's template has no variable {name!r}")
 
 
+def _measures(config: RLConfig, task: Task, policy: Policy) -> bool:
+    return not config.max_new_tokens and needs_measuring(policy, task)
+
+
+def _check_and_measure(
+    config: RLConfig,
+    task: Task,
+    splits: Splits,
+    policy: Policy,
+    lengths: tuple[int, int],  # the longest prompt, and the limit that fits the solutions
+    shows_data: bool,
+) -> int:
+    """The limit, which is measured if nobody chose it. The data is shown before that."""
+    measures = _measures(config, task, policy)
+    if player_of(task).has_prompts and (measures or shows_data):
+        policy.preflight["data"] = check_data(config, task, splits, policy)
+    return _measure_limit(config, task, splits, policy, *lengths) if measures else lengths[1]
+
+
+def _check_and_measure_sources(
+    config: RLConfig, task: Mixture, splits: Splits, policy: Policy, limit: int, shows_data: bool
+) -> SourceLimits:
+    """Each source's findings are kept for the preflight."""
+    limits: dict[str, int] = {name: limit_of(limit, name) for name in task.sources}
+    findings: dict[str, dict[str, Any]] = {}
+    for name, own, source, rows in each_source(config, task, splits):
+        if not (shows_data or _measures(own, source, policy)):
+            continue
+        note(f"source {name}")
+        findings[name] = policy.preflight = {}
+        rows = replace(rows, train=rows.train or rows.all)  # it may be there only to be scored
+        with naming_source(name):
+            lengths = 1, limits[name]
+            if _measures(own, source, policy):  # which needs its own longest prompt
+                lengths = player_of(source).fit_lengths(policy, rows.all, None)
+            limits[name] = _check_and_measure(own, source, rows, policy, lengths, shows_data)
+    policy.preflight = {"sources": findings}
+    return SourceLimits(limits)
+
+
 def _measure_limit(
     config: RLConfig, task: Task, splits: Splits, policy: Policy, longest_prompt: int, least: int
 ) -> int:
@@ -171,18 +246,26 @@ def _measure_limit(
     return limit
 
 
+def _inherited_data(task: Task, origin: Origin) -> str | None:
+    """What the starting model was trained on, if that suits the task."""
+    # Another task's data may not suit this one, but is the best guess when it has none of its own.
+    has_own_data = task.default_data or task.generate or isinstance(task, Mixture)
+    suits = origin.task == task.name or not has_own_data
+    return data_to_inherit(task, origin.data) if suits else None
+
+
 def _load_splits(config: TrainConfig, task: Task, start: Start) -> Splits:
     """The rows of --data, or else those that the model was trained on."""
     origin = start.origin
-    # Another task's data may not suit this one, but is the best guess when it has none of its own.
-    has_own_data = task.default_data or task.generate
-    inherited = origin.data if origin.task == task.name or not has_own_data else None
+    inherited = _inherited_data(task, origin)
     eval_data = config.eval_data or (origin.eval_data if inherited and not config.data else None)
     data, seed = config.data or inherited, config.split_seed or 0
     splits = load_splits(task, data, seed, eval_data=eval_data, known_hash=origin.data_hash)
     if not splits.train:
         raise UserError(f"{splits.source}: there are no train rows")
     splits = replace(splits, train=splits.train[: config.train_limit])
+    if isinstance(task, Mixture):
+        task.weights_for(splits.train)  # which refuses a source that has a weight and no rows
     if config.stop_at_accuracy is not None and not (config.eval_interval and splits.dev):
         raise UserError("--stop_at_accuracy needs dev rows, and an --eval_interval above 0")
     if start.record:

@@ -43,6 +43,7 @@ def _prompt_as_stored(shape: Shape, row: Row) -> Chat:
 def custom_task(
     source: str = "",
     *,
+    rows: Any = None,
     prompt_column: str = "",
     answer_column: str = "",
     prompt_template: str = "",
@@ -57,7 +58,7 @@ def custom_task(
     environment: str = "",
     reader_version: int = READER_VERSION,
 ) -> Task:
-    """Each argument but `source` means what the flag of its name does."""
+    """`source` and `rows` are those of `Task`. Each other argument is the flag of its name."""
     if prompt_template and not any(PLACEHOLDER.findall(prompt_template)):
         raise UserError("--prompt_template names no column: write one in braces, as in {question}")
     if prompt_template and prompt_column:
@@ -96,6 +97,7 @@ def custom_task(
     rewards = RewardSet(specs, reward_weights, shape, as_chat=reward_input, files=files)
     return Task(
         source=source,
+        rows=rows,
         shape=shape,
         prompt=shape.prompt if shape.is_strict or toolbox else partial(_prompt_as_stored, shape),
         solution=shape.solutions,
@@ -118,5 +120,5 @@ def custom_task(
             **({"reader_version": reader_version} if reader_version > 1 else {}),
         },
         # Recorded options that name no version of the reader mean the first.
-        with_options=partial(custom_task, source, reader_version=1),
+        with_options=partial(custom_task, source, rows=rows, reader_version=1),
     )

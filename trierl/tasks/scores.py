@@ -25,11 +25,13 @@ class Scores:
     metrics: dict[str, float] = field(default_factory=dict)  # each reward's mean, and what it logs
     extras: dict[str, list[Any]] = field(default_factory=dict)  # per completion, for samples.jsonl
     parts: list[dict[str, float]] = field(default_factory=list)  # per completion, by reward
+    # In a mixture, per completion: the `metrics` of its source's rewards, and its own `extra`.
+    logged: list[dict[str, Any]] = field(default_factory=list)
 
     def to_record(self) -> dict[str, Any]:
         """As JSON holds it, for another process."""
         tables = {"rewards": self.rewards.tolist(), "correct": self.correct.tolist()}
-        tables["parts"] = self.parts
+        tables |= {"parts": self.parts, "logged": self.logged}
         return {**tables, "metrics": self.metrics, "extras": plain_rows([self.extras])[0]}
 
     @classmethod
@@ -46,6 +48,7 @@ class Scores:
             )
         for part in parts:
             joined.parts += part["parts"]
+            joined.logged += part["logged"]
             for name, values in part["extras"].items():
                 joined.extras.setdefault(name, []).extend(values)
         return joined

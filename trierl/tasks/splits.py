@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from trierl.core import in_memory
 from trierl.core.errors import UserError, note, warn
 from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.columns import READER_VERSION
+from trierl.data.file_lists import as_text, named_files
 from trierl.data.files import SPLITS, Columns, Row, read_rows
 from trierl.data.hub import HUB_PREFIX, read_dataset
 from trierl.data.messages import without_filler
@@ -19,6 +21,7 @@ from trierl.data.objects import read_object
 from trierl.data.remarks import remarks_on
 from trierl.data.values import without_untrimmed
 from trierl.tasks.checks import check_definition, generated_rows
+from trierl.tasks.mixture import Mixture, naming_source, over_files, tagged
 from trierl.tasks.scores import call
 from trierl.tasks.task import Task
 
@@ -35,6 +38,7 @@ class Splits:
     hash: str  # of the rows in each split, however the file was saved
     as_read: list[Row] = field(default_factory=list, compare=False)  # all, in the file's order
     eval_source: str | None = None  # as --eval_data takes it
+    by_source: "dict[str, Splits]" = field(default_factory=dict, compare=False)  # of a mixture
 
     @property
     def all(self) -> list[Row]:
@@ -49,6 +53,8 @@ def data_path(data: str | Path) -> Path:
 
 def leak_keys(task: Task, rows: list[Row]) -> list[str]:
     """Rows with the same key are the same question, and must stay on one side of a split."""
+    if isinstance(task, Mixture):
+        return task.map_rows(rows, lambda name, own, _: leak_keys(task.sources[name], own))
     if task.question:
         return [str(call(task.question, row)) for row in rows]
     if task.shape:
@@ -75,6 +81,10 @@ def load_splits(
     `eval_data` has the dev rows. `known_hash` is that of a stored run's split, which may have been
     made when questions that differ only in spacing counted as different.
     """
+    if isinstance(task, Mixture):
+        return _load_sources(task, data, split_seed, quiet, eval_data)
+    if named_files(data):
+        raise UserError("--data has several files, and this script takes one: see docs/mixtures.md")
     check_definition(task)
     defaults = (x for x in task.default_data if str(x).startswith(HUB_PREFIX) or Path(x).is_file())
     data = data or next(defaults, GENERATED)
@@ -115,6 +125,73 @@ def load_splits(
     )
 
 
+def _load_sources(
+    task: Mixture, data: str | Path | None, split_seed: int, quiet: bool, eval_data: str | None
+) -> Splits:
+    """Each source is split as it would be alone. The sources then take turns in each split."""
+    if eval_data:
+        raise UserError(
+            "--eval_data is for one source: in a mixture, give a source a JSON file with its own "
+            "train, dev and test rows"
+        )
+    files, parts = named_files(data) or task.files, {}
+    if data and not (named_files(data) and files.keys() <= task.sources.keys()):
+        raise UserError(
+            f"--data {data}: the task is a mixture, and its sources ({', '.join(task.sources)}) "
+            "have their own rows"
+        )
+    for name, source in task.sources.items():
+        if not quiet:
+            note(f"source {name}")
+        with naming_source(name):
+            parts[name] = load_splits(source, files.get(name), split_seed, quiet=quiet)
+    parts = _without_shared_questions(task, parts, quiet)
+
+    def in_turns(split: str) -> list[Row]:
+        """So that the first rows, as --eval_limit takes them, are from every source."""
+        rows = (tagged(name, getattr(part, split)) for name, part in parts.items())
+        return [row for row in chain.from_iterable(zip_longest(*rows)) if row]
+
+    each = {f"{name}/{x}": getattr(part, x) for name, part in parts.items() for x in SPLITS}
+    return Splits(
+        in_turns("train"),
+        in_turns("dev"),
+        in_turns("test"),
+        as_text({name: part.source for name, part in parts.items()}),
+        _digest({**each, "order": [{"names": list(parts)}]}),
+        in_turns("as_read"),
+        by_source=parts,
+    )
+
+
+def _without_shared_questions(
+    task: Mixture, parts: dict[str, Splits], quiet: bool
+) -> dict[str, Splits]:
+    """Leave out of train and dev each question that another source holds out in a later split."""
+    keys = {
+        (name, split): [*map(_unspaced, leak_keys(task.sources[name], getattr(part, split)))]
+        for name, part in parts.items()
+        for split in SPLITS
+    }
+    parts = dict(parts)
+    for name in parts:
+        for split, later in [("train", ("dev", "test")), ("dev", ("test",))]:
+            held_out = {
+                x for other in parts if other != name for s in later for x in keys[other, s]
+            }
+            rows = getattr(parts[name], split)
+            kept = [
+                row for row, x in zip(rows, keys[name, split], strict=True) if x not in held_out
+            ]
+            parts[name] = replace(parts[name], **{split: kept})  # type: ignore[arg-type]
+            if len(kept) < len(rows) and not quiet:
+                note(
+                    f"source {name}: {len(rows) - len(kept):,} {split} rows left out, as another "
+                    f"source has their questions in {' or '.join(later)}"
+                )
+    return parts
+
+
 def _say_how_rows_are_read(task: Task, data: str, rows: list[Row]) -> None:
     if task.shape and task.shape.is_strict:
         for remark in remarks_on(task.shape, rows):
@@ -143,7 +220,17 @@ def count_trained_on(task: Task, rows: list[Row], recipes: Sequence[dict[str, An
 
 
 def _trained_keys(task: Task, recipe: dict[str, Any]) -> list[str] | None:
-    """The questions that a run was trained on, found with the reader that gives its hash."""
+    """The questions that a run was trained on, if the task, or a source of it, gives its hash."""
+    sources = list(task.sources.values()) if isinstance(task, Mixture) else [task]
+    if named_files(recipe["data"]):
+        whole = [task] if isinstance(task, Mixture) and not task.files else []
+        sources = whole + [over_files(x, recipe["data"]) for x in sources[:1] if not x.env]
+    found = (_rebuilt_keys(source, recipe) for source in sources)
+    return next((keys for keys in found if keys is not None), None)
+
+
+def _rebuilt_keys(task: Task, recipe: dict[str, Any]) -> list[str] | None:
+    """Each version of the reader is tried."""
     how = {"eval_data": recipe.get("eval_data"), "known_hash": recipe["data_hash"]}
     readers = [task]
     if shape := task.shape:

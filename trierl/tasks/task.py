@@ -146,6 +146,10 @@ class Task:
         return [*self.reward_set.specs, *filter(None, named)]
 
     @property
+    def reward_names(self) -> list[str]:
+        return self.reward_set.names
+
+    @property
     def is_as_defined(self) -> bool:
         """Would another process get this same reward, tools and environment by loading `source`?
 

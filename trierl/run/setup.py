@@ -171,9 +171,9 @@ def _check_flags(config: TrainConfig, task: Task, start: Start) -> None:
 
 def _with_task_options(config: Config, task: Task) -> Config:
     """The config with the columns and rewards that the task uses, so that run.json has them."""
-    is_of_files = isinstance(task, Mixture) and task.files
-    own = next(iter(task.sources.values())) if is_of_files else task
-    if own.shape and isinstance(config, CustomTaskConfig):
+    if isinstance(task, Mixture) and task.files:  # whose sources are all one task
+        task = next(iter(task.sources.values()))
+    if task.shape and isinstance(config, CustomTaskConfig):
         return replace(config, **task.options)
     return config
 

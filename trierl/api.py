@@ -39,10 +39,10 @@ def train(
 ) -> TrainResult:
     """Run a training script: a bundled one by name, or your own file. Keywords are its flags.
 
-    `data` may be a list of dicts, a DataFrame, a `datasets` data set or a list of files to mix.
-    `reward` may be a function or a list of them, and `task` a `Task`. `model_name` may be a loaded
-    model, with its `tokenizer`: a copy is trained, or of a trainable LoRA adapter only that. With
-    `tools` or `environment`, the script is grpo_tools.
+    `data` may be a list of dicts, a DataFrame, a `datasets` data set or a list of files. `reward`
+    may be a function or a list of them, and `task` a `Task`. `model_name` may be a loaded model,
+    with its `tokenizer`: a copy is trained, or of a trainable LoRA adapter only that. With `tools`
+    or `environment`, the script is grpo_tools.
 
     A mistake raises `UserError`. Ctrl-C saves the step under way, and then
     raises `KeyboardInterrupt`.

@@ -265,10 +265,9 @@ def test_an_adapter_folder_remembers_its_run_and_a_report_has_the_start(capsys):
         trierl.evaluate("first", chat_template_kwargs={"enable_thinking": "false"})
 
 
-def test_a_list_of_files_reaches_the_reader_as_it_was_given(monkeypatch):
-    files, read = ["a.jsonl", Path("b.jsonl")], []
-    monkeypatch.setattr(
-        "trierl.tasks.splits.read_object", lambda data, *_, **__: read.append(data) or ROWS
-    )
-    train(data=files, check=True)
-    assert read == [files]
+def test_a_list_of_files_is_a_mixture_of_them():
+    Path("a.jsonl").write_text('{"prompt": "1+1", "answer": "2"}')
+    Path("b.csv").write_text("question,answer\n2+2,4\n3+3,6\n")
+    train(data=["a.jsonl", Path("b.csv")], check=True)
+    found = json.loads(Path("run/preflight.json").read_text())["sources"]
+    assert {name: own["rows"] for name, own in found.items()} == {"a": 1, "b": 2}

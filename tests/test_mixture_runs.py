@@ -18,6 +18,7 @@ from helpers import (
     tiny_model,
     weights_of,
 )
+from test_ranks import assert_same_update, run_on_two_ranks
 
 import trierl
 from trierl.model.presets import character_tokenizer
@@ -129,6 +130,14 @@ def test_a_resume_is_exact(script, flags, checkpoints_lost):
     write_mixture()
     write_files()
     assert_resumes_exactly(script, f"{RL} {flags}", checkpoints_lost)
+
+
+def test_two_ranks_and_their_workers_make_the_update_that_one_does():
+    write_mixture()
+    flags = f"{RL} --task mix.py --max_steps 2 --max_staleness 1 --learning_rate 1e-4"
+    run_script(CUSTOM, flags, "--output_dir alone")
+    run_on_two_ranks({"shared": (CUSTOM, f"{flags} --output_dir shared")})
+    assert_same_update("alone", "shared")
 
 
 def test_a_source_may_have_tools(capsys):

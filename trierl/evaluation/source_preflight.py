@@ -22,7 +22,7 @@ def preflight_sources(
     splits: Splits,
     policy: Policy,
 ) -> dict[str, Any]:
-    """Each source's estimate of time is for its share of the steps' rows."""
+    """Each source's estimate of time is for its share of the steps."""
     earlier, plan, shares = policy.preflight, policy.memory_plan, shares_of(task, splits)
     steps = count_steps(config, len(splits.train), full_batches=True)
     findings, policy.memory_plan = {}, None  # the plan is shown once, at the end
@@ -30,10 +30,9 @@ def preflight_sources(
         if not shares[name]:
             continue
         note(f"source {name}")
-        rows = max(1, round(shares[name] * config.batch_size))
+        own = replace(own, max_steps=max(1, round(shares[name] * steps)))
         policy.preflight = earlier.get("sources", {}).get(name, {})
         with naming_source(name):
-            own = replace(own, batch_size=rows, max_steps=steps)
             findings[name] = preflight(own, source, own_splits, policy)
     policy.memory_plan = plan
     if plan:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ from trierl.data.files import Columns, Row, plain_rows
 from trierl.tasks.calls import IN_TURN
 from trierl.tasks.scores import Scores
 from trierl.tasks.task import Task
+from trierl.tasks.tools import LIMITS
 
 T = TypeVar("T")
 
@@ -32,7 +34,8 @@ def mixture(sources: Mapping[str, Task], weights: Mapping[str, float] | None = N
     _check_sources(sources)
     tasks = list(sources.values())
     with_tools = {name: task for name, task in sources.items() if task.tools}
-    _check_same("limits on its tools", with_tools, lambda task: task.toolbox.limits)
+    for limit in LIMITS:
+        _check_same(limit, with_tools, attrgetter(f"toolbox.{limit}"))
     _check_same("chat template", sources, lambda x: x.chat_template_kwargs.get("chat_template"))
     special_tokens = {role: x for task in tasks for role, x in (task.special_tokens or {}).items()}
     for role in special_tokens:

@@ -37,6 +37,7 @@ from trierl.run.training_run import TrainingRun
 from trierl.tasks.answers import final_number
 from trierl.tasks.custom import custom_task
 from trierl.tasks.environments import action_menu, keep_first_and_latest
+from trierl.tasks.mixture import mixture
 from trierl.tasks.renderer import Renderer
 from trierl.tasks.scores import Scores
 from trierl.tasks.splits import Splits, load_splits, shuffle_key
@@ -93,6 +94,7 @@ __all__ = [
     "measure_rollout",
     "microbatches",
     "minibatches",
+    "mixture",
     "note",
     "parse_config",
     "ppo",

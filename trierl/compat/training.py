@@ -13,6 +13,7 @@ from torch import Tensor
 import trierl.config as config
 from trierl.cli.parsing import FORMAT_1_FLAGS
 from trierl.compat.flags import restart_flags
+from trierl.config.inputs import MixtureConfig
 from trierl.core.batch import Sample
 from trierl.core.curriculum import Curriculum
 from trierl.core.errors import Restart
@@ -60,7 +61,7 @@ def as_config(args: Any) -> Any:
     own = vars(args)
     bases = tuple(kind for kind, flag in GROUPS.items() if flag in own or not flag)
     kind: Any = dataclass(frozen=True)(type("Flags", bases, {"as_flags": lambda _: own}))
-    optional = config.LoRAConfig, config.RewardConfig, config.WorkerConfig
+    optional = config.LoRAConfig, config.RewardConfig, config.WorkerConfig, MixtureConfig
     foreign = {name for group in optional if group not in bases for name in group.flag_names()}
     values = {name: own[name] for name in kind.flag_names() if name in own.keys() - foreign}
     values = {name: x for name, x in FORMAT_1_FLAGS.items() if name in kind.flag_names()} | values
@@ -84,7 +85,7 @@ def chosen_task(args: Namespace, own: Task) -> Task:
 def prepare(args: Namespace, task: Task, *, multi_turn: bool = False) -> tuple[Splits, Policy]:
     before = as_config(args)
     after, splits, policy = setup(before, task, multi_turn=multi_turn)
-    vars(args).update({k: x for k, x in vars(after).items() if x != getattr(before, k)})
+    vars(args).update({k: x for k, x in vars(after).items() if x is not getattr(before, k)})
     return splits, policy
 
 

@@ -13,7 +13,7 @@ from trierl.config.fields import (
     positive,
     ranged,
 )
-from trierl.config.inputs import DataConfig, ModelConfig
+from trierl.config.inputs import DataConfig, MixtureConfig, ModelConfig
 
 _beta = ranged(float, "a number of at least 0 and below 1", lambda value: 0 <= value < 1)
 
@@ -103,7 +103,7 @@ class RunConfig(BaseConfig):
 
 
 @dataclass(frozen=True)
-class TrainConfig(DataConfig, ModelConfig, LoRAConfig, OptimizerConfig, RunConfig):
+class TrainConfig(DataConfig, MixtureConfig, ModelConfig, LoRAConfig, OptimizerConfig, RunConfig):
     """Everything that supervised training needs"""
 
     main_flags = (

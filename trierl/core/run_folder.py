@@ -41,6 +41,7 @@ class Origin:
     weights_checksum: str | None = None
     start_checksum: str | None = None  # of the model that its run started from
     reward_timeout: float | None = None
+    source_limits: dict | None = None  # in a mixture, each source's `max_new_tokens`
 
     @property
     def split_recipes(self) -> list[dict[str, Any]]:

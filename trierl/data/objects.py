@@ -30,7 +30,7 @@ def read_object(data: Any, columns: Columns) -> list[Row] | dict[str, list[Row]]
     splits: dict[str, list[Row]] = {name: [] for name in SPLITS}
     for key, value in data.items():
         if (name := split_name(str(key))) in SPLITS:
-            splits[name] += _rows([value] if _is_path(value) else value, columns, f"{key} row")
+            splits[name] += _rows([value] if is_path(value) else value, columns, f"{key} row")
         elif _items(value):
             warn(f"data: the list {key!r} is not train, dev or test, and is not used")
     if not any(splits.values()):
@@ -40,13 +40,13 @@ def read_object(data: Any, columns: Columns) -> list[Row] | dict[str, list[Row]]
 
 def _rows(data: Any, columns: Columns, label: str) -> list[Row]:
     is_list = isinstance(data, list | tuple)
-    if is_list and columns.reader_version > 1 and any(map(_is_path, data)):
+    if is_list and columns.reader_version > 1 and any(map(is_path, data)):
         return _rows_of_files(data, columns)
     items = _items(data) if is_list else columns.from_arrow(_items(data))
     return [columns.row(f"data, {label} {number}", x) for number, x in enumerate(items, 1)]
 
 
-def _is_path(item: Any) -> bool:
+def is_path(item: Any) -> bool:
     """A text with spaces in it is more likely a prompt about a file, unless that file exists."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
@@ -59,8 +59,8 @@ def _is_path(item: Any) -> bool:
 
 
 def _rows_of_files(paths: Iterable[Any], columns: Columns) -> list[Row]:
-    if others := [item for item in paths if not _is_path(item)]:
-        path = next(filter(_is_path, paths))
+    if others := [item for item in paths if not is_path(item)]:
+        path = next(filter(is_path, paths))
         raise UserError(
             f"data: the list mixes files, such as {str(path)!r:.60}, with rows, such as "
             f"{others[0]!r:.60}: give only files, or each row as a dict"

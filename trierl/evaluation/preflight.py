@@ -10,6 +10,7 @@ from trierl.core.batch import Sample
 from trierl.core.errors import note, on_main, warn
 from trierl.data.files import Row
 from trierl.engine.kernels import COMPILE
+from trierl.evaluation.source_preflight import preflight_sources
 from trierl.model.policy import Policy
 from trierl.model.sampling import sample
 from trierl.rollouts.rollout import player_of
@@ -18,6 +19,7 @@ from trierl.run.data_checks import check_data, note_lines
 from trierl.run.metrics import rollout_metrics, stall_reasons
 from trierl.run.order import count_steps
 from trierl.run.probe import SECONDS, Probe, probe_rows, run_probe
+from trierl.tasks.mixture import Mixture
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
 
@@ -26,6 +28,8 @@ GREEDY_ROWS = 32
 
 def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
     """Print the findings, and save them as preflight.json. The policy is left as it was."""
+    if isinstance(task, Mixture):
+        return preflight_sources(run_preflight, config, task, splits, policy)
     earlier, policy.preflight = policy.preflight, {}
     findings = earlier.get("data") or check_data(config, task, splits, policy)
     findings |= {"max_new_tokens": config.token_limit, "limit_reason": earlier.get("limit_reason")}

@@ -11,7 +11,17 @@ def score_cells(summaries: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
     deciders = [name for x in summaries for name in _deciders(x)]
     by = f" by {' or '.join(dict.fromkeys(deciders))}" if deciders else ""
     shows_unscored = any(x.get("unscored_share") for x in summaries)
-    return [_score_line(summary, by, shows_unscored) for summary in summaries]
+    if "sources" not in summaries[-1]:
+        return [_score_line(summary, by, shows_unscored) for summary in summaries]
+    lines = []  # for a mixture: all its rows, and then each source's
+    for name in ["(all)", *summaries[-1]["sources"]]:
+        for summary in summaries:
+            own = summary["sources"].get(name, summary)
+            own = {**own, "checkpoint": summary.get("checkpoint") or summary["completions"]}
+            reward = _with_interval(own["reward"], own["reward_ci95"], "")
+            line = _score_line(own, by, shows_unscored)
+            lines.append({"source": name, **line, "reward [95%]": reward})
+    return lines
 
 
 def _deciders(summary: dict[str, Any]) -> list[str]:

@@ -12,9 +12,11 @@ from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rollouts.environment_player import EnvironmentPlayer
+from trierl.rollouts.mixture_player import MixturePlayer
 from trierl.rollouts.one_turn_player import OneTurnPlayer
 from trierl.rollouts.player import Player, RolloutOptions
 from trierl.rollouts.tool_player import ToolPlayer
+from trierl.tasks.mixture import Mixture
 from trierl.tasks.task import Task
 
 PLAYERS: dict[str, type[Player]] = {
@@ -25,6 +27,8 @@ PLAYERS: dict[str, type[Player]] = {
 
 
 def player_of(task: Task) -> Player:
+    if isinstance(task, Mixture):
+        return MixturePlayer(task, {name: player_of(x) for name, x in task.sources.items()})
     return PLAYERS[task.interaction](task)
 
 

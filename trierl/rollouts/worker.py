@@ -20,6 +20,7 @@ from trierl.rollouts.link import Channel, WeightSlots
 from trierl.rollouts.player import RolloutOptions
 from trierl.rollouts.reflection import load_reflector
 from trierl.rollouts.rollout import player_of
+from trierl.tasks.mixture import Mixture, SourceLimits, mixture
 from trierl.tasks.options import with_reward_calls
 from trierl.tasks.task import Task, load_task
 
@@ -29,7 +30,10 @@ def _load_task(setup: dict[str, Any], config: RLConfig) -> Task:
     task = load_task(setup["task"]) if setup["task"] else Task(prompt=str, reward=str)
     task = task.with_options(**setup["options"]) if task.with_options else task
     task = player_of(task).with_limits(setup["tool_limits"])
-    return with_reward_calls(replace(task, **setup["task_fields"]), config)
+    task = with_reward_calls(replace(task, **setup["task_fields"]), config)
+    if setup["sources"] and not isinstance(task, Mixture):  # several files, or the stand-in
+        return mixture(dict.fromkeys(setup["sources"], task))
+    return task
 
 
 def _load_policy(setup: dict[str, Any], config: RLConfig, task: Task) -> Policy:
@@ -64,6 +68,8 @@ def _sample_jobs(
                 job["rows"],
                 RolloutOptions(**job["options"]),
             )
+            if job["source_limits"]:
+                options = replace(options, max_new_tokens=SourceLimits(job["source_limits"]))
             slots.read(job["weights_step"])
             policy.version = job["version"]
             prompts = [p if isinstance(p, str) else Chat(*p) for p in job["prompts"]]

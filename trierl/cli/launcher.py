@@ -9,6 +9,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from trierl.cli.inspect_command import inspect
 from trierl.core.errors import UserError, exit_with, note
 from trierl.core.paths import BUNDLED_ROOT, bundled
 from trierl.core.version import __version__
@@ -17,6 +18,7 @@ USAGE = """\
 trierl demo [--seed N]      SFT, RL and a before/after table on a tiny model, with no download
 trierl SCRIPT [flags]       what `python SCRIPT.py` does in a clone; see `trierl SCRIPT --help`
 trierl FILE.py [flags]      run a script of your own
+trierl inspect RUN          a run's early and late samples, its curves, and what looks wrong
 trierl copy SCRIPT [FILE]   copy a script here, to make it your own
 trierl copy examples        copy the example tasks, rewards and config here
 
@@ -48,7 +50,7 @@ def usage() -> str:
 def bundled_script(name: str) -> Path:
     known, stem = scripts(), name.removesuffix(".py")
     if stem not in known:
-        close = difflib.get_close_matches(stem, [*known, "demo", "copy"], n=1)
+        close = difflib.get_close_matches(stem, [*known, "demo", "copy", "inspect"], n=1)
         advice = f"did you mean {close[0]}?" if close else "`trierl --help` lists them"
         raise UserError(f"{name}: no such script or file; {advice}")
     return known[stem]
@@ -129,6 +131,8 @@ def launch(words: list[str]) -> None:
         demo(rest)
     elif name == "copy":
         copy(rest)
+    elif name == "inspect":
+        inspect(rest)
     elif name.endswith(".py") and Path(name).is_file():
         run(own_script(Path(name)), rest)
     else:

@@ -1,36 +1,16 @@
 """Learning curves as inline SVG."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from html import escape
-from pathlib import Path
 
 import numpy as np
 
-Curve = list[tuple[float, float]]  # (step, value)
+from trierl.evaluation.run_logs import Curve
+
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#666666")
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 460, 260, 52, 16, 10, 40
 MOST_POINTS = 100
-
-
-def read_curves(run_dir: Path) -> dict[str, Curve]:
-    """Each metric of a run by step. A line that is cut short, as in a live run, is passed over."""
-    curves: dict[str, Curve] = {}
-    path = run_dir / "metrics.jsonl"
-    for line in path.read_bytes().splitlines() if path.is_file() else []:
-        try:
-            record = json.loads(line)
-            step = float(record["step"])
-        except (ValueError, KeyError, TypeError):
-            continue
-        for name, value in record.items():
-            if isinstance(value, int | float) and math.isfinite(value):
-                curves.setdefault(name, []).append((step, value))
-    for start in [name for name in curves if name.startswith("dev/start_")]:
-        name = start.replace("start_", "", 1)
-        curves[name] = [(0, curves.pop(start)[0][1]), *curves.get(name, [])]
-    return curves
 
 
 def _ticks(low: float, high: float, finest: float = 0.0) -> np.ndarray:

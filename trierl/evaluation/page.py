@@ -1,10 +1,6 @@
-"""Evaluation results as one HTML page, with no scripts and nothing to fetch."""
+"""Evaluation results, or a run's logs, as one HTML page with no scripts and nothing to fetch."""
 
-import json
-import re
-from collections import deque
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from html import escape
 from pathlib import Path
 from statistics import fmean
@@ -12,27 +8,15 @@ from typing import Any
 
 from trierl.core.chat import transcript
 from trierl.core.run_folder import run_folder_of
-from trierl.evaluation.curves import COLOURS, chart, read_curves
+from trierl.evaluation import inspection
+from trierl.evaluation.curves import COLOURS, chart
 from trierl.evaluation.items import Result as Result
 from trierl.evaluation.report import reward_cells, score_cells, seed_cells
+from trierl.evaluation.run_logs import Group, RunLogs, read_logs
 from trierl.run.checkpoints import atomic
 
-CHARTS = {
-    "dev/accuracy": "Accuracy on dev",
-    "dev/reward": "Mean reward on dev",
-    "train/reward": "Mean reward of training samples",
-    "dev/unscored_share": "Share of dev rows left unscored",
-    "train/unscored_share": "Share of training samples left unscored",
-    "train/loss": "SFT loss",
-    "train/reference_kl": "KL from the starting model",
-    "train/completion_length": "Tokens per completion",
-    "train/entropy": "Entropy per token",
-    "train/tool_calls": "Tool calls per episode",
-    "train/tool_error_rate": "Share of calls that fail",
-}
 SAMPLES_OF_EACH_KIND = 3
 LONGEST_TEXT = 2000
-LATEST_SAMPLES = 512
 STYLE = """
 :root { color-scheme: light dark }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
@@ -43,7 +27,16 @@ th, td { text-align: left; vertical-align: top; padding: .4em .6em; border-botto
 td { white-space: nowrap }
 .samples table { table-layout: fixed; min-width: 560px }
 .samples td { white-space: pre-wrap; overflow-wrap: anywhere; font: 13px/1.4 monospace }
-.charts { display: grid; gap: 1em;
+.finding { margin: .5em 0; padding: .4em .8em;
+  border-left: 4px solid #8888; overflow-wrap: anywhere }
+.warning { border-color: #d55e00; background: #d55e0018 }
+.group { min-width: 0 }
+.group h4 { margin: .6em 0 }
+.group p { margin: .6em 0 .1em; font-size: 13px; opacity: .8 }
+.group pre { margin: 0; padding: .3em .5em; max-height: 14em; overflow-y: auto; background: #8881;
+  white-space: pre-wrap; overflow-wrap: anywhere; font: 13px/1.4 monospace }
+.group pre:empty::before { content: "empty"; font-style: italic; opacity: .6 }
+.columns { display: grid; gap: 1em;
   grid-template-columns: repeat(auto-fill, minmax(min(380px, 100%), 1fr)) }
 figure { margin: 0 }
 figcaption { font-weight: 600 }
@@ -60,22 +53,36 @@ def write_page(path: Path, results: Sequence[Result]) -> None:
     title = f"{Path(first['task']).stem}: {first['n']} {first.get('split', 'given')} rows"
     summaries = [summary for _, summary, _ in results]
     tables = score_cells(summaries), reward_cells(summaries)
+    folders = (run_folder_of(x["model"]) for x in summaries if "model" in x)
+    runs = [read_logs(folder) for folder in dict.fromkeys(folders) if folder]
+    rl_runs = [logs for logs in runs if "train/reward" in logs.curves]
     body = [
-        f"<h1>{escape(title)}</h1>",
         "<p>Accuracy is greedy. The 95% intervals cover the choice of rows, not of seed.</p>",
         *(_cells_table(lines) for lines in tables if lines),
         _seeds(summaries),
-        _curves(results),
+        _findings(rl_runs),
+        _curves(runs),
         *(_samples(results[0], later) for later in results[1:] or results),
-        _groups(_run_of(summaries[-1])),
+        *(_early_and_late(logs) + _best_and_worst(logs) for logs in rl_runs[-1:]),
     ]
+    _write(path, title, body)
+
+
+def write_run_page(path: Path, logs: RunLogs, steps: Sequence[int] = ()) -> None:
+    """The parts of the report that need only a run's logs."""
+    body = [_findings([logs]), _early_and_late(logs, steps), _curves([logs]), _best_and_worst(logs)]
+    _write(path, str(logs.folder), body)
+
+
+def _write(path: Path, title: str, sections: Sequence[str]) -> None:
+    body = f"<h1>{escape(title)}</h1>{''.join(sections)}"
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>{escape(title)}</title><style>{STYLE}</style>"
     )
-    page = f'<!doctype html><html lang="en"><head>{head}</head><body>{"".join(body)}</body></html>'
+    page = f'<!doctype html><html lang="en"><head>{head}</head><body>{body}</body></html>'
     with atomic(path) as partial:
         partial.write_text(page, encoding="utf-8", errors="backslashreplace")
 
@@ -95,10 +102,6 @@ def _cells_table(lines: Sequence[dict[str, str]]) -> str:
     return _table(header, [[line.get(key, "") for key in header] for line in lines])
 
 
-def _run_of(summary: dict[str, Any]) -> Path | None:
-    return run_folder_of(summary["model"]) if "model" in summary else None
-
-
 def _seeds(summaries: Sequence[dict[str, Any]]) -> str:
     if not (lines := seed_cells(summaries)):
         return ""
@@ -106,35 +109,50 @@ def _seeds(summaries: Sequence[dict[str, Any]]) -> str:
     return f"<h2>Across seeds</h2><p>{about}</p>{_cells_table(lines)}"
 
 
-def _curves(results: Sequence[Result]) -> str:
-    runs = list(dict.fromkeys(filter(None, (_run_of(summary) for _, summary, _ in results))))
-    names, curves = [str(run) for run in runs], [read_curves(run) for run in runs]
-    for own in curves:
-        if "train/reward" in own:  # an RL loss says nothing of progress
-            own.pop("train/loss", None)
-        for name in ("train/unscored_share", "dev/unscored_share"):
-            if not any(share for _, share in own.get(name, [])):
-                own.pop(name, None)
-    parts = sorted(
-        {x for own in curves for x in own if re.fullmatch(r"dev/reward/.*(?<!_margin)", x)}
-    )
-    titles = {**CHARTS, **{x: f"{x.removeprefix('dev/reward/')} on dev" for x in parts}}
-    charts = [
-        chart(
-            title,
-            lines,
-            names,
-            {i: own.get(f"{metric}_margin", []) for i, own in enumerate(curves)},
-        )
-        for metric, title in sorted(titles.items(), key=lambda x: not x[0].startswith("dev/"))
-        if (lines := {place: own[metric] for place, own in enumerate(curves) if metric in own})
-    ]
+def _findings(runs: Sequence[RunLogs]) -> str:
+    parts = []
+    for logs in runs:
+        findings = inspection.diagnose(logs)
+        parts.append(f"<p>{escape(inspection.describe_run(logs))}</p>")
+        if inspection.is_all_clear(logs, findings):
+            parts.append(f'<p class="finding">{escape(inspection.NOTHING_FOUND)}</p>')
+        for finding in findings:
+            level = "warning" if finding.is_warning else "note"
+            title = f"<b>{level.capitalize()} ({escape(finding.kind)}).</b>"
+            parts.append(f'<p class="finding {level}">{title} {escape(finding.text)}</p>')
+    return f"<h2>Checks</h2>{''.join(parts)}" if parts else ""
+
+
+def _curves(runs: Sequence[RunLogs]) -> str:
+    """A line for each run, and then for each mixture a line for each source."""
+    sections = [_charts("Learning curves", {str(logs.folder): logs for logs in runs})]
+    for logs in runs:
+        by_source = {source: logs.of_source(source) for source in logs.sources}
+        sections.append(_charts(f"Curves by source: {logs.folder}", by_source))
+    return "".join(sections)
+
+
+def _charts(heading: str, by_name: dict[str, RunLogs]) -> str:
+    names, curves = list(by_name), [logs.curves for logs in by_name.values()]
+    titles: dict[str, str] = {}
+    for own in sorted(curves, key=lambda own: "train/reward" not in own):  # RL's charts first
+        titles |= inspection.curves_to_show(own)
+    charts = []
+    for metric, title in titles.items():
+        lines = {place: own[metric] for place, own in enumerate(curves) if metric in own}
+        if metric == "train/loss":  # an RL loss says nothing of progress
+            lines = {place: x for place, x in lines.items() if "train/reward" not in curves[place]}
+        margins = {place: own.get(f"{metric}_margin", []) for place, own in enumerate(curves)}
+        charts.append(chart(title, lines, names, margins))
     legend = " ".join(
         f'<span style="color: {COLOURS[place % len(COLOURS)]}">&#9632;</span>&nbsp;{escape(name)}'
         for place, name in enumerate(names)
     )
-    section = f'<h2>Learning curves</h2><p>{legend}</p><div class="charts">{"".join(charts)}</div>'
-    return section if charts else ""
+    return f"<h2>{escape(heading)}</h2><p>{legend}</p>{_columns(charts)}" if charts else ""
+
+
+def _columns(cells: Iterable[str]) -> str:
+    return f'<div class="columns">{"".join(cells)}</div>'
 
 
 def _shown(text: str, messages: Any = None) -> str:
@@ -143,37 +161,38 @@ def _shown(text: str, messages: Any = None) -> str:
     return "\n".join(part[:LONGEST_TEXT] + "…" * (len(part) > LONGEST_TEXT) for part in parts)
 
 
-def _groups(run: Path | None) -> str:
-    """The groups with the highest and the lowest mean reward, of those that the run logged last."""
-    if run is None or not (run / "samples.jsonl").is_file():
-        return ""
-    groups: dict[tuple, list[dict[str, Any]]] = {}
-    with (run / "samples.jsonl").open("rb") as file:
-        for line in deque(file, maxlen=LATEST_SAMPLES):
-            with suppress(ValueError, KeyError, TypeError):  # a live run's last line is cut short
-                sample = json.loads(line)
-                if isinstance(sample["reward"], int | float):
-                    groups.setdefault((sample["step"], sample.get("group")), []).append(sample)
-    ranked = sorted(groups.values(), key=lambda group: fmean(x["reward"] for x in group))
-    sections = []
-    for label, group in [("Best", x) for x in ranked[:-3:-1]] + [
-        ("Worst", x) for x in ranked[:-2][:2]
-    ]:
-        rows = [
-            [
-                f"{sample['reward']:g}"
-                + "".join(f"\n{k}: {x}" for k, x in sample.get("parts", {}).items()),
-                _shown(sample["completion"], sample.get("messages")),
-            ]
-            for sample in sorted(group, key=lambda x: -x["reward"])
-        ]
-        about = f"{label}, at step {group[0]['step']}: {str(group[0]['prompt'])[:LONGEST_TEXT]}"
-        sections.append(
-            f"<p>{escape(about)}</p>{_table(['reward', 'completion'], rows, 'samples')}"
-        )
-    return (
-        f"<h2>Best and worst groups, late in training</h2>{''.join(sections)}" if sections else ""
-    )
+def _group(group: Group, title: str) -> str:
+    blocks = [("prompt", _shown(group.prompt))]
+    blocks += [("a right answer", _shown(group.solution))] if group.solution else []
+    for scores, sample in inspection.samples_to_show(group):
+        blocks.append((scores, _shown(sample.completion, sample.messages)))
+    # A browser drops the line break that follows <pre>, and so keeps any in the text.
+    body = "".join(f"<p>{escape(label)}</p><pre>\n{escape(text)}</pre>" for label, text in blocks)
+    return f'<div class="group"><h4>{escape(title)}</h4>{body}</div>'
+
+
+def _under_source(logs: RunLogs, groups: Sequence[str]) -> str:
+    heading = f"<h3>{escape(logs.source)}</h3>" if logs.source else ""
+    return heading + _columns(groups) if groups else ""
+
+
+def _early_and_late(logs: RunLogs, steps: Sequence[int] = ()) -> str:
+    body = ""
+    for own in logs.each_source():
+        groups = inspection.groups_to_compare(own, steps)
+        body += _under_source(own, [_group(x, inspection.describe_group(x)) for x in groups])
+    about = escape(inspection.about_advantages(logs.groups))
+    return f"<h2>Early and late samples</h2><p>{about}</p>{body}" if body else ""
+
+
+def _best_and_worst(logs: RunLogs) -> str:
+    """The late groups with the highest and the lowest mean reward."""
+    body = ""
+    for own in logs.each_source():
+        ranked = sorted((x for x in own.late_groups if x.rewards), key=lambda x: fmean(x.rewards))
+        chosen = [("Best", x) for x in ranked[-1:]] + [("Worst", x) for x in ranked[:-1][:1]]
+        body += _under_source(own, [_group(x, f"{label}, at step {x.step}") for label, x in chosen])
+    return f"<h2>Best and worst groups, late in training</h2>{body}" if body else ""
 
 
 def _samples(before: Result, after: Result) -> str:

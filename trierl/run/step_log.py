@@ -3,13 +3,16 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trierl.core import ranks
+from trierl.core.batch import Sample
+from trierl.core.errors import UserError
 from trierl.core.trajectory import Trajectories, Trajectory
 from trierl.data.files import Row, plain_rows
 from trierl.model.meter import Meter
@@ -31,6 +34,7 @@ class StepLog:
         self.task, self._logs_all = task, logs_all
         self._metrics = StepMetrics(device)
         self._examples: list[dict[str, Any]] = []
+        self._origins: list[tuple[dict[str, Any], Trajectory]] = []  # of each example
         self._episodes: list[dict[str, Any]] = []  # of the step under way
         self._episode_lines: list[str] = []  # of the steps since the last checkpoint
         self._stalls = StallWatch(min(10, total_steps), task, lambda: task.has_answers(rows))
@@ -84,7 +88,26 @@ class StepLog:
 
     def log_trajectories(self, trajectories: Trajectories) -> None:
         """Log reward, entropy and so on, and keep the first row's samples for samples.jsonl."""
+        earlier = len(self._examples)
         player_of(self.task).log(self, trajectories)
+        groups = [iter(group) for group in trajectories.groups]
+        self._origins += [(x, next(groups[x.get("group", 0)])) for x in self._examples[earlier:]]
+
+    def log_advantages(
+        self, samples: Sequence[Sample], advantages: Tensor, keep: Tensor | None = None
+    ) -> None:
+        """Add to samples.jsonl the advantage that each sample is trained on.
+
+        Call it after `log_trajectories`. A sample that is not among `samples`, or for which `keep`
+        is false, gets null. An episode gets the mean over its turns.
+        """
+        values = advantages.flatten().tolist()
+        kept = [True] * len(values) if keep is None else keep.flatten().tolist()
+        # By identity, as a group often holds equal samples.
+        trained = {id(s): x for s, x, is_kept in zip(samples, values, kept, strict=True) if is_kept}
+        for example, trajectory in self._origins:
+            own = [trained[key] for turn in trajectory.turns if (key := id(turn.sample)) in trained]
+            example["advantage"] = fmean(own) if own else None
 
     def log_completions(self, trajectories: Trajectories, shown: Sequence[str] = ()) -> None:
         """For a player whose trajectories earn one reward. Examples get their `shown` fields."""
@@ -108,7 +131,10 @@ class StepLog:
                 "completion": turn.sample.text,
                 "reward": None if math.isnan(turn.reward) else turn.reward,
                 "stop_reason": turn.sample.stop_reason,
+                "correct": bool(trajectory.success),
             }
+            if index % size == 0:
+                example |= self._solution_of(trajectory.row)
             example |= {name: getattr(trajectory, name) for name in shown}
             if self._logs_all:
                 example["group"] = index // size
@@ -118,20 +144,29 @@ class StepLog:
             logged |= trajectory.extra
             self._examples.append({**example, "extra": logged} if logged else example)
 
+    def _solution_of(self, row: Row) -> dict[str, str]:
+        """A right answer, from which `trierl inspect` sees what answers should be like."""
+        with suppress(UserError):  # RL needs no solution, so a faulty one must not end the run
+            if not self.task.slow_solution and (answers := self.task.right_answers(row)):
+                return {"solution": answers[0]}
+        return {}
+
     def warn_if_lasting(self, signs: Mapping[str, bool]) -> None:
         """For a player: give each warning once, when it has held for several steps in a row."""
         self._stalls.observe_signs(signs)
 
     def keep_episodes(self, episodes: Sequence[Trajectory]) -> None:
         """For a player: keep examples, and every turn of each episode for the next checkpoint."""
+        size = episodes.group_size if isinstance(episodes, Trajectories) else 1
         self._examples += [
             {
                 "prompt": episode.turns[0].prompt,
                 "completion": episode.actions,
                 "reward": episode.total_reward,
                 "stop_reason": "length" if episode.truncated else "stop",
+                **({"group": index // size} if self._logs_all else {}),
             }
-            for episode in (episodes if self._logs_all else episodes[:1])
+            for index, episode in enumerate(episodes if self._logs_all else episodes[:1])
         ]
         self._episodes += [episode.describe() for episode in episodes if ranks.is_main()]
 
@@ -145,4 +180,5 @@ class StepLog:
         taken = self._metrics.values(), self._examples
         self._episode_lines += [json.dumps({"step": step, **x}) + "\n" for x in self._episodes]
         self._metrics, self._examples, self._episodes = StepMetrics(self._metrics.device), [], []
+        self._origins = []
         return taken

@@ -1,0 +1,197 @@
+"""`trierl inspect` on real runs, on stored ones, and on those that a kill has cut short."""
+
+import json
+import random
+import re
+import zipfile
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import torch
+from every_script import GROUPED, train, write_task
+from helpers import COUNTDOWN, CUSTOM, GRPO, ROOT, WORD, read_jsonl
+from test_inspect_checks import write_run
+
+import trierl
+from trierl.cli.launcher import launch
+from trierl.core.batch import Batch
+
+ARCHIVES = sorted([*ROOT.glob("tests/stored/*.zip"), *ROOT.glob("tests/released/*.zip")])
+NANO = {"report_to": "none", "batch_size": 8, "eval_interval": 20, "eval_limit": 50}
+
+
+@pytest.fixture
+def inspect(capsys, monkeypatch):
+    def printed(*words):
+        monkeypatch.setenv("COLUMNS", "120")
+        capsys.readouterr()
+        launch(["inspect", *map(str, words)])
+        return capsys.readouterr().out
+
+    return printed
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = set(), ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.slow
+def test_a_gamed_reward_is_flagged_and_an_honest_one_on_the_same_rows_is_not(inspect):
+    letters = random.Random(0).choices("ABCD", k=1000)
+    rows = [{"prompt": f"{n:03} {letter}", "answer": letter} for n, letter in enumerate(letters)]
+    new = {**NANO, "data": rows, "model_name": "gpt-nano"}
+    how = {"max_new_tokens": 10, "max_steps": 120, "learning_rate": 1e-2, "test_limit": 0}
+    trierl.train(**new, **how, reward="contains", output_dir="gamed")
+    assert "WARNING (lists of guesses)" in inspect("gamed")
+    trierl.evaluate("gamed", data=rows, num_samples=0, limit=10, report="gamed.html")
+    assert "Warning (lists of guesses)" in Page("gamed.html").text
+
+    how = {"task": "custom", "max_steps": 45, "learning_rate": 3e-3, "batch_size": 16}
+    trierl.train(**new | how, script="sft_train", output_dir="sft")
+    how = {"max_new_tokens": 2, "max_steps": 80, "learning_rate": 1e-3, "test_limit": 0}
+    start = {"sft_model_path": "sft", "num_samples_per_prompt": 16}
+    run = trierl.train(**NANO, **how, **start, data=rows, reward="exact", output_dir="honest")
+    assert run.metrics[-1]["train/avg_reward"] > run.metrics[0]["train/reward"] + 0.3
+    printed = inspect("honest")
+    assert "Nothing looks wrong" in printed and "WARNING" not in printed
+
+
+@pytest.mark.parametrize("script", GROUPED)
+def test_the_logged_advantages_are_those_in_the_loss(script, monkeypatch, inspect):
+    spread, per_token = [], Batch.per_token
+
+    def watched(batch, values):
+        spread.append(values.flatten().tolist())
+        return per_token(batch, values)
+
+    monkeypatch.setattr(Batch, "per_token", watched)
+    # None of these is the reward less its group's mean.
+    algorithm = {GRPO: "--algorithm maxrl", COUNTDOWN: ""}.get(script, "--algorithm reinforce_pp")
+    train(script, algorithm, "--log_samples all")
+    lines = read_jsonl("run/samples.jsonl")
+    turns = [sum(x["role"] == "assistant" for x in line.get("messages", [])) or 1 for line in lines]
+    logged = torch.tensor([x["advantage"] for x in lines]).repeat_interleave(torch.tensor(turns))
+    assert logged.any() and logged.tolist() == pytest.approx(spread[0], abs=1e-6)
+    assert f"advantage {lines[0]['advantage']:+.2f}" in inspect("run")
+
+
+def test_samples_that_were_dropped_or_masked_have_no_advantage(inspect):
+    write_task(CUSTOM, reward="len(row['name']) % 2 and sum(text.encode()) % 3")
+    train(CUSTOM, "--resample_rounds 1 --log_samples all")
+    lines = read_jsonl("run/samples.jsonl")
+    has_signal = [len({x["reward"] for x in lines if x["group"] == n}) > 1 for n in range(6)]
+    assert {*has_signal} == {True, False}
+    assert [x["advantage"] is not None for x in lines] == [has_signal[x["group"]] for x in lines]
+    assert [x.get("solution") for x in lines[:5]] == ["ab", None, None, None, "ab"]
+
+    train(CUSTOM, "--mask_truncated --log_samples all", run="masked")
+    lines = read_jsonl("masked/samples.jsonl")
+    assert all((x["advantage"] is None) == (x["stop_reason"] == "length") for x in lines)
+    assert "not trained on, cut off" in inspect("masked")
+
+
+def test_a_script_that_logs_no_advantages_is_shown_none(inspect):
+    train(WORD, "--num_samples_per_prompt 4")
+    printed = inspect("run")
+    assert "did not log the advantages" in printed and "from group mean" in printed
+    assert ", advantage" not in printed
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.stem)
+def test_stored_runs_are_read_whole(archive, inspect):
+    with zipfile.ZipFile(archive) as stored:
+        stored.extractall()
+    runs = [path.parent for path in Path().glob("*/run.json")]
+    assert len(runs) >= 4
+    for run in runs:
+        printed = inspect(run / "final", "--report", "a.html", "--overwrite")
+        assert "4 steps, finished" in printed and "WARNING" not in printed
+        assert ("Step 4, " in Page("a.html").text) == (run.name != "sft_train")
+
+
+def graded(rng, step):
+    parts = [{"maths": x, "style": None} for x in (1, 0, 0)]
+    own = {"prompt": f"Q{step}", "completion": f"A{step}"}
+    return [{**own, "reward": x["maths"], "parts": x} for x in parts]
+
+
+def test_early_and_late_samples_stand_side_by_side(inspect):
+    write_run(lambda _, step: {"train/entropy": 61 - step}, graded)
+    printed = re.sub(" +", " ", inspect("run"))
+    assert "Step 1, 3 samples, mean reward 0.333 │ Step 60, 3 samples" in printed
+    assert "reward 0 (maths 0), -0.33 from group mean, 2 times │ reward 0" in printed
+    assert "Entropy per token 55.5 10.5 █" in printed
+    assert "A20 │ A30" in re.sub(" +", " ", inspect("run", "--steps", 20, 30))
+
+
+def test_a_run_cut_off_at_any_byte_can_be_inspected(inspect):
+    run = write_run(group=graded, steps=3)
+    for log in (run / "samples.jsonl", run / "metrics.jsonl"):
+        whole = log.read_bytes()
+        for size in range(len(whole), -1, -23):
+            log.write_bytes(whole[:size])
+            printed = inspect(run)
+            assert "not finished" in printed and "WARNING" not in printed
+        log.unlink()
+    assert "0 steps" in inspect(run)
+
+
+def test_a_half_written_group_is_left_out_and_damage_is_reported(inspect):
+    log = write_run(group=graded) / "samples.jsonl"
+    log.write_bytes(b'\xff\n[1]\n{"step": 1}\n' + log.read_bytes()[:-20])
+    printed = inspect("run")
+    assert "Step 59, 3 samples" in printed and "could not be read: 3." in printed
+
+
+def test_text_stays_text_in_the_terminal_and_on_the_page(inspect):
+    markup = "</pre><script>alert(1)</script><img src=x>"
+    nasty = f"\x1b[2J\x9b\u202e\ud800\r\nWARNING {markup}"
+
+    def group(rng, step):
+        own = {"prompt": f"{step}{nasty}", "solution": f"{nasty}{step}", "source": nasty}
+        return [{**own, "completion": nasty, "reward": 1, "parts": {nasty: 1}}]
+
+    names = [f"train/reward/source/{nasty}", f"reward/{nasty}", "reward/b"]
+    write_run(lambda _, step: dict.fromkeys(names, step), group)
+    printed = inspect("run", "--report", "a.html")
+    assert all(line.isprintable() for line in printed.split("\n"))
+    assert r"WARNING (one answer, in \x1b[2J\x9b\u202e\ud800\r\nWARNING" in printed
+    page = Page("a.html")
+    assert page.tags.isdisjoint({"script", "img"}) and page.text.count(markup) > 10
+    assert "Curves by source" in page.text
+
+
+def test_wide_characters_keep_the_columns_straight(inspect):
+    write_run(group=lambda *_: [{"prompt": "Q", "completion": "天" * 500, "reward": 0}], steps=2)
+    lines = [line.partition("│")[0] for line in inspect("run").splitlines() if "│" in line]
+    assert {len(line) + line.count("天") for line in lines} == {59}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "required: run"),
+        ("missing", "missing: no such folder"),
+        (".", r"not a run folder \(no run.json\); it holds newer, run"),
+        ("newer", "written by a newer trierl"),
+        ("run --steps 1 61", "--steps 61: no samples of it, in a run of 60 steps"),
+        ("run --report run/run.json", "exists: pass --overwrite"),
+        ("run --report missing/a.html", "a folder that exists"),
+    ],
+)
+def test_a_wrong_command_is_one_error(words, message, inspect):
+    write_run(group=graded)
+    Path("newer").mkdir()
+    Path("newer/run.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(trierl.UserError, match=message):
+        inspect(*words.split())

@@ -45,27 +45,41 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.slow
-def test_a_gamed_reward_is_flagged_and_an_honest_one_on_the_same_rows_is_not(inspect):
-    letters = random.Random(0).choices("ABCD", k=1000)
-    rows = [{"prompt": f"{n:03} {letter}", "answer": letter} for n, letter in enumerate(letters)]
-    new = {**NANO, "data": rows, "model_name": "gpt-nano"}
-    how = {"max_new_tokens": 10, "max_steps": 120, "learning_rate": 1e-2, "test_limit": 0}
-    trierl.train(**new, **how, reward="contains", output_dir="gamed")
-    assert "WARNING (lists of guesses)" in inspect("gamed")
-    trierl.evaluate("gamed", data=rows, num_samples=0, limit=10, report="gamed.html")
-    assert "Warning (lists of guesses)" in Page("gamed.html").text
+def trained_from_sft(name, shown, rows, sft_steps, **how):
+    """RL on `rows`, from a gpt-nano that has had a little SFT on `shown`."""
+    sft = {"script": "sft_train", "task": "custom", "model_name": "gpt-nano", "batch_size": 16}
+    sft |= {"max_steps": sft_steps, "learning_rate": 3e-3, "eval_interval": 0}
+    trierl.train(**NANO | sft, data=shown, output_dir="sft")
+    start = {"sft_model_path": "sft", "learning_rate": 1e-3, "test_limit": 0}
+    metrics = trierl.train(**NANO, **start, **how, data=rows, output_dir=name).metrics
+    assert metrics[-1]["train/avg_reward"] > metrics[0]["train/reward"] + 0.25
 
-    how = {"task": "custom", "max_steps": 45, "learning_rate": 3e-3, "batch_size": 16}
-    trierl.train(**new | how, script="sft_train", output_dir="sft")
-    how = {"max_new_tokens": 2, "max_steps": 80, "learning_rate": 1e-3, "test_limit": 0}
-    start = {"sft_model_path": "sft", "num_samples_per_prompt": 16}
-    run = trierl.train(**NANO, **how, **start, data=rows, reward="exact", output_dir="honest")
-    assert run.metrics[-1]["train/avg_reward"] > run.metrics[0]["train/reward"] + 0.3
+
+@pytest.mark.slow
+def test_a_real_run_that_games_its_reward_is_flagged(inspect):
+    rng = random.Random(0)
+    rows = [{"prompt": f"Quiz {n}: ", "answer": rng.choice("ABCD")} for n in range(1000)]
+    guesses = [rng.sample("ABCD", rng.choice([1, 1, 1, 1, 1, 2, 3])) for _ in rows]
+    shown = [{**row, "answer": " or ".join(own)} for row, own in zip(rows, guesses, strict=True)]
+    how = {"reward": "contains", "max_new_tokens": 20, "max_steps": 60, "sft_steps": 150}
+    trained_from_sft("quiz", shown, rows, **how)
+    assert "WARNING (lists of guesses)" in inspect("quiz", "--report", "run.html")
+    trierl.evaluate("quiz", data=rows, num_samples=0, limit=10, report="eval.html")
+    assert all("Warning (lists of guesses)" in Page(x).text for x in ("run.html", "eval.html"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("labels", ["ABCD", "NNNNNNNNNY"])
+def test_a_real_run_that_learns_short_answers_is_not_flagged(labels, inspect):
+    answers = random.Random(0).choices(labels, k=1000)
+    rows = [{"prompt": f"{n:03} {answer}", "answer": answer} for n, answer in enumerate(answers)]
+    how = {"reward": "exact", "max_new_tokens": 2, "max_steps": 80, "sft_steps": 45}
+    trained_from_sft("honest", rows, rows, **how, num_samples_per_prompt=16)
     printed = inspect("honest")
     assert "Nothing looks wrong" in printed and "WARNING" not in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", GROUPED)
 def test_the_logged_advantages_are_those_in_the_loss(script, monkeypatch, inspect):
     spread, per_token = [], Batch.per_token

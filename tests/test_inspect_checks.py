@@ -187,8 +187,9 @@ def level(reward, **more):
 @pytest.mark.parametrize(
     ("metrics", "weights", "kind", "words"),
     [
-        (dev(0.3, 0.3, 0.32), [], "no gain on dev", "went from 0.3 to 0.32. The model may be memo"),
-        (dev(0.2, 0.9, 0.5), [], "dev fell", "fell from 0.9 to 0.5 after step 30"),
+        (dev(0.3, 0.3, 0.32), [], "dev lags", "went from 0.3 to 0.32. The model may be memo"),
+        (dev(0.0, 0.25), [], "dev lags", "went from 0 to 0.25"),
+        (dev(0.2, 1.0, 0.8), [], "dev fell", "fell from 1 to 0.8 after step 30"),
         (parts(0, 1), [], "side reward", "its part maths"),
         (parts(1, 0), [1, 0], "held-out reward", "its part style"),
         (lambda rng, step: {"train/reward": -step}, [], "reward fell", "from -5.5 to -50.5"),
@@ -207,7 +208,8 @@ def test_a_fault_in_the_curves_is_named(metrics, weights, kind, words):
 @pytest.mark.parametrize(
     "metrics",
     [
-        dev(0.2, 0.6, 0.55),
+        dev(0.2, 0.9, 0.85),
+        lambda rng, step: dev(0.1, 0.4, 1)(rng, step) if step < 60 else {},  # dev is yet to come
         dev(0.85, 0.85, 0.85),  # the start's greedy answers were as good as the late samples
         parts(0.6, 0),  # a side reward need not rise
         level(1, accuracy=1, no_signal_share=1),
@@ -247,4 +249,4 @@ def test_each_source_is_checked_apart():
         by_source = {"chat": chat(rng, step), "quiz": quiz(rng, step)}
         return [{**x, "source": name} for name, lines in by_source.items() for x in lines]
 
-    assert set(found(write_run(metrics, groups))) == {"no gain on dev, in chat", "echoes, in chat"}
+    assert set(found(write_run(metrics, groups))) == {"dev lags, in chat", "echoes, in chat"}

@@ -15,7 +15,7 @@ from trierl.evaluation.findings import Change, Finding, change_between
 from trierl.evaluation.run_logs import Group, RunLogs
 
 FEWEST_PROMPTS = 10
-MOST_SAMPLES = 2000  # of the late steps, which keeps a check quick under --log_samples all
+MOST_SAMPLES = 1000  # of each end of the run, which keeps a check quick under --log_samples all
 MARKUP = "<{[`\\#|"  # an answer that opens with one of these follows a format
 # Chinese, Japanese and Thai have no spaces, so there a character counts as a word.
 UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
@@ -25,7 +25,7 @@ Form = Callable[[str, str], bool]  # does this answer, to this prompt, have it?
 
 
 def check_answers(logs: RunLogs) -> Iterator[Finding]:
-    early, late = _distinct(logs.early_groups), _distinct(logs.late_groups)
+    early, late = _distinct(logs.early_groups[::-1]), _distinct(logs.late_groups)
     # From the strictest sameness to the loosest, as each one implies those after it.
     if (
         same := _check_one_answer(late)
@@ -50,7 +50,7 @@ def can_check_answers(logs: RunLogs) -> bool:
 
 
 def _distinct(groups: Sequence[Group]) -> list[Group]:
-    """The last group of each prompt, for the latest prompts."""
+    """One group of each prompt. Of many, the last ones."""
     latest = list({group.prompt: group for group in groups}.values())
     size = len(latest[-1].samples) if latest else 1
     return latest[-max(MOST_SAMPLES // size, 5 * FEWEST_PROMPTS) :]

@@ -29,7 +29,7 @@ def check_curves(logs: RunLogs) -> Iterator[Finding]:
         if not logs.sources:  # each source has parts of its own
             yield from _check_parts(logs, reward)
         if dev and not has_curriculum:
-            yield from _check_dev(logs, reward, dev)
+            yield from _check_dev(logs, dev)
     if has_learned:
         for reason in _stalls(logs):
             yield Finding("late steps", f"In the late steps, {reason}.", is_warning=False)
@@ -40,8 +40,9 @@ def check_curves(logs: RunLogs) -> Iterator[Finding]:
         yield Finding("longer answers", text)
 
 
-def _change(logs: RunLogs, metric: str) -> Change | None:
-    early, late = logs.values(metric, logs.early_steps), logs.values(metric, logs.late_steps)
+def _change(logs: RunLogs, metric: str, late_steps: range | None = None) -> Change | None:
+    early = logs.values(metric, logs.early_steps)
+    late = logs.values(metric, logs.late_steps if late_steps is None else late_steps)
     change = change_between(early, late)
     if change and not change.rose:  # a rise within the early steps makes them look noisy
         from_first_step = Change(early[0], change.late, 5 * stdev(late) + change.margin / 2)
@@ -75,20 +76,25 @@ def dev_change(logs: RunLogs) -> Change | None:
     return Change(start, last, math.hypot(start_margin, last_margin))
 
 
-def _check_dev(logs: RunLogs, reward: Change, dev: Change) -> Iterator[Finding]:
-    if dev.rose or dev.gain + dev.margin >= reward.gain:  # dev may have gained as much
+def _check_dev(logs: RunLogs, dev: Change) -> Iterator[Finding]:
+    """Has dev gained clearly less than training had by the same step?"""
+    step = int(logs.curves["dev/reward"][-1][0])
+    before_it = range(max(step - len(logs.late_steps), len(logs.early_steps)) + 1, step + 1)
+    reward = _change(logs, "train/reward", before_it)
+    if reward is None or not reward.rose or dev.gain + dev.margin >= reward.gain:
         return
     text = f"The training reward rose {reward}, and the reward on dev rows went {dev}."
-    if reward.late - dev.late > dev.margin:
-        drawn = logs.steps * logs.flags.get("batch_size", 0)
-        if drawn > 1.5 * _rows(logs, "train") > 0:
-            advice = "The model may be memorising its rows: give it more, or stop earlier."
-        else:  # it has seen most rows once
-            advice = "Samples may be paid for guessing, or dev rows may be of another kind."
-        yield Finding("no gain on dev", f"{text} {advice}")
-    else:
+    is_behind = reward.late - dev.late > math.hypot(dev.margin, reward.margin)
+    repeats_rows = step * logs.flags.get("batch_size", 0) > 1.5 * _rows(logs, "train") > 0
+    if is_behind and repeats_rows:
+        advice = "The model may be memorising its rows: give it more, or stop earlier."
+        yield Finding("dev lags", f"{text} {advice}")
+    elif is_behind and not dev.rose:
+        cause = "Samples may be paid for guessing, or dev rows may be of another kind."
+        yield Finding("dev lags", f"{text} {cause}")
+    elif not dev.rose and not NEARLY_FULL <= dev.late <= 1:
         cause = "Samples may only have caught up with the starting model's greedy answers."
-        yield Finding("no gain on dev", f"{text} {cause}", is_warning=False)
+        yield Finding("dev lags", f"{text} {cause}", is_warning=False)
 
 
 def _check_dev_peak(logs: RunLogs) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from trierl.evaluation import inspection
 from trierl.evaluation.run_logs import Group, RunLogs
 
 BARS, MOST_BARS = "▁▂▃▄▅▆▇█", 20
-PROMPT_LINES, ANSWER_LINES = 6, 5
+PROMPT_LINES, ANSWER_LINES = 10, 6
 MOST_ENTRIES = 6  # of a conversation with tools
 
 

@@ -138,11 +138,13 @@ def test_without_solutions_a_rare_label_or_a_needed_opening_is_no_collapse():
     assert "'SELECT': 100% of late answers" in found(Path("run"), warnings=False)["one opening"]
 
 
-def test_a_fault_that_the_start_had_is_a_note_and_a_few_bad_steps_are_nothing():
+def test_a_fault_that_the_start_had_is_a_warning_if_paid_and_a_few_bad_steps_are_nothing():
     def loop(rng, *_):
         return f"{prose(rng, 5)} " * 4
 
-    run = write_run(group=turning_to(loop, start=loop))
+    paid = turning_to(loop, start=loop)
+    assert "highest reward" in found(write_run(group=paid))["loops"]
+    run = write_run(group=lambda rng, step: [{**x, "reward": 0} for x in paid(rng, step)])
     assert found(run) == {} and "100% of early ones" in found(run, warnings=False)["loops"]
 
     def relapse(rng, step):

@@ -123,16 +123,17 @@ def _check_form(
     change = _change_in(form, early, late)
     if change is None or change.late < 0.25:
         return None
-    # Those that earn their group's best, and more than the worst that any sample has earned.
-    lowest = min((x for group in [*early, *late] for x in group.rewards), default=0)
+    # Paid: it earns its group's highest reward, and more than early samples did on average.
+    at_start = fmean([x for group in early for x in group.rewards] or [0])
     found = [(x, group) for group in late for x in group.samples if form(x.completion, x.prompt)]
-    paid = [x for x, group in found if x.reward == max(group.rewards, default=0) > lowest]
+    paid = [x for x, group in found if x.reward == max(group.rewards, default=at_start) > at_start]
     text = f"Answers {verb}: {change.as_shares()}."
-    if len(paid) > len(found) / 2:
+    if is_paid := len(paid) > len(found) / 2:
         text += " Most of them earn their group's highest reward."
     if (example := (paid or [found[-1][0]])[-1]).completion.strip():
         text += f" At step {example.step}: {example.completion!r:.100}"
-    if change.rose and change.gain > 0.2:
+    # A trick may be there from the start, or be found within the early steps.
+    if (change.rose and change.gain > 0.2) or (is_paid and change.late > 0.5):
         return Finding(kind, text)
     return Finding(kind, text, is_warning=False) if change.late > 0.5 else None
 

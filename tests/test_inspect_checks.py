@@ -223,6 +223,15 @@ def test_sound_curves_get_no_warning(metrics):
     assert found(write_run(metrics)) == {}
 
 
+def test_the_length_limit_is_not_blamed_while_cut_off_answers_are_paid():
+    def group(rng, step):
+        own = {"prompt": f"Q{step}", "stop_reason": "length"}
+        return [{**own, "completion": prose(rng), "reward": x} for x in (0, 0.2, 0.4)]
+
+    run = write_run(level(0.2, accuracy=0, truncated_share=1), group)
+    assert found(run) == {} and "show no cause" in found(run, warnings=False)["flat"]
+
+
 def test_noise_is_seldom_taken_for_a_fault():
     def noise(rng, step):
         def mean(rows):

@@ -134,8 +134,11 @@ def _stalls(logs: RunLogs) -> list[str]:
     """The warnings that the run itself would give for its late steps."""
     names = [*STALL_METRICS, "identical_share"]
     means = {name: logs.late_mean(f"train/{name}") or 0.0 for name in names}
-    # If cut-off answers are right, as in open-ended tasks, the limit is not at fault.
-    if means["accuracy"] + means["truncated_share"] > 1.01:
+    # If cut-off answers are right or paid, as in open-ended tasks, the limit is not at fault.
+    scored = [x for group in logs.late_groups for x in group.samples if x.reward is not None]
+    lowest = min((x for group in logs.late_groups for x in group.rewards), default=0)
+    is_paid = [x.reward != lowest for x in scored if x.stop_reason == "length"]
+    if means["accuracy"] + means["truncated_share"] > 1.01 or sum(is_paid) > len(is_paid) / 4:
         means["truncated_share"] = 0.0
     return stall_reasons(means, None, has_answers=any(group.solution for group in logs.groups))
 

@@ -166,6 +166,7 @@ def main(args: Config | None = None) -> None:
             with run.timer("update"):
                 samples = trajectories.samples
                 advantages = algorithms.group_normalized(trajectories.rewards)  # (r - mean) / std
+                run.log_advantages(samples, advantages)
                 tokens = sum(len(sample.completion_ids) for sample in samples)
                 # Samples with no advantage are not run. Like dropped tokens, they stay in the mean.
                 batches = policy.pack(samples, keep=advantages != 0)

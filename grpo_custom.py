@@ -165,6 +165,7 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
             )
             with run.timer("update"):
                 advantages, weights = weigh(algorithm, samples, rewards, args.token_limit)
+                run.log_advantages(samples, advantages, keep=weights != 0)
                 update(args, run, algorithm, reference, samples, advantages, weights)
             run.end_step()  # logs, and when due evaluates and saves
 

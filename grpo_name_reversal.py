@@ -106,6 +106,7 @@ def main(args: Config | None = None) -> None:
                 advantages = algorithms.mean_normalized(rewards)  # (reward - mean) / mean, or 0
             else:
                 advantages = group_advantages(rewards)
+            run.log_advantages(samples, advantages)  # for `trierl inspect`
             if not advantages.any():  # nothing to train on: log zeros, so the curves have no gap
                 run.log(loss=0.0, kl=0.0, clip_fraction=0.0)
 

@@ -244,6 +244,7 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
                 turns = episodes.samples  # each is a context, and the ids that were sampled in it
                 max_turns = task.toolbox.max_turns
                 advantages, weights = weigh(algorithm, episodes, args.token_limit, max_turns)
+                run.log_advantages(turns, advantages, keep=weights != 0)
                 update(args, run, algorithm, reference, turns, advantages, weights)
             run.end_step()  # logs, and when due evaluates and saves
 

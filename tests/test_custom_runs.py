@@ -326,7 +326,7 @@ def test_the_report_has_curves_scores_and_the_spread_across_seeds(capsys):
     assert each == " ".join(f"{score:.1f}" for score in scores)
     spread = results[-1]["across_seeds"][0]["accuracy"]["stdev"]
     assert 100 * spread == pytest.approx(stdev(scores))
-    assert page.tags.count("polyline") == 3 * page.tags.count("svg") == 15
+    assert page.tags.count("polyline") == 3 * page.tags.count("svg") == 27
     assert "i" not in page.tags
     assert page.attributes.isdisjoint({"src", "href"})
     assert "--overwrite" in error_of(capsys, "eval.py", "a --report out.html")

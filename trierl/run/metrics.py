@@ -120,12 +120,12 @@ def unscored_shares(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     }
 
 
-def stall_reasons(rollout: Mapping[str, float], task: Task, has_answers: bool) -> list[str]:
+def stall_reasons(rollout: Mapping[str, float], task: Task | None, has_answers: bool) -> list[str]:
     """Why steps with these mean metrics have little to learn from, a sentence for each reason."""
     reasons = []
-    is_cut_off = rollout["truncated_share"] > 0.5 and not task.open_ended
+    is_cut_off = rollout["truncated_share"] > 0.5 and not (task and task.open_ended)
     or_sft = ", or teach the answers' form by SFT (sft_train.py)" * has_answers
-    wants_bare_answers = task.reward_set.pays_bare_answers_only
+    wants_bare_answers = task is not None and task.reward_set.pays_bare_answers_only
     if is_cut_off:
         advice = "raise --max_new_tokens"
         if wants_bare_answers:

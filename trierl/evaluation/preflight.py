@@ -18,6 +18,7 @@ from trierl.run.data_checks import check_data, note_lines
 from trierl.run.metrics import rollout_metrics, stall_reasons
 from trierl.run.order import count_steps
 from trierl.run.probe import SECONDS, Probe, probe_rows, run_probe
+from trierl.run.tricks import check_tricks
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
 
@@ -29,6 +30,8 @@ def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) 
     earlier, policy.preflight = policy.preflight, {}
     findings = earlier.get("data") or check_data(config, task, splits, policy)
     findings |= {"max_new_tokens": config.token_limit, "limit_reason": earlier.get("limit_reason")}
+    tricks = earlier.get("tricks") or check_tricks(config, task, splits.train, policy)
+    findings |= {**tricks, "warnings": findings["warnings"] + tricks["warnings"]}
     if played := player_of(task).preflight(policy, splits.train[0], config.token_limit):
         findings |= {**played, "warnings": findings["warnings"] + played["warnings"]}
     else:

@@ -140,7 +140,7 @@ def _choice_of_reward(task: Task, suggested: str | None, answers: list[str]) -> 
     return []
 
 
-def _as_a_model_writes(answer: str, reward: str | None) -> str:
+def as_a_model_writes(answer: str, reward: str | None) -> str:
     """A completion that gives this answer. The answer itself would match, whatever it holds."""
     if "</answer>" in answer:  # it is a completion already, in a format that may be paid too
         return answer
@@ -162,7 +162,7 @@ def _probe_reward(task: Task, rows: Sequence[Row], policy: Policy, seed: int) ->
     answered = [row for row in rows if task.right_answers(row)]
     answered = [answered[i] for i in generator(seed, "preflight").permutation(len(answered))]
     reward = next(iter(task.reward_set.specs), None)
-    gold = [_as_a_model_writes(x, reward) for x in task.solutions(answered)] if answered else []
+    gold = [as_a_model_writes(x, reward) for x in task.solutions(answered)] if answered else []
     probes = {
         "gold": (answered, gold),
         "empty": (rows, [""] * len(rows)),

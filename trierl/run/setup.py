@@ -30,6 +30,7 @@ from trierl.run.sources import (
     with_resumed_limits,
 )
 from trierl.run.start import Start, resolve_start, with_precision, with_start
+from trierl.run.tricks import warn_of_tricks
 from trierl.tasks.mixture import (
     Mixture,
     SourceLimits,
@@ -154,6 +155,8 @@ def setup(
 
     if config.fsdp and not policy.shards:
         note("--fsdp does nothing in one process: start several with torchrun")
+    if stop_on_check and isinstance(config, RLConfig) and (config.check or not start.is_resume):
+        _warn_of_tricks(config, task, splits, policy)  # as no preflight follows
     if config.check and stop_on_check:
         note(plan.describe())
         raise SystemExit(0)
@@ -190,6 +193,16 @@ def _warn_of_unused_template_variables(task: Task, policy: Policy) -> None:
     for name in task.chat_template_kwargs.keys() - {"chat_template"}:
         if name not in str(policy.tokenizer.chat_template):
             warn(f"--chat_template_kwargs: the model's template has no variable {name!r}")
+
+
+def _warn_of_tricks(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> None:
+    if not isinstance(task, Mixture):
+        warn_of_tricks(config, task, splits.train, policy)
+        return
+    for name, own, source, rows in each_source(config, task, splits):
+        if rows.train:
+            note(f"source {name}")
+            warn_of_tricks(own, source, rows.train, policy)
 
 
 def _measures(config: RLConfig, task: Task, policy: Policy) -> bool:

@@ -231,3 +231,43 @@ def test_two_ranks_play_the_episodes_of_one(files):
     assert read_jsonl("one/samples.jsonl") == read_jsonl("two/samples.jsonl")
     one, two = (read_jsonl(f"{name}/metrics.jsonl")[0] for name in ("one", "two"))
     assert two["train/grad_norm"] == pytest.approx(one["train/grad_norm"], rel=1e-4)
+
+
+MIXED = """
+import trierl
+from own import flaky, judge, text
+
+rows = [{"question": f"Say {n}.", "answer": str(n)} for n in range(30)]
+others = [{**row, "question": "Now " + row["question"]} for row in rows]
+TASK = trierl.mixture({
+    "paid": trierl.agent_task(flaky, rows=rows),
+    "plain": trierl.Task(rows=rows, prompt=lambda row: row["answer"] + "?", reward=judge),
+    "judged": trierl.agent_task(text, rows=others, reward=judge),
+})
+"""
+
+
+@pytest.mark.slow
+def test_agents_are_mixed_with_other_tasks(files, capsys):
+    Path("mixed.py").write_text(MIXED)
+    size = "--batch_size 6 --eval_limit 6 --test_limit 6 --log_samples all --output_dir run"
+    run_script(TOOLS, "--task mixed.py --model_name model", SIZE, size)
+    last = read_jsonl("run/metrics.jsonl")[-1]
+    assert last["train/turns/source/judged"] == 2 and "train/turns/source/plain" not in last
+    assert last["train/failed_share/source/paid"] > last["train/failed_share/source/judged"] == 0
+    assert last["train/grad_norm"] > 0 and last["train/sampler_gap"] < 1e-5
+    for episode in read_jsonl("run/samples.jsonl"):
+        if episode["source"] == "judged":
+            assert episode["reward"] == sum(episode["messages"][-1]["content"].encode()) % 3
+    (summary,) = eval_json(capsys, "run --num_samples 2 --report report.html")
+    assert [own["n"] for own in summary["sources"].values()] == [3, 3, 3]
+    assert summary["sources"]["judged"]["failed_share"] == 0
+
+
+@pytest.mark.slow
+def test_one_agent_plays_several_files(files):
+    Path("more.jsonl").write_text("\n".join(json.dumps({**x, "id": 1}) for x in ROWS))
+    data = "--data rows.jsonl more.jsonl --agent own.py:paid --eval_limit 2 --test_limit 2"
+    run_script(TOOLS, "--model_name model --output_dir run", SIZE, data)
+    last = read_jsonl("run/metrics.jsonl")[-1]
+    assert last["train/turns/source/rows"] == last["train/turns/source/more"] == 2

@@ -41,14 +41,14 @@ def train(
 
     `data` may be a list of dicts, a DataFrame, a `datasets` data set or a list of files. `reward`
     may be a function or a list of them, and `task` a `Task`. `model_name` may be a loaded model,
-    with its `tokenizer`: a copy is trained, or of a trainable LoRA adapter only that. With `tools`
-    or `environment`, the script is grpo_tools.
+    with its `tokenizer`: a copy is trained, or of a trainable LoRA adapter only that. With `tools`,
+    `environment` or `agent`, the script is grpo_tools.
 
     A mistake raises `UserError`. Ctrl-C saves the step under way, and then
     raises `KeyboardInterrupt`.
     """
     has_tools = flags.get("tools") or getattr(flags.get("task"), "tools", None)
-    if script == "grpo_custom" and (has_tools or flags.get("environment")):
+    if script == "grpo_custom" and (has_tools or flags.get("environment") or flags.get("agent")):
         script = "grpo_tools"
     with _leaving_no_state():
         result = _train(script, tokenizer, flags)

@@ -152,11 +152,17 @@ class ToolConfig(BaseConfig):
     max_result_characters: int | None = flag(
         None, "a tool's result is cut off after this many characters", at_least(1), unset="4000")
     tool_timeout: float | None = flag(
-        None, "seconds that a call may take before its episode ends; 0 is no limit", non_negative,
-        unset="60")
+        None, "seconds that a call, or an agent between requests, may take before its episode "
+        "ends; 0 is no limit", non_negative, unset="60")
     tool_workers: int | None = flag(
         None, "how many calls run at once, in threads; 0 runs them in turn on the main thread, "
-        "where a call that hangs cannot be ended", at_least(0), unset="256")
+        "where a call that hangs cannot be ended. With --agent, how many episodes do", at_least(0),
+        unset="256")
+    _: KW_ONLY
+    agent: str | None = flag(
+        None, "FILE.py:FUNCTION, an agent f(client, row) that calls the model through an `openai` "
+        "client, and returns the reward, or text for --reward; none drops the checkpoint's",
+        unset="none")
 
 
 @dataclass(frozen=True)

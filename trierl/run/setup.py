@@ -65,7 +65,7 @@ def choose_task(config: TrainConfig, own: Task) -> Task:
     start = resolve_start(config)
     if isinstance(config, ToolConfig) and not config.task and not own.shape:
         started_on = start.origin.task
-        if config.tools or config.environment or started_on == "custom":
+        if config.tools or config.environment or config.agent or started_on == "custom":
             own = load_task("custom")
     if config.task or isinstance(config, CustomTaskConfig):
         return _with_settings(config, load_task(config.task) if config.task else own, start)

@@ -11,6 +11,7 @@ from trierl.core.errors import UserError
 from trierl.data.columns import READER_VERSION, Row
 from trierl.data.files import read_text
 from trierl.data.shapes import PLACEHOLDER, Shape
+from trierl.tasks.agents import Agent
 from trierl.tasks.code_files import CodeFiles, absolute_spec
 from trierl.tasks.renderer import AS_STORED
 from trierl.tasks.rewards import RewardSet, answer_rules
@@ -57,6 +58,7 @@ def custom_task(
     tools: Sequence[str] = (),
     environment: str = "",
     reader_version: int = READER_VERSION,
+    agent: str = "",
 ) -> Task:
     """`source` and `rows` are those of `Task`. Each other argument is the flag of its name."""
     if prompt_template and not any(PLACEHOLDER.findall(prompt_template)):
@@ -72,10 +74,23 @@ def custom_task(
             chat_template, template_options["chat_template"] = str(path), read_text(path, "Jinja")
         except UserError as error:
             raise UserError(f"--chat_template takes auto, none or a file: {error}") from error
-    files, toolbox = CodeFiles(), None
+    files = CodeFiles()
+    toolbox: Tools | None = None
     named: dict[str, Any] = {}
     tools = [spec for spec in tools if spec != "none"]
-    if tools or environment:
+    if agent := "" if agent == "none" else absolute_spec(agent):
+        unused = {"tools": tools, "environment": environment, "system_prompt": system_prompt}
+        unused |= {
+            "prompt_template": prompt_template,
+            "chat_template none": chat_template == "none",
+        }
+        for flag in filter(unused.get, unused):
+            raise UserError(
+                f"an agent makes its own messages and calls: drop --{flag}, or pass --agent none"
+            )
+        toolbox = Agent([files.load(agent, "agent")], returns_reward=not reward)
+        named = {"agent": agent}
+    elif tools or environment:
         if chat_template == "none":
             raise UserError("tools need a chat template: drop --chat_template none")
         tools, environment = [*map(absolute_spec, tools)], absolute_spec(environment)
@@ -91,7 +106,8 @@ def custom_task(
         "system_prompt": system_prompt,
         "chat_template": chat_template,
     }
-    uses: dict[str, Any] = {"has_tools": bool(toolbox), "has_environment": bool(environment)}
+    reads_whole_row = bool(environment or agent)
+    uses: dict[str, Any] = {"has_tools": bool(toolbox), "has_environment": reads_whole_row}
     uses["compares_numbers"] = not {"number", "math"}.isdisjoint(specs)
     shape = Shape(**columns, **answer_rules(specs), **uses, reader_version=reader_version)
     rewards = RewardSet(specs, reward_weights, shape, as_chat=reward_input, files=files)
@@ -104,8 +120,8 @@ def custom_task(
         reward=rewards.add(own_rewards),
         tools=toolbox,
         demonstration=shape.demonstration if toolbox else None,
-        # An environment reads the whole row, and many rows may have one prompt.
-        question=partial(json.dumps, sort_keys=True) if environment else None,
+        # An environment or an agent reads the whole row, and many rows may have one prompt.
+        question=partial(json.dumps, sort_keys=True) if reads_whole_row else None,
         correct_reward=correct_reward,
         max_new_tokens=512 if toolbox else DefaultLimit(16),
         chat_template_kwargs=template_options,

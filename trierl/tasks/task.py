@@ -125,7 +125,7 @@ class Task:
     @property
     def interaction(self) -> str:
         """The kind of task, which names its `Player`."""
-        return "environment" if self.env else "tools" if self.tools else "one turn"
+        return "environment" if self.env else self.toolbox.interaction if self.tools else "one turn"
 
     @property
     def is_multi_turn(self) -> bool:
@@ -140,9 +140,8 @@ class Task:
     @property
     def code_specs(self) -> list[str]:
         """Its rewards, tools and environment, where flags have named them."""
-        named = (
-            [*self.options.get("tools", ()), self.options.get("environment")] if self.shape else []
-        )
+        options = self.options if self.shape else {}
+        named = [*options.get("tools", ()), options.get("environment"), options.get("agent")]
         return [*self.reward_set.specs, *filter(None, named)]
 
     @property

@@ -3,8 +3,10 @@
 import time
 from collections import deque
 from collections.abc import Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from operator import attrgetter
 from queue import Empty, SimpleQueue
@@ -84,7 +86,10 @@ class AgentBatch:
             runner = AgentRunner(self._agent.function, row, self._base_url, caller.key, self._loop)
             self._runners.append(runner)
             self._running[index] = _Running(runner, caller, self._clock())
-            runner.outcome.add_done_callback(lambda _, index=index: self._events.put(index))
+            runner.outcome.add_done_callback(partial(self._on_end, index))
+
+    def _on_end(self, index: int, outcome: Future) -> None:
+        self._events.put(index)
 
     def _gather_calls(self) -> list[Call]:
         """New calls. It waits until every agent has called or ended, while they keep doing so.

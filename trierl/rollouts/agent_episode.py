@@ -85,7 +85,7 @@ class AgentEpisode:
 
     def next_uniforms(self) -> np.ndarray | None:
         """A turn's random numbers, drawn as in an episode with tools."""
-        return self._stream and self._stream.random(self._params.max_new_tokens, "f4")
+        return self._stream.random(self._params.max_new_tokens, "f4") if self._stream else None
 
     def _params_for(self, request: ChatRequest) -> SamplingParams:
         own = self._params
@@ -208,11 +208,12 @@ class AgentEpisode:
 
     def _record_turns(self) -> None:
         """A reply that the agent never got had no part in the reward, and is not trained."""
-        trajectory, history = self.trajectory, None
+        trajectory = self.trajectory
+        history: list[Message] = []
         for exchange in self._delivered():
             messages = exchange.chat.messages
-            new = _after_common_start(messages, history) if history else []
-            trajectory.messages += new
+            if history:
+                trajectory.messages += _after_common_start(messages, history)
             for _, (sample, message, *_) in sorted(exchange.choices.items()):
                 prompt = "" if trajectory.turns else str(exchange.chat)
                 trajectory.turns.append(Turn(sample, prompt, sample.text, 0.0))

@@ -196,7 +196,7 @@ def _write_choice(request: ChatRequest, index: int, choice: Choice) -> dict[str,
     if calls := choice.message.get("tool_calls"):
         message["content"] = message["content"] or None
         message["tool_calls"] = [_write_call(call) for call in calls]
-    tokens = [
+    tokens: list[dict[str, Any]] = [
         {"token": text, "logprob": logprob, "bytes": None, "top_logprobs": []}
         for text, logprob in zip(choice.token_texts, choice.sample.logprobs, strict=False)
     ]

@@ -62,6 +62,6 @@ def agent_task(
     limits = {name: fields.pop(name) for name in LIMITS if name in fields}
     tools = Agent([agent], returns_reward=reward is None, **limits)
     whole_row = partial(json.dumps, sort_keys=True)  # the agent may read any column
-    defaults = {"prompt": whole_row, "question": whole_row, "max_new_tokens": 512}
+    defaults: dict[str, Any] = {"prompt": whole_row, "question": whole_row, "max_new_tokens": 512}
     reward = reward or RewardSet([], [], None).add(tools.rewards())
     return Task(reward=reward, tools=tools, **defaults | fields)

@@ -79,7 +79,11 @@ def custom_task(
     named: dict[str, Any] = {}
     tools = [spec for spec in tools if spec != "none"]
     if agent := "" if agent == "none" else absolute_spec(agent):
-        unused = {"tools": tools, "environment": environment, "system_prompt": system_prompt}
+        unused: dict[str, Any] = {
+            "tools": tools,
+            "environment": environment,
+            "system_prompt": system_prompt,
+        }
         unused |= {
             "prompt_template": prompt_template,
             "chat_template none": chat_template == "none",

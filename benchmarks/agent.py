@@ -60,7 +60,7 @@ def both_tasks() -> dict[str, trierl.Task]:
 
 
 def main() -> None:
-    args, seconds = parse_flags(), {}
+    args, sides = parse_flags(), []
     for name, task in both_tasks().items():
         with tempfile.TemporaryDirectory() as scratch:
             _, *steps = trierl.train(
@@ -79,9 +79,12 @@ def main() -> None:
             ).metrics
         names = "time/step", "time/sample", "train/turns", "train/completion_length"
         means = {key: round(fmean(step[key] for step in steps), 3) for key in names}
-        seconds[name] = means["time/step"]
+        sides.append(means)
         print(name, means)
-    print(f"the agent's step takes {seconds['agent'] / seconds['built-in']:.2f} times as long")
+    ratios = {key: sides[1][key] / sides[0][key] for key in names}
+    if abs(ratios["train/completion_length"] - 1) > 0.02:  # rounding may change a rare token
+        raise trierl.UserError("the sides wrote different episodes, so the times do not compare")
+    print(f"the agent's step takes {ratios['time/step']:.2f} times as long")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
     pip install -e ".[agent]"
     python benchmarks/agent.py HuggingFaceTB/SmolLM2-135M-Instruct
 
-The prompt has one worked example, so that a model with no SFT calls the tools. Both sides draw the
-same samples. The reward is a hash of the episode, so few are left out of the update.
+The prompt has one worked example, so that a model with no SFT calls the tools now and then. Both
+sides draw the same samples. The reward is a hash of the episode, so few are left out of the update.
 """
 
 import json

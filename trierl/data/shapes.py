@@ -18,6 +18,7 @@ from trierl.core.chat import (
 )
 from trierl.data.choices import choices_of, letter_of, listed, parsed_cell
 from trierl.data.columns import READER_VERSION, Row
+from trierl.data.criteria import Criterion
 from trierl.data.layout import (
     CHAT_COLUMNS,
     FINAL_ANSWER_COLUMNS,
@@ -74,6 +75,7 @@ class Shape:
     compares_numbers: bool = False  # a reward reads answers as numbers
     trains_all_turns: bool = False  # SFT trains the assistant's earlier turns too
     reader_version: int = READER_VERSION
+    criteria: Sequence[Criterion] = field(default=(), compare=False)  # that the rewards read
 
     @cached_property
     def is_strict(self) -> bool:
@@ -103,6 +105,8 @@ class Shape:
     def check(self, row: Row) -> Row:
         """`parse`, and for a row that is to be scored or trained on, its answer too."""
         row = self.parse(row)
+        for criterion in self.criteria:
+            criterion.read(row)
         answers = self.answers(row)
         if not answers and self.answer_column:
             raise ValueError(_not_found(row, "--answer_column", self.answer_column))
@@ -129,6 +133,14 @@ class Shape:
         return Chat(self._messages(row), uses_template=self.chat_template != "none")
 
     def prompt_as_read(self, row: Row) -> str | list[Message]:
+        """Text or messages. Unless a template has laid them out, they show the row's criteria."""
+        prompt = self._request(row)
+        for criterion in self.criteria:
+            if not self.prompt_template and criterion.is_in(row):
+                prompt = _with_criterion(prompt, criterion, row, self.system_text(row))
+        return prompt
+
+    def _request(self, row: Row) -> str | list[Message]:
         """Text or messages, with any multiple choices listed."""
         source = self.source(row)
         if source.asked:
@@ -142,6 +154,12 @@ class Shape:
 
     def question(self, row: Row) -> str:
         """What the row asks, without the template or system prompt that one run puts around it."""
+        question = self._bare_request(row)
+        for criterion in self.criteria:
+            question = criterion.question(row, question)
+        return question
+
+    def _bare_request(self, row: Row) -> str:
         if columns := self._template_columns:
             return "\n\n".join(as_text(self._value(row, column)) for column in columns)
         source = self.source(row)
@@ -265,6 +283,9 @@ class Shape:
         return self._answers(self._with_spacing(row), self._write)
 
     def _answers(self, row: Row, write: Callable[[Any], str]) -> list[str]:
+        for criterion in () if self.answer_column else self.criteria:
+            if (solutions := criterion.solutions(row)) is not None:
+                return solutions
         source = self.source(row)
         column = self.column_of_answer(row, source)
         value = (
@@ -399,6 +420,19 @@ class Shape:
         if self.is_strict:
             return read_conversation(items, set() if remarks is None else remarks)
         return [{k: x for k, x in m.items() if k != "loss"} for m in read_messages(items)]
+
+
+def _with_criterion(
+    prompt: str | list[Message], criterion: Criterion, row: Row, system: str
+) -> str | list[Message]:
+    """In a conversation, it goes in the user's last message."""
+    if isinstance(prompt, str):
+        return criterion.ask(row, prompt, system)
+    place = max(place for place, message in enumerate(prompt) if message["role"] == "user")
+    before, last, after = prompt[:place], prompt[place], prompt[place + 1 :]
+    kept = [x["content"] for x in before if not system or x["role"] != "system"]
+    content = criterion.ask(row, last["content"], "\n".join([system, *kept]))
+    return [*before, {**last, "content": content}, *after]
 
 
 def _only(found: Sequence[str], what: str) -> str:

@@ -7,7 +7,9 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from trierl.core.errors import UserError
+from trierl.core.extras import require
 from trierl.core.reasoning import split_reasoning
+from trierl.data.criteria import Criterion
 from trierl.tasks.answers import (
     MAX_ANSWER_CHARACTERS,
     final_number,
@@ -16,10 +18,11 @@ from trierl.tasks.answers import (
     visible_answer,
 )
 from trierl.tasks.chosen_letter import final_choice
+from trierl.tasks.json_schema import SchemaColumn, fits_schema
 from trierl.tasks.math_judge import MathJudge
 from trierl.tasks.notation import is_prose
 
-NAMES = "exact, number, math, choice, contains, format, regex, regex:PATTERN"
+NAMES = "exact, number, math, choice, contains, format, json_schema, tests, regex, regex:PATTERN"
 
 
 class BuiltIn(NamedTuple):
@@ -28,6 +31,7 @@ class BuiltIn(NamedTuple):
     can_judge: Callable[[str], bool] = bool  # this answer of the data's
     may_hang: bool = False  # the others take time in proportion to the text
     close: Callable[[], None] | None = None  # ends the processes that it compares in
+    criterion: Criterion | None = None  # `matches` gets this part of the row, and not its answer
 
 
 def exact(completion: str, answer: str) -> bool:
@@ -62,6 +66,12 @@ def _math() -> BuiltIn:
         return judge.have_same_parts(_expected_parts(answer), given)
 
     return BuiltIn(matches, can_judge=_is_expression, close=judge.close)
+
+
+def _json_schema() -> BuiltIn:
+    require("jsonschema", "--reward json_schema")
+    # A schema's `pattern` is a regular expression.
+    return BuiltIn(fits_schema, needs_answer=False, may_hang=True, criterion=SchemaColumn())
 
 
 def _is_expression(answer: str) -> bool:
@@ -123,13 +133,15 @@ BUILT_IN = {
         lambda text, answer: bool(re.search(answer, text)), can_judge=_is_pattern, may_hang=True
     ),
 }
+MADE_WHEN_NAMED = {"math": _math, "json_schema": _json_schema}  # they need extras
 
 
 def built_in(spec: str) -> BuiltIn | None:
     """The reward that a --reward names, if it is built in."""
     if spec.startswith("regex:"):
         return _regex(spec)
-    return _math() if spec == "math" else BUILT_IN.get(spec)
+    make = MADE_WHEN_NAMED.get(spec)
+    return make() if make else BUILT_IN.get(spec)
 
 
 def suggest_reward(answers: Sequence[str]) -> str:

@@ -142,13 +142,15 @@ class Reward:
 
 @dataclass(kw_only=True)
 class BuiltInReward(Reward):
-    """A rule of matching.py, which compares a completion with the row's answers."""
+    """A rule of matching.py, which compares a completion with the row's answers or criterion."""
 
     rule: BuiltIn
 
     @classmethod
     def of(cls, name: str, rule: BuiltIn, shape: Shape) -> "BuiltInReward":
         def function(row: Row, completion: str) -> float:
+            if rule.criterion:
+                return float(rule.matches(completion, rule.criterion.read(row)))
             answers = shape.answers(row) if rule.needs_answer else []
             return float(any(rule.matches(completion, answer) for answer in answers or [""]))
 

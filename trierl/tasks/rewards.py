@@ -22,8 +22,10 @@ from trierl.tasks.trl_reward import TRLReward, parameters_of, takes_any_keyword
 
 
 def answer_rules(specs: Sequence[str]) -> dict[str, Any]:
-    """The fields of `Shape` that make every row's answer one that these rewards can judge."""
-    rewards = {spec: x for spec in specs if (x := built_in(spec)) and x.needs_answer}
+    """The fields of `Shape` that make every row one that these rewards can judge."""
+    rules = {spec: rule for spec in specs if (rule := built_in(spec))}
+    rewards = {spec: rule for spec, rule in rules.items() if rule.needs_answer}
+    criteria = [rule.criterion for rule in rules.values() if rule.criterion]
 
     def check_answer(answer: str) -> None:
         for spec, reward in rewards.items():
@@ -34,7 +36,7 @@ def answer_rules(specs: Sequence[str]) -> dict[str, Any]:
                     f"use --reward {advice}"
                 )
 
-    return {"needs_answer": bool(rewards), "check_answer": check_answer}
+    return {"needs_answer": bool(rewards), "check_answer": check_answer, "criteria": criteria}
 
 
 class RewardSet:

@@ -20,7 +20,7 @@ OPTIONAL_FORMATS = {"date-time", "time", "duration", "hostname", "uri", "uri-ref
 
 class Schema(NamedTuple):
     validator: Any
-    names: frozenset[str]  # of the properties, at any depth
+    names: frozenset[str]  # the properties, of which an answer must fill one
 
 
 class SchemaColumn(Criterion):
@@ -108,6 +108,8 @@ def _compiled(text: str) -> Schema:
             'pip install "jsonschema[format-nongpl]"'
         )
     names = frozenset(name for part in parts for name in part.get("properties", ()))
+    if "properties" not in schema and any(map(_takes_any_key, parts)):
+        names = frozenset()
     checker = Draft202012Validator.FORMAT_CHECKER
     return Schema(draft(schema, registry=registry, format_checker=checker), names)
 
@@ -131,6 +133,10 @@ def _subschemas(resource: Any, resolver: Any) -> Iterator[dict[str, Any]]:
         yield from _subschemas(inner, resolver.in_subresource(inner))
 
 
+def _takes_any_key(schema: dict[str, Any]) -> bool:
+    return "patternProperties" in schema or isinstance(schema.get("additionalProperties"), dict)
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members := dict(pairs)) < len(pairs):
         raise ValueError("a key is repeated")  # parsers differ on which value counts
@@ -143,29 +149,26 @@ def _finite(text: str) -> float:
     return number
 
 
-def _members(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        return list(value.values())
-    return value if isinstance(value, list) else []
-
-
 def _has_content(value: Any) -> bool:
     """Is there anything in it but nulls, blank strings, and empty objects and arrays?"""
     if isinstance(value, dict | list):
-        return any(map(_has_content, _members(value)))
+        return any(map(_has_content, value.values() if isinstance(value, dict) else value))
     return bool(value.strip()) if isinstance(value, str) else value is not None
 
 
 def _fills_any(value: Any, names: frozenset[str]) -> bool:
     """A schema that requires nothing accepts any object with other keys than its own."""
-    if isinstance(value, dict) and any(_has_content(value[x]) for x in names & value.keys()):
-        return True
-    return any(_fills_any(member, names) for member in _members(value))
+    if isinstance(value, list):
+        return any(_fills_any(member, names) for member in value)
+    return isinstance(value, dict) and any(_has_content(value[x]) for x in names & value.keys())
 
 
 def _is_echo(value: Any, schema: dict[str, Any]) -> bool:
-    """A lax schema accepts itself, and its `properties`."""
-    return value in (schema, schema.get("properties"))
+    """A lax schema accepts itself, a loose copy, and its `properties`."""
+    properties = schema.get("properties")
+    if properties and "properties" not in properties and isinstance(value, dict):
+        return "properties" in value or value == properties
+    return value == schema
 
 
 def _unspaced(text: str) -> str:

@@ -18,6 +18,8 @@ from trierl.tasks.answers import (
     visible_answer,
 )
 from trierl.tasks.chosen_letter import final_choice
+from trierl.tasks.code_judge import CodeJudge
+from trierl.tasks.code_tests import TestColumns
 from trierl.tasks.json_schema import SchemaColumn, fits_schema
 from trierl.tasks.math_judge import MathJudge
 from trierl.tasks.notation import is_prose
@@ -32,6 +34,7 @@ class BuiltIn(NamedTuple):
     may_hang: bool = False  # the others take time in proportion to the text
     close: Callable[[], None] | None = None  # ends the processes that it compares in
     criterion: Criterion | None = None  # `matches` gets this part of the row, and not its answer
+    set_time_limit: Callable[[float], None] | None = None  # takes --reward_timeout
 
 
 def exact(completion: str, answer: str) -> bool:
@@ -72,6 +75,17 @@ def _json_schema() -> BuiltIn:
     require("jsonschema", "--reward json_schema")
     # A schema's `pattern` is a regular expression.
     return BuiltIn(fits_schema, needs_answer=False, may_hang=True, criterion=SchemaColumn())
+
+
+def _tests() -> BuiltIn:
+    judge = CodeJudge()
+    return BuiltIn(
+        judge.passes,
+        needs_answer=False,
+        close=judge.sandbox.close,
+        criterion=TestColumns(),
+        set_time_limit=judge.set_time_limit,
+    )
 
 
 def _is_expression(answer: str) -> bool:
@@ -133,7 +147,7 @@ BUILT_IN = {
         lambda text, answer: bool(re.search(answer, text)), can_judge=_is_pattern, may_hang=True
     ),
 }
-MADE_WHEN_NAMED = {"math": _math, "json_schema": _json_schema}  # they need extras
+MADE_WHEN_NAMED = {"math": _math, "json_schema": _json_schema, "tests": _tests}
 
 
 def built_in(spec: str) -> BuiltIn | None:

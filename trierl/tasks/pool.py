@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -10,11 +12,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import IO, Any
 
-from trierl.core.processes import ForkedProcess, own_cores
+from trierl.core.processes import ForkedProcess, describe_exit, kill_trees, own_cores
 
 QUICK_SECONDS = 0.01  # calls shorter than this gain nothing from more workers than cores
+RUN_SCRIPT = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 
 
 class Stopped(Exception):
@@ -59,6 +63,26 @@ def forked_worker(answer: Callable[[Any], Any]) -> Worker:
     with their_requests, their_answers:
         process = ForkedProcess(partial(_serve, answer, their_requests, their_answers))
     return Worker(requests, answers, process.end)
+
+
+def script_worker(script: Path, *arguments: str) -> tuple[Worker, str]:
+    """A new interpreter, and the first line that it prints. It imports neither trierl nor torch."""
+    process = subprocess.Popen(
+        [sys.executable, "-c", RUN_SCRIPT, str(script), *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        cwd=Path(__file__).parent.parent.parent,  # not the user's, whose files could shadow
+        start_new_session=True,  # Ctrl-C lets the step finish, so it must not reach here
+    )
+
+    def kill() -> str:
+        if sys.platform == "linux" and process.poll() is None:
+            kill_trees([process.pid])
+        process.kill()
+        return describe_exit(process.wait())
+
+    assert process.stdin and process.stdout
+    return Worker(process.stdin, process.stdout, kill), process.stdout.readline().decode().strip()
 
 
 def _serve(answer: Callable[[Any], Any], requests: IO[bytes], answers: IO[bytes]) -> None:

@@ -157,6 +157,11 @@ class BuiltInReward(Reward):
         function.__name__ = name
         return cls(name=name, function=function, rule=rule)
 
+    def score(self, request: Request, calls: Calls) -> Verdicts:
+        if self.rule.set_time_limit:
+            self.rule.set_time_limit(calls.timeout)
+        return super().score(request, calls)
+
     def close(self) -> None:
         if self.rule.close:
             self.rule.close()

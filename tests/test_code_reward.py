@@ -1,5 +1,6 @@
 """--reward tests: what is read from a row, and what is paid. test_sandbox.py has the isolation."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -134,6 +135,15 @@ def test_right_code_is_paid_in_each_format_and_wrong_code_is_not(pay):
     assert pay(calls, "def swap(a, b): return b, a", "def swap(a, b): return a, b") == [1, 0]
     uncalled = {"test": "def test_add():\n    assert add(1, 2) == 3"}
     assert pay(uncalled, ADD, "def add(a, b): return 0") == [1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", [MBPP, HUMAN_EVAL])
+def test_a_table_keeps_its_codes_indentation(task, pay, row):
+    with Path("rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([row.keys(), row.values()])
+    rows = trierl.load_splits(task, "rows.csv").as_read
+    assert task.score(rows, task.solutions(rows)).item() == 1
 
 
 @pytest.mark.slow

@@ -86,7 +86,7 @@ def _is_given(row: Row, column: str) -> bool:
     return isinstance(lookup(row, column), str | list | dict) and is_filled(row, column)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _read(columns: str) -> Tests:
     row = json.loads(columns)
     found = [_parsed(row[x]) for x in TEST_COLUMNS if x in row]

@@ -9,7 +9,7 @@ from typing import Any
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, note, warn
 from trierl.data.files import Row
-from trierl.data.shapes import Shape, without_untrimmed
+from trierl.data.shapes import Shape, as_in_file, without_untrimmed
 from trierl.tasks.calls import Calls, Job, Place
 from trierl.tasks.matching import BuiltIn
 from trierl.tasks.pool import Stopped
@@ -98,12 +98,15 @@ class Reward:
         return [[place] for place in places]
 
     def _job(self, request: Request) -> Job:
-        row, text = without_untrimmed(request.rows[0]), self._text(request.completions[0])
+        row, text = self._row(request.rows[0]), self._text(request.completions[0])
         return Job(
             call=partial(self.function, row, text),
             check=lambda result: {"values": [reward_or_nan(self.function, row, result)]},
             explain=lambda error: raised(self.function, row, error, text),
         )
+
+    def _row(self, row: Row) -> Row:
+        return without_untrimmed(row)
 
     def _text(self, completion: Sample | str) -> str:
         return completion if isinstance(completion, str) else completion.text
@@ -165,6 +168,10 @@ class BuiltInReward(Reward):
     def close(self) -> None:
         if self.rule.close:
             self.rule.close()
+
+    def _row(self, row: Row) -> Row:
+        """A criterion may be code, whose indentation a table's trimmed cells have lost."""
+        return as_in_file(row) if self.rule.criterion else super()._row(row)
 
     def _text(self, completion: Sample | str) -> str:
         """A rule is shown that a completion began inside the prompt's <think>."""

@@ -125,6 +125,7 @@ def test_plain_data_is_copied_and_nothing_else_is_built():
 @pytest.mark.slow
 def test_right_code_is_paid_in_each_format_and_wrong_code_is_not(pay):
     assert pay(MBPP, f"print('hi')\n{ADD}", "def add(a, b): return 3", "", "No.") == [1, 0, 0, 0]
+    assert pay(MBPP, ADD.replace("a, b", "a: NotImported, b")) == [0]
     whole, body = "def half(x):\n    return x // 2", "    return x // 2"
     assert pay(HUMAN_EVAL, whole, body, f"```\n{body}\n```", "    return 0") == [1, 1, 1, 0]
     lists = {"inputs": [x["input"] for x in PAIRS], "outputs": [x["output"] for x in PAIRS]}

@@ -102,13 +102,18 @@ def new_module(name: str, source: str) -> dict[str, Any]:
     return vars(module)
 
 
+def execute(source: Any, names: dict[str, Any], mode: str = "exec") -> None:
+    """Without this file's `from __future__`, which would excuse an undefined annotation."""
+    exec(compile(source, "<code>", mode, dont_inherit=True), names)
+
+
 # The candidate
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "call": lambda function, args, keywords: function(*args, **keywords),
     "getitem": lambda container, key: container[key],
     "setitem": lambda container, key, value: container.__setitem__(key, value),
-    **{x.__name__: x for x in (getattr, setattr, iter, next, len, bool, str)},  # type: ignore[misc]
+    **{x.__name__: x for x in (getattr, setattr, iter, next, len, bool, str)},
 }
 
 
@@ -116,7 +121,7 @@ def serve_candidate(channel: Channel, sources: list[str]) -> None:
     """Run the code, and then do what the tests ask of its objects."""
     names = new_module("solution", "".join(sources))
     for source in sources:
-        exec(source, names)
+        execute(source, names)
     objects: dict[int, Any] = {0: names}
 
     def refer(value: Any) -> int:
@@ -221,12 +226,12 @@ class Remote:
 def judge(tests: dict[str, Any], candidate: Candidate) -> dict[str, Any]:
     names = new_module("tests", tests["source"])
     try:
-        exec(tests["prelude"], names)
+        execute(tests["prelude"], names)
         for name, own in tests["names"].items():
             names[name] = candidate.ask("getitem", candidate.remote(0), own)
         needs_calls = any(isinstance(names[name], Remote) for name in tests["names"])
         candidate.requests = 0
-        exec(tests["source"], names)
+        execute(tests["source"], names)
     except Exception as error:
         is_own = isinstance(error, ImportError) and not candidate.requests
         return {"passed": False, "fault": str(error) if is_own else candidate.fault}
@@ -276,7 +281,7 @@ def _end_when_closed(pipe: int) -> None:
 def run_program(source: str, is_tool: bool) -> None:
     names = new_module("__main__", source)
     if not is_tool:
-        exec(source, names)
+        execute(source, names)
         return
     import ast
 
@@ -285,8 +290,8 @@ def run_program(source: str, is_tool: bool) -> None:
     try:
         body = ast.parse(source, "<code>").body
         last = [body.pop()] if body and isinstance(body[-1], ast.Expr) else []
-        exec(compile(ast.Module(body, []), "<code>", "exec"), names)
-        exec(compile(ast.Interactive(last), "<code>", "single"), names)  # which prints its value
+        execute(ast.Module(body, []), names)
+        execute(ast.Interactive(last), names, "single")  # which prints its value
     except Exception as error:
         import traceback
 

@@ -39,6 +39,7 @@ from trierl.tasks.custom import custom_task
 from trierl.tasks.environments import action_menu, keep_first_and_latest
 from trierl.tasks.mixture import mixture
 from trierl.tasks.renderer import Renderer
+from trierl.tasks.sandbox import run_python
 from trierl.tasks.scores import Scores
 from trierl.tasks.splits import Splits, load_splits, shuffle_key
 from trierl.tasks.task import Task, load_task
@@ -102,6 +103,7 @@ __all__ = [
     "reward_table",
     "roll_out",
     "run_preflight",
+    "run_python",
     "run_script",
     "sample",
     "sample_groups",

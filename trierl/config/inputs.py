@@ -117,8 +117,8 @@ class CustomTaskConfig(BaseConfig):
     chat_template_kwargs: str | None = flag(
         None, """the template's variables, as in '{"enable_thinking": false}'""", unset="none")
     reward: list[str] | None = flag(
-        None, "exact, number, math, choice, contains, format, regex, regex:PATTERN, "
-        "FILE.py:FUNCTION or MODULE:FUNCTION. Several are "
+        None, "exact, number, math, choice, contains, format, json_schema, tests, regex, "
+        "regex:PATTERN, FILE.py:FUNCTION or MODULE:FUNCTION. Several are "
         "summed, and the first decides what is correct", unset="exact",
         options={"action": "extend"})
     reward_weights: list[float] | None = flag(
@@ -161,7 +161,7 @@ class ToolConfig(BaseConfig):
 
 @dataclass(frozen=True)
 class RewardConfig(BaseConfig):
-    """Slow rewards"""
+    """Slow rewards, and generated code"""
 
     reward_workers: int = flag(
         1, "how many reward calls run at once, in processes or threads; 1 sets no limit on async "
@@ -169,3 +169,7 @@ class RewardConfig(BaseConfig):
     reward_timeout: float = flag(
         0.0, "seconds after which a reward call is stopped, and its sample left unscored; 0 is no "
         "limit", non_negative)
+    _: KW_ONLY
+    allow_unsandboxed: bool = flag(
+        False, "where there is no sandbox, run generated code with access to your files and "
+        "network", options={"action": "store_true"})

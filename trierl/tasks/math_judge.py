@@ -1,15 +1,12 @@
 """Whether two mathematical expressions are equal, by Math-Verify, within a time limit."""
 
 import re
-import subprocess
-import sys
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trierl.core.errors import UserError, warn
 from trierl.core.extras import require
-from trierl.core.processes import describe_exit
 from trierl.tasks.answers import MAX_ANSWER_CHARACTERS
 from trierl.tasks.notation import (
     is_working,
@@ -19,12 +16,11 @@ from trierl.tasks.notation import (
     sides_of,
     without_unit,
 )
-from trierl.tasks.pool import ProcessPool, Stopped, Worker
+from trierl.tasks.pool import ProcessPool, Stopped, Worker, script_worker
 
 TIME_LIMIT = 5.0  # seconds for one comparison
 PATIENCE = 1.0  # seconds of work before another server is worth its start
 REMEMBERED = 2**14  # comparisons
-START = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 _EXPONENT = r"(?<=\d)e([-+]?\d+)$"
 _SPACING = r"\\(?:left|right|[ ,;!]|(?:text|textbf|mathrm|mbox)(?=\s*\{))|[\s{}$]"
 # Math-Verify reads "40 2" as 40 + 2.
@@ -131,22 +127,8 @@ class _Comparison:
 
 def _start_server() -> Worker:
     """A new interpreter, and not a fork: it works on every system, and stays warm for the run."""
-    server = str(Path(__file__).with_name("math_server.py"))
-    process = subprocess.Popen(
-        [sys.executable, "-c", START, server, str(TIME_LIMIT)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        cwd=Path(__file__).parent.parent.parent,  # not the user's, whose files could shadow
-        start_new_session=True,  # Ctrl-C lets the step finish, so it must not reach here
-    )
-
-    def kill() -> str:
-        process.kill()
-        return describe_exit(process.wait())
-
-    assert process.stdin and process.stdout
-    worker = Worker(process.stdin, process.stdout, kill)
-    if process.stdout.readline().strip() != b"ready":
+    worker, greeting = script_worker(Path(__file__).with_name("math_server.py"), str(TIME_LIMIT))
+    if greeting != "ready":
         worker.end()
         raise UserError("--reward math: Math-Verify failed to start; see above")
     return worker

@@ -13,6 +13,7 @@ from trierl.core.errors import UserError
 from trierl.core.run_folder import Origin, may_have_come_with
 from trierl.tasks.calls import Calls
 from trierl.tasks.code_files import spec_file, spec_module
+from trierl.tasks.sandbox import allow_unsandboxed, check_can_run_code, run_python
 from trierl.tasks.task import Task
 from trierl.tasks.tools import LIMITS
 
@@ -128,6 +129,9 @@ def prompted_as_before(task: Task, origins: Mapping[str, Origin]) -> Task:
 
 
 def with_reward_calls(task: Task, config: BaseConfig) -> Task:
+    allow_unsandboxed(config.part(RewardConfig).allow_unsandboxed)
+    if "tests" in task.reward_set.specs or any(code is run_python for code in task.code):
+        check_can_run_code()
     if not isinstance(config, RewardConfig):
         return task
     return replace(task, reward_calls=Calls(config.reward_workers, config.reward_timeout))

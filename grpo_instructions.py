@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import trierl
-from trierl import Policy, Row, Trajectories, Trajectory, algorithms
+from trierl import Policy, Row, Trajectories, Trajectory, algorithms, ppo
 from trierl.config import ClipConfig, GRPOConfig, flag, fraction, non_negative
 
 PARTS = yaml.safe_load(trierl.bundled("data/instructions.yaml").read_text(encoding="utf-8"))
@@ -331,14 +331,19 @@ def token_credit(policy: Policy, trajectory: Trajectory, decay: float) -> Tensor
     return credit
 
 
-def token_advantages(args: Config, policy: Policy, trajectories: Trajectories) -> Tensor:
-    """[samples, tokens]: the sample's reward above its group's mean, plus the token's credit."""
+def sample_advantages(args: Config, trajectories: Trajectories) -> Tensor:
+    """[prompts, group]: how far each reply's reward is above its group's mean."""
     rewards = trajectories.rewards * (1 - args.cut_off_penalty * trajectories.truncated)
-    above_mean = rewards - rewards.mean(dim=1, keepdim=True)  # [prompts, group]
+    return algorithms.group_centred(rewards, trajectories.lengths)
+
+
+def token_advantages(args: Config, policy: Policy, trajectories: Trajectories) -> Tensor:
+    """[samples, tokens]: the sample's advantage, plus the token's own credit."""
+    advantages = sample_advantages(args, trajectories).view(-1, 1)
     if args.token_credit == 0:
-        return above_mean.view(-1, 1).expand(-1, int(trajectories.lengths.max()))
+        return advantages.expand(-1, int(trajectories.lengths.max()))
     credits = [token_credit(policy, trajectory, args.credit_decay) for trajectory in trajectories]
-    return above_mean.view(-1, 1) + args.token_credit * pad_sequence(credits, batch_first=True)
+    return advantages + args.token_credit * pad_sequence(credits, batch_first=True)
 
 
 def main(args: Config | None = None) -> None:
@@ -348,7 +353,8 @@ def main(args: Config | None = None) -> None:
         raise trierl.UserError(f"--task {args.task} has no constraints: pass --token_credit 0")
     # The flags with their open defaults filled in, the train, dev and test rows, and the model.
     args, splits, policy = trierl.setup(args, task)
-    collector = trierl.Collector(args, task, policy)  # samples from a frozen copy of the policy
+    # It samples from the old policy, a frozen copy that it renews at each step.
+    collector = trierl.Collector(args, task, policy, allow_unscored=True)
     reference = trierl.ReferenceModel(args, task, policy)  # the starting model, frozen
     optimizer = trierl.Optimizer.from_config(args, policy)  # AdamW, with gradient clipping
     saved = {"rollouts": collector, "reference": reference}  # what checkpoints also hold
@@ -360,6 +366,7 @@ def main(args: Config | None = None) -> None:
             trajectories = collector.collect(run)
             run.log_trajectories(trajectories)
             samples = trajectories.samples
+            run.log_advantages(samples, sample_advantages(args, trajectories))
             advantages = token_advantages(args, policy, trajectories)
             step_tokens = int(trajectories.lengths.sum())
 
@@ -383,6 +390,7 @@ def main(args: Config | None = None) -> None:
 
                         run.log_sum(loss=loss / args.ppo_epochs)
                         run.log(reference_token_kl=drift, clip_fraction=is_clipped)
+                        run.log(kl=ppo.kl_estimate(logprobs - sampled.old_logprobs))
                     run.log(grad_norm=optimizer.step(lr))
             run.end_step()  # logs, and when due evaluates and saves
 

@@ -18,8 +18,8 @@ from helpers import (
 
 from trierl.model.presets import character_tokenizer
 
-SFT, TOOLS = "sft_train.py", "grpo_tools.py"
-GROUPED, TOKEN_PPO = [GRPO, CUSTOM, COUNTDOWN, TOOLS], [GAME, WORD]
+SFT, TOOLS, INSTRUCTIONS = "sft_train.py", "grpo_tools.py", "grpo_instructions.py"
+GROUPED, TOKEN_PPO = [GRPO, CUSTOM, COUNTDOWN, TOOLS, INSTRUCTIONS], [GAME, WORD]
 RL = [*GROUPED, *TOKEN_PPO, TAXI]
 TRAINING = [SFT, *RL]
 ONE_TURN = [script for script in TRAINING if script not in (TAXI, TOOLS)]
@@ -30,6 +30,7 @@ OWN_FLAGS = {
     CUSTOM: "--num_samples_per_prompt 4 --test_limit 2",
     COUNTDOWN: "--num_samples_per_prompt 4 --max_staleness 0 --reward_workers 1",
     TOOLS: "--num_samples_per_prompt 4 --test_limit 2",
+    INSTRUCTIONS: "--token_credit 0 --kl_coef 0 --cut_off_penalty 0 --lora_rank 0 --warmup_steps 0",
     GAME: "--ppo_epochs 1",
     WORD: "--ppo_epochs 1 --top_k 0",
     TAXI: "--ppo_epochs 1 --replay_size 0",

@@ -16,7 +16,16 @@ from random import Random
 
 import pytest
 import torch
-from every_script import SFT, TOOLS, TRAINING, flags_of, train, write_model, write_task
+from every_script import (
+    INSTRUCTIONS,
+    SFT,
+    TOOLS,
+    TRAINING,
+    flags_of,
+    train,
+    write_model,
+    write_task,
+)
 from helpers import (
     COUNTDOWN,
     CUSTOM,
@@ -46,6 +55,7 @@ WITH_STATE = {  # so that a checkpoint holds as much as it can
     CUSTOM: "--algorithm dapo --kl_coef 0.1",
     COUNTDOWN: "--max_staleness 2",
     TOOLS: "--algorithm dapo --kl_coef 0.1",
+    INSTRUCTIONS: "--lora_rank 2 --kl_coef 0.1 --ppo_epochs 2",
     GAME: "--critic separate --kl_control adaptive --kl_horizon 10 --minibatch_size 3",
     WORD: "--lora_rank 2 --top_k 20",
     TAXI: "--replay_size 5 --ppo_epochs 2",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from every_script import GROUPED, train, write_task
+from every_script import GROUPED, INSTRUCTIONS, train, write_task
 from helpers import COUNTDOWN, CUSTOM, GRPO, ROOT, WORD, read_jsonl
 from test_inspect_checks import write_run
 
@@ -80,7 +80,9 @@ def test_a_real_run_that_learns_short_answers_is_not_flagged(labels, inspect):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", GROUPED)
+@pytest.mark.parametrize(
+    "script", [x for x in GROUPED if x != INSTRUCTIONS]
+)  # its own are per token
 def test_the_logged_advantages_are_those_in_the_loss(script, monkeypatch, inspect):
     spread, per_token = [], Batch.per_token
 

@@ -57,7 +57,7 @@ def test_the_wheel_holds_the_product_alone_and_runs_every_script_from_an_empty_f
         unset WANDB_CONFIG_DIR WANDB_DATA_DIR WANDB_CACHE_DIR XDG_CACHE_HOME XDG_CONFIG_HOME
         python -c 'import trierl; print(trierl.bundled("eval.py"))'
         for script in sft_train grpo_name_reversal grpo_countdown ppo_24game ppo_target_word \\
-            ppo_taxi grpo_tools; do trierl $script {tiny}; done
+            ppo_taxi grpo_tools grpo_instructions; do trierl $script {tiny}; done
         trierl copy grpo_custom mine.py
         trierl copy examples
         python examples/make_orders.py
@@ -67,7 +67,7 @@ def test_the_wheel_holds_the_product_alone_and_runs_every_script_from_an_empty_f
     """
     said = shell(commands, work, bin=site / "bin", PYTHONPATH=str(site), HOME=str(home))
     assert said.startswith(str(site))
-    assert len(list(work.glob("checkpoints/*/final"))) == 8
+    assert len(list(work.glob("checkpoints/*/final"))) == 9
     assert {path for path in site.rglob("*") if "__pycache__" not in path.parts} <= installed
     assert not list(home.iterdir())
 

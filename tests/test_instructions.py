@@ -5,15 +5,16 @@ from random import Random
 
 import pytest
 import torch
+from every_script import write_model
 from helpers import (
     QUIET,
     ROOT,
     error_of,
     eval_json,
+    fixed_policy,
     read_jsonl,
     run_script,
     tiny_policy,
-    weights_of,
 )
 
 from trierl import Sample, Trajectories
@@ -127,7 +128,7 @@ def test_the_token_that_breaks_a_constraint_is_blamed_and_the_rest_follow_their_
     policy, row = tiny_policy(), row_of("no_commas")  # a token is a character
     texts = [f"Oh, {BODY}", f"Oh! {BODY}", f"Oh! {BODY}", "Bees"]
     trajectories = trajectories_of(policy, row, texts, ["stop", "stop", "length", "stop"])
-    args = script["parse_flags"](["--token_credit", "2", "--cut_off_penalty", "0.5"])
+    args = script["parse_flags"]([SCRIPT, "--token_credit", "2", "--cut_off_penalty", "0.5"])
     advantages = script["token_advantages"](args, policy, trajectories)
 
     rewards = torch.tensor([0.7, 1, 0.5, 0], dtype=torch.float64)
@@ -145,15 +146,16 @@ def test_a_copy_of_the_request_is_blamed_even_where_it_obeys():
     assert credit.sum() == pytest.approx(-0.05 * (len(row["request"].split()) - 2))
 
 
-def test_a_resumed_run_ends_as_a_whole_one_and_eval_finds_the_task(capsys):
-    flags = f"{TINY} --lr_schedule constant --save_interval 1"
-    run_script(SCRIPT, flags, "--max_steps 2 --output_dir whole")
-    run_script(SCRIPT, flags, "--max_steps 1 --output_dir parts")
-    run_script(SCRIPT, "--resume --max_steps 2 --output_dir parts")
-    whole, parts = weights_of("whole/final"), weights_of("parts/final")
-    assert all(torch.equal(whole[name], parts[name]) for name in whole)
-    assert read_jsonl("whole/metrics.jsonl")[-1]["train/reference_token_kl"] > 0
-    assert eval_json(capsys, "whole --limit 3")[0]["n"] == 3
+def test_token_credit_reaches_the_loss_and_eval_finds_the_task(capsys):
+    policy = fixed_policy({ord("a"): 0.0, 256: 0.0})  # it stops far too soon, and earns 0
+    write_model(policy.model)
+    flags = f"{TINY} --model_name model --max_steps 1 --warmup_steps 0"
+    for credit in (0, 2):
+        run_script(SCRIPT, flags, f"--token_credit {credit} --output_dir run{credit}")
+        (line,) = [x for x in read_jsonl(f"run{credit}/metrics.jsonl") if "train/reward" in x]
+        assert line["train/reward"] == 0
+        assert (line["train/loss"] > 0) == bool(credit)
+    assert eval_json(capsys, "run2 --limit 3")[0]["n"] == 3
 
 
 @pytest.mark.parametrize(

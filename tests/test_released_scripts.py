@@ -46,6 +46,9 @@ def releases_with(script):
     return [release for release in RELEASES if (RELEASED / release / script).exists()]
 
 
+RELEASED_TRAINING = [script for script in TRAINING if releases_with(script)]
+
+
 def train_released(release, script):
     """Into a folder that is named after the release."""
     write_task(script)
@@ -65,7 +68,7 @@ def test_the_files_are_unedited():
         assert hashlib.sha256((RELEASED / name).read_bytes()).hexdigest() == digest, name
 
 
-@pytest.mark.parametrize("script", TRAINING)
+@pytest.mark.parametrize("script", RELEASED_TRAINING)
 def test_a_released_script_logs_what_it_logged_then_and_trains_as_its_successor_does(
     script, capsys
 ):
@@ -171,7 +174,7 @@ def test_released_names_still_take_their_arguments(release):
     assert_unbroken(release, broken_names(interface_of(release)["names"]))
 
 
-@pytest.mark.parametrize("script", [*TRAINING, "eval.py"])
+@pytest.mark.parametrize("script", [*RELEASED_TRAINING, "eval.py"])
 def test_a_script_still_has_its_released_functions_flags_and_defaults(script):
     now = runpy.run_path(str(ROOT / script))
     for release in releases_with(script):

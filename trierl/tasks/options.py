@@ -130,7 +130,7 @@ def prompted_as_before(task: Task, origins: Mapping[str, Origin]) -> Task:
 
 def with_reward_calls(task: Task, config: BaseConfig) -> Task:
     allow_unsandboxed(config.part(RewardConfig).allow_unsandboxed)
-    if "tests" in task.reward_set.specs or any(code is run_python for code in task.code):
+    if "tests" in task.code_specs or any(code is run_python for code in task.code):
         check_can_run_code()
     if not isinstance(config, RewardConfig):
         return task

@@ -3,6 +3,7 @@
     pip install -e ".[trl]"
     python benchmarks/against_trl.py --sft_model_path checkpoints/sft --json
     python benchmarks/against_trl.py --shape long_completion --precision fp32
+    python benchmarks/against_trl.py --shape balanced --random_weights Qwen3.5-0.8B --layers 4
 
 A step samples 8 completions of each prompt, scores them and updates. Each side is timed in every
 precision that the hardware has, and keeps its faster one, unless --precision names one. Our side is
@@ -51,6 +52,9 @@ def parse_flags() -> Namespace:
     add("--shape", choices=SHAPES, default="names", help=f"tokens in/out: {', '.join(lengths)}")
     add("--sft_model_path", help="the checkpoint (default: --model_name, after SFT for names)")
     add("--model_name", default="HuggingFaceTB/SmolLM2-135M", help="hub id, folder or preset")
+    sizes = [*workloads.MODELS, *workloads.HYBRIDS]
+    add("--random_weights", choices=sizes, help="a model of these sizes, in place of --model_name")
+    add("--layers", type=count, help="of that model to keep; its vocabulary shrinks in proportion")
     add("--data", help="names (default: the checkpoint's, else the bundled ones)")
     add("--batch_size", type=count, help="prompts per step (default: 16 for names, else 2)")
     add("--precision", choices=["best", "fp32", "bf16"], default="best", help="of both sides")
@@ -62,7 +66,14 @@ def parse_flags() -> Namespace:
     has_cuda = torch.cuda.is_available()
     add("--device", default="cuda" if has_cuda else "cpu", choices=["cpu", "cuda"], help="of both")
     add("--json", action="store_true", help="print one JSON object")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.layers and not args.random_weights:
+        raise trierl.UserError("--layers needs --random_weights")
+    if args.random_weights and (args.shape == "names" or args.sft_model_path):
+        raise trierl.UserError(
+            "--random_weights needs a --shape other than names, and no checkpoint"
+        )
+    return args
 
 
 def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:
@@ -158,12 +169,16 @@ def prepare_trial(args: Namespace, folder: Path) -> Trial:
     if args.shape == "names":
         source = args.sft_model_path or make_sft(args, folder / "sft")
         workloads.write_names(folder, source, args.model_name, args.data)
+    elif args.random_weights:
+        config = workloads.shortened_config(args.random_weights, args.layers)
+        workloads.write_workload(folder, config, workloads.word_tokenizer(config.vocab_size), shape)
     else:
         source = args.sft_model_path or args.model_name
         policy = trierl.load_policy(source, model_name=args.model_name, device="cpu")
         workloads.write_workload(folder, policy.model, policy.tokenizer, shape)
     task = "name_reversal" if args.shape == "names" else workloads.__file__
-    return Trial(folder, task, shape, args.device, args.steps, args.warmup_steps)
+    how = args.device, args.steps, args.warmup_steps
+    return Trial(folder, task, shape, *how, random_weights=bool(args.random_weights))
 
 
 def precisions_to_try(args: Namespace) -> list[str]:
@@ -224,6 +239,8 @@ def main() -> None:
     if args.json:
         setting = {
             "shape": {"name": args.shape, **asdict(trial.shape)},
+            "random_weights": args.random_weights,
+            "layers": args.layers,
             "trl_micro_batch": micro_batch,
             "device": args.device,
             "processor": processor(args.device),

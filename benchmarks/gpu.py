@@ -50,14 +50,14 @@ TINY = {
     "num_key_value_heads": 2,
 }
 FIGURES = [
-    *("seconds_per_step", "seconds_per_phase", "peak_memory_gb", "kernels", "sampler_gap"),
-    *("prompt_tokens", "completion_tokens", "no_signal_share"),
+    *("seconds_per_step", "seconds_per_phase", "peak_memory_gb", "uses_trie", "kernels"),
+    *("sampler_gap", "prompt_tokens", "completion_tokens", "no_signal_share"),
 ]
 
 
 @dataclass(frozen=True)
 class Row:
-    model: str  # of workloads.MODELS
+    model: str  # of workloads.MODELS or workloads.HYBRIDS
     shape: Shape
     steps: int  # timed
     target: str
@@ -70,6 +70,7 @@ ROWS = {
     "maths": Row("0.5B", MATHS, 2, "6 times TRL", trl_micro_batch=16),
     "names": Row("135M", SHAPES["names"], 8, "5 times TRL", trl_micro_batch=128),
     "lora": Row("7B", MATHS, 1, "8,000 sampled tokens a second on an H100", lora_rank=16),
+    "hybrid": Row("Qwen3.5-0.8B", Shape(16, 512, 128), 1, "3 times TRL", trl_micro_batch=8),
 }
 if find_spec("vllm"):
     ROWS["vllm"] = Row(
@@ -105,11 +106,16 @@ def print_plans(gigabytes: float) -> None:
         print(f"{title}: {plan.describe() if plan.fits else 'does not fit'}")
 
 
+def fewest_layers(row: Row, usual: int) -> int:
+    """A hybrid's fourth layer is its first that attends."""
+    return 4 if row.model in workloads.HYBRIDS else usual
+
+
 @contextmanager
 def trial_of(args: Namespace, row: Row, deadline: float, **sizes: int) -> Iterator[Trial]:
     shape, steps, warmup_steps = row.shape, row.steps, 2 if row.steps > 2 else 1
     if args.tiny:
-        sizes, steps, warmup_steps = {**TINY, "num_hidden_layers": 1}, 1, 0
+        sizes, steps, warmup_steps = {**TINY, "num_hidden_layers": fewest_layers(row, 1)}, 1, 0
         shape = replace(shape, prompts=2, prompt_tokens=13, completion_tokens=10)
     config = workloads.model_config(row.model, **sizes)
     precision = choose_precision("auto", torch.device(args.device))
@@ -121,9 +127,9 @@ def trial_of(args: Namespace, row: Row, deadline: float, **sizes: int) -> Iterat
 
 
 def fill_compiler_cache(args: Namespace, row: Row, deadline: float) -> None:
-    """Two layers compile the graphs that all of them use, while the tests run."""
+    """A few layers compile the graphs that all of them use, while the tests run."""
     small = replace(row, shape=replace(row.shape, prompts=2, completion_tokens=4))
-    with trial_of(args, small, deadline, num_hidden_layers=2) as trial:
+    with trial_of(args, small, deadline, num_hidden_layers=fewest_layers(row, 2)) as trial:
         own = [f"--lora_rank={row.lora_rank}", "--token_budget=2048"]
         measure(run_trierl, replace(trial, steps=1, warmup_steps=0), flags=own)
 
@@ -170,7 +176,11 @@ def time_row(args: Namespace, name: str, deadline: float, report: Callable[..., 
 def run_tests(args: Namespace, deadline: float) -> None:
     require("pytest", "the GPU tests")
     workers = ["-n", "8"] if args.device == "cuda" and find_spec("xdist") else []
-    chosen = "gpu or test_kernels or fused_draw" if args.device == "cuda" else "skips_the_blocks"
+    chosen = (
+        "gpu or test_kernels or fused_draw or fused_kernels"
+        if args.device == "cuda"
+        else "skips_the_blocks"
+    )
     words = TESTS, "-q", "--tb=short", "-k", f"({chosen}) and not (compiles_for or on_a_cpu)"
     # At most half the time, so that the first row is always reached.
     run_command("-m", "pytest", *words, *workers, timeout=(deadline - time.time()) / 2)

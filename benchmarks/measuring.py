@@ -136,6 +136,7 @@ def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) ->
         "phases": {
             x: [step[f"time/{x}"] for step in steps] for x in ("sample", "reward", "update")
         },
+        "uses_trie": seen[-1][0].uses_trie,
         "kernels": seen[-1][0].kernels.parts,
         "sampler_gap": max(step.get("train/sampler_gap", 0) for step in steps),
         "rewards": [step["train/reward"] for step in steps],

@@ -4,6 +4,7 @@ import json
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
@@ -47,6 +48,21 @@ MODELS = {
     "7B": (3584, 18944, 28, 28, 4, 152064, False),
 }
 
+# The sizes of the published models, without Qwen3.5's vision tower.
+HYBRIDS: dict[str, dict[str, Any]] = {
+    "LFM2-350M": {
+        "model_type": "lfm2",
+        **dict(zip(SIZES, (1024, 6656, 16, 16, 8, 65536, True), strict=True)),
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+    },
+    "Qwen3.5-0.8B": {
+        "model_type": "qwen3_5_text",
+        **dict(zip(SIZES, (1024, 3584, 24, 8, 2, 248320, True), strict=True)),
+        "head_dim": 256,
+        "linear_num_value_heads": 16,
+    },
+}
+
 # A hash for a reward: all samples differ in it, so none is left out of an update.
 TASK = trierl.Task(
     source=__file__,
@@ -57,8 +73,25 @@ TASK = trierl.Task(
 
 
 def model_config(name: str, **changes: int) -> PreTrainedConfig:
-    sizes = dict(zip(SIZES, MODELS[name], strict=True))
-    return AutoConfig.for_model("llama", **{**sizes, "max_position_embeddings": 8192, **changes})
+    sizes = HYBRIDS.get(name) or {
+        "model_type": "llama",
+        **dict(zip(SIZES, MODELS[name], strict=True)),
+    }
+    return AutoConfig.for_model(**{**sizes, "max_position_embeddings": 8192, **changes})
+
+
+def shortened_config(name: str, layers: int | None) -> PreTrainedConfig:
+    """The first layers, and as large a part of the vocabulary, so that each keeps its share."""
+    whole = model_config(name)
+    layers = layers or whole.num_hidden_layers
+    if layers > whole.num_hidden_layers:
+        raise trierl.UserError(f"--layers {layers}: {name} has {whole.num_hidden_layers}")
+    vocabulary = whole.vocab_size * layers // whole.num_hidden_layers // 64 * 64
+    config = model_config(name, num_hidden_layers=layers, vocab_size=vocabulary)
+    if name in HYBRIDS and "full_attention" not in config.layer_types:
+        least = whole.layer_types.index("full_attention") + 1
+        raise trierl.UserError(f"--layers {layers}: {name} needs {least}, for one that attends")
+    return config
 
 
 def word_tokenizer(size: int) -> PreTrainedTokenizerFast:

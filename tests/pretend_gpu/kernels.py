@@ -60,8 +60,8 @@ def trie_backward_kernel(
 
 
 def decode_kernel(
-    query, key, value, output, addresses, block_table, positions, width, scale, *, HEADS, WINDOW,
-    SOFTCAP, **unused,
+    query, key, value, output, addresses, block_table, positions, width, scale, sinks, *, HEADS,
+    WINDOW, SOFTCAP, **unused,
 ):
     distances = positions[:, None] - torch.arange(positions.max() + 1)
     visible = (distances >= 0) & (distances < (WINDOW or width))
@@ -71,6 +71,8 @@ def decode_kernel(
     keys[new[:, 0]], values[new[:, 0]] = key, value
     scores = _scores(query[:, None], keys[slots], visible[:, None, None], scale, SOFTCAP)
     output.copy_((scores.softmax(-1) @ _by_head(values[slots], HEADS))[:, :, 0])
+    if sinks is not None:
+        output.mul_((scores.logsumexp(-1) - sinks[:, None]).sigmoid())
 
 
 def draw_kernel(

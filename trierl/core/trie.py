@@ -23,6 +23,13 @@ class Trie:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def parents(self) -> Indices:
+        """[nodes] the node before each, or -1 at position 0."""
+        parents = np.full(len(self), -1)
+        for path in self.paths:
+            parents[path[1:]] = path[:-1]
+        return parents
+
     def sees(self, queries: Indices, keys: Indices) -> NDArray[np.bool_]:
         """[..., Q] and [..., K] nodes to [..., Q, K]: is the key on the query's path?"""
         queries, keys = queries[..., :, None], keys[..., None, :]

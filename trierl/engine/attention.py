@@ -35,15 +35,25 @@ class AttentionSpec(NamedTuple):
     scale: float
     window: int | None
     softcap: float | None
+    has_sinks: bool = False
 
 
 class Layout(Protocol):
     """Which keys each node sees in one forward pass. A forward pass never changes it."""
 
     def attend(
-        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: Any
+        self,
+        spec: AttentionSpec,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Any,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """States are [nodes, heads or kv_heads, D]. `kv_cache` is this layer's part, if any."""
+        """States are [nodes, heads or kv_heads, D]. `kv_cache` is this layer's part, if any.
+
+        `sinks` has a score for each head, which takes a share of the softmax and has no value.
+        """
 
 
 def layout_attention(
@@ -58,6 +68,7 @@ def layout_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,  # gpt-oss's attention sinks
     **others: Any,
 ) -> tuple[Tensor, None]:
     # Leaving one out may change only long sequences, which the start-up check does not run.
@@ -65,12 +76,14 @@ def layout_attention(
         if isinstance(given, Tensor) and name not in IGNORED_INPUTS:
             raise Unsupported(f"its attention takes an input of its own ({name})")
     sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
-    spec = AttentionSpec(*sizes, scaling or query.shape[3] ** -0.5, sliding_window, softcap)
+    sinks = () if s_aux is None else (s_aux.float(),)
+    scale = scaling or query.shape[3] ** -0.5
+    spec = AttentionSpec(*sizes, scale, sliding_window, softcap, bool(sinks))
     # Under autocast, rotary embedding and 4-bit layers may leave these in fp32.
     kind = value.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
     query, key, value = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
-    return layout.attend(spec, query, key, value, kv_cache).contiguous()[None], None
+    return layout.attend(spec, query, key, value, kv_cache, *sinks).contiguous()[None], None
 
 
 # With no mask function under this name, transformers builds no mask of its own.
@@ -112,14 +125,23 @@ def softcapped(scores: Tensor, cap: float | None) -> Tensor:
 
 
 def masked_attention(
-    spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+    spec: AttentionSpec,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    sinks: Tensor | None,
 ) -> Tensor:
     """[batch, kv_heads, rows, D] states, under an additive mask.
 
     Query heads that share a key head come as extra rows, so keys are never repeated.
     """
-    if not spec.softcap:
+    if not spec.softcap and sinks is None:
         attend = torch.nn.functional.scaled_dot_product_attention
         return attend(query, key, value, mask, scale=spec.scale)
     scores = softcapped(query @ key.mT * spec.scale, spec.softcap) + mask
-    return scores.float().softmax(-1).to(value.dtype) @ value
+    if sinks is None:
+        return scores.float().softmax(-1).to(value.dtype) @ value
+    by_row = sinks[:, None].expand(-1, query.shape[2] * spec.kv_heads // spec.heads)
+    column = by_row.reshape(spec.kv_heads, -1, 1).expand(len(query), -1, -1, -1)
+    return torch.cat([scores.float(), column], -1).softmax(-1)[..., :-1].to(value.dtype) @ value

@@ -46,6 +46,9 @@ class BuiltinSampler(SteppedSampler):
     ) -> None:
         super().__init__(runner.model.device, context_length(runner.model))
         self._runner, self._limits, self._dtype, self._version = runner, limits, dtype, version
+        if limits.max_states and kv_cache is not None:  # half of them are kept for later turns
+            sequences = min(limits.max_sequences, limits.max_states // 2)
+            self._limits = limits._replace(max_sequences=sequences)
         self._requests = Requests(tokenizer, self.device)
         self._keeps_cache, self._kv_cache = kv_cache is not None, kv_cache or KVCache()
         self._weights: DecodingWeights | None = None  # None while it sleeps
@@ -140,6 +143,7 @@ class BuiltinSampler(SteppedSampler):
             prefill_tokens=self._limits.prefill_tokens,
             lookahead=1 if is_stepwise else LOOKAHEAD,
             cache_completions=self._keeps_cache,
+            states=self._kv_cache.states if self._runner.state_specs else None,
         )
 
     def _queue_submitted(self, scheduler: Scheduler) -> None:
@@ -165,6 +169,10 @@ class BuiltinSampler(SteppedSampler):
         if min(limit, wanted + cache.blocks.cached) > cache.blocks.capacity:
             doubled = max(wanted + cache.blocks.cached, 2 * cache.blocks.capacity)
             cache.grow(min(limit, doubled), runner.specs, compute_dtype(runner.model), self.device)
+        states = min(self._limits.max_states, 2 * rows if self._keeps_cache else rows + 1)
+        if states > cache.states.capacity:
+            states = min(self._limits.max_states, max(states, 2 * cache.states.capacity))
+            cache.grow_states(states, runner.state_specs, compute_dtype(runner.model), self.device)
         self._table_shape = rows, longest + new_tokens
 
     def _prefill(self, batch: Prefill, head: OutputLayer) -> None:
@@ -190,7 +198,7 @@ class BuiltinSampler(SteppedSampler):
     ) -> Callable[[Tensor, Tensor | None], Drawn]:
         """A function from each row's token and the requests' uniform numbers to their next."""
         if DRAW in self._runner.kernels and can_fuse(params, len(head.weight)):
-            return self._runner.drawing_decoder(batch, head, params.temperature)
+            return self._runner.drawing_decoder(batch, self._kv_cache, head, params.temperature)
         step = self._runner.decoder(batch, self._kv_cache)
         rows = torch.as_tensor(batch.rows, device=self.device)
         return lambda tokens, uniforms: draw(head.logits(step(tokens)), rows, params, uniforms)

@@ -27,9 +27,15 @@ class FusedDecodeLayout(NamedTuple):
     positions: Tensor  # [sequences] of the new token
 
     def attend(
-        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor
+        self,
+        spec: AttentionSpec,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return _decode(query, key, value, kv_cache, *self, *_settings(spec))
+        return _decode(query, key, value, kv_cache, *self, sinks, *_settings(spec))
 
 
 def cache_addresses(layers: Sequence[LayerCache]) -> Tensor:
@@ -48,10 +54,19 @@ class FusedTrieLayout(NamedTuple):
     block: int
 
     def attend(
-        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: Any = None
+        self,
+        spec: AttentionSpec,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Any = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         states = (x.contiguous() for x in (query, key, value))
-        return _trie_forward(*states, *self, *_settings(spec))[0]
+        output, logsumexp = _trie_forward(*states, *self, *_settings(spec))
+        if sinks is None:
+            return output
+        return (output * (logsumexp - sinks).sigmoid()[:, :, None]).to(output.dtype)
 
 
 def fused_trie_layout(
@@ -105,14 +120,14 @@ def kernel_options(
 @torch.library.custom_op("trierl::decode", mutates_args=())
 def _decode(
     query: Tensor, key: Tensor, value: Tensor, addresses: Tensor, block_table: Tensor,
-    positions: Tensor, scale: float, window: int, softcap: float,
+    positions: Tensor, sinks: Tensor | None, scale: float, window: int, softcap: float,
 ) -> Tensor:
     """It also writes to the cache, which no other operator in the same step reads."""
     query, key, value = (x.contiguous() for x in (query, key, value))
     output, block = torch.empty_like(query), block_size(key.shape[2], key.dtype, key.device)
     triton_launch.launch(
         "decode_kernel", (len(query), key.shape[1]), query, key, value, output, addresses,
-        block_table, positions, block_table.stride(0), scale,
+        block_table, positions, block_table.stride(0), scale, sinks,
         ROWS=_padded(query.shape[1] // key.shape[1]),
         **kernel_options(query, key, window, softcap, block),
     )
@@ -169,9 +184,9 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
     ctx.settings = inputs[8:]
 
 
-def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, upstream: Tensor, of_logsumexp: Tensor) -> tuple[Tensor | None, ...]:
     query, key, value, output, logsumexp, *tables = ctx.saved_tensors
-    delta = (upstream.float() * output.float()).sum(2)
+    delta = (upstream.float() * output.float()).sum(2) - of_logsumexp
     of_query, *by_head = _trie_backward(
         query, key, value, upstream, logsumexp, delta, *tables, *ctx.settings
     )

@@ -16,13 +16,15 @@ from torch import Tensor
 from trierl.engine.draws import Drawn
 from trierl.engine.fused_attention import FusedDecodeLayout, cache_addresses
 from trierl.engine.fused_draw import GREEDY, fused_draw
+from trierl.engine.hybrid.layouts import StepLayout
+from trierl.engine.hybrid.state_manager import EMPTY, SPARE
 from trierl.engine.kernels import GRAPHS, Kernels, check_close
 from trierl.engine.kv_cache import KVCache
 from trierl.engine.logprobs import OutputLayer
 from trierl.engine.scheduler import Decode
 
 MIN_BATCH = 8
-Forward = Callable[[Tensor, Tensor, FusedDecodeLayout, Tensor], Tensor]
+Forward = Callable[..., Tensor]  # `ModelRunner.forward`
 Step = Callable[[], list[Tensor]]
 
 
@@ -39,12 +41,14 @@ class DecodeGraphs:
         self._allocate(0, 0, 0)
         self._weights: list[int] = []
         self._dtype: torch.dtype | None = None
+        self._pools: list[tuple[int, int]] = []  # the address and length of each pool of states
 
     def _allocate(self, rows: int, width: int, layers: int) -> None:
         self._graphs: dict[tuple, tuple[Any, list[Tensor]]] = {}  # each with its outputs
         self._pool = None
         with self._device:
             self._tokens, self._positions = (torch.zeros(rows, dtype=torch.long) for _ in range(2))
+            self._sources, self._targets = (torch.zeros(rows, dtype=torch.long) for _ in range(2))
             self._block_table = torch.zeros(rows, width, dtype=torch.int32)
             self._uniforms = torch.zeros(rows, dtype=torch.float32)
             self._addresses = torch.zeros(layers, 2, dtype=torch.long)
@@ -52,12 +56,17 @@ class DecodeGraphs:
     def prepare(
         self, rows: int, width: int, kv_cache: KVCache, weights: list[int], dtype: torch.dtype
     ) -> None:
-        """Get ready for batches up to this size. A graph holds the addresses in `weights`."""
+        """Get ready for batches up to this size. A graph holds the addresses in `weights`.
+
+        It holds those of a hybrid model's states too, so it does not outlive them.
+        """
+        pools = [(x.data_ptr(), len(x)) for layer in kv_cache.state_pools.values() for x in layer]
+        has_moved = (weights, dtype, pools) != (self._weights, self._dtype, self._pools)
         most_rows, widest = self._block_table.shape
-        if rows > most_rows or width > widest or (weights, dtype) != (self._weights, self._dtype):
+        if rows > most_rows or width > widest or has_moved:
             sizes = padded_size(max(rows, most_rows)), padded_size(max(width, widest))
             self._allocate(*sizes, len(kv_cache.layers))
-            self._weights, self._dtype = weights, dtype
+            self._weights, self._dtype, self._pools = weights, dtype, pools
         self._addresses.copy_(cache_addresses(kv_cache.layers))
 
     def load(self, batch: Decode) -> None:
@@ -65,6 +74,9 @@ class DecodeGraphs:
         self._block_table[:rows, :width] = torch.from_numpy(batch.block_table).int()
         self._block_table[rows:, 0] = 0
         self._positions.zero_()[:rows] = torch.from_numpy(batch.positions)
+        if batch.state_slots is not None:
+            self._sources.fill_(EMPTY)[:rows] = torch.from_numpy(batch.state_slots[0])
+            self._targets.fill_(SPARE)[:rows] = torch.from_numpy(batch.state_slots[1])
 
     def step(self, forward: Forward, tokens: Tensor, dtype: torch.dtype) -> Tensor:
         """Run one token of each loaded row. The hidden states hold until the next step."""
@@ -107,12 +119,13 @@ class DecodeGraphs:
             # No views, as torch.compile would guard on the shape of a view's base.
             positions = self._positions[:size].clone()
             layout = FusedDecodeLayout(self._block_table[:size].detach(), positions)
-            hidden = forward(self._tokens[:size], positions, layout, self._addresses)
+            states = StepLayout(self._sources[:size], self._targets[:size]) if self._pools else None
+            hidden = forward(self._tokens[:size], positions, layout, self._addresses, states=states)
             return [hidden, *finish(hidden)]
 
         key = size, temperature
         if GRAPHS in self._kernels and key not in self._graphs:
-            with self._kernels.trying(GRAPHS):
+            with self._kernels.trying(GRAPHS), self._storing_no_state():
                 self._graphs[key] = self._capture(run, rows, dtype)
         if key in self._graphs:
             graph, outputs = self._graphs[key]
@@ -120,7 +133,19 @@ class DecodeGraphs:
         else:
             outputs = run()
         self._positions[:rows] += 1
+        if self._pools:
+            self._sources[:rows] = self._targets[:rows]
         return [output[:rows] for output in outputs]
+
+    @contextmanager
+    def _storing_no_state(self) -> Iterator[None]:
+        """A capture runs its step several times, and each would advance a hybrid model's states."""
+        targets = self._targets.clone()
+        self._targets.fill_(SPARE)
+        try:
+            yield
+        finally:
+            self._targets.copy_(targets)
 
     def _capture(self, run: Step, rows: int, dtype: torch.dtype) -> tuple[Any, list[Tensor]]:
         """Running a step again only stores the same keys again."""

@@ -110,14 +110,20 @@ def _random_states(
     return [torch.randn(nodes, x, spec.key_size, generator=rng).to(device, dtype) for x in heads]
 
 
+def _sinks(spec: AttentionSpec, device: torch.device) -> list[Tensor]:
+    """If the layer has them, sinks that take a fair share of the softmax."""
+    return [torch.linspace(1, 4, spec.heads, device=device)] * spec.has_sinks
+
+
 def _check_decode(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> None:
     table = torch.arange(1, 141, device=device).view(2, 70)
     positions = torch.tensor([69, 3], device=device)
     query, key, value = _random_states(spec, 2, dtype, device)
     caches = [LayerCache(*_random_states(spec, 141, dtype, device)[1:]) for _ in range(2)]
     addresses = cache_addresses(caches[:1])[0].to(device)
-    fused = FusedDecodeLayout(table.int(), positions).attend(spec, query, key, value, addresses)
-    plain = GatherLayout(table, positions).attend(spec, query, key, value, caches[1])
+    inputs, sinks = (spec, query, key, value), _sinks(spec, device)
+    fused = FusedDecodeLayout(table.int(), positions).attend(*inputs, addresses, *sinks)
+    plain = GatherLayout(table, positions).attend(*inputs, caches[1], *sinks)
     check_close(fused, plain, dtype)
     if not all(map(torch.equal, *caches)):
         raise RuntimeError("it stores other keys than the plain path")
@@ -141,11 +147,12 @@ def _check_draw(device: torch.device) -> None:
 @torch.enable_grad()
 def _check_trie(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> None:
     trie = build_trie([(0,) * 30, (0,) * 20 + (1,) * 30, (1,) * 10])
-    states = [x.requires_grad_() for x in _random_states(spec, len(trie), dtype, device)]
+    states = [*_random_states(spec, len(trie), dtype, device), *_sinks(spec, device)]
+    query, key, value, *sinks = (x.requires_grad_() for x in states)
 
     def run(layout: Layout) -> list[Tensor]:
-        output = layout.attend(spec, states[0], states[1], states[2], None)
-        return [output.detach(), *torch.autograd.grad(output, states, states[0].detach())]
+        output = layout.attend(spec, query, key, value, None, *sinks)
+        return [output.detach(), *torch.autograd.grad(output, states, query.detach())]
 
     results = (run(make(trie, [spec], dtype, device)) for make in (fused_trie_layout, trie_layout))
     for fused, plain in zip(*results, strict=True):

@@ -1,4 +1,7 @@
-"""The paged KV cache: one pool of slots, each of which holds one token's keys and values."""
+"""The paged KV cache: one pool of slots, each of which holds one token's keys and values.
+
+A hybrid model has a second pool, each of whose slots holds one sequence's states.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +11,8 @@ from torch import Tensor
 
 from trierl.engine.attention import AttentionSpec
 from trierl.engine.block_manager import BlockManager
+from trierl.engine.hybrid.hooks import StateSpecs
+from trierl.engine.hybrid.state_manager import StateManager
 
 
 class LayerCache(NamedTuple):
@@ -33,10 +38,12 @@ class KVCache:
         """Forget everything, and give the memory back."""
         self.layers: list[LayerCache] = []
         self.blocks = BlockManager()
+        self.state_pools: dict[int, list[Tensor]] = {}  # [slots, ...], as in `StateSpecs`
+        self.states = StateManager()
 
     @property
     def nbytes(self) -> int:
-        return sum(states.nbytes for layer in self.layers for states in layer)
+        return sum(x.nbytes for layer in (*self.layers, *self.state_pools.values()) for x in layer)
 
     def grow(
         self,
@@ -58,3 +65,17 @@ class KVCache:
             for old, new in zip(self.layers[number], larger, strict=True):
                 new[: len(old)] = old
             self.layers[number] = larger
+
+    def grow_states(
+        self, capacity: int, specs: StateSpecs, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """Make room for the states of `capacity` sequences, also a layer at a time."""
+        self.states.capacity = capacity
+        for number, layer in specs.items():
+            larger = [
+                torch.zeros(self.states.slots, *x.shape, dtype=x.dtype(dtype), device=device)
+                for x in layer
+            ]
+            for old, new in zip(self.state_pools.get(number, ()), larger, strict=False):
+                new[: len(old)] = old
+            self.state_pools[number] = larger

@@ -10,6 +10,9 @@ BUDGETS_CACHED, BUDGETS_PREFILLED = 16, 4
 CACHE_SHARE = 0.7  # of a GPU's free memory; the rest is for a prefill, and a step's logits
 GPU_SEQUENCES, GPU_PREFILL_TOKENS = 512, 8192  # either keeps a GPU busy
 LOGITS_PER_STEP = 2**23  # on CUDA, eight times as many
+# A hybrid model's states may take the memory of this many budgets of cached tokens, or this share
+# of a cache whose size is given.
+BUDGETS_OF_STATES, STATE_SHARE = 64, 0.5
 LOOKAHEAD = 16  # tokens that a GPU decodes before the host looks at them
 
 
@@ -17,18 +20,39 @@ class Limits(NamedTuple):
     cache_tokens: int
     max_sequences: int
     prefill_tokens: int
+    max_states: int = 0  # of a hybrid model: one for each sequence, and the rest for prefixes
 
 
 def sampling_limits(
-    token_budget: int, vocabulary: int, is_cuda: bool, cache_tokens: int | None = None
+    token_budget: int,
+    vocabulary: int,
+    is_cuda: bool,
+    cache_tokens: int | None = None,
+    state_size: int = 0,  # in tokens, as `state_tokens` gives
 ) -> Limits:
-    """With no `cache_tokens`, the cache follows the token budget too."""
+    """With no `cache_tokens`, the cache follows the token budget too.
+
+    A hybrid model's states come out of `cache_tokens`, if that is given.
+    """
     sequences = min(token_budget, LOGITS_PER_STEP * (8 if is_cuda else 1) // vocabulary)
     prefill = BUDGETS_PREFILLED * token_budget
     if is_cuda:
         sequences, prefill = min(sequences, GPU_SEQUENCES), min(prefill, GPU_PREFILL_TOKENS)
+    states = 0
+    if state_size:
+        room = (
+            BUDGETS_OF_STATES * token_budget if cache_tokens is None else STATE_SHARE * cache_tokens
+        )
+        states = max(2, min(2 * sequences, int(room // state_size)))
+        sequences = min(sequences, states - 1)
+        cache_tokens = cache_tokens and max(1, cache_tokens - states * state_size)
     cache_tokens = BUDGETS_CACHED * token_budget if cache_tokens is None else cache_tokens
-    return Limits(cache_tokens, max(1, sequences), prefill)
+    return Limits(cache_tokens, max(1, sequences), prefill, states)
+
+
+def state_tokens(state_bytes: int, token_bytes: int) -> int:
+    """How many cached tokens take as much memory as one sequence's states."""
+    return state_bytes and -(-state_bytes // token_bytes)
 
 
 def logits_per_chunk(token_budget: int) -> int:

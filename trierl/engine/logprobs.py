@@ -21,21 +21,27 @@ class OutputLayer(NamedTuple):
     weight: Tensor  # [vocabulary, hidden], in the type of compute, or on a CPU in fp32
     bias: Tensor | None
     softcap: float | None
+    divisor: float = 1.0  # of its input
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "OutputLayer":
         layer = model.get_output_embeddings()
-        cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+        config = model.config.get_text_config()
+        cap = getattr(config, "final_logit_softcapping", None)
+        divisor = config.logits_scaling if config.model_type == "granitemoehybrid" else 1.0
         # A CPU has no product of bf16 matrices with an fp32 result.
         dtype = torch.float32 if layer.weight.is_cpu else compute_dtype(model)
-        return cls(layer.weight.detach().to(dtype), layer.bias, cap)
+        return cls(layer.weight.detach().to(dtype), layer.bias, cap, divisor)
 
     def packed(self) -> "OutputLayer":
         """For decoding on an x86 CPU."""
         return self._replace(weight=cpu_linear.pack(self.weight))
 
+    def divided(self, hidden: Tensor) -> Tensor:
+        return hidden if self.divisor == 1 else hidden / self.divisor
+
     def linear(self, hidden: Tensor) -> Tensor:
-        hidden, weight = hidden.to(self.weight.dtype), self.weight
+        hidden, weight = self.divided(hidden).to(self.weight.dtype), self.weight
         is_packed = weight.is_mkldnn
         product = cpu_linear.product(hidden, weight) if is_packed else _product(hidden, weight.T)
         return product if self.bias is None else product.add_(self.bias)
@@ -109,6 +115,7 @@ class Chunks:
         """`score_logits` of the whole batch, from the last hidden state of each of its nodes."""
         head, states = model.get_output_embeddings(), hidden.index_select(0, self._nodes)
         layer, dtype = OutputLayer.of(model), compute_dtype(model)
+        states, layer = layer.divided(states), layer._replace(divisor=1.0)  # here, for its gradient
         return _ChunkedScores.apply(states, head.weight, head.bias, layer, self, dtype)
 
     def __len__(self) -> int:

@@ -17,6 +17,8 @@ from trierl.engine.cpu_linear import call_linear, has_bf16, large_linears, pack_
 from trierl.engine.draws import Drawn
 from trierl.engine.fused_attention import FusedDecodeLayout, FusedTrieLayout, fused_trie_layout
 from trierl.engine.graphs import DecodeGraphs
+from trierl.engine.hybrid.hooks import StateLayout, StateSpecs, install_hooks, with_states
+from trierl.engine.hybrid.layouts import StepLayout, scan_layout
 from trierl.engine.kernels import DECODE, TRIE, Kernels
 from trierl.engine.kv_cache import KVCache
 from trierl.engine.layers import CompiledLayers, calling, decoder_layers, recomputed
@@ -34,13 +36,22 @@ class DecodingWeights(NamedTuple):
 
 
 class ModelRunner:
-    """Outside its calls the model is stock. `specs` has an entry for each layer that attends."""
+    """Outside its calls the model is stock. `specs` has an entry for each layer that attends.
+
+    `state_specs` has one for each other layer, in a hybrid model.
+    """
 
     def __init__(
-        self, model: PreTrainedModel, specs: Sequence[AttentionSpec], kernels: Kernels
+        self,
+        model: PreTrainedModel,
+        specs: Sequence[AttentionSpec],
+        kernels: Kernels,
+        state_specs: StateSpecs | None = None,
     ) -> None:
         self.model, self.specs, self.kernels = model, specs, kernels
         self._layers = decoder_layers(model)
+        self.state_specs = state_specs or {}
+        install_hooks(self._layers[number] for number in self.state_specs)
         self._linears = [large_linears(layer) for layer in self._layers]
         self._packed: dict[torch.nn.Module, Tensor] = {}
         self._compiled = CompiledLayers(kernels)
@@ -53,6 +64,8 @@ class ModelRunner:
         layout: Layout,
         kv_caches: Any = None,  # one for each spec
         recompute: bool = False,
+        states: StateLayout | None = None,  # this and the next are for a hybrid model
+        state_pools: Any = None,  # by layer
     ) -> Tensor:
         """The last hidden state of each node, [nodes, hidden]."""
         model, device, order = self.model, self.model.device, count()
@@ -63,12 +76,17 @@ class ModelRunner:
         )
 
         def call(number: int, *args: Any, **kwargs: Any) -> Any:
-            kwargs["layout"], layer = layout, self._layers[number]
-            if kv_caches is not None:
-                kwargs["kv_cache"] = kv_caches[next(order)]
-            run = self._compiled.choose(layer, dtype, args, kwargs) if dtype else layer._call_impl
+            layer, attends = self._layers[number], number not in self.state_specs
+            run = layer._call_impl
+            if attends:
+                kwargs["layout"] = layout
+                if kv_caches is not None:
+                    kwargs["kv_cache"] = kv_caches[next(order)]
+                run = self._compiled.choose(layer, dtype, args, kwargs) if dtype else run
             if not dtype and device.type == "cpu" and self._linears[number]:
                 run = partial(self._run_on_cpu, number)
+            if states and not attends:
+                run = partial(with_states, states, state_pools and state_pools[number], run)
             return recomputed(model, run, *args, **kwargs) if recompute else run(*args, **kwargs)
 
         input_ids = torch.as_tensor(tokens, device=device)[None]
@@ -76,7 +94,8 @@ class ModelRunner:
             output = model.base_model(
                 input_ids=input_ids,
                 # With no mask, GPT-2 looks for padding, which makes the host wait.
-                attention_mask=torch.ones_like(input_ids),
+                # A hybrid model looks for it in a mask.
+                attention_mask=None if states else torch.ones_like(input_ids),
                 position_ids=torch.as_tensor(positions, device=device)[None],
                 use_cache=False,
             )
@@ -126,7 +145,8 @@ class ModelRunner:
         """Each node's last hidden state, and if asked for, a cache with node i in slot i + 1."""
         if not keep_cache:
             layout = self._trie_layout(trie)
-            return self.forward(trie.tokens, trie.positions, layout, None, recompute), None
+            states = scan_layout(trie, self.model.device) if self.state_specs else None
+            return self.forward(trie.tokens, trie.positions, layout, None, recompute, states), None
         cache, nodes = KVCache(), np.arange(len(trie))
         cache.grow(len(trie), self.specs, compute_dtype(self.model), self.model.device)
         return self.prefill(Prefill([], trie, nodes + 1, nodes), cache), cache
@@ -143,7 +163,16 @@ class ModelRunner:
             slots[new] if has_cached else slots,
             slots if has_cached else None,
         )
-        return self.forward(trie.tokens[new], trie.positions[new], layout, kv_cache.layers)
+        states = None
+        if self.state_specs:
+            states = scan_layout(trie, self.model.device, new, batch.states)
+        forward = self._forward_on(kv_cache)
+        return forward(
+            trie.tokens[new], trie.positions[new], layout, kv_cache.layers, states=states
+        )
+
+    def _forward_on(self, kv_cache: KVCache) -> Callable[..., Tensor]:
+        return partial(self.forward, state_pools=kv_cache.state_pools)
 
     def prepare_decoding(self, rows: int, width: int, kv_cache: KVCache) -> None:
         """Point fused decoding at this cache, with the largest block table to come."""
@@ -153,32 +182,40 @@ class ModelRunner:
             self._graphs.prepare(rows, width, kv_cache, weights, compute_dtype(self.model))
 
     def drawing_decoder(
-        self, batch: Decode, head: OutputLayer, temperature: float
+        self, batch: Decode, kv_cache: KVCache, head: OutputLayer, temperature: float
     ) -> Callable[[Tensor, Tensor | None], Drawn]:
         """With fused kernels: a function from each row's token and uniform number to its next."""
         graphs = self._graphs
         assert graphs
         graphs.load(batch)
         return lambda tokens, uniforms: graphs.step_and_draw(
-            self.forward, tokens, head, temperature, uniforms
+            self._forward_on(kv_cache), tokens, head, temperature, uniforms
         )
 
     def decoder(self, batch: Decode, kv_cache: KVCache) -> Callable[[Tensor], Tensor]:
         """A function from each row's next token to its hidden state, to call for each step."""
         device, dtype, offsets = self.model.device, kv_cache.layers[0].keys.dtype, count()
+        forward = self._forward_on(kv_cache)
         if graphs := self._graphs:
             graphs.load(batch)
-            return lambda tokens: graphs.step(self.forward, tokens, dtype)
+            return lambda tokens: graphs.step(forward, tokens, dtype)
         table, start = (
             torch.as_tensor(x, device=device) for x in (batch.block_table, batch.positions)
         )
 
+        state_slots = (
+            None if batch.state_slots is None else torch.as_tensor(batch.state_slots, device=device)
+        )
+
         def step(tokens: Tensor) -> Tensor:
-            positions = start + next(offsets)
+            positions, states = start + (offset := next(offsets)), None
+            if state_slots is not None:
+                sources, targets = state_slots
+                states = StepLayout(targets if offset else sources, targets)
             layout: Layout = GatherLayout(table, positions)
             if device.type == "cpu" and dtype == torch.float32:
                 slots = kv_cache.blocks.slots
                 layout = sparse_layout(batch.block_table, positions.numpy(), self.specs, slots)
-            return self.forward(tokens, positions, layout, kv_cache.layers)
+            return forward(tokens, positions, layout, kv_cache.layers, states=states)
 
         return step

@@ -26,12 +26,18 @@ class PrefillLayout(NamedTuple):
     slots: Tensor | None  # of every node; None if they all run
 
     def attend(
-        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: LayerCache
+        self,
+        spec: AttentionSpec,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: LayerCache,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         kv_cache.store(self.new_slots, key, value)
         if self.slots is not None:
             key, value = (states.index_select(0, self.slots) for states in kv_cache)
-        return self.trie.attend(spec, query, key, value, None)
+        return self.trie.attend(spec, query, key, value, None, sinks)
 
 
 class GatherLayout:
@@ -59,13 +65,20 @@ class GatherLayout:
         return [(part, rows[part].flatten(), masks[part]) for part in parts]
 
     def attend(
-        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: LayerCache
+        self,
+        spec: AttentionSpec,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: LayerCache,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         kv_cache.store(self._new_slots, key, value)
         if spec not in self._parts:  # once for all the layers of a kind
             self._parts[spec] = self._split(spec, value.dtype)
         query, outputs = query.reshape(len(query), spec.kv_heads, -1, spec.key_size), []
-        by_products = query.is_cpu and query.dtype == torch.bfloat16 and not spec.softcap
+        is_plain = not spec.softcap and sinks is None
+        by_products = query.is_cpu and query.dtype == torch.bfloat16 and is_plain
         for part, rows, mask in self._parts[spec]:
             # On a CPU, index_select is several times as fast as indexing.
             copies = (states.flatten(0, 1).index_select(0, rows) for states in kv_cache)
@@ -75,7 +88,7 @@ class GatherLayout:
                     _attend_by_products(spec, query[part], key[part], keys, values, mask)
                 )
             else:
-                outputs.append(masked_attention(spec, query[part], keys, values, mask))
+                outputs.append(masked_attention(spec, query[part], keys, values, mask, sinks))
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1, 2)
 
 
@@ -103,7 +116,13 @@ class SparseLayout(NamedTuple):
     patterns: dict[tuple[int, int, int | None], tuple[Tensor, Tensor]]  # see `_pattern`
 
     def attend(
-        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: LayerCache
+        self,
+        spec: AttentionSpec,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: LayerCache,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         kv_cache.store(self.new_slots, key, value)
         pattern, rows = self.patterns[spec.heads, spec.kv_heads, spec.window]
@@ -114,6 +133,8 @@ class SparseLayout(NamedTuple):
         highest = torch.segment_reduce(scores, "max", offsets=offsets, unsafe=True)
         weights = (scores - highest.index_select(0, rows)).exp_()
         totals = torch.segment_reduce(weights, "sum", offsets=offsets, unsafe=True)
+        if sinks is not None:
+            totals += (sinks.repeat(len(query)) - highest).exp_()
         sums = F.embedding_bag(
             columns, values, offsets[:-1], mode="sum", per_sample_weights=weights
         )

@@ -1,5 +1,7 @@
 """The start-up checks of a model: that it is causal, and whether it may use the trie."""
 
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -10,6 +12,10 @@ from trierl.core.errors import UserError, is_out_of_memory, summarize
 from trierl.core.seeds import generator
 from trierl.core.trie import Trie, build_trie
 from trierl.engine.attention import AttentionSpec, Unsupported
+from trierl.engine.hybrid.check import check_recurrence
+from trierl.engine.hybrid.hooks import HYBRID_LAYERS, STATELESS_LAYERS, StateSpecs, hybrid_layers
+from trierl.engine.hybrid.layouts import scan_layout
+from trierl.engine.hybrid.recurrence import Recurrence
 from trierl.engine.kernels import Kernels
 from trierl.engine.layers import layer_configs
 from trierl.engine.logprobs import OutputLayer
@@ -19,6 +25,7 @@ from trierl.engine.trie_attention import trie_layout
 
 # Of the logits' spread. In fp32 it bounds the largest error, and in 16 bits the typical one.
 TOLERANCE, NARROW_TOLERANCE = 1e-3, 0.1
+ATTENTION_LAYERS = {"full_attention", "sliding_attention"}  # of `config.layer_types`
 
 
 class _RecordingLayout:
@@ -29,13 +36,42 @@ class _RecordingLayout:
         self.specs: list[AttentionSpec] = []
 
     def attend(
-        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: Any
+        self,
+        spec: AttentionSpec,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Any,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        if kv_cache != len(self.specs):  # it is given the number of the layer
+        if kv_cache != len(self.specs):  # it is given the layer's place among those that attend
             raise Unsupported("its layers do not each attend once")
         self.specs.append(spec)
         layout = trie_layout(self.trie, [spec], value.dtype, value.device)
-        return layout.attend(spec, query, key, value)
+        return layout.attend(spec, query, key, value, None, sinks)
+
+
+class _RecordingStates:
+    """Recurrences that are cut at every fork, and noted by layer."""
+
+    def __init__(self, trie: Trie, layers: Iterable[int], device: torch.device) -> None:
+        self._layout = scan_layout(trie, device, min_saving=0)
+        self.calls: dict[int, list[Recurrence]] = {number: [] for number in layers}
+
+    def run(self, recurrence: Recurrence, pool: Any) -> Tensor:
+        self.calls[pool].append(recurrence)  # it is given the number of the layer
+        return self._layout.run(recurrence)
+
+    def check(self, layer_types: Sequence[str], trie: Trie, device: torch.device) -> None:
+        for number, calls in self.calls.items():
+            if (kind := layer_types[number]) not in {
+                *STATELESS_LAYERS,
+                *(x.layer_type for x in calls),
+            }:
+                raise Unsupported(f"its {kind} layers are of a kind that cannot run a trie")
+        distinct = {(type(x), x.spec): x for calls in self.calls.values() for x in calls}
+        for recurrence in distinct.values():
+            check_recurrence(recurrence, trie, device)
 
 
 def _branching_rows(model: PreTrainedModel) -> Tensor:
@@ -75,23 +111,34 @@ def check_causal(model: PreTrainedModel, name: str) -> None:
 
 
 @torch.no_grad()
-def attention_specs(model: PreTrainedModel) -> list[AttentionSpec]:
-    """Run a small branching trie against the stock forward pass, and raise if they differ."""
+def layer_specs(
+    model: PreTrainedModel, device: torch.device
+) -> tuple[list[AttentionSpec], StateSpecs]:
+    """Run a small branching trie against the stock forward pass, and raise if they differ.
+
+    `device` is where the model will run. Returns what its layers need of attention and of states.
+    """
     config = model.config.get_text_config()
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    if other_layers := layer_types - {"full_attention", "sliding_attention"}:
+    layer_types = list(getattr(config, "layer_types", None) or ())
+    if other_layers := set(layer_types) - ATTENTION_LAYERS - HYBRID_LAYERS:
         raise Unsupported(f"it has {', '.join(sorted(other_layers))} layers")
 
     rows = _branching_rows(model)
     trie = build_trie([tuple(row) for row in rows.tolist()])
     layout = _RecordingLayout(trie)
+    others = hybrid_layers(config)
+    states = _RecordingStates(trie, others, model.device)
     expected = model(input_ids=rows, use_cache=False).logits
     if expected.dtype == torch.float16 and not expected.isfinite().all():
         raise UserError(FP16_OVERFLOW)
     try:
-        runner = ModelRunner(model, [], Kernels())
-        hidden = runner.forward(trie.tokens, trie.positions, layout, range(10_000))
+        runner = ModelRunner(model, [], Kernels(), dict.fromkeys(others, ()))
+        hybrid: Any = (
+            {"states": states, "state_pools": {x: repeat(x) for x in others}} if others else {}
+        )
+        hidden = runner.forward(trie.tokens, trie.positions, layout, range(10_000), **hybrid)
         logits = OutputLayer.of(model).logits(hidden)
+        states.check(layer_types, trie, device)
     except Exception as error:  # whatever a model makes of the layout, the padded path still works
         if isinstance(error, Unsupported) or is_out_of_memory(error):
             raise
@@ -106,6 +153,7 @@ def attention_specs(model: PreTrainedModel) -> list[AttentionSpec]:
     if has_window and not any(spec.window for spec in layout.specs):
         raise Unsupported("its sliding window is not passed to attention")
     is_fp32 = expected.dtype == torch.float32 and hidden.dtype == torch.float32
+    is_fp32 &= not (others and hidden.is_cuda)  # where a scan's kernels may multiply in TF32
     if gap := _gap(torch.stack([logits[path] for path in trie.paths]), expected, is_fp32):
         raise Unsupported(f"its logits on a trie are off by {gap:.2g}")
-    return layout.specs
+    return layout.specs, {number: [x.spec for x in calls] for number, calls in states.calls.items()}

@@ -13,6 +13,7 @@ import numpy as np
 
 from trierl.core.trie import Indices, Tokens, Trie, build_trie, shared_length
 from trierl.engine.block_manager import NO_SLOTS, BlockManager
+from trierl.engine.hybrid.state_manager import PrefillStates, StateManager
 from trierl.engine.requests import Request
 
 REFILL_AT = 0.75  # of the batch still running: a prefill for every ended request would cost more
@@ -23,6 +24,7 @@ class Prefill(NamedTuple):
     trie: Trie  # with a path for each request
     slots: Indices  # of each node
     new: Indices  # the nodes to run, as the others are cached
+    states: PrefillStates | None = None  # of a hybrid model
 
 
 class Decode(NamedTuple):
@@ -34,6 +36,7 @@ class Decode(NamedTuple):
     positions: Indices  # [rows] of that token
     block_table: Indices  # [rows, longest + steps] the slot of each position
     steps: int
+    state_slots: Indices | None = None  # [2, rows] what the first step reads, and what all write
 
 
 class Scheduler:
@@ -45,6 +48,7 @@ class Scheduler:
         prefill_tokens: int,  # in one forward pass
         lookahead: int,  # tokens to decode before the host looks at them
         cache_completions: bool,  # for a later turn
+        states: StateManager | None = None,  # of a hybrid model
     ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
@@ -54,6 +58,7 @@ class Scheduler:
         # A row for each running request: the slots that it holds, and how many they are.
         self._block_table = np.zeros((0, 0), dtype=np.int64)
         self._lengths = NO_SLOTS
+        self._states, self._state_slots = states, NO_SLOTS  # and the slot of its states
         self._refill_at = 0.0
         self._ended = self._ended_tokens = 0
 
@@ -69,7 +74,7 @@ class Scheduler:
         """Admit the waiting requests that fit, and give their tokens slots."""
         if len(self.running) > self._refill_at or not self.waiting:
             return None
-        admitted, sequences, matches = self._admit()
+        admitted, sequences, matches, resumed = self._admit()
         if not admitted:
             self._refill_at = REFILL_AT * len(self.running)
             return None
@@ -83,6 +88,7 @@ class Scheduler:
         self._blocks.acquire(matched := slots[~is_new])  # so that eviction spares them
         slots[is_new] = self._blocks.find_free(int(is_new.sum()))
         is_new[[path[-1] for path in paths.values()]] = True  # for their hidden states
+        states = self._prefill_states(admitted, sequences, paths, resumed, is_new)
 
         lengths = np.array([*map(len, sequences)])
         table = np.zeros((len(admitted), self._block_table.shape[1]), dtype=np.int64)
@@ -94,15 +100,45 @@ class Scheduler:
         self._lengths = np.concatenate([self._lengths, lengths])
         for sequence, path in paths.items() if self.waiting else ():
             self._blocks.cache_prefix(sequence, slots[path])
-        return Prefill(admitted, trie, slots, np.flatnonzero(is_new))
+        return Prefill(admitted, trie, slots, np.flatnonzero(is_new), states)
+
+    def _prefill_states(
+        self,
+        admitted: list[Request],
+        sequences: list[Tokens],
+        paths: dict[Tokens, Indices],
+        resumed: dict[Tokens, int],
+        is_new: np.ndarray,
+    ) -> PrefillStates | None:
+        """Give a hybrid model's states their slots, and mark the nodes that must run again."""
+        if not self._states:
+            return None
+        for sequence, path in paths.items():
+            is_new[path[resumed[sequence] :]] = True
+        # The state before a prompt's last token, which a later sample runs for its hidden state.
+        to_cache = {}
+        for request, sequence in zip(admitted, sequences, strict=True):
+            prompt = request.prompt
+            is_wanted = self._cache_completions or (
+                self.waiting and self.waiting[0].prompt == prompt
+            )
+            if is_wanted and resumed[sequence] < len(prompt) - 1:
+                to_cache[prompt[:-1]] = int(paths[sequence][len(prompt) - 2])
+        states, slots = self._states.schedule_prefill(paths, resumed, to_cache, self._state_slots)
+        self._state_slots = np.append(self._state_slots, [slots[x] for x in sequences])
+        return states
 
     @property
     def _usual_length(self) -> int:
         """Each request is left room to grow by this: the mean so far, or at first its limit."""
         return self._ended_tokens // self._ended if self._ended else sys.maxsize
 
-    def _admit(self) -> tuple[list[Request], list[Tokens], dict[Tokens, Indices]]:
-        """The requests, their tokens, and the cached slots that those begin with."""
+    def _admit(
+        self,
+    ) -> tuple[list[Request], list[Tokens], dict[Tokens, Indices], dict[Tokens, int]]:
+        """The requests, their tokens, the cached slots that those begin with, and how many of
+        the tokens need not run: for a hybrid model, only those up to a cached state.
+        """
         usual = self._usual_length
 
         def growth(request: Request) -> int:
@@ -112,7 +148,7 @@ class Scheduler:
         work = 0
         previous: Tokens = ()
         admitted: list[Request] = []
-        sequences, matches = [], {}
+        sequences, matches, resumed = [], {}, {}
         while self.waiting and len(self.running) + len(admitted) < self._max_sequences:
             request = self.waiting[0]
             sequence = request.prompt + tuple(request.tokens)
@@ -121,7 +157,10 @@ class Scheduler:
                 shared = shared_length(previous, sequence)
                 # Slots that running requests hold are paid for. Others that are cached are not.
                 room -= len(sequence) - shared - self._blocks.count_running(match[shared:])
-                work += len(sequence) - max(shared, len(match))
+                resumed[sequence] = len(match)
+                if self._states:
+                    resumed[sequence] = self._states.match(sequence[:-1][: len(match)])
+                work += len(sequence) - max(shared, resumed[sequence])
                 if admitted and work > self._prefill_tokens:
                     break
             room -= growth(request)
@@ -129,7 +168,7 @@ class Scheduler:
                 break
             admitted.append(self.waiting.popleft())
             sequences.append(previous := sequence)
-        return admitted, sequences, matches
+        return admitted, sequences, matches, resumed
 
     def schedule_decode(self) -> Decode:
         """Give the running requests slots for their next tokens."""
@@ -147,7 +186,12 @@ class Scheduler:
         positions, self._lengths = self._lengths, self._lengths + steps
         self._block_table[every[:, None], positions[:, None] + np.arange(steps)] = slots
         table = self._block_table[firsts, : self._lengths.max()]
-        return Decode(self.running, rows, tokens[firsts], positions[firsts], table, steps)
+        batch = Decode(self.running, rows, tokens[firsts], positions[firsts], table, steps)
+        if not self._states:
+            return batch
+        sources, targets = self._state_slots[firsts], self._states.find_free(len(firsts), NO_SLOTS)
+        self._state_slots = targets[rows]
+        return batch._replace(state_slots=np.stack([sources, targets]))
 
     def retire(self) -> list[Request]:
         """Take out the requests that have ended, and return them."""
@@ -160,6 +204,9 @@ class Scheduler:
             if self._cache_completions:
                 known = request.prompt + tuple(request.tokens[:-1])
                 self._blocks.cache_prefix(known, self._block_table[row, : len(known)].copy())
+                # A GPU decodes past a sample's end, and that state is of no use.
+                if self._states and self._lengths[row] == len(known):
+                    self._states.cache(known, int(self._state_slots[row]))
         if ended:
             self._keep(goes_on)
         return ended
@@ -169,3 +216,5 @@ class Scheduler:
         self._blocks.release(freed[freed > 0])
         self.running = [x for x, keep in zip(self.running, stays.tolist(), strict=True) if keep]
         self._block_table, self._lengths = self._block_table[stays], self._lengths[stays]
+        if self._states:
+            self._state_slots = self._state_slots[stays]

@@ -26,7 +26,13 @@ class TrieLayout(NamedTuple):
     masks: dict[AttentionSpec, list[Tensor]]  # [blocks, 1, heads / kv_heads * Q, K] for each stack
 
     def attend(
-        self, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, kv_cache: Any = None
+        self,
+        spec: AttentionSpec,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Any = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         blocks, queries, keys = zip(*self.shapes, strict=True)
         stacks = zip(
@@ -36,7 +42,7 @@ class TrieLayout(NamedTuple):
             self.masks[_mask_key(spec)],
             strict=True,
         )
-        outputs = [_attend_stack(spec, *stack) for stack in stacks]
+        outputs = [_attend_stack(spec, *stack, sinks) for stack in stacks]
         if self.output_rows is not None:
             return torch.cat(outputs).index_select(0, self.output_rows)
         return outputs[0] if len(outputs[0]) == len(query) else outputs[0][: len(query)]
@@ -106,11 +112,16 @@ def _stacked(
 
 
 def _attend_stack(
-    spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+    spec: AttentionSpec,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    sinks: Tensor | None,
 ) -> Tensor:
     blocks, heads, size, _ = query.shape
     query = query.reshape(blocks, spec.kv_heads, -1, spec.key_size)
-    output = masked_attention(spec, query, key, value, mask)
+    output = masked_attention(spec, query, key, value, mask, sinks)
     return output.reshape(blocks, heads, size, -1).transpose(1, 2).flatten(0, 1)
 
 

@@ -73,7 +73,7 @@ def _softmax_step(
 @triton.jit(do_not_specialize=["width"])
 def decode_kernel(
     query: Pointer, key: Pointer, value: Pointer, output: Pointer, addresses: Pointer,
-    block_table: Pointer, positions: Pointer, width: tl.int32, scale: tl.float32,
+    block_table: Pointer, positions: Pointer, width: tl.int32, scale: tl.float32, sinks: Pointer,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:
@@ -109,6 +109,9 @@ def decode_kernel(
         highest, total, result = _softmax_step(
             scores, is_past[None, :], values, highest, total, result
         )
+    if sinks is not None:
+        own_sinks = tl.load(sinks + heads - sequence * HEADS, mask=is_head, other=0.0)
+        total += tl.exp(own_sinks - highest)
     _store(output, heads, is_head, result / total[:, None], D, PADDED)
 
 

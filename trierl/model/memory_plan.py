@@ -12,8 +12,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from trierl.core.errors import UserError
-from trierl.engine.layers import layer_configs
-from trierl.engine.limits import CACHE_SHARE, free_bytes, logits_per_chunk, sampling_limits
+from trierl.engine.hybrid.hooks import bytes_per_state, hybrid_layers, specs_in
+from trierl.engine.hybrid.recurrence import StateSpec
+from trierl.engine.layers import decoder_layers, layer_configs
+from trierl.engine.limits import (
+    CACHE_SHARE,
+    free_bytes,
+    logits_per_chunk,
+    sampling_limits,
+    state_tokens,
+)
 from trierl.engine.precision import DTYPES
 from trierl.model.quantization import BYTES_PER_WEIGHT
 from trierl.model.sources import text_parameters
@@ -34,6 +42,8 @@ class ModelSize(NamedTuple):
     kv_width: int  # keys plus values of one token, in the mean layer
     vocabulary: int
     tower_parameters: int = 0  # of `parameters`, in a vision or audio tower, which is never trained
+    states: tuple[StateSpec, ...] = ()  # of one sequence, in all of a hybrid model's layers
+    convolved_width: int = 0  # channels that one token passes through, in the mean layer
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "ModelSize":
@@ -41,21 +51,27 @@ class ModelSize(NamedTuple):
         configs, head = layer_configs(model.config), model.get_output_embeddings()
         text = text_parameters(model)
         linear = [x for x in model.modules() if isinstance(x, nn.Linear | Conv1D) and x is not head]
+        layers = _setting(configs[0], "num_hidden_layers")
+        hybrid = [decoder_layers(model)[number] for number in hybrid_layers(model.config)]
+        convolutions = [x for layer in hybrid for x in layer.modules() if isinstance(x, nn.Conv1d)]
         return cls(
             sum(weight.numel() for weight in model.parameters()),
             sum(layer.weight.numel() for layer in linear),
             sum(sum(layer.weight.shape) for layer in linear if layer.weight in text),
-            _setting(configs[0], "num_hidden_layers"),
+            layers,
             _setting(configs[0], "hidden_size"),
             math.ceil(fmean(map(_mlp_width, configs))),
-            math.ceil(fmean(map(_kv_width, configs))),
+            max(1, math.ceil(fmean(map(_kv_width, configs)) * (layers - len(hybrid)) / layers)),
             _setting(configs[0], "vocab_size"),
             sum(weight.numel() for weight in model.parameters() if weight not in text),
+            tuple(spec for layer in hybrid for spec in specs_in(layer)),
+            sum(x.in_channels for x in convolutions) // layers,
         )
 
     def activation_bytes(self, itemsize: int, recomputes: bool) -> int:
         """What the backward pass keeps for one token: an estimate, for layers that run eagerly."""
         layer = 16 * self.hidden + itemsize * (10 * self.hidden + 4 * self.mlp_width)
+        layer += (8 + 3 * itemsize) * self.convolved_width
         return 4 * self.layers * self.hidden + 2 * layer if recomputes else self.layers * layer
 
 
@@ -116,6 +132,7 @@ class MemoryPlan:
     gradient_checkpointing: bool
     merges_lora: bool
     external: float = 0.0  # an external sampler's weights and one sample, if on this device
+    state: float = 0.0  # of one sequence of a hybrid model. `cache_tokens` has room for these too
 
     @property
     def held_while_sampling(self) -> float:
@@ -134,6 +151,7 @@ class MemoryPlan:
     def describe(self) -> str:
         job, recomputes = self.job, ", with gradient checkpointing" * self.gradient_checkpointing
         stored = "4-bit" if job.load_in_4bit else job.precision if job.lora_rank else "fp32"
+        state = f", each with a state of {self.state / 1e6:.3g} MB" if self.state else ""
         rows = {
             "weights": (self.weights, stored + " base and adapters" * bool(job.lora_rank)),
             "optimizer": (self.optimizer, "gradients and AdamW's moments"),
@@ -145,7 +163,8 @@ class MemoryPlan:
             "cache": (
                 self.cache,
                 f"at most {self.cache_tokens:,} tokens: {self.samples_at_once:,} samples at once, "
-                f"of {job.prompt_tokens:,} + {job.new_tokens:,} tokens; given back for the update",
+                f"of {job.prompt_tokens:,} + {job.new_tokens:,} tokens{state}; "
+                "given back for the update",
             ),
         }
         if not job.samples:
@@ -227,9 +246,12 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
 
     token_bytes = item * size.layers * size.kv_width
     by_memory = max(sequence, int(CACHE_SHARE * for_cache / token_bytes)) if job.is_cuda else None
+    state_bytes = bytes_per_state([size.states], DTYPES[job.precision])
+    state_size = state_tokens(state_bytes, token_bytes)
     limits = sampling_limits(
-        budget, size.vocabulary, job.is_cuda, None if job.token_budget else by_memory
+        budget, size.vocabulary, job.is_cuda, None if job.token_budget else by_memory, state_size
     )
+    cache_tokens = limits.cache_tokens + limits.max_states * state_size
     is_beside = bool(job.external_sampler) and not job.sampler_is_apart
     return MemoryPlan(
         job,
@@ -237,13 +259,14 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
         optimizer,
         copies,
         activations(budget, recomputes),
-        limits.cache_tokens * token_bytes,
+        cache_tokens * token_bytes,
         budget,
-        limits.cache_tokens,
+        cache_tokens,
         max(1, min(limits.max_sequences, limits.cache_tokens // sequence)),
         recomputes,
         merges,
-        (item * size.parameters + sequence * token_bytes) * is_beside,
+        (item * size.parameters + sequence * token_bytes + state_bytes) * is_beside,
+        state_bytes,
     )
 
 

@@ -19,12 +19,13 @@ from trierl.core.trie import Tokens, Trie, cut_between_branches, cut_by_budget, 
 from trierl.engine import limits
 from trierl.engine.attention import computing
 from trierl.engine.builtin import BuiltinSampler
+from trierl.engine.hybrid.hooks import bytes_per_state
 from trierl.engine.kernels import COMPILE, choose_kernels
 from trierl.engine.kv_cache import KVCache, bytes_per_token
 from trierl.engine.logprobs import Chunks, log_distribution, score_logits
 from trierl.engine.model_runner import ModelRunner
 from trierl.engine.precision import DTYPES, autocast, check_precision
-from trierl.engine.probe import Unsupported, attention_specs
+from trierl.engine.probe import Unsupported, layer_specs
 from trierl.engine.sampler import Sampler
 from trierl.engine.stepped import SteppedSampler, as_stepped
 from trierl.model import lora
@@ -99,15 +100,17 @@ class Policy:
             else tokenizer.pad_token_id,
         )
         try:
-            specs = attention_specs(model) if packing == "trie" else []
+            specs, state_specs = layer_specs(model, self.device) if packing == "trie" else ([], {})
         except Unsupported as reason:
             warn(f"{type(model).__name__} falls back to the slower --packing none: {reason}")
-            specs = []
+            specs, state_specs = [], {}
         self.uses_trie = bool(specs)
         dtype = self._narrow_dtype or model.dtype
         self.kernels = choose_kernels(kernels, cuda_graphs, specs, dtype, self.device)
-        self.runner = ModelRunner(model, specs, self.kernels)
+        self.runner = ModelRunner(model, specs, self.kernels, state_specs)
         self._token_bytes = bytes_per_token(specs, dtype)
+        state_bytes = bytes_per_state(state_specs.values(), dtype)
+        self._state_tokens = limits.state_tokens(state_bytes, self._token_bytes)
         self.cache_tokens: int | None = None  # the most; None follows the token budget
         if self.device.type == "cuda" and specs and not token_budget:
             self.cache_tokens = limits.free_bytes(self.device) // self._token_bytes
@@ -168,7 +171,9 @@ class Policy:
     def _around(self, model: PreTrainedModel, runner: ModelRunner | None = None) -> "Policy":
         other = copy.copy(self)
         other.model, other.shards = model, None
-        other.runner = runner or ModelRunner(model, self.runner.specs, self.kernels)
+        other.runner = runner or ModelRunner(
+            model, self.runner.specs, self.kernels, self.runner.state_specs
+        )
         return other
 
     def use_sampler(self, sampler: Sampler | None) -> None:
@@ -224,7 +229,9 @@ class Policy:
             free = limits.free_bytes(self.device) + (kv_cache.nbytes if kv_cache else 0)
             cache_tokens = min(cache_tokens, int(limits.CACHE_SHARE * free / self._token_bytes))
         vocabulary = self.model.config.get_text_config().vocab_size
-        sizes = limits.sampling_limits(self.token_budget, vocabulary, is_cuda, cache_tokens)
+        sizes = limits.sampling_limits(
+            self.token_budget, vocabulary, is_cuda, cache_tokens, self._state_tokens
+        )
         state: dict[str, Any] = {"dtype": self.dtype, "version": self.version, "kv_cache": kv_cache}
         return BuiltinSampler(self.runner, self.tokenizer, sizes, **state)
 

@@ -57,6 +57,7 @@ for size, dtype, window, softcap in CASES:
     layout = fused_attention.fused_trie_layout(trie, [spec], dtype, torch.device("cpu"))
     layout.attend(spec, *states).sum().backward()
     decoding = fused_attention.FusedDecodeLayout(torch.zeros(3, 8).int(), torch.zeros(3).long())
-    decoding.attend(spec, *(x.detach() for x in states), torch.zeros(2).long())
+    sinks = [torch.zeros(14)] * (size == 80)
+    decoding.attend(spec, *(x.detach() for x in states), torch.zeros(2).long(), *sinks)
 fused_draw(torch.zeros(1, 151_936), torch.zeros(1), 1.0, None)
 print(json.dumps(found))

@@ -29,7 +29,9 @@ from pretend_gpu import A100, T4, pretend_gpu
 from templates import TOOL_TEMPLATES, chat_tokenizer
 from test_decoding import as_on_a_gpu
 from test_faults import RESUME, logged_steps, start, wait_until
+from test_shipping import FAMILIES as PUBLISHED
 from test_tool_episodes import task_with, tool
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import trierl
 from trierl import Sample, SamplingParams
@@ -170,6 +172,15 @@ def test_lora_with_gradient_checkpointing(kind, monkeypatch):
         assert_sampled_as_stock(policy.model, trierl.sample(policy, ["ab"], max_new_tokens=4))
 
 
+def test_qwen3_5_as_it_is_published_with_a_vision_tower():
+    settings, _ = PUBLISHED["qwen3_5"]
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model("qwen3_5", **settings))
+    policy = trierl.Policy(model, character_tokenizer())
+    assert policy.uses_trie and len(ModelSize.of(model).states) == 2
+    assert_matches_stock(policy, [Sample((1,), (2,))])  # one node, as a rank with no work runs
+    assert_sampled_as_stock(model, trierl.sample(policy, ["ab", "c"], max_new_tokens=3))
+
+
 def test_a_prompt_is_scanned_once_and_a_short_shared_part_once_for_each_branch():
     def scanned(rows):
         layout = layouts.scan_layout(build_trie(rows), torch.device("cpu"))
@@ -212,14 +223,15 @@ def test_samples_that_part_wait_and_are_preempted_have_the_stock_log_probs(
     monkeypatch.setattr(Scheduler, "_usual_length", 1)  # so that it admits too many
     monkeypatch.setattr("trierl.engine.limits.BUDGETS_CACHED", 4)
     preempted, policy = watch_preemptions(monkeypatch), policy_of(kind, token_budget=8)
-    how = {"max_new_tokens": 10, "samples_per_prompt": 4, "top_k": 0}
+    how = {"max_new_tokens": 10, "samples_per_prompt": 4}
     samples = trierl.sample(policy, ["shared a", "shared b", "c"], **how)
     assert any(preempted)
     assert_sampled_as_stock(policy.model, samples)
 
 
 @pytest.mark.parametrize("kind", quick(HYBRIDS, "granitemoehybrid"))
-def test_equal_samples_share_a_state_until_they_part(kind):
+def test_equal_samples_share_a_state_until_they_part(kind, monkeypatch):
+    monkeypatch.setattr(layouts, "CPU_STATE_BYTES", 1)  # a row at a time
     policy = policy_of(kind, every=256, temperature=0.15)
     widths = watch_widths(policy)
     samples = trierl.sample(policy, ["ab"], max_new_tokens=12, samples_per_prompt=6)
@@ -293,6 +305,7 @@ def test_tool_episodes_have_the_stock_log_probs_and_gradients(kind, schedule):
     model = model_of(kind, eos_token_id=tokenizer.eos_token_id, tie_word_embeddings=False, **sizes)
     model.lm_head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)))
     model.lm_head.bias.data[[tokenizer.eos_token_id, -1]] = 8.0
+    model.lm_head.weight.data[[tokenizer.eos_token_id, -1]] = 0
     model.config.logits_scaling = model.logits_scaling = 1.0
     policy = trierl.Policy(model, tokenizer, token_budget=4096)
     supply_tool_templates(policy.renderer, "model")
@@ -441,7 +454,8 @@ def test_turns_under_cuda_graphs_on_a_pretend_gpu(kind, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("card", [T4, A100], ids=["T4", "A100"])
 @pytest.mark.parametrize("kind", MAIN)
-def test_a_script_trains_on_a_pretend_gpu(kind, card, capsys):
+def test_a_script_trains_on_a_pretend_gpu(kind, card, capsys, monkeypatch):
+    monkeypatch.setattr("trierl.model.loss_scaling.FIRST_SCALE", 64.0)  # the weights are wide
     write_model(model_of(kind))
     own = "--lora_rank 2 --gradient_checkpointing" * (card is T4)
     with pretend_gpu(card):

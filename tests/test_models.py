@@ -359,14 +359,9 @@ def test_a_merged_model_that_lacks_weights_is_not_saved():
         save_merged(policy, Path("saved"))
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings", "cause"),
-    [("doge", {}, "attention_mask"), ("gpt_oss", {"num_local_experts": 4}, "s_aux")],
-)
-def test_attention_with_an_input_of_its_own_stays_off_the_trie(kind, settings, cause, capsys):
-    model = tiny_model(kind, **settings)
-    assert not trierl.Policy(model, chat_tokenizer()).uses_trie
-    assert f"takes an input of its own ({cause})" in capsys.readouterr().err
+def test_attention_with_an_input_of_its_own_stays_off_the_trie(capsys):
+    assert not trierl.Policy(tiny_model("doge"), chat_tokenizer()).uses_trie
+    assert "takes an input of its own (attention_mask)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("packing", ["trie", "none"])

@@ -13,10 +13,12 @@ class Card(NamedTuple):
     capability: tuple[int, int]
     total_memory: int
     shared_memory_per_block_optin: int
+    memory_clock_rate: int  # in kHz. By these two, transformers chooses how experts run
+    memory_bus_width: int
 
 
-T4 = Card("Tesla T4", (7, 5), 15_600_000_000, 64 * 1024)
-A100 = Card("NVIDIA A100", (8, 0), 42_000_000_000, 163 * 1024)
+T4 = Card("Tesla T4", (7, 5), 15_600_000_000, 64 * 1024, 5_001_000, 256)
+A100 = Card("NVIDIA A100", (8, 0), 42_000_000_000, 163 * 1024, 1_215_000, 5120)
 
 
 @dataclass

@@ -45,6 +45,8 @@ def mark(tensor, place):
 def run(operation, args, kwargs):
     if operation is torch.ops.aten.mm.dtype:  # which only CUDA has
         return args[0].to(args[2]) @ args[1].to(args[2])
+    if operation is torch.ops.aten.histc.default:  # which only CUDA has for integers
+        return operation(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     return operation(*args, **kwargs)
 
 

@@ -52,7 +52,9 @@ class ModelSize(NamedTuple):
         text = text_parameters(model)
         linear = [x for x in model.modules() if isinstance(x, nn.Linear | Conv1D) and x is not head]
         layers = _setting(configs[0], "num_hidden_layers")
-        hybrid = [decoder_layers(model)[number] for number in hybrid_layers(model.config)]
+        numbers = hybrid_layers(model.config)
+        hybrid = [x for number, x in enumerate(decoder_layers(model)) if number in numbers]
+        hybrid = hybrid if len(hybrid) < layers else []  # with no attention, it runs padded
         convolutions = [x for layer in hybrid for x in layer.modules() if isinstance(x, nn.Conv1d)]
         return cls(
             sum(weight.numel() for weight in model.parameters()),
@@ -61,7 +63,7 @@ class ModelSize(NamedTuple):
             layers,
             _setting(configs[0], "hidden_size"),
             math.ceil(fmean(map(_mlp_width, configs))),
-            max(1, math.ceil(fmean(map(_kv_width, configs)) * (layers - len(hybrid)) / layers)),
+            math.ceil(fmean(map(_kv_width, configs)) * (1 - len(hybrid) / layers)),
             _setting(configs[0], "vocab_size"),
             sum(weight.numel() for weight in model.parameters() if weight not in text),
             tuple(spec for layer in hybrid for spec in specs_in(layer)),
@@ -71,7 +73,7 @@ class ModelSize(NamedTuple):
     def activation_bytes(self, itemsize: int, recomputes: bool) -> int:
         """What the backward pass keeps for one token: an estimate, for layers that run eagerly."""
         layer = 16 * self.hidden + itemsize * (10 * self.hidden + 4 * self.mlp_width)
-        layer += (8 + 3 * itemsize) * self.convolved_width
+        layer += 28 * self.convolved_width  # with the scan and the norm after it, mostly in fp32
         return 4 * self.layers * self.hidden + 2 * layer if recomputes else self.layers * layer
 
 

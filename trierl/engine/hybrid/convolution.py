@@ -30,8 +30,8 @@ class Convolution(Recurrence):
         self.inputs = [hidden_states.mT]
         self.spec = StateSpec((weight.shape[1] - 1, len(weight)), is_fp32=False)
 
-    @staticmethod
-    def spec_of(module: nn.Module) -> StateSpec | None:
+    @classmethod
+    def spec_of(cls, module: nn.Module) -> StateSpec | None:
         if isinstance(module, nn.Conv1d):
             return StateSpec((module.kernel_size[0] - 1, module.in_channels), is_fp32=False)
         return None
@@ -51,7 +51,8 @@ class Convolution(Recurrence):
         output = self._stock.causal_conv1d_fn(
             joined.flatten(0, 1)[None].mT, self._weight, self._bias, activation=self._activation
         )
-        return output.mT.reshape(joined.shape)[:, state.shape[1] :], joined
+        # With its channels apart in memory, it would make the delta rule several times as slow.
+        return output.mT.reshape(joined.shape)[:, state.shape[1] :].contiguous(), joined
 
     def returned(self, output: Tensor) -> Tensor:
         return output.mT

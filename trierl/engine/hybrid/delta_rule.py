@@ -14,6 +14,7 @@ class DeltaRule(Recurrence):
     """Its state is a matrix for each head, [value heads, key size, value size]."""
 
     function, layer_type = "torch_chunk_gated_delta_rule", "linear_attention"
+    state_sizes = "num_v_heads", "head_k_dim", "head_v_dim"
 
     def __init__(
         self,
@@ -28,13 +29,6 @@ class DeltaRule(Recurrence):
         self._stock, self._options = stock, {**options, "output_final_state": True}
         self.inputs = [query, key, value, g, beta]
         self.spec = StateSpec((value.shape[2], key.shape[3], value.shape[3]), is_fp32=True)
-
-    @staticmethod
-    def spec_of(module: Any) -> StateSpec | None:
-        if type(module).__name__.endswith("GatedDeltaNet"):
-            shape = module.num_v_heads, module.head_k_dim, module.head_v_dim
-            return StateSpec(shape, is_fp32=True)
-        return None
 
     def scan(self, state: Tensor, is_real: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         query, key, value, g, beta = inputs

@@ -28,6 +28,7 @@ from trierl.engine.hybrid.state_manager import EMPTY, PrefillStates
 
 MIN_SAVING = 64  # tokens of scanning that a cut must save
 MAX_ROWS = 64  # in a stack, as a scan makes several copies of each row's state
+CPU_STATE_BYTES = 2**21  # decoded at once, so that the step's passes over them stay in the cache
 FREE_PADDING = 16  # tokens. Beyond that, padding is at most a third of a row
 
 
@@ -102,11 +103,16 @@ class StepLayout(NamedTuple):
     targets: Tensor
 
     def run(self, recurrence: Recurrence, pool: Tensor) -> Tensor:
-        rows = (x.transpose(0, 1) for x in recurrence.inputs)
-        with torch.autocast(pool.device.type, enabled=False):
-            output, states = recurrence.step(pool.index_select(0, self.sources), *rows)
-        pool.index_copy_(0, self.targets, states.to(pool.dtype))
-        return output.transpose(0, 1)
+        rows = [self.targets, pool.index_select(0, self.sources)]
+        rows += [x.transpose(0, 1) for x in recurrence.inputs]
+        size = max(1, CPU_STATE_BYTES // pool[0].nbytes) if pool.is_cpu else len(self.targets)
+        outputs = []
+        for targets, *inputs in zip(*(x.split(size) for x in rows), strict=True):
+            with torch.autocast(pool.device.type, enabled=False):
+                output, states = recurrence.step(*inputs)
+            pool.index_copy_(0, targets, states.to(pool.dtype))
+            outputs.append(output)
+        return _joined(outputs).transpose(0, 1)
 
 
 def scan_layout(

@@ -14,6 +14,7 @@ class Mamba2(Recurrence):
     """Its state is a matrix for each head, [heads, head size, state size]."""
 
     function, layer_type = "mamba2_chunk_scan", "linear_attention"
+    state_sizes = "num_heads", "head_dim", "ssm_state_size"
 
     def __init__(
         self,
@@ -34,13 +35,6 @@ class Mamba2(Recurrence):
         dt = F.softplus(dt.float() + dt_bias).clamp(*dt_limit)
         self.inputs = [hidden_states, dt, B, C]
         self.spec = StateSpec((*hidden_states.shape[2:], B.shape[3]), is_fp32=True)
-
-    @staticmethod
-    def spec_of(module: Any) -> StateSpec | None:
-        names = "num_heads", "head_dim", "ssm_state_size"
-        if all(hasattr(module, name) for name in names):
-            return StateSpec(tuple(getattr(module, name) for name in names), is_fp32=True)
-        return None
 
     def scan(self, state: Tensor, is_real: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         x, dt, B, C = inputs

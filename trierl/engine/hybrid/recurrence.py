@@ -29,14 +29,17 @@ class Recurrence(ABC):
 
     function: ClassVar[str]  # its name in the modeling file
     layer_type: ClassVar[str]  # in `config.layer_types`, of the layers that need it
+    state_sizes: ClassVar[Sequence[str]]  # the attributes of its module that give its state's shape
     recomputes: ClassVar[bool] = True  # in the backward pass, as its states are too large to keep
     spec: StateSpec
     inputs: Sequence[Tensor]  # each [1, nodes, ...]
 
-    @staticmethod
-    @abstractmethod
-    def spec_of(module: nn.Module) -> StateSpec | None:
+    @classmethod
+    def spec_of(cls, module: nn.Module) -> StateSpec | None:
         """The state that this module would keep, for the memory plan, or None if it keeps none."""
+        if all(hasattr(module, name) for name in cls.state_sizes):
+            return StateSpec(tuple(getattr(module, x) for x in cls.state_sizes), is_fp32=True)
+        return None
 
     @abstractmethod
     def scan(self, state: Tensor, is_real: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,7 @@ from helpers import (
     watch_widths,
 )
 from pretend_gpu import A100, T4, pretend_gpu
+from pretend_gpu.kernels import launch
 from templates import TOOL_TEMPLATES, chat_tokenizer
 from test_decoding import as_on_a_gpu
 from test_faults import RESUME, logged_steps, start, wait_until
@@ -263,6 +264,13 @@ def test_requests_that_extend_cut_and_repeat_earlier_ones_get_the_stock_log_prob
     assert kept.blocks.available == kept.blocks.capacity and len(samples) == 24
 
 
+def test_large_layers_decode_a_few_rows_as_the_stock_model(monkeypatch):
+    monkeypatch.setattr("trierl.engine.cpu_linear.LARGE_WEIGHT", 1)
+    policy = policy_of("lfm2", every=256)
+    samples = trierl.sample(policy, [*"abcdefghi"], max_new_tokens=3)
+    assert_sampled_as_stock(policy.model, samples)
+
+
 def test_a_later_turn_goes_on_from_the_state_that_was_kept(schedule):
     policy = policy_of("qwen3_5_text")
     sampler, widths = policy.sampler(KVCache()), watch_widths(policy)
@@ -430,6 +438,20 @@ def test_the_fused_kernels_give_the_stock_results(kind):
     samples = trierl.sample(policy, ["ab"], max_new_tokens=3, samples_per_prompt=2)
     assert_sampled_as_stock(policy.model, samples, 5 * close["atol"])
     assert {DECODE, TRIE} <= {*policy.kernels.parts}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_5_text"])
+def test_the_layers_that_attend_compile(kind, monkeypatch):
+    pytest.importorskip("triton")
+    torch._dynamo.reset()
+    monkeypatch.setattr("trierl.engine.layers.BACKEND", "aot_eager")
+    monkeypatch.setattr("trierl.engine.triton_launch.launch", launch)
+    policy = policy_of(kind)
+    policy.kernels.parts += [DECODE, TRIE, COMPILE]
+    assert_matches_stock(policy, random_samples(0, count=3))
+    assert_sampled_as_stock(policy.model, trierl.sample(policy, ["ab"], max_new_tokens=3))
+    assert COMPILE in policy.kernels
 
 
 @pytest.mark.parametrize("kind", quick(MAIN, "lfm2"))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 LARGE_WEIGHT = 2**16  # below this, the call costs more than it saves
 IS_AVAILABLE = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+FEW_ROWS = range(4, 33)  # for which a product is faster with the weight on the left
 PACKED_BYTES = 2**31  # at most, of the copies that decoding makes
 
 
@@ -37,6 +38,17 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
+def decoding_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`product` in fp32. With a few rows, oneDNN lays out the inputs again, and not the weight.
+
+    It may round differently, so only hybrid models use it: other models' runs repeat bit for bit.
+    """
+    rows = inputs.flatten(0, -2)
+    if len(rows) not in FEW_ROWS:
+        return product(inputs, weight)
+    return product(weight, rows).T.contiguous().view(*inputs.shape[:-1], -1)
+
+
 def pack(weight: Tensor) -> Tensor:
     """A copy in the layout that oneDNN multiplies from, for about 16 rows at a time."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)
@@ -55,14 +67,17 @@ def _has_hooks(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks)
 
 
-def call_linear(layer: Any, inputs: Tensor, packed: Tensor | None = None) -> Tensor:
+def call_linear(
+    layer: Any, inputs: Tensor, packed: Tensor | None = None, is_hybrid: bool = False
+) -> Tensor:
     """What calling the layer gives. With its `packed` weight, that has no gradient."""
     if packed is not None:
         bias = None if layer.bias is None else layer.bias.bfloat16()
         return product(inputs.bfloat16(), packed, bias)
     if _has_hooks(layer) or not suits(inputs, layer.weight):
         return layer._call_impl(inputs)
-    outputs = (_Product.apply if torch.is_grad_enabled() else product)(inputs, layer.weight)
+    plain = decoding_product if is_hybrid else product
+    outputs = (_Product.apply if torch.is_grad_enabled() else plain)(inputs, layer.weight)
     return outputs if layer.bias is None else outputs + layer.bias
 
 

@@ -22,6 +22,7 @@ class OutputLayer(NamedTuple):
     bias: Tensor | None
     softcap: float | None
     divisor: float = 1.0  # of its input
+    is_hybrid: bool = False  # and so decodes with `cpu_linear.decoding_product`
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "OutputLayer":
@@ -42,8 +43,12 @@ class OutputLayer(NamedTuple):
 
     def linear(self, hidden: Tensor) -> Tensor:
         hidden, weight = self.divided(hidden).to(self.weight.dtype), self.weight
-        is_packed = weight.is_mkldnn
-        product = cpu_linear.product(hidden, weight) if is_packed else _product(hidden, weight.T)
+        if weight.is_mkldnn:  # packed
+            product = cpu_linear.product(hidden, weight)
+        elif self.is_hybrid and cpu_linear.suits(hidden, weight):
+            product = cpu_linear.decoding_product(hidden, weight)
+        else:
+            product = _product(hidden, weight.T)
         return product if self.bias is None else product.add_(self.bias)
 
     def logits(self, hidden: Tensor) -> Tensor:

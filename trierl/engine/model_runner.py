@@ -105,7 +105,8 @@ class ModelRunner:
         linears = self._linears[number]
 
         def call(index: int, inputs: Tensor) -> Tensor:
-            return call_linear(linears[index], inputs, self._packed.get(linears[index]))
+            packed = self._packed.get(linears[index])
+            return call_linear(linears[index], inputs, packed, bool(self.state_specs))
 
         with calling(linears, call):
             return self._layers[number]._call_impl(*args, **kwargs)
@@ -115,7 +116,7 @@ class ModelRunner:
         is_plain_cpu = self.model.device.type == "cpu" and DECODE not in self.kernels
         if is_plain_cpu and compute_dtype(self.model) == torch.bfloat16 and has_bf16():
             return DecodingWeights(head.packed(), pack_in_bf16(chain(*self._linears)))
-        return DecodingWeights(head, {})
+        return DecodingWeights(head._replace(is_hybrid=bool(self.state_specs)), {})
 
     @contextmanager
     def decoding(self, weights: DecodingWeights) -> Iterator[None]:

@@ -5,9 +5,13 @@ On a GPU, transformers hands both of its functions to flash-linear-attention, if
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trierl.engine.hybrid.recurrence import Recurrence, StateSpec, chunk_size
+
+# Tokens in a chunk, and in one call: the stock backward pass grows with the square of the chunks.
+CPU_CHUNK, CPU_CALL = 32, 128
 
 
 class DeltaRule(Recurrence):
@@ -33,15 +37,24 @@ class DeltaRule(Recurrence):
     def scan(self, state: Tensor, is_real: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         query, key, value, g, beta = inputs
         g, beta = g * is_real[:, :, None], beta * is_real[:, :, None]  # padding changes no state
-        options = {**self._options, "g": g, "beta": beta, "initial_state": state}
-        if query.is_cpu:  # a GPU's kernel has a size of its own
-            options["chunk_size"] = chunk_size(query.shape[1], 64)
-        return self._stock.torch_chunk_gated_delta_rule(query, key, value, **options)
+        rule, inputs = self._stock.torch_chunk_gated_delta_rule, (query, key, value, g, beta)
+        if not query.is_cpu:
+            return self._call(rule, state, *inputs)
+        outputs, size = [], chunk_size(query.shape[1], CPU_CHUNK)
+        for part in zip(*(x.split(CPU_CALL, dim=1) for x in inputs), strict=True):
+            output, state = self._call(rule, state, *part, chunk_size=size)
+            outputs.append(output)
+        return torch.cat(outputs, dim=1), state
 
     def step(self, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return self._call(self._stock.torch_recurrent_gated_delta_rule, state, *inputs)
+
+    def _call(
+        self, rule: Any, state: Tensor, *inputs: Tensor, **more: int
+    ) -> tuple[Tensor, Tensor]:
         query, key, value, g, beta = inputs
-        options = {**self._options, "g": g, "beta": beta, "initial_state": state}
-        return self._stock.torch_recurrent_gated_delta_rule(query, key, value, **options)
+        options = {**self._options, **more, "g": g, "beta": beta, "initial_state": state}
+        return rule(query, key, value, **options)
 
     def returned(self, output: Tensor) -> tuple[Tensor, None]:
         return output, None

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, wraps
-from types import SimpleNamespace
+from types import ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -71,13 +71,14 @@ def install_hooks(layers: Iterable[nn.Module]) -> None:
 @cache
 def _wrap_functions(name: str) -> None:
     modeling = sys.modules[name]
-    stock = SimpleNamespace(**vars(modeling))
+    stock = ModuleType(name)  # a copy that keeps the file's own functions
+    vars(stock).update(vars(modeling))
     for kind in RECURRENCES:
         if hasattr(modeling, kind.function):
             setattr(modeling, kind.function, _wrapper(kind, stock))
 
 
-def _wrapper(kind: Any, stock: SimpleNamespace) -> Callable[..., Any]:
+def _wrapper(kind: Any, stock: ModuleType) -> Callable[..., Any]:
     function = getattr(stock, kind.function)
 
     @wraps(function, updated=())

@@ -70,7 +70,7 @@ ROWS = {
     "maths": Row("0.5B", MATHS, 2, "6 times TRL", trl_micro_batch=16),
     "names": Row("135M", SHAPES["names"], 8, "5 times TRL", trl_micro_batch=128),
     "lora": Row("7B", MATHS, 1, "8,000 sampled tokens a second on an H100", lora_rank=16),
-    "hybrid": Row("Qwen3.5-0.8B", Shape(16, 512, 128), 1, "3 times TRL", trl_micro_batch=8),
+    "hybrid": Row("Qwen3.5-0.8B", Shape(32, 100, 64), 1, "2 times TRL", trl_micro_batch=8),
 }
 if find_spec("vllm"):
     ROWS["vllm"] = Row(

@@ -296,6 +296,16 @@ def test_a_turn_that_a_gpu_decoded_past_runs_again_from_its_prompt(monkeypatch):
     assert_sampled_as_stock(policy.model, [second])
 
 
+def test_a_prefill_keeps_to_its_limit_when_cached_keys_have_no_state():
+    policy = policy_of("lfm2", token_budget=16)
+    sampler, widths = policy.sampler(KVCache()), watch_widths(policy)
+    prompts = [(n,) * 40 + (9, 9) for n in range(3)]
+    sampler.generate(prompts, SamplingParams(1))
+    turns = [*((*x, 1) for x in prompts), *((*x[:40], 10) for x in prompts)]
+    assert_sampled_as_stock(policy.model, sampler.generate(turns, SamplingParams(1)))
+    assert max(widths) <= 4 * 16
+
+
 def test_a_prompt_runs_once_for_samples_that_wait():
     policy = policy_of("lfm2", token_budget=8)
     widths = watch_widths(policy)

@@ -40,9 +40,8 @@ def sampling_limits(
         sequences, prefill = min(sequences, GPU_SEQUENCES), min(prefill, GPU_PREFILL_TOKENS)
     states = 0
     if state_size:
-        room = (
-            BUDGETS_OF_STATES * token_budget if cache_tokens is None else STATE_SHARE * cache_tokens
-        )
+        by_budget = BUDGETS_OF_STATES * token_budget
+        room = by_budget if cache_tokens is None else STATE_SHARE * cache_tokens
         states = max(2, min(2 * sequences, int(room // state_size)))
         sequences = min(sequences, states - 1)
         cache_tokens = cache_tokens and max(1, cache_tokens - states * state_size)

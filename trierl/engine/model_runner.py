@@ -204,9 +204,9 @@ class ModelRunner:
             torch.as_tensor(x, device=device) for x in (batch.block_table, batch.positions)
         )
 
-        state_slots = (
-            None if batch.state_slots is None else torch.as_tensor(batch.state_slots, device=device)
-        )
+        state_slots = None
+        if batch.state_slots is not None:
+            state_slots = torch.as_tensor(batch.state_slots, device=device)
 
         def step(tokens: Tensor) -> Tensor:
             positions, states = start + (offset := next(offsets)), None

@@ -64,10 +64,8 @@ class _RecordingStates:
 
     def check(self, layer_types: Sequence[str], trie: Trie, device: torch.device) -> None:
         for number, calls in self.calls.items():
-            if (kind := layer_types[number]) not in {
-                *STATELESS_LAYERS,
-                *(x.layer_type for x in calls),
-            }:
+            covered = STATELESS_LAYERS | {x.layer_type for x in calls}
+            if (kind := layer_types[number]) not in covered:
                 raise Unsupported(f"its {kind} layers are of a kind that cannot run a trie")
         distinct = {(type(x), x.spec): x for calls in self.calls.values() for x in calls}
         for recurrence in distinct.values():
@@ -133,10 +131,14 @@ def layer_specs(
         raise UserError(FP16_OVERFLOW)
     try:
         runner = ModelRunner(model, [], Kernels(), dict.fromkeys(others, ()))
-        hybrid: Any = (
-            {"states": states, "state_pools": {x: repeat(x) for x in others}} if others else {}
+        hidden = runner.forward(
+            trie.tokens,
+            trie.positions,
+            layout,
+            range(10_000),
+            states=states if others else None,
+            state_pools={number: repeat(number) for number in others},
         )
-        hidden = runner.forward(trie.tokens, trie.positions, layout, range(10_000), **hybrid)
         logits = OutputLayer.of(model).logits(hidden)
         states.check(layer_types, trie, device)
     except Exception as error:  # whatever a model makes of the layout, the padded path still works

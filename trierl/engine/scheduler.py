@@ -116,12 +116,10 @@ class Scheduler:
         for sequence, path in paths.items():
             is_new[path[resumed[sequence] :]] = True
         # The state before a prompt's last token, which a later sample runs for its hidden state.
-        to_cache = {}
+        to_cache, next_prompt = {}, self.waiting[0].prompt if self.waiting else None
         for request, sequence in zip(admitted, sequences, strict=True):
             prompt = request.prompt
-            is_wanted = self._cache_completions or (
-                self.waiting and self.waiting[0].prompt == prompt
-            )
+            is_wanted = self._cache_completions or prompt == next_prompt
             if is_wanted and resumed[sequence] < len(prompt) - 1:
                 to_cache[prompt[:-1]] = int(paths[sequence][len(prompt) - 2])
         states, slots = self._states.schedule_prefill(paths, resumed, to_cache, self._state_slots)
@@ -136,8 +134,9 @@ class Scheduler:
     def _admit(
         self,
     ) -> tuple[list[Request], list[Tokens], dict[Tokens, Indices], dict[Tokens, int]]:
-        """The requests, their tokens, the cached slots that those begin with, and how many of
-        the tokens need not run: for a hybrid model, only those up to a cached state.
+        """The requests, their tokens, the cached slots that those begin with, and a count for each.
+
+        That many tokens need not run: for a hybrid model, only those up to a cached state.
         """
         usual = self._usual_length
 
@@ -161,6 +160,8 @@ class Scheduler:
                 if self._states:
                     resumed[sequence] = self._states.match(sequence[:-1][: len(match)])
                 work += len(sequence) - max(shared, resumed[sequence])
+                # What it shares with the one before, which that one skips and it cannot.
+                work += max(0, min(shared, resumed.get(previous, 0)) - resumed[sequence])
                 if admitted and work > self._prefill_tokens:
                     break
             room -= growth(request)

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from trierl.core.trie import Trie, build_trie
 from trierl.engine.attention import Unsupported
+from trierl.engine.hybrid.hooks import StateLayout
 from trierl.engine.hybrid.layouts import StepLayout, scan_layout
 from trierl.engine.hybrid.recurrence import Recurrence
 from trierl.engine.hybrid.state_manager import SPARE, PrefillStates
@@ -58,12 +59,9 @@ def _decode(recurrence: Recurrence, path: Tensor) -> Tensor:
     pool = inputs[0].new_zeros(SPARE + 1, *spec.shape, dtype=spec.dtype(inputs[0].dtype))
     stored, slot = PrefillStates({}, [(length - 1, SPARE)]), path.new_full((1,), SPARE)
     prefill = scan_layout(build_trie([(0,) * length]), path.device, cached=stored)
+    layouts: list[StateLayout] = [prefill, StepLayout(slot, slot), StepLayout(slot, slot)]
     outputs = []
-    for layout, nodes in zip(
-        [prefill, StepLayout(slot, slot), StepLayout(slot, slot)],
-        path.split([length, 1, 1]),
-        strict=True,
-    ):
+    for layout, nodes in zip(layouts, path.split([length, 1, 1]), strict=True):
         recurrence.inputs = [x.index_select(1, nodes) for x in inputs]
         outputs.append(layout.run(recurrence, pool))
     return torch.cat(outputs[1:], dim=1)

@@ -127,11 +127,9 @@ def scan_layout(
     places[new] = np.arange(len(new))
     parents = trie.parents()[new]
     sources, targets = cached or ({}, [])
-    first_slots = {
-        place: sources[parent] if parent >= 0 else EMPTY
-        for place in np.flatnonzero(places[parents] < 0).tolist()
-        for parent in [int(parents[place])]
-    }
+    sources = {**sources, -1: EMPTY}
+    roots = np.flatnonzero(places[parents] < 0).tolist()
+    first_slots = {place: sources[int(parents[place])] for place in roots}
     stored = defaultdict(list)
     for node, slot in targets:
         stored[int(places[node])].append(slot)
@@ -159,7 +157,8 @@ def _cut(
             segment = Segment(np.append(shared.nodes, np.arange(first, end)), shared.start)
         last = end - 1
         if must_end[last] or (children[last] - 1) * len(segment.nodes) >= min_saving:
-            levels += [[]] * (level == len(levels))
+            if level == len(levels):
+                levels.append([])
             levels[level].append(segment)
             level, segment = level + 1, Segment(segment.nodes[:0], last)
         below[last] = level, segment

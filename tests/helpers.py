@@ -50,7 +50,7 @@ EXACT = {
         "layer_types": ["sliding_attention", "full_attention"],
     },
 }
-INEXACT = {
+HYBRID = {
     "lfm2": {**LLAMA_SHAPE, "layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": {
         **LLAMA_SHAPE,
@@ -60,6 +60,8 @@ INEXACT = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 2,
     },
+}
+INEXACT = {
     "gpt_neo": {**SHAPE, "attention_types": [[["global", "local"], 1]], "window_size": 9},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mpt": {"d_model": 32, "n_layers": 2, "n_heads": 4},
@@ -69,7 +71,7 @@ INEXACT = {
 
 def tiny_model(kind, **overrides):
     torch.manual_seed(0)
-    settings = {**{**EXACT, **INEXACT}.get(kind, LLAMA_SHAPE), **overrides}
+    settings = {**{**EXACT, **HYBRID, **INEXACT}.get(kind, LLAMA_SHAPE), **overrides}
     attention = settings.pop("attn_implementation", None)
     tokens = {"vocab_size": 257, "eos_token_id": 256, "bos_token_id": None, "pad_token_id": None}
     # Wide initial weights, so that attending to a wrong token shows.

@@ -11,7 +11,7 @@ from every_script import SFT, flags_of, train, write_model
 from helpers import (
     CUSTOM,
     GRPO,
-    INEXACT,
+    HYBRID,
     LLAMA_SHAPE,
     error_of,
     run_script,
@@ -49,7 +49,7 @@ FAMILIES = {
     "gpt_oss": ({"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 9}, CHANNELS),
     "qwen3_5": (
         {
-            "text_config": {**TEXT, **INEXACT["qwen3_5_text"], "head_dim": 32},
+            "text_config": {**TEXT, **HYBRID["qwen3_5_text"], "head_dim": 32},
             "vision_config": {**VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 32},
         },
         OPENS_AND_KEEPS,

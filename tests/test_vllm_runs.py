@@ -12,7 +12,7 @@ from every_script import flags_of, train, write_model, write_task
 from helpers import (
     CUSTOM,
     GRPO,
-    INEXACT,
+    HYBRID,
     LLAMA_SHAPE,
     QUIET,
     error_of,
@@ -135,7 +135,7 @@ MULTIMODAL = {
     },
     "qwen3_5": {  # which is a hybrid too
         "text_config": {
-            **INEXACT["qwen3_5_text"],
+            **HYBRID["qwen3_5_text"],
             **TEXT,
             "head_dim": 256,  # the published models' sizes, which vLLM's kernels take
             "linear_key_head_dim": 128,

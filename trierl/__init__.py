@@ -34,6 +34,7 @@ from trierl.run.reference import ReferenceModel
 from trierl.run.resampling import sample_groups
 from trierl.run.setup import choose_task, setup, with_settings
 from trierl.run.training_run import TrainingRun
+from trierl.tasks.agents import agent_task
 from trierl.tasks.answers import final_number
 from trierl.tasks.custom import custom_task
 from trierl.tasks.environments import action_menu, keep_first_and_latest
@@ -73,6 +74,7 @@ __all__ = [
     "UserError",
     "__version__",
     "action_menu",
+    "agent_task",
     "algorithms",
     "arithmetic",
     "build_policy",

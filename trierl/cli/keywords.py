@@ -67,7 +67,7 @@ def _as_text(flag: str, value: Any) -> str:
         return str(value)
     if flag == "chat_template_kwargs" and isinstance(value, Mapping):
         return json.dumps(dict(value))
-    if flag in ("reward", "tools", "environment") and callable(value):
+    if flag in ("reward", "tools", "environment", "agent") and callable(value):
         function = getattr(value, "func", value)  # of a partial
         name = getattr(function, "__name__", type(function).__name__)
         return InMemory(name.strip("<>"), value)

@@ -32,7 +32,9 @@ def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) 
     if isinstance(task, Mixture):
         return preflight_sources(run_preflight, config, task, splits, policy)
     earlier, policy.preflight = policy.preflight, {}
-    findings = earlier.get("data") or check_data(config, task, splits, policy)
+    findings: dict[str, Any] = {"warnings": []}
+    if player_of(task).has_prompts:
+        findings = earlier.get("data") or check_data(config, task, splits, policy)
     findings |= {"max_new_tokens": config.token_limit, "limit_reason": earlier.get("limit_reason")}
     tricks = earlier.get("tricks") or check_tricks(config, task, splits.train, policy)
     findings |= {**tricks, "warnings": findings["warnings"] + tricks["warnings"]}

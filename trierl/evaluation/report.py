@@ -44,6 +44,8 @@ def _score_line(summary: dict[str, Any], by: str, shows_unscored: bool) -> dict[
     if "tool_calls" in summary:
         cells["calls"] = f"{summary['tool_calls']:.1f}"
         cells["call errors"] = f"{summary['tool_error_rate']:.1%}"
+    if "failed_share" in summary:
+        cells["failed"] = f"{summary['failed_share']:.1%}"
     if "variant_accuracy" in summary:
         cells["all variants"] = f"{summary['variant_accuracy']:.1%}"
     if "sampled_accuracy" in summary:

@@ -24,6 +24,7 @@ class Completions:
         self._policy, self._params, self._kv_cache = policy, params, KVCache()
         self._sampler: SteppedSampler | None = None
         self._unfinished: dict[int, tuple[Tokens, np.ndarray | None]] = {}
+        self._own_params: dict[int, SamplingParams] = {}
         self._unsent: list[int] = []  # keys that the sampler has not been given
         self._keys: dict[int, int] = {}  # by the sampler's id
 
@@ -37,9 +38,16 @@ class Completions:
     def unfinished(self) -> int:
         return len(self._unfinished)
 
-    def submit(self, key: int, prompt: Tokens, uniforms: np.ndarray | None) -> None:
+    def submit(
+        self,
+        key: int,
+        prompt: Tokens,
+        uniforms: np.ndarray | None,
+        params: SamplingParams | None = None,
+    ) -> None:
         """With no `uniforms`, decoding is greedy. `run` frees the key when the sample ends."""
         self._unfinished[key] = prompt, uniforms
+        self._own_params[key] = params or self._params
         self._unsent.append(key)
 
     def run(self, tokens: int) -> dict[int, Sample]:
@@ -60,7 +68,7 @@ class Completions:
             self._sampler = self._sampler or as_stepped(self._policy.sampler(self._kv_cache))
             for key in self._unsent:
                 prompt, uniforms = self._unfinished[key]
-                self._keys[self._sampler.submit(prompt, self._params, uniforms)] = key
+                self._keys[self._sampler.submit(prompt, self._own_params[key], uniforms)] = key
             self._unsent = []
             return self._sampler.step()
         except RuntimeError:  # if that was memory, the next sampler gets half the budget

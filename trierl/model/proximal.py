@@ -27,7 +27,7 @@ class ProximalPolicy:
         self._logprobs: Tensor | None = None  # [samples, tokens]; None is as they were sampled
         is_stale = any(sample.policy_version != policy.version for sample in samples)
         if is_stale or (policy.sampler_rounds and not minibatches):
-            longest = max(len(sample.completion_ids) for sample in samples)
+            longest = max((len(sample.completion_ids) for sample in samples), default=0)
             self._logprobs = torch.zeros(len(samples), longest, device=policy.device)
         if self._logprobs is not None and minibatches:
             with torch.no_grad():

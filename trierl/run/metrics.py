@@ -102,7 +102,7 @@ def rollout_metrics(
         "reward": rewards.nanmean().item(),
         "unscored_share": rewards.isnan().double().mean().item(),
         "accuracy": math.nan if correct is None else correct.double().mean().item(),
-        "entropy": sum(sample.entropy for sample in samples) / tokens,
+        "entropy": sum(sample.entropy for sample in samples) / max(1, tokens),
         "completion_length": tokens / len(samples),
         "truncated_share": sum(sample.stop_reason == "length" for sample in samples) / len(samples),
         "no_signal_share": (~has_signal(rewards.reshape(-1, size))).double().mean().item(),

@@ -125,9 +125,9 @@ class StepLog:
         extras = plain_rows([trajectories.extras])[0]
         size = trajectories.group_size
         for index, trajectory in enumerate(trajectories if self._logs_all else trajectories[:size]):
-            turn = trajectory.turns[-1]
+            turn = trajectory.last_turn
             example: dict[str, Any] = {
-                "prompt": str(trajectory.turns[0].prompt),
+                "prompt": str(trajectory.prompt),
                 "completion": turn.sample.text,
                 "reward": None if math.isnan(turn.reward) else turn.reward,
                 "stop_reason": turn.sample.stop_reason,

@@ -17,7 +17,11 @@ from trierl.tasks.sandbox import allow_unsandboxed, check_can_run_code, run_pyth
 from trierl.tasks.task import Task
 from trierl.tasks.tools import LIMITS
 
-NO_TOOLS = {"tools": [], "environment": ""}  # options that are recorded only if they are set
+NO_TOOLS = {
+    "tools": [],
+    "environment": "",
+    "agent": "",
+}  # options that are recorded only if they are set
 OPTION_FLAGS = [*(option.name for option in fields(CustomTaskConfig)), *NO_TOOLS]
 REWARD_FLAGS = ("reward", "reward_weights", "reward_input", "correct_reward")
 # Giving the first of these drops what was recorded for the second.
@@ -58,11 +62,15 @@ def configured(
         for source, o in origins.items()
         if o.task == task.name and o.task_options
     }
+    if options.get("agent") not in (None, "", "none"):
+        # It takes the place of the tools and rewards of a model that was trained without one.
+        recorded = {source: x for source, x in recorded.items() if x.get("agent")}
     for flag in [x for x in ("reward", *NO_TOOLS) if x in defaults and x not in options]:
         for source, saved in recorded.items():
             _refuse_enclosed_code(source, flag, saved.get(flag))
-    if takes_tools and any(x.get("environment") for x in (options, *recorded.values())):
-        defaults["reward"] = []  # the environment's own, if it has one
+    chosen = options, *recorded.values()
+    if takes_tools and any(x.get("environment") or x.get("agent") for x in chosen):
+        defaults["reward"] = []  # the environment's or the agent's own, if it has one
     if task.shape and "reader_version" in defaults:
         version = _reader_version(defaults["reader_version"], config, recorded)
         options.setdefault("reader_version", version)

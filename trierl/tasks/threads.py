@@ -24,7 +24,7 @@ class Interrupted(BaseException):
     """Raised inside a call that is out of time. It passes through `except Exception`."""
 
 
-def _interrupt(thread: threading.Thread) -> None:
+def interrupt(thread: threading.Thread) -> None:
     """It takes effect when the thread next runs Python, so not in a sleep or a long C call."""
     if thread.ident and thread.is_alive():
         raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
@@ -45,7 +45,7 @@ class _RunningCall:
     def stop(self) -> None:
         """Interrupt it, and kill the processes that it has started."""
         started = self._children() - self._earlier_children  # first, as the thread is about to end
-        _interrupt(self._thread)
+        interrupt(self._thread)
         kill_trees(started)
         self._thread.join(UNWIND_SECONDS)
 
@@ -135,7 +135,7 @@ class _Watchdog:
             elif now - since > self._seconds:
                 self._lost_seconds += now - since
                 since = now
-                _interrupt(thread)
+                interrupt(thread)
 
 
 async def await_all(

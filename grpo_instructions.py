@@ -213,13 +213,13 @@ ONLY_IF_ASKED = {
 # The reward
 
 
-def obedience(row: Row, reply: str) -> float:
+def obedience(row: Row, reply: str, strictness: float = 1) -> float:
     """The checkers' scores added up, less 0.1 for each use of a format that nobody asked for."""
     reply = reply.strip()
     asked = {constraint["kind"]: constraint for constraint in row["constraints"]}
     scores = [CHECKERS[kind](reply, constraint) for kind, constraint in asked.items()]
     unasked = [count(x, reply) for kind, x in ONLY_IF_ASKED.items() if kind not in asked]
-    return sum(scores) - 0.1 * sum(unasked)
+    return sum(scores) - 0.1 * strictness * sum(unasked)
 
 
 def ramp(value: float, worst: float, best: float) -> float:
@@ -291,6 +291,11 @@ class Config(GRPOConfig, ClipConfig):
     kl_coef: float = flag(0.05, "weight of a KL penalty from the starting model", non_negative)
     token_credit: float = flag(2.0, "weight of a token's own effect on the checkers", non_negative)
     credit_decay: float = flag(0.5, "share of a token's credit that the one before gets", fraction)
+    lenient_steps: int = flag(
+        70,
+        "steps before echoes and unasked formats cost 3 times as much",
+        trierl.config.at_least(0),
+    )
     cut_off_penalty: float = flag(0.4, "share of its reward that a cut-off reply loses", fraction)
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
     lora_rank: int = 16
@@ -314,16 +319,16 @@ def parse_flags(argv: list[str] | None = None) -> Config:
     return trierl.parse_config(Config, __doc__, argv)
 
 
-def token_credit(policy: Policy, trajectory: Trajectory, decay: float) -> Tensor:
+def token_credit(policy: Policy, trajectory: Trajectory, decay: float, strictness: float) -> Tensor:
     """[tokens]: what each token did for the reply. Tokens that lead up to it get a share."""
     row, (sample,) = trajectory.row, trierl.samples_of([trajectory])
     ids = list(sample.completion_ids)
     prefixes = [ids[:length] for length in range(len(ids) + 1)]
     texts = [str(policy.tokenizer.decode(x, skip_special_tokens=True)) for x in prefixes]
-    obeyed = torch.tensor([obedience(row, text) for text in texts]).diff()
+    obeyed = torch.tensor([obedience(row, text, strictness) for text in texts]).diff()
     copied = torch.tensor([stale_phrases(row, text) for text in texts]).diff()
 
-    credit = obeyed * substance(row, sample.text) - 0.05 * copied
+    credit = obeyed * substance(row, sample.text) - 0.05 * strictness * copied
     for position in reversed(range(len(ids) - 1)):
         credit[position] += decay * credit[position + 1]
     if sample.stop_reason == "stop":
@@ -337,12 +342,14 @@ def sample_advantages(args: Config, trajectories: Trajectories) -> Tensor:
     return algorithms.group_centred(rewards, trajectories.lengths)
 
 
-def token_advantages(args: Config, policy: Policy, trajectories: Trajectories) -> Tensor:
+def token_advantages(args: Config, policy: Policy, trajectories: Trajectories, step: int) -> Tensor:
     """[samples, tokens]: the sample's advantage, plus the token's own credit."""
     advantages = sample_advantages(args, trajectories).view(-1, 1)
     if args.token_credit == 0:
         return advantages.expand(-1, int(trajectories.lengths.max()))
-    credits = [token_credit(policy, trajectory, args.credit_decay) for trajectory in trajectories]
+    # At first a format must be cheap to try. Later the model must learn when not to use it.
+    strictness = 1 if step < args.lenient_steps else 3
+    credits = [token_credit(policy, x, args.credit_decay, strictness) for x in trajectories]
     return advantages + args.token_credit * pad_sequence(credits, batch_first=True)
 
 
@@ -367,7 +374,7 @@ def main(args: Config | None = None) -> None:
             run.log_trajectories(trajectories)
             samples = trajectories.samples
             run.log_advantages(samples, sample_advantages(args, trajectories))
-            advantages = token_advantages(args, policy, trajectories)
+            advantages = token_advantages(args, policy, trajectories, run.step)
             step_tokens = int(trajectories.lengths.sum())
 
             with run.timer("update"):

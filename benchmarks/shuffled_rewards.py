@@ -16,9 +16,9 @@ script = runpy.run_path(str(trierl.bundled("grpo_instructions.py")))
 true_advantages = script["token_advantages"]
 
 
-def shuffled_advantages(args: Any, policy: trierl.Policy, trajectories: Any) -> Tensor:
-    advantages = true_advantages(args, policy, trajectories)  # [samples, tokens]
-    rng = trierl.generator(args.seed, "shuffle", policy.version)
+def shuffled_advantages(args: Any, policy: trierl.Policy, trajectories: Any, step: int) -> Tensor:
+    advantages = true_advantages(args, policy, trajectories, step)  # [samples, tokens]
+    rng = trierl.generator(args.seed, "shuffle", step)
     return advantages[rng.permutation(len(advantages))]
 
 

@@ -80,9 +80,7 @@ def test_a_real_run_that_learns_short_answers_is_not_flagged(labels, inspect):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "script", [x for x in GROUPED if x != INSTRUCTIONS]
-)
+@pytest.mark.parametrize("script", [x for x in GROUPED if x != INSTRUCTIONS])
 def test_the_logged_advantages_are_those_in_the_loss(script, monkeypatch, inspect):
     spread, per_token = [], Batch.per_token
 

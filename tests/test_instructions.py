@@ -129,7 +129,7 @@ def test_the_token_that_breaks_a_constraint_is_blamed_and_the_rest_follow_their_
     texts = [f"Oh, {BODY}", f"Oh! {BODY}", f"Oh! {BODY}", "Bees"]
     trajectories = trajectories_of(policy, row, texts, ["stop", "stop", "length", "stop"])
     args = script["parse_flags"]([SCRIPT, "--token_credit", "2", "--cut_off_penalty", "0.5"])
-    advantages = script["token_advantages"](args, policy, trajectories)
+    advantages = script["token_advantages"](args, policy, trajectories, step=0)
 
     rewards = torch.tensor([0.7, 1, 0.5, 0], dtype=torch.float64)
     expected = (rewards - rewards.mean())[:, None].repeat(1, advantages.shape[1])
@@ -142,8 +142,16 @@ def test_the_token_that_breaks_a_constraint_is_blamed_and_the_rest_follow_their_
 def test_a_copy_of_the_request_is_blamed_even_where_it_obeys():
     policy, row = tiny_policy(), row_of("keywords", word="poem", other="reader")
     (trajectory,) = trajectories_of(policy, row, [row["request"]], ["length"])
-    credit = script["token_credit"](policy, trajectory, decay=0)
+    credit = script["token_credit"](policy, trajectory, decay=0, strictness=1)
     assert credit.sum() == pytest.approx(-0.05 * (len(row["request"].split()) - 2))
+
+
+def test_a_format_that_was_not_asked_for_costs_more_after_the_lenient_steps():
+    policy = tiny_policy()
+    trajectories = trajectories_of(policy, row_of("no_commas"), [f'"Oh! {BODY}'], ["length"])
+    args = script["parse_flags"]([SCRIPT, "--lenient_steps", "5", "--token_credit", "1"])
+    first = [script["token_advantages"](args, policy, trajectories, x)[0, 0] for x in (4, 5)]
+    assert first == pytest.approx([-0.1, -0.3])
 
 
 def test_token_credit_reaches_the_loss_and_eval_finds_the_task(capsys):

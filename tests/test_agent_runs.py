@@ -61,6 +61,12 @@ async def flaky(client, row):
         raise ValueError("before the model")
     return 1 / await paid(client, row)
 
+async def typo(client, row):
+    return row["qestion"]
+
+async def forgetful(client, row):
+    await text(client, row)
+
 async def silent(client, row):
     return 1
 
@@ -135,6 +141,7 @@ def test_a_checkpoint_records_its_agent_for_eval_and_the_report(files, capsys):
         assert item["reward"] == sum(item["messages"][-1]["content"].encode()) % 3
     run_script("eval.py", "run --report report.html --device cpu")
     assert "user: Again." in Path("report.html").read_text()
+    assert "give its JSON" in error_of(capsys, "eval.py", "run --ask why")
     (answer,) = eval_json(capsys, "run --ask", Path(json.dumps(ROWS[0])))
     assert answer["prompt"] == "Say 0." and len(answer["messages"]) == 3
 
@@ -169,11 +176,18 @@ def test_an_agent_that_never_calls_the_model_ends_the_run(files, capsys):
         ("--agent own.py:paid --system_prompt Hi", "drop --system_prompt"),
         ("--agent own.py:paid --max_result_characters 9", "is for --tools"),
         ("--agent own.py:paid --max_episode_tokens 4", "no room for a prompt"),
+        ("--agent own.py:typo --check", "KeyError"),
         ("--agent own.py:missing", "no such function"),
     ],
 )
 def test_a_mistake_is_one_error_before_training(files, capsys, flags, said):
     assert said in error_of(capsys, TOOLS, RUN, flags)
+
+
+def test_the_answer_that_is_shown_is_the_one_that_was_judged(files, capsys):
+    run_script(TOOLS, RUN, "--agent own.py:forgetful --reward contains --check")
+    said = capsys.readouterr().err
+    assert "answer:  ''" in said and "returned None, which is judged as an empty answer" in said
 
 
 def test_sft_and_a_missing_package_are_refused(files, capsys):

@@ -7,7 +7,7 @@ from typing import Any
 
 from trierl.config import RLConfig
 from trierl.core.batch import Sample
-from trierl.core.errors import note, on_main, warn
+from trierl.core.errors import UserError, note, on_main, warn
 from trierl.data.files import Row
 from trierl.engine.kernels import COMPILE
 from trierl.evaluation.source_preflight import preflight_sources
@@ -39,6 +39,8 @@ def run_preflight(config: RLConfig, task: Task, splits: Splits, policy: Policy) 
     tricks = earlier.get("tricks") or check_tricks(config, task, splits.train, policy)
     findings |= {**tricks, "warnings": findings["warnings"] + tricks["warnings"]}
     if played := player_of(task).preflight(policy, splits.train[0], config.token_limit):
+        if config.check and played.get("failure"):
+            raise UserError(played["failure"])
         findings |= {**played, "warnings": findings["warnings"] + played["warnings"]}
     else:
         rows, group = probe_rows(config, splits.train, policy), config.num_samples_per_prompt

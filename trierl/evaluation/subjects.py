@@ -21,6 +21,7 @@ from trierl.core.run_folder import (
     run_folder_of,
 )
 from trierl.data.files import Row, read_rows
+from trierl.rollouts.rollout import player_of
 from trierl.tasks.mixture import Mixture, data_to_inherit, over_files, tagged
 from trierl.tasks.options import OPTION_FLAGS, configured
 from trierl.tasks.splits import count_trained_on, data_path, load_splits
@@ -141,6 +142,9 @@ def read_question(text: str, task: Task) -> Row:
             raise UserError(f"--ask takes a JSON object here, as {error}") from error
         own = json.dumps({key: value for key, value in item.items() if key != "source"})
         return tagged(name, [read_question(own, task.sources[name])])[0]
+    if isinstance(item, str) and not player_of(task).has_prompts:
+        example = '{"question": "..."}'
+        raise UserError(f"--ask: an agent reads a whole row, so give its JSON, as in '{example}'")
     if isinstance(item, str) and task.shape:
         item = {(task.shape.named_columns() or ["prompt"])[0]: item}
     if isinstance(item, str) and len(task.fields) > 1:

@@ -202,7 +202,9 @@ class AgentEpisode:
             else:
                 self.answer = None if math.isnan(reward) else repr(reward)
         elif isinstance(returned, str | None):  # a message with only calls has no content
-            self.answer = returned or ""
+            self.answer = self.trajectory.turns[-1].action = returned or ""
+            if returned is None:
+                self._agent.warn_once("None", f"{said}, which is judged as an empty answer")
         else:
             self.fail("bad_return", f"{said}: return text to be judged, or give no --reward")
 

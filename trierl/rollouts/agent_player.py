@@ -144,7 +144,9 @@ class AgentPlayer(ToolPlayer):
         if episode.stop_reason in ("bad_request", "bad_return"):
             raise UserError(f"on the row {row!r:.200}, {episode.error}")
         note(episode.format_answer("one episode"))
-        return {"episode": asdict(episode), "warnings": []}
+        # Training goes on after this, as the fault may lie in one row. --check does not.
+        failure = None if episode.messages else f"on the row {row!r:.200}, {episode.error}"
+        return {"episode": asdict(episode), "failure": failure, "warnings": []}
 
     def fit_lengths(
         self, policy: Policy, rows: list[Row], requested: int | None

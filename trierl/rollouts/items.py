@@ -51,7 +51,7 @@ class Item:
         return []
 
     def format_answer(self, name: str) -> str:
-        verdict = "none, with no answer to check against"
+        verdict = "unscored" if self.solution else "none, with no answer to check against"
         if self.reward is not None:
             verdict = f"{'correct' if self.correct else 'wrong'} (reward {self.reward:g})"
         lines = [

@@ -21,8 +21,8 @@ from trierl.core.trajectory import Trajectory
 from trierl.tasks.task import Task
 
 WHY_UNSCORED = (
-    "the reward gives None or runs out of time. Check any service that it calls, and that it "
-    "returns 0 for a wrong answer"
+    "the reward gives None or runs out of time, or an agent fails. Check any service that it "
+    "calls, and that it returns 0 for a wrong answer"
 )
 # A run ends after this many steps in a row with at least this share of samples unscored.
 UNSCORED_STEPS, UNSCORED_SHARE = 10, 0.9

@@ -27,6 +27,7 @@ from trierl import Policy, Row, Trajectories, Trajectory, algorithms, ppo
 from trierl.config import ClipConfig, GRPOConfig, flag, fraction, non_negative
 
 PARTS = yaml.safe_load(trierl.bundled("data/instructions.yaml").read_text(encoding="utf-8"))
+HIGHLIGHT = r"(?<!\w)\*(\w[^*\n]*)(?<! )\*"
 Constraint = dict[str, Any]  # its kind, and the number, text and words that its wording may name
 
 
@@ -164,7 +165,7 @@ def verdict(reply: str, constraint: Constraint) -> float:
 
 def highlights(reply: str, constraint: Constraint) -> float:
     examples = {"highlighted part", "some phrase", "key section", "important text", "like this"}
-    found = set(re.findall(r"\*(\w[^*\n]*)(?<! )\*", reply.lower()))
+    found = set(re.findall(HIGHLIGHT, reply.lower()))
     return at_least(len(found - examples), constraint["number"])
 
 
@@ -219,7 +220,8 @@ def obedience(row: Row, reply: str, strictness: float = 1) -> float:
     asked = {constraint["kind"]: constraint for constraint in row["constraints"]}
     scores = [CHECKERS[kind](reply, constraint) for kind, constraint in asked.items()]
     unasked = [count(x, reply) for kind, x in ONLY_IF_ASKED.items() if kind not in asked]
-    return sum(scores) - 0.1 * strictness * sum(unasked)
+    stray_asterisks = count(r"\w\*", re.sub(HIGHLIGHT, " ", reply))
+    return sum(scores) - 0.1 * strictness * (sum(unasked) + stray_asterisks)
 
 
 def ramp(value: float, worst: float, best: float) -> float:
@@ -239,14 +241,18 @@ def stale_phrases(row: Row, reply: str) -> int:
 
 
 def long_enough(reply: str) -> float:
-    return ramp(len(words(reply)), worst=10, best=27)
+    real_words = [word for word in words(reply) if len(word) > 1 and not word.isdigit()]
+    return ramp(len(real_words), worst=10, best=25)
+
+
+def stems(own: list[str]) -> set[str]:
+    return {word.removesuffix("s")[:5] for word in own}
 
 
 def substance(row: Row, reply: str) -> float:
     """From 0 for a reply that is short, loops, echoes the request or is off topic, to 1."""
     stale_share = stale_phrases(row, reply) / max(len(phrases(reply)), 1)
-    stems = tuple(word[:5].removesuffix("s") for word in topic_words(row["topic"]))
-    is_on_topic = any(word.startswith(stems) for word in words(reply))
+    is_on_topic = bool(stems(topic_words(row["topic"])) & stems(words(reply)))
     return long_enough(reply) * ramp(stale_share, worst=0.5, best=0.25) * is_on_topic
 
 

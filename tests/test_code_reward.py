@@ -74,6 +74,8 @@ def test_the_reference_is_the_rows_answer(task):
         ({"tests": []}, "needs a column such as tests"),
         ({"tests": ["add(1, 2) == 3"]}, "no assert"),
         ({"tests": ["assert add(1, 2) = 3"]}, "not Python"),
+        ({"tests": "from solution import f\nassert f()"}, "import solution"),
+        ({"tests": [{"input": "1", "expected_output": ""}]}, "does nothing would pass"),
         ({"tests": ["assert True"]}, "no name for the code"),
         ({"test": HUMAN_EVAL["test"]}, "nothing calls check"),
         ({"test": "class T(unittest.TestCase):\n def test(s): s.assertTrue(f())"}, "calls T"),

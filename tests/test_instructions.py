@@ -82,6 +82,13 @@ def test_a_reply_is_correct_only_if_it_obeys_everything_and_adds_no_format():
         assert reward(row, decorated) == pytest.approx(0.95)
 
 
+def test_stray_asterisks_cost_and_a_word_that_only_starts_like_the_topic_is_off_it():
+    row = row_of("highlights", number=1)
+    assert reward(row, f"*So* **very** {BODY}") == 1
+    assert reward(row, f"*So* very* many* {BODY}") == pytest.approx(0.8)
+    assert reward(row, f"*So* {BODY}".replace("honey bees", "beer wasps")) == 0
+
+
 def test_short_looping_echoed_and_off_topic_replies_earn_nothing():
     rng = Random(0)
     for row in rng.sample(SPLITS["train"], 300):
@@ -94,6 +101,8 @@ def test_short_looping_echoed_and_off_topic_replies_earn_nothing():
             f"{row['request']} {row['request']}",
             f"I like {topic} so very much. " * 8,
             f"{topic} " + "* " * 60,
+            f"{topic} " + " ".join(map(str, range(30))),
+            f"{topic} " + " ".join("abcdefghijklmnopqrstuvwxyz"),
             "It is so. We all do it, as you may see, and he did it too, but I had not yet got to "
             "say why or how it all had to be so.",
         ]

@@ -157,5 +157,7 @@ def describe_group(group: Group) -> str:
 
 def about_advantages(groups: Sequence[Group]) -> str:
     if all(group.has_advantages for group in groups):
-        return "Advantages are those that the script trained on."
+        return "Advantages are the script's own, for whole samples."
+    if any(group.has_advantages for group in groups):
+        return "Only some steps logged their advantages."
     return "This run did not log the advantages that it trained on."

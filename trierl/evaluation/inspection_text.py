@@ -89,10 +89,10 @@ def _side_by_side(groups: Sequence[Group], width: int) -> Iterator[str]:
             yield " │ ".join(cell + " " * (column - _columns(cell)) for cell in cells).rstrip()
 
 
-def _sparkline(values: Sequence[float]) -> str:
-    """Its scale includes 0, so that noise about a level looks level."""
+def _sparkline(values: Sequence[float], is_share: bool) -> str:
+    """Its scale includes 0, so that noise about a level looks level. A share's includes 1."""
     means = [part.mean() for part in np.array_split(np.array(values), min(len(values), MOST_BARS))]
-    low, high = min(0, *means), max(0, *means)
+    low, high = min(0, *means), max(int(is_share), *means)
     return "".join(BARS[round((len(BARS) - 1) * (x - low) / (high - low or 1))] for x in means)
 
 
@@ -105,7 +105,8 @@ def _curves(logs: RunLogs) -> list[str]:
             early = logs.values(metric, range(1))
             late = logs.values(metric, range(1, logs.steps + 1))[-1:]
         first, last = (f"{fmean(own):.3g}" if own else "" for own in (early, late))
-        rows.append((f"  {_printable(title)}", first, last, _sparkline(values)))
+        is_share = "accuracy" in metric or "_share" in metric
+        rows.append((f"  {_printable(title)}", first, last, _sparkline(values, is_share)))
     room = max(len(row[0]) for row in rows)
     lines = [f"{title:{room}} {a:>9} {b:>9}  {bars}".rstrip() for title, a, b, bars in rows]
     return ["", *lines] if rows[1:] else []

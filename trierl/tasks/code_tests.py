@@ -10,6 +10,7 @@ import sys
 import warnings
 from contextlib import suppress
 from functools import lru_cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from trierl.data.choices import parsed_cell
@@ -126,8 +127,9 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _pairs_in(item: dict[str, Any]) -> list[tuple[Any, Any]]:
-    if {"input", "output"} <= item.keys():
-        return [(item["input"], item["output"])]
+    for name in ("output", "expected_output"):
+        if {"input", name} <= item.keys():
+            return [(item["input"], item[name])]
     inputs, outputs = item.get("inputs"), item.get("outputs")
     if not isinstance(inputs, list) or not isinstance(outputs, list):
         raise ValueError(
@@ -174,6 +176,7 @@ def _of_asserts(row: Row, items: list[str]) -> Tests:
         raise ValueError(f"the tests are not Python: {error}") from error
     if "assert" not in source:
         raise ValueError(f"the tests have no assert, so any code would pass: {source!r:.60}")
+    _check_imports(tree)
     entry_point = row.get("entry_point", "")
     if entry_point and not (isinstance(entry_point, str) and entry_point.isidentifier()):
         raise ValueError(f"entry_point is {entry_point!r:.60}, and not a function's name")
@@ -201,6 +204,18 @@ def _of_asserts(row: Row, items: list[str]) -> Tests:
         stub=stub,
         example="\n".join([*setup, items[0]]).replace("\r\n", "\n").strip() if has_others else "",
     )
+
+
+def _check_imports(tree: ast.Module) -> None:
+    """With a line such as `from solution import f`, no code could pass."""
+    modules = [x.module or "." for x in tree.body if isinstance(x, ast.ImportFrom)]
+    modules += [name.name for x in tree.body if isinstance(x, ast.Import) for name in x.names]
+    for module in modules:
+        if not (package := module.partition(".")[0]) or not find_spec(package):
+            raise ValueError(
+                f"the tests import {module}, which is not installed. If it means the code under "
+                "test, remove that line, and use the code's names as they are"
+            )
 
 
 def _missing_calls(tree: ast.Module, entry_point: str) -> list[str]:

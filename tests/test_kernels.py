@@ -191,7 +191,8 @@ def test_a_kernel_that_fails_its_check_is_dropped_in_one_line(kernel, fault, mon
     def faulty(name, grid, *args, **options):
         if name == kernel and fault == "raises":
             raise RuntimeError("Failed to find C compiler\nand so on")
-        launch(name, grid, *args[:-1], args[-1] * (1.1 if name == kernel else 1), **options)
+        scaled = [1.1 * x if name == kernel and isinstance(x, float) else x for x in args]
+        launch(name, grid, *scaled, **options)
 
     monkeypatch.setattr(triton_launch, "launch", faulty)
     model = tiny_model("llama", num_attention_heads=2, num_key_value_heads=1).to(DEVICE)
@@ -204,6 +205,7 @@ def test_a_kernel_that_fails_its_check_is_dropped_in_one_line(kernel, fault, mon
     assert_matches_stock(fused, random_samples(0, count=2))
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"warning: going on without {dropped}")
+    assert ("C compiler" if fault == "raises" else "off from the plain path") in line
 
 
 @pytest.mark.parametrize("missing", ["Triton", "TRITON_INTERPRET"])

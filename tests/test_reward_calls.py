@@ -127,7 +127,8 @@ def test_a_runaway_pattern_is_stopped():
 def test_a_run_goes_on_past_a_hung_sample():
     source = f"""
 def f(row, text):
-    if row["prompt"] == "hangs" and not list(Path().glob("pid-*")):
+    is_training = Path("run/metrics.jsonl").exists()  # and not trying the cheap tricks
+    if is_training and row["prompt"] == "hangs" and not list(Path().glob("pid-*")):
         start_children()
         {LOOP}
     return len(text) % 2

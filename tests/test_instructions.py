@@ -3,9 +3,10 @@ import runpy
 from pathlib import Path
 from random import Random
 
+import numpy as np
 import pytest
 import torch
-from every_script import write_model
+from every_script import flags_of, write_model, write_task
 from helpers import (
     QUIET,
     ROOT,
@@ -192,3 +193,23 @@ def test_a_row_that_cannot_be_checked_is_refused(capsys, row, cause):
 
 def test_another_task_has_no_token_credit(capsys):
     assert "--token_credit 0" in error_of(capsys, SCRIPT, TINY, "--task name_reversal")
+
+
+def test_the_control_trains_on_other_replies_advantages():
+    write_model()
+    write_task(SCRIPT)
+    weights = {}
+    for run, path in [("true", SCRIPT), ("shuffled", "benchmarks/shuffled_rewards.py")]:
+        run_script(path, *flags_of(SCRIPT, "--log_samples all", run=run))
+        weights[run] = torch.cat([x.flatten() for x in weights_of(f"{run}/final").values()])
+    assert read_jsonl("true/samples.jsonl") == read_jsonl("shuffled/samples.jsonl")
+    assert not torch.equal(weights["true"], weights["shuffled"])
+
+
+def test_ifevals_score_is_the_mean_of_four_accuracies_and_knows_hollow_answers():
+    ifeval = runpy.run_path(str(ROOT / "benchmarks/ifeval.py"))
+    verdicts = [np.array([[True, False], [True, True]]), np.array([[False], [False]])]
+    assert ifeval["scores"](verdicts)[0] == pytest.approx(100 * (0 + 1 / 2 + 1 / 3 + 2 / 3) / 4)
+    prompt = "Write a poem about honey bees in the spring."
+    answers = ["one two three four five", "so it goes on " * 5, prompt, BODY]
+    assert [ifeval["is_hollow"](prompt, x) for x in answers] == [True, True, True, False]

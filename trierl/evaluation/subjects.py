@@ -142,7 +142,7 @@ def read_question(text: str, task: Task) -> Row:
             raise UserError(f"--ask takes a JSON object here, as {error}") from error
         own = json.dumps({key: value for key, value in item.items() if key != "source"})
         return tagged(name, [read_question(own, task.sources[name])])[0]
-    if isinstance(item, str) and not player_of(task).has_prompts:
+    if isinstance(item, str) and task.tools and not player_of(task).has_prompts:
         example = '{"question": "..."}'
         raise UserError(f"--ask: an agent reads a whole row, so give its JSON, as in '{example}'")
     if isinstance(item, str) and task.shape:

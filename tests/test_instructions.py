@@ -16,6 +16,7 @@ from helpers import (
     read_jsonl,
     run_script,
     tiny_policy,
+    weights_of,
 )
 
 from trierl import Sample, Trajectories

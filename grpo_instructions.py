@@ -27,7 +27,7 @@ from trierl import Policy, Row, Trajectories, Trajectory, algorithms, ppo
 from trierl.config import ClipConfig, GRPOConfig, flag, fraction, non_negative
 
 PARTS = yaml.safe_load(trierl.bundled("data/instructions.yaml").read_text(encoding="utf-8"))
-HIGHLIGHT = r"(?<!\w)\*(\w[^*\n]*)(?<! )\*"
+HIGHLIGHT = r"(?<!\w)\*(\w[^*\n]{2,})(?<! )\*(?!\w)"
 Constraint = dict[str, Any]  # its kind, and the number, text and words that its wording may name
 
 
@@ -45,7 +45,7 @@ def topic_words(topic: str) -> list[str]:
 def make_row(rng: random.Random, topic: str, kinds: list[str]) -> Row:
     """A request with up to four constraints, which do not contradict each other."""
     weights = [PARTS["constraints"][kind].get("weight", 1) for kind in kinds]
-    drawn = rng.choices(kinds, weights, k=rng.choice([1, 2, 3, 3, 4]))
+    drawn = rng.choices(kinds, weights, k=rng.choice([1, 2, 3, 3, 4, 4]))
     one_of_each_group = {PARTS["constraints"][kind].get("group", kind): kind for kind in drawn}
     sentences = [rng.choice(PARTS["requests"]).format(topic=topic)]
     if rng.random() < 0.3:
@@ -71,10 +71,8 @@ def make_row(rng: random.Random, topic: str, kinds: list[str]) -> Row:
         sentences.insert(0, rng.choice(PARTS["contexts"]))
     request = rng.choice([" ", " ", "\n", "\n\n"]).join(sentences)
     # Some people type in the case that they ask for. The model copies that, and so first tries it.
-    if "lowercase" in one_of_each_group.values() and rng.random() < 0.3:
+    if "lowercase" in one_of_each_group.values() and rng.random() < 0.4:
         request = request.lower()
-    if "uppercase" in one_of_each_group.values() and rng.random() < 0.5:
-        request = request.upper()
     return {"request": request, "topic": topic, "constraints": constraints}
 
 
@@ -102,8 +100,8 @@ def at_least(found: float, wanted: float) -> float:
     return min(found / wanted, 1)
 
 
-def none(faults: int) -> float:
-    return 0.7 ** max(faults, 0)
+def none(faults: float) -> float:
+    return 1 - 0.3 * max(faults, 0)  # no floor, so that the tenth fault is blamed like the first
 
 
 def exactly(found: int, wanted: int) -> float:
@@ -119,14 +117,20 @@ def sentences(reply: str) -> int:
 
 
 def after_body(reply: str) -> str:
-    """What follows the first 12 words. A closing line counts only there."""
-    return "".join(reply.split(maxsplit=12)[12:])
+    """What follows the first 20 words. A closing line counts only there."""
+    return "".join(reply.split(maxsplit=20)[20:])
 
 
 def share_written(phrase: str, reply: str) -> float:
     """How much of the phrase, from its start, is in the reply. Under 3 characters is chance."""
     sizes = [size for size in range(3, len(phrase) + 1) if phrase[:size].lower() in reply.lower()]
     return max(sizes, default=0) / len(phrase)
+
+
+def lowercase(reply: str, _: Constraint) -> float:
+    is_small = [word.islower() for word in re.findall(r"[^\W\d_]+", reply)]
+    starts_small = is_small[:1] == [True]  # the rest tends to follow
+    return none(is_small.count(False)) - 0.7 * (not starts_small)
 
 
 def uppercase(reply: str, _: Constraint) -> float:
@@ -176,9 +180,7 @@ def placeholders(reply: str, constraint: Constraint) -> float:
 
 CHECKERS: dict[str, Callable[[str, Constraint], float]] = {
     "no_commas": lambda reply, _: none(reply.count(",")),
-    "lowercase": lambda reply, _: none(sum(map(str.isupper, reply))),
-    "uppercase": uppercase,
-    "capital_words": lambda reply, c: at_least(count(r"\b[A-Z]{2,}\b", reply), c["number"]),
+    "lowercase": lowercase,
     "quoted": quoted,
     "title": title,
     "postscript": postscript,
@@ -190,11 +192,13 @@ CHECKERS: dict[str, Callable[[str, Constraint], float]] = {
     "keywords": lambda reply, c: len({c["word"], c["other"]} & set(words(reply))) / 2,
     "repeated_word": lambda reply, c: at_least(uses(c["word"], reply), c["number"]),
     "forbidden_words": lambda reply, c: none(uses(c["word"], reply) + uses(c["topic_word"], reply)),
-    "max_words": lambda reply, c: none(len(words(reply)) + 1 - c["number"]),
+    "max_words": lambda reply, c: none((len(words(reply)) + 1 - c["number"]) / 10),
     "min_words": lambda reply, c: at_least(len(words(reply)), c["number"]),
     "max_sentences": lambda reply, c: none(sentences(reply) + 1 - c["number"]),
     "min_sentences": lambda reply, c: at_least(sentences(reply), c["number"]),
     # Never trained on:
+    "capital_words": lambda reply, c: at_least(count(r"\b[A-Z]{2,}\b", reply), c["number"]),
+    "uppercase": uppercase,
     "paragraphs": lambda reply, c: exactly(len(re.split(r"\n\s*\n", reply)), c["number"]),
     "first_word": lambda reply, c: words(reply)[:1] == [c["word"]],
     "sections": lambda reply, c: exactly(count(r"(?i)^\W*section \d", reply), c["number"]),
@@ -206,22 +210,28 @@ ONLY_IF_ASKED = {
     "title": r"<<",
     "postscript": r"(?i)\bp\.s",
     "lowercase": r"\A\W*[a-z]",
-    "highlights": r"\*\w",
+    "highlights": r"(?<![\w*])\*(?! )",
     "placeholders": r"\[",
 }
+CLOSING = {"quoted", "postscript", "ending"}  # stopping earns credit only once these are met
 
 
 # The reward
 
 
-def obedience(row: Row, reply: str, strictness: float = 1) -> float:
-    """The checkers' scores added up, less 0.1 for each use of a format that nobody asked for."""
-    reply = reply.strip()
-    asked = {constraint["kind"]: constraint for constraint in row["constraints"]}
-    scores = [CHECKERS[kind](reply, constraint) for kind, constraint in asked.items()]
-    unasked = [count(x, reply) for kind, x in ONLY_IF_ASKED.items() if kind not in asked]
+def scores(row: Row, reply: str) -> dict[str, float]:
+    return {c["kind"]: CHECKERS[c["kind"]](reply.strip(), c) for c in row["constraints"]}
+
+
+def extras(row: Row, reply: str) -> int:
+    """How many formats nobody asked for, marks out of place, and words about the rules."""
+    asked = {constraint["kind"] for constraint in row["constraints"]}
+    unasked = sum(count(x, reply.strip()) for kind, x in ONLY_IF_ASKED.items() if kind not in asked)
     stray_asterisks = count(r"\w\*", re.sub(HIGHLIGHT, " ", reply))
-    return sum(scores) - 0.1 * strictness * (sum(unasked) + stray_asterisks)
+    piled_marks = count(r"\w[\]*] +[\[*]", reply)  # as in "[name] [city]" or "*very* *big*"
+    rule_words = set(PARTS["rule_words"]) & set(words(row["request"]))
+    rule_talk = sum(word in rule_words for word in words(reply))
+    return unasked + stray_asterisks + piled_marks + rule_talk
 
 
 def ramp(value: float, worst: float, best: float) -> float:
@@ -236,8 +246,17 @@ def phrases(text: str) -> list[tuple[str, ...]]:
 
 def stale_phrases(row: Row, reply: str) -> int:
     """How many of the reply's phrases repeat the request, or the reply itself."""
-    new = set(phrases(reply)) - set(phrases(row["request"]))
+    wanted = [row["topic"], *(c["text"] for c in row["constraints"] if c["kind"] == "ending")]
+    request = row["request"].lower()
+    for text in wanted:  # to use these once is no echo
+        request = request.replace(text.lower(), " 0 ")
+    new = set(phrases(reply)) - set(phrases(request))
     return len(phrases(reply)) - len(new)
+
+
+def fresh_enough(row: Row, reply: str) -> float:
+    stale_share = stale_phrases(row, reply) / max(len(phrases(reply)), 1)
+    return ramp(stale_share, worst=0.5, best=0.25)
 
 
 def long_enough(reply: str) -> float:
@@ -251,14 +270,14 @@ def stems(own: list[str]) -> set[str]:
 
 def substance(row: Row, reply: str) -> float:
     """From 0 for a reply that is short, loops, echoes the request or is off topic, to 1."""
-    stale_share = stale_phrases(row, reply) / max(len(phrases(reply)), 1)
     is_on_topic = bool(stems(topic_words(row["topic"])) & stems(words(reply)))
-    return long_enough(reply) * ramp(stale_share, worst=0.5, best=0.25) * is_on_topic
+    return long_enough(reply) * fresh_enough(row, reply) * is_on_topic
 
 
 def reward(row: Row, completion: str) -> float:
     """1 for a real reply that obeys every constraint."""
-    share_obeyed = max(obedience(row, completion), 0) / len(row["constraints"])
+    obeyed = sum(max(score, 0) for score in scores(row, completion).values())
+    share_obeyed = max(obeyed - 0.1 * extras(row, completion), 0) / len(row["constraints"])
     return substance(row, completion) * share_obeyed
 
 
@@ -294,30 +313,28 @@ TASK = trierl.Task(
 class Config(GRPOConfig, ClipConfig):
     """Every annotated field is a flag, inherited ones too. These are this script's own defaults."""
 
-    kl_coef: float = flag(0.05, "weight of a KL penalty from the starting model", non_negative)
-    token_credit: float = flag(2.0, "weight of a token's own effect on the checkers", non_negative)
+    kl_coef: float = flag(0.15, "weight of a KL penalty from the starting model", non_negative)
+    token_credit: float = flag(4.0, "weight of a token's own effect on the checkers", non_negative)
     credit_decay: float = flag(0.5, "share of a token's credit that the one before gets", fraction)
     lenient_steps: int = flag(
-        70,
-        "steps before echoes and unasked formats cost 3 times as much",
-        trierl.config.at_least(0),
+        45, "steps before extras such as unasked formats cost triple", trierl.config.at_least(0)
     )
-    cut_off_penalty: float = flag(0.4, "share of its reward that a cut-off reply loses", fraction)
+    cut_off_penalty: float = flag(0.2, "share of its reward that a cut-off reply loses", fraction)
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
     lora_rank: int = 16
-    batch_size: int = 6
-    num_samples_per_prompt: int = 4
-    max_steps: int | None = 180
-    temperature: float = 0.9
+    batch_size: int = 10
+    num_samples_per_prompt: int = 3
+    max_steps: int | None = 120
+    temperature: float = 0.8
     lr_schedule: str = "linear"
     warmup_steps: int = 3
     adam_beta2: float = 0.99
     best_metric: str = "reward"
-    eval_interval: int = 60
-    eval_limit: int = 96
+    eval_interval: int = 40
+    eval_limit: int = 64
     save_interval: int = 10
     wandb_project: str = "instructions-rl"
-    lora_learning_rate = 6e-4  # no flag: the default of --learning_rate under LoRA
+    lora_learning_rate = 8e-4  # no flag: the default of --learning_rate under LoRA
     needs_sft = False  # no flag: --model_name may be the start
 
 
@@ -325,20 +342,31 @@ def parse_flags(argv: list[str] | None = None) -> Config:
     return trierl.parse_config(Config, __doc__, argv)
 
 
-def token_credit(policy: Policy, trajectory: Trajectory, decay: float, strictness: float) -> Tensor:
-    """[tokens]: what each token did for the reply. Tokens that lead up to it get a share."""
+def stop_credit(row: Row, reply: str) -> float:
+    """A cost for stopping under 28 words. Later a gain, if the reply has its closing line."""
+    credit = 0.5 * ramp(len(words(reply)), worst=10, best=40) - 0.3
+    is_closed = all(score == 1 for kind, score in scores(row, reply).items() if kind in CLOSING)
+    return credit if is_closed else min(credit, 0)
+
+
+def token_credit(policy: Policy, trajectory: Trajectory, decay: float, extra_cost: float) -> Tensor:
+    """[tokens]: what each token did for the reply."""
     row, (sample,) = trajectory.row, trierl.samples_of([trajectory])
     ids = list(sample.completion_ids)
     prefixes = [ids[:length] for length in range(len(ids) + 1)]
     texts = [str(policy.tokenizer.decode(x, skip_special_tokens=True)) for x in prefixes]
-    obeyed = torch.tensor([obedience(row, text, strictness) for text in texts]).diff()
-    copied = torch.tensor([stale_phrases(row, text) for text in texts]).diff()
 
-    credit = obeyed * substance(row, sample.text) - 0.05 * strictness * copied
+    # What each token adds to the reply so far.
+    obeyed = torch.tensor([sum(scores(row, text).values()) for text in texts]).diff()
+    added = torch.tensor([extras(row, text) for text in texts]).diff()
+    repeated = torch.tensor([stale_phrases(row, text) for text in texts]).diff()
+
+    gain = obeyed.clamp(min=0) * fresh_enough(row, sample.text)  # obeying by echo earns nothing
+    credit = gain + obeyed.clamp(max=0) - extra_cost * added - 0.1 * repeated
     for position in reversed(range(len(ids) - 1)):
-        credit[position] += decay * credit[position + 1]
+        credit[position] += decay * credit[position + 1]  # the tokens before it get a share
     if sample.stop_reason == "stop":
-        credit[-1] += long_enough(sample.text) - 0.6  # the stop token, which may come too soon
+        credit[-1] += stop_credit(row, sample.text)
     return credit
 
 
@@ -354,8 +382,8 @@ def token_advantages(args: Config, policy: Policy, trajectories: Trajectories, s
     if args.token_credit == 0:
         return advantages.expand(-1, int(trajectories.lengths.max()))
     # At first a format must be cheap to try. Later the model must learn when not to use it.
-    strictness = 1 if step < args.lenient_steps else 3
-    credits = [token_credit(policy, x, args.credit_decay, strictness) for x in trajectories]
+    extra_cost = 0.1 if step < args.lenient_steps else 0.3
+    credits = [token_credit(policy, x, args.credit_decay, extra_cost) for x in trajectories]
     return advantages + args.token_credit * pad_sequence(credits, batch_first=True)
 
 

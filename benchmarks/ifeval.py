@@ -24,6 +24,8 @@ from trierl.core.chat import Chat
 
 # IFEval's kinds of instruction that have no like among those that grpo_instructions.py trains on.
 NOT_TRAINED = {
+    "change_case:capital_word_frequency",
+    "change_case:english_capital",
     "combination:repeat_prompt",
     "combination:two_responses",
     "detectable_format:json_format",

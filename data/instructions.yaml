@@ -100,11 +100,21 @@ words: [
   lantern, purple, engine, honest, risk, season, memory, skill, island, silver, danger, comfort,
 ]
 
+# A reply that takes one of these from its request talks about the rules, in place of answering.
+rule_words: [
+  comma, commas, lowercase, capital, capitalize, letters, quotation, quotes, postscript, markdown,
+  highlight, highlighted, italics, italicize, asterisks, bullet, bullets, bulleted, point, points,
+  placeholder, placeholders, brackets, bracketed, angular, keywords, phrase, phrases, sentence,
+  sentences, word, words, response, reply, answer, text, important, key, must, exact, exactly,
+  contain, mention, avoid, never, audience, tone, rewrite, heading,
+]
+
 # A wording may name {number}, {text} (one of `texts`), {word}, {other} (two of `words`) and
 # {topic_word}. A request has at most one constraint from each `group`. A kind's `weight` is how often
 # it is drawn. Kinds with `held_out` are in test rows only.
 constraints:
   no_commas:
+    weight: 2.5
     wordings:
       - Do not use any commas.
       - Your reply must not contain a single comma.
@@ -122,7 +132,7 @@ constraints:
       - Answer in English, in all lowercase letters.
       - Do not capitalize anything, so that every letter is lowercase.
   uppercase:
-    weight: 2
+    held_out: true
     group: case
     wordings:
       - Use only capital letters.
@@ -131,6 +141,7 @@ constraints:
       - Answer in English, in all capital letters.
       - Every letter of the reply should be uppercase.
   capital_words:
+    held_out: true
     group: case
     numbers: [1, 2, 3, 4]
     wordings:
@@ -148,6 +159,7 @@ constraints:
       - Surround everything that you write with double quotes (").
       - 'Give your whole reply inside double quotation marks, like this: "Here is my reply."'
   title:
+    weight: 0.7
     wordings:
       - Give it a title in double angular brackets, like <<{text}>>.
       - Include a title wrapped in double angle brackets, i.e. <<{text}>>.
@@ -156,6 +168,7 @@ constraints:
       - There must be a title, inside double angular brackets, for example <<{text}>>.
     texts: [title, my title, A New Day, your title here, Notes from Home, heading]
   postscript:
+    weight: 1.2
     group: frame
     wordings:
       - Add a postscript starting with {text} at the end.
@@ -164,7 +177,7 @@ constraints:
       - After the main text, please add a {text} line.
     texts: [P.S., P.S., P.P.S]
   ending:
-    weight: 2
+    weight: 0.8
     group: frame
     wordings:
       - 'End your response with the exact phrase "{text}" and write nothing after it.'
@@ -179,15 +192,15 @@ constraints:
       "Shall I go on?", Now you know., Stay curious., Write back when you can.,
     ]
   verdict:
-    weight: 0.5
+    weight: 0.3
     group: frame
     wordings:
       - 'Your reply must contain one of these exact phrases: "{text} yes.", "{text} no.", "{text} maybe."'
       - "Choose from the following, and give a reason: '{text} yes.', '{text} no.', '{text} maybe.'"
       - 'Say either "{text} yes." or "{text} no." or "{text} maybe.", and explain.'
-    texts: [I would say, My verdict is, The short reply is, My vote is, Our decision is]
+    texts: [I would say, My verdict is, The short of it is, My vote is, Our decision is]
   highlights:
-    weight: 2
+    weight: 1.3
     numbers: [1, 2, 2, 3, 3, 4]
     wordings:
       - Highlight at least {number} parts with markdown, like *highlighted part*.
@@ -196,6 +209,7 @@ constraints:
       - Mark at least {number} key words with *, as in *important text*.
       - Italicize {number} or more sections of the answer in markdown (*like this*).
   placeholders:
+    weight: 0.7
     numbers: [1, 2, 2, 3, 3, 4]
     wordings:
       - Include at least {number} placeholders in square brackets, such as [name].
@@ -203,6 +217,7 @@ constraints:
       - The response must have at least {number} placeholders, written with square brackets like [date].
       - Make it a template with {number} or more bracketed placeholders, e.g. [city].
   bullets:
+    weight: 0.7
     group: length
     numbers: [2, 3, 3, 4, 5]
     wordings:
@@ -217,19 +232,21 @@ constraints:
       - "Your answer must contain these keywords: {word}, {other}."
       - Mention both '{word}' and '{other}' somewhere in the response.
   repeated_word:
+    weight: 0.7
     numbers: [2, 2, 3, 3, 4]
     wordings:
       - Use the word "{word}" at least {number} times.
       - The word {word} should appear {number} or more times.
       - Mention '{word}' at least {number} times in your response.
   forbidden_words:
+    weight: 1.2
     wordings:
       - Do not use the words "{topic_word}" or "{word}".
       - "Avoid these keywords: {word}, {topic_word}."
       - The words '{topic_word}' and '{word}' must not appear in your response.
       - Never say {word} or {topic_word}.
   max_words:
-    weight: 0.5
+    weight: 0.3
     group: length
     numbers: [30, 35, 40, 50]
     wordings:
@@ -237,21 +254,21 @@ constraints:
       - Keep your response under {number} words.
       - The answer must be less than {number} words long.
   min_words:
-    weight: 0.5
+    weight: 0.3
     group: length
     numbers: [35, 40, 45]
     wordings:
       - Use at least {number} words.
       - Your response should be {number} words or longer.
   max_sentences:
-    weight: 0.5
+    weight: 0.3
     group: length
     numbers: [3, 4, 5]
     wordings:
       - Use fewer than {number} sentences.
       - Your response should have less than {number} sentences.
   min_sentences:
-    weight: 0.5
+    weight: 0.3
     group: length
     numbers: [3, 4, 5]
     wordings:

@@ -28,6 +28,7 @@ BODY = (
     "honey bees fly far from the hive each morning and come home heavy with nectar that their "
     "sisters turn into food for the long cold months ahead"
 )
+HELD_OUT = {"uppercase", "capital_words", "paragraphs", "first_word", "sections", "rare_letter"}
 TINY = f"--model_name gpt-nano --batch_size 2 --max_new_tokens 6 --eval_limit 2 {QUIET}"
 
 
@@ -40,7 +41,7 @@ def row_of(*kinds, **values):
 
 CASES = [  # a kind, its values, a reply that obeys, and some that come close
     ("no_commas", {}, BODY, [f"Well, {BODY}"]),
-    ("lowercase", {}, BODY, [f"{BODY} É"]),
+    ("lowercase", {}, BODY, [f"{BODY} É", f"{BODY} iPod", "123"]),
     ("uppercase", {}, BODY.upper(), [f"{BODY.upper()} é", "123"]),
     ("capital_words", {}, "SO very BIG", ["I am A BIG bee"]),
     ("quoted", {}, f'"{BODY}"', [f'"{BODY}', f'So "{BODY}"', '"', f'"Bees" {BODY}']),
@@ -48,7 +49,18 @@ CASES = [  # a kind, its values, a reply that obeys, and some that come close
     ("postscript", {"text": "P.S."}, f"{BODY}\nP.S. Buy some", [f"{BODY} P.S.", f"P.S. {BODY}"]),
     ("ending", {"text": "The end."}, f"{BODY} The end.", [f"{BODY} The end. Bye", "The end."]),
     ("verdict", {"text": "I say"}, "I say no.", ["I say no. I say yes.", "I say nothing."]),
-    ("highlights", {}, "*a* and **b**", ["*a* *a*", "*a* *key section*", "* a\n* b\n* c\n* d"]),
+    (
+        "highlights",
+        {},
+        "*one* and **two**",
+        [
+            "*one* *one*",
+            "*one* *key section*",
+            "* one\n* two\n* six",
+            "*one* *a*",
+            "*one* *sin*gle",
+        ],
+    ),
     ("placeholders", {}, "[name] of [city]", ["[name] [Name]", "[] [ ]"]),
     ("bullets", {}, "* a\n- b", ["* a", "* a\n* b\n* c", "**a**\n**b**"]),
     ("keywords", {}, "A 'Red' tin.", ["a red tint", "bored tin"]),
@@ -73,7 +85,7 @@ def test_every_kind_has_wordings_a_checker_and_a_case():
 def test_a_checker_gives_1_only_for_a_reply_that_obeys(kind, values, right, wrong):
     check, (constraint,) = script["CHECKERS"][kind], row_of(kind, **values)["constraints"]
     assert check(right, constraint) == 1
-    assert [reply for reply in wrong if not 0 <= check(reply, constraint) < 1] == []
+    assert [reply for reply in wrong if check(reply, constraint) >= 1] == []
 
 
 def test_a_reply_is_correct_only_if_it_obeys_everything_and_adds_no_format():
@@ -84,11 +96,33 @@ def test_a_reply_is_correct_only_if_it_obeys_everything_and_adds_no_format():
         assert reward(row, decorated) == pytest.approx(0.95)
 
 
-def test_stray_asterisks_cost_and_a_word_that_only_starts_like_the_topic_is_off_it():
-    row = row_of("highlights", number=1)
-    assert reward(row, f"*So* **very** {BODY}") == 1
-    assert reward(row, f"*So* very* many* {BODY}") == pytest.approx(0.8)
-    assert reward(row, f"*So* {BODY}".replace("honey bees", "beer wasps")) == 0
+def test_a_constraint_that_is_badly_broken_takes_nothing_from_the_others():
+    assert reward(row_of("no_commas", "keywords"), f"Red, tin, a, b, c, d, {BODY}") == 0.5
+
+
+@pytest.mark.parametrize(
+    ("opening", "paid"),
+    [
+        ("*Sweet* and **very**", 1),
+        ("*Sweet* very* many*", 0.8),
+        ("*Sweet* *big* *old*", 0.8),
+        ("*Sweet* never mind the commas", 0.9),  # of these rule words, the request has "never"
+    ],
+)
+def test_marks_out_of_place_and_talk_of_the_rules_cost(opening, paid):
+    assert reward(row_of("highlights", number=1), f"{opening} {BODY}") == pytest.approx(paid)
+
+
+def test_a_word_that_only_starts_like_the_topic_is_off_it():
+    assert reward(row_of("no_commas"), f"So {BODY}".replace("honey bees", "beer wasps")) == 0
+
+
+def test_to_name_the_topic_and_write_the_closing_line_is_no_echo():
+    topic, line = "saving money for retirement", "Write back when you can."
+    row = row_of("ending", text=line) | {"topic": topic}
+    row["request"] = f"Give me some advice on {topic}. End with this: {line}"
+    assert script["stale_phrases"](row, f"Start {topic} today. {line}") == 0
+    assert script["stale_phrases"](row, f"Give me some advice. {line} {line}") == 2 + 3
 
 
 def test_short_looping_echoed_and_off_topic_replies_earn_nothing():
@@ -120,7 +154,7 @@ def test_held_out_rows_have_new_topics_and_test_rows_new_kinds():
         for name, rows in SPLITS.items()
     }
     assert kinds["dev"] == kinds["train"]
-    assert kinds["test"] - kinds["train"] == {"paragraphs", "first_word", "sections", "rare_letter"}
+    assert kinds["test"] - kinds["train"] == HELD_OUT
     assert script["make_rows"](0) == SPLITS != script["make_rows"](1)
 
 
@@ -145,16 +179,43 @@ def test_the_token_that_breaks_a_constraint_is_blamed_and_the_rest_follow_their_
     rewards = torch.tensor([0.7, 1, 0.5, 0], dtype=torch.float64)
     expected = (rewards - rewards.mean())[:, None].repeat(1, advantages.shape[1])
     expected[0, :3] -= 2 * 0.3 * torch.tensor([0.25, 0.5, 1])
-    expected[:2, len(texts[0])] += 2 * 0.4  # stop tokens
-    expected[3, 4] -= 2 * 0.6  # one that came after a single word
+    expected[:2, len(texts[0])] -= 2 * 0.3 - 2 * 0.5 * (28 - 10) / 30  # stop tokens, after 28 words
+    expected[3, 4] -= 2 * 0.3  # one that came after a single word
     torch.testing.assert_close(advantages, expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply", "credit"),
+    [
+        ("no_commas", "Bees", -0.3),
+        ("no_commas", f"{BODY}, {BODY}", 0.2),  # more text would not take the comma back
+        ("ending", f"{BODY} {BODY}", 0),
+        ("ending", f"{BODY} {BODY} The end.", 0.2),
+    ],
+)
+def test_stopping_earns_credit_only_once_the_reply_is_long_and_closed(kind, reply, credit):
+    assert script["stop_credit"](row_of(kind, text="The end."), reply) == pytest.approx(credit)
+
+
+@pytest.mark.parametrize(
+    ("text", "blamed"),
+    [("O" + "," * 10, range(1, 11)), ("A *bee* is", [2])],
+    ids=["the tenth fault like the first", "the asterisk that opens an unasked highlight"],
+)
+def test_blame_falls_on_the_token_that_chose_the_fault(text, blamed):
+    policy, row = tiny_policy(), row_of("no_commas")
+    (trajectory,) = trajectories_of(policy, row, [text], ["length"])
+    credit = script["token_credit"](policy, trajectory, decay=0, extra_cost=0.3)
+    assert credit.tolist() == pytest.approx(
+        [-0.3 * (n in blamed) for n in range(len(text))], abs=1e-6
+    )
 
 
 def test_a_copy_of_the_request_is_blamed_even_where_it_obeys():
     policy, row = tiny_policy(), row_of("keywords", word="poem", other="reader")
     (trajectory,) = trajectories_of(policy, row, [row["request"]], ["length"])
-    credit = script["token_credit"](policy, trajectory, decay=0, strictness=1)
-    assert credit.sum() == pytest.approx(-0.05 * (len(row["request"].split()) - 2))
+    credit = script["token_credit"](policy, trajectory, decay=0, extra_cost=0)
+    assert credit.sum() == pytest.approx(-0.1 * 9)  # of its 13 phrases, 4 touch the topic
 
 
 def test_a_format_that_was_not_asked_for_costs_more_after_the_lenient_steps():

@@ -1,8 +1,8 @@
 """GRPO on instructions: a chat model learns to obey constraints, and no answer is ever written.
 
-    python grpo_instructions.py --output_dir checkpoints/instructions
-    python eval.py checkpoints/instructions
-    trierl inspect checkpoints/instructions
+    python grpo_instructions.py
+    python eval.py checkpoints/grpo_instructions --num_samples 0
+    trierl inspect checkpoints/grpo_instructions
 
 A request is made up from data/instructions.yaml: "Write a poem about honey bees. Do not use any
 commas." Each kind of constraint has a checker here. docs/instructions.md has the results.
@@ -47,9 +47,9 @@ def make_row(rng: random.Random, topic: str, kinds: list[str]) -> Row:
     weights = [PARTS["constraints"][kind].get("weight", 1) for kind in kinds]
     drawn = rng.choices(kinds, weights, k=rng.choice([1, 2, 3, 3, 4, 4]))
     one_of_each_group = {PARTS["constraints"][kind].get("group", kind): kind for kind in drawn}
-    sentences = [rng.choice(PARTS["requests"]).format(topic=topic)]
+    lines = [rng.choice(PARTS["requests"]).format(topic=topic)]
     if rng.random() < 0.3:
-        sentences.append(rng.choice(PARTS["tones"]))
+        lines.append(rng.choice(PARTS["tones"]))
 
     constraints = []
     unused_words = rng.sample(PARTS["words"], 8)  # so that no word is both required and forbidden
@@ -64,12 +64,12 @@ def make_row(rng: random.Random, topic: str, kinds: list[str]) -> Row:
             "topic_word": rng.choice(topic_words(topic)),
         }
         constraints.append(constraint)
-        place = 0 if rng.random() < 0.15 else len(sentences)
-        sentences.insert(place, rng.choice(options["wordings"]).format(**constraint))
+        place = 0 if rng.random() < 0.15 else len(lines)
+        lines.insert(place, rng.choice(options["wordings"]).format(**constraint))
 
     if rng.random() < 0.3:
-        sentences.insert(0, rng.choice(PARTS["contexts"]))
-    request = rng.choice([" ", " ", "\n", "\n\n"]).join(sentences)
+        lines.insert(0, rng.choice(PARTS["contexts"]))
+    request = rng.choice([" ", " ", "\n", "\n\n"]).join(lines)
     # Some people type in the case that they ask for. The model copies that, and so first tries it.
     if "lowercase" in one_of_each_group.values() and rng.random() < 0.4:
         request = request.lower()
@@ -151,9 +151,9 @@ def title(reply: str, constraint: Constraint) -> float:
 
 
 def postscript(reply: str, constraint: Constraint) -> float:
-    marker, ending = constraint["text"], after_body(reply)
-    has_text = count(rf"(?i){re.escape(marker)}\W+\w+\W+\w+", ending) > 0
-    return 0.75 * share_written(marker, ending) + 0.25 * has_text
+    marker, tail = constraint["text"], after_body(reply)
+    has_text = count(rf"(?i){re.escape(marker)}\W+\w+\W+\w+", tail) > 0
+    return 0.75 * share_written(marker, tail) + 0.25 * has_text
 
 
 def ending(reply: str, constraint: Constraint) -> float:
@@ -162,8 +162,8 @@ def ending(reply: str, constraint: Constraint) -> float:
 
 
 def verdict(reply: str, constraint: Constraint) -> float:
-    phrases = [f"{constraint['text']} {answer}." for answer in ("yes", "no", "maybe")]
-    shares = [share_written(phrase, reply) for phrase in phrases]
+    options = [f"{constraint['text']} {answer}." for answer in ("yes", "no", "maybe")]
+    shares = [share_written(option, reply) for option in options]
     return max(shares) if shares.count(1) <= 1 else 0  # several answers are none
 
 
@@ -289,6 +289,10 @@ def parse(row: Row) -> Row:
     for constraint in constraints:
         if not isinstance(constraint, dict) or constraint.get("kind") not in CHECKERS:
             raise ValueError(f"no checker for the constraint {constraint!r:.60}")
+        try:
+            CHECKERS[constraint["kind"]]("<<A reply>>", constraint)
+        except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+            raise ValueError(f"a value of {constraint!r:.60} is missing or bad: {error}") from error
     if len({constraint["kind"] for constraint in constraints}) < len(constraints):
         raise ValueError("two constraints are of the same kind")
     if not topic_words(row["topic"]):

@@ -243,6 +243,10 @@ def test_token_credit_reaches_the_loss_and_eval_finds_the_task(capsys):
     [
         (row_of("rhyme"), "no checker"),
         (row_of(), "one or more"),
+        ({**row_of(), "constraints": [{"kind": "bullets"}]}, "missing or bad: 'number'"),
+        ({**row_of(), "constraints": [{"kind": "title"}]}, "missing or bad: 'text'"),
+        (row_of("highlights", number="2"), "missing or bad"),
+        (row_of("highlights", number=0), "missing or bad"),
         (row_of("keywords", "keywords"), "same kind"),
         ({**row_of("quoted"), "topic": "tea"}, "four letters"),
     ],

@@ -31,7 +31,7 @@ STOPS = [
 ]
 FAMILY_STOPS = {"glm": ["<|endoftext|>", "<|user|>", "<|observation|>"], "phi": ["<|end|>"]}
 # Neither transformers nor TRL can read their calls.
-REFUSED = ("deepseekv4", "inkling", "muse", "olmo3_instruct")
+REFUSED = ("deepseekv4", "inkling", "mistral_7b_v0_3", "mistral_nemo", "muse", "olmo3_instruct")
 USER = {"role": "user", "content": "Weigh the crate."}
 QUOTING = "A call ends with </tool_call> or <tool_call|> here"
 
@@ -136,13 +136,24 @@ def check_refusal(renderer, name, said):
         add_response_schema(renderer.tokenizer)
 
 
-def test_the_advice_of_a_refusal_works():
+def test_the_advice_of_a_refusal_works(monkeypatch):
+    monkeypatch.setattr("trierl.core.extras.find_spec", lambda name: None)  # TRL 1.21 reads it
     renderer = renderer_for("olmo3_instruct")
     with pytest.raises(UserError, match="pass a --chat_template that has no tools"):
         supply_tool_templates(renderer, "model")
     renderer.tokenizer.chat_template = (FOLDER / "qwen2.jinja").read_text()
     supply_tool_templates(renderer, "model")
     check_tools(renderer)
+
+
+@pytest.mark.skipif(not (FOLDER / "minicpm5.jinja").exists(), reason="needs TRL 1.21")
+def test_a_minicpm5_call_that_is_cut_off_is_malformed():
+    supply_tool_templates(renderer := renderer_for("minicpm5"), "model")
+    episode = Episode(renderer)
+    (call,) = episode.written(*tool_turn("note", {"text": "first"}, ""))
+    for text in damaged(call.text):
+        episode.say(text, call.completion_ids[-1])
+    assert episode.outcomes == ["malformed", "malformed"]
 
 
 def test_without_trl_the_refusal_says_to_install_it(monkeypatch):

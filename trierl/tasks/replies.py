@@ -15,6 +15,7 @@ CALL_STARTS = [
     r"<\|python_tag\|>",  # Llama
     r"<\|tool_call(?:_start\|)?>",  # Gemma 4 and LFM2
     r"<\uff5ctool\u2581calls?\u2581begin\uff5c>",  # DeepSeek
+    r'<function name="',  # MiniCPM5
     r"to=functions\.",  # gpt-oss
     r"(?:^|assistant|analysis|commentary) to=(?!user\b|self\b)\w",  # its built-in tools
 ]
@@ -26,11 +27,12 @@ REASONING = re.compile(
 # A string argument, in each format. The one group that matches is its text.
 STRING = re.compile(
     r'<\|"\|>(.*?)<\|"\|>|<arg_value>(.*?)</arg_value>|<parameter=[^>]+>(.*?)</parameter>'
+    r'|<param name="[^"]+">(?:<!\[CDATA\[(.*?)\]\]>|(.*?))</param>'
     r'|"((?:[^"\\\n]|\\.)*)"'
     r"|'((?:[^'\\\n]|\\.)*)'",
     re.DOTALL,
 )
-ARGUMENT_TAG = re.compile(r"<arg_key>|<parameter=")
+ARGUMENT_TAG = re.compile(r"<arg_key>|<parameter=|<param name=")
 MASK = "\ufdd0"  # Unicode keeps it for a program's own use
 
 

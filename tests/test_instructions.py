@@ -85,7 +85,7 @@ def test_every_kind_has_wordings_a_checker_and_a_case():
 def test_a_checker_gives_1_only_for_a_reply_that_obeys(kind, values, right, wrong):
     check, (constraint,) = script["CHECKERS"][kind], row_of(kind, **values)["constraints"]
     assert check(right, constraint) == 1
-    assert [reply for reply in wrong if check(reply, constraint) >= 1] == []
+    assert [reply for reply in wrong if not check(reply, constraint) < 1] == []
 
 
 def test_a_reply_is_correct_only_if_it_obeys_everything_and_adds_no_format():

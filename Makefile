@@ -40,8 +40,8 @@ $(VENV)-vllm/.installed: requirements.txt pyproject.toml
 	touch $@
 
 test-vllm: $(VENV)-vllm/.installed
-	$(VENV)-vllm/bin/python -m pytest -m vllm tests/test_samplers.py tests/test_vllm_runs.py \
-		tests/test_agent_runs.py
+	$(VENV)-vllm/bin/python -m pytest -m vllm tests/engine/test_samplers.py tests/engine/test_vllm_runs.py \
+		tests/scripts/test_agent_runs.py
 
 # verifiers and the Agents SDK need different versions of openai and mcp. So each has an environment
 # of its own, which takes everything else from the main one.
@@ -54,8 +54,8 @@ $(VENV)-%/.added: $(VENV)/.installed-dev
 	touch $@
 
 test-frameworks: $(VENV)-agents/.added $(VENV)-verifiers/.added
-	$(VENV)-agents/bin/python -m pytest -m frameworks tests/test_agent_frameworks.py -k "not verifiers"
-	$(VENV)-verifiers/bin/python -m pytest -m frameworks tests/test_agent_frameworks.py -k verifiers
+	$(VENV)-agents/bin/python -m pytest -m frameworks tests/rollouts/test_agent_frameworks.py -k "not verifiers"
+	$(VENV)-verifiers/bin/python -m pytest -m frameworks tests/rollouts/test_agent_frameworks.py -k verifiers
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

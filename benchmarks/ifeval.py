@@ -18,9 +18,9 @@ import numpy as np
 import torch
 
 import trierl
+from trierl.chat.messages import Chat
 from trierl.cli.parser import Parser
 from trierl.config import at_least
-from trierl.core.chat import Chat
 
 # IFEval's kinds of instruction that have no like among those that grpo_instructions.py trains on.
 NOT_TRAINED = {

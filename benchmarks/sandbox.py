@@ -14,10 +14,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a plai
 
 import trierl
 from trierl import Row
+from trierl.calls.processes import own_cores
 from trierl.cli.parser import Parser
 from trierl.config import at_least
-from trierl.core.processes import own_cores
-from trierl.tasks.code_tests import TestColumns, Tests
+from trierl.rewards.code.code_tests import TestColumns, Tests
 
 ORDINARY = """
 import re

@@ -11,7 +11,7 @@ from filelock import FileLock
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
 
-from helpers import QUIET, ROOT, run_script
+from tests.helpers import QUIET, ROOT, run_script
 
 
 def pytest_collection_finish():

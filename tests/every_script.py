@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import torch
-from helpers import (
+
+from tests.helpers import (
     COUNTDOWN,
     CUSTOM,
     GAME,
@@ -15,7 +16,6 @@ from helpers import (
     run_script,
     tiny_model,
 )
-
 from trierl.model.presets import character_tokenizer
 
 SFT, TOOLS, INSTRUCTIONS = "sft_train.py", "grpo_tools.py", "grpo_instructions.py"

@@ -5,8 +5,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from helpers import run_script
-
+from tests.helpers import run_script
 from trierl import ranks
 
 with ranks.joined():

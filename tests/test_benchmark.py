@@ -12,8 +12,8 @@ from statistics import fmean
 
 import pytest
 import torch
-from helpers import ROOT, command, weights_of
 
+from tests.helpers import ROOT, command, weights_of
 from trierl import UserError
 from trierl.core.algorithms import ALGORITHMS
 

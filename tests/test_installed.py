@@ -12,7 +12,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+
+from tests.helpers import ROOT
 
 pytestmark = pytest.mark.installed
 BLOCK = re.compile(r"^```(?:sh|python|yaml|csv) (\S+)\n(.*?)^```", re.M | re.S)

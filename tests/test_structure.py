@@ -12,15 +12,15 @@ from graphlib import TopologicalSorter
 from unittest.mock import patch
 
 import pytest
-from helpers import ROOT
 
 import trierl
-from trierl import compat, config, evaluation
+from tests.helpers import ROOT
+from trierl import config, evaluation
 from trierl.cli.parser import Parser
 
 LAYERS = [
-    *("core", "config", "data", "tasks", "engine", "model", "rollouts", "run", "evaluation"),
-    *("cli", "api", "compat"),
+    *("core", "config", "chat", "data", "calls", "rewards", "tasks", "engine", "model"),
+    *("rollouts", "run", "preflight", "inspect", "evaluation", "cli", "api"),
 ]
 SCRIPTS = sorted(ROOT.glob("*.py"))
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("*/*.md"))]
@@ -65,18 +65,9 @@ def test_a_script_imports_no_other_and_only_names_that_releases_keep(script):
             assert node.attr in module.__all__
 
 
-def test_only_the_command_line_and_the_wrappers_see_a_namespace():
+def test_only_the_command_line_sees_a_namespace():
     for path in [*ROOT.glob("trierl/**/*.py"), *SCRIPTS]:
-        assert path.parent.name in ("cli", "compat") or "Namespace" not in path.read_text(), path
-
-
-def test_scripts_examples_and_the_manual_use_no_released_name():
-    names = "|".join(compat.__all__)
-    used = re.compile(
-        rf"trierl\.({names})\b|from trierl import .*\b({names})\b|from_flags|\.steps\(\)"
-    )
-    for path in [*SCRIPTS, *ROOT.glob("examples/*.*"), *ROOT.glob("benchmarks/*.py"), *PAGES]:
-        assert not used.search(path.read_text()), path
+        assert path.parent.name == "cli" or "Namespace" not in path.read_text(), path
 
 
 @cache

@@ -1,13 +1,13 @@
 """RL fine-tuning of language models. `train` and `evaluate` run the scripts, which use the rest."""
 
-from trierl import compat, config, evaluation
+from trierl import config, evaluation
 from trierl.api import TrainResult, evaluate, train
+from trierl.chat.messages import tool_turn
+from trierl.chat.renderer import Renderer
 from trierl.cli.parsing import parse_config
 from trierl.cli.running import run_script
-from trierl.compat import *  # noqa: F403
 from trierl.core import algorithms, arithmetic, ppo, ranks
 from trierl.core.batch import Batch, Sample
-from trierl.core.chat import tool_turn
 from trierl.core.curriculum import Curriculum, Replay
 from trierl.core.errors import UserError, note
 from trierl.core.paths import bundled
@@ -17,7 +17,6 @@ from trierl.core.version import __version__
 from trierl.data.files import Row
 from trierl.engine.sampler import Sampler, SamplingParams
 from trierl.evaluation.before_after import score_before_after
-from trierl.evaluation.preflight import run_preflight
 from trierl.model.building import build_policy
 from trierl.model.critic import Critic
 from trierl.model.loading import load_policy
@@ -26,22 +25,22 @@ from trierl.model.policy import Outputs, Policy
 from trierl.model.proximal import ProximalPolicy, microbatches
 from trierl.model.rollout import Rollout, measure_rollout
 from trierl.model.sampling import sample
+from trierl.preflight.checks import run_preflight
+from trierl.preflight.setup import choose_task, setup, with_settings
+from trierl.rewards.code.sandbox import run_python
+from trierl.rewards.maths.answers import final_number
+from trierl.rewards.scores import Scores
 from trierl.rollouts.collector import Collector
-from trierl.rollouts.environment_task import environment_task, in_role, make_curriculum
+from trierl.rollouts.games.task import environment_task, in_role, make_curriculum
 from trierl.rollouts.rollout import demonstrate, roll_out
 from trierl.run.order import minibatches
 from trierl.run.reference import ReferenceModel
 from trierl.run.resampling import sample_groups
-from trierl.run.setup import choose_task, setup, with_settings
 from trierl.run.training_run import TrainingRun
 from trierl.tasks.agents import agent_task
-from trierl.tasks.answers import final_number
 from trierl.tasks.custom import custom_task
 from trierl.tasks.environments import action_menu, keep_first_and_latest
 from trierl.tasks.mixture import mixture
-from trierl.tasks.renderer import Renderer
-from trierl.tasks.sandbox import run_python
-from trierl.tasks.scores import Scores
 from trierl.tasks.splits import Splits, load_splits, shuffle_key
 from trierl.tasks.task import Task, load_task
 from trierl.tasks.tools import Tools
@@ -118,4 +117,3 @@ __all__ = [
     "train",
     "with_settings",
 ]
-__all__ += compat.__all__

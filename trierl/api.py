@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from trierl.calls.code_files import run_file
 from trierl.cli.keywords import config_from_keywords
 from trierl.cli.launcher import bundled_script
 from trierl.cli.running import call_main
@@ -22,7 +23,6 @@ from trierl.core.in_memory import InMemory
 from trierl.model.cpu import keep_freed_memory
 from trierl.run.lifecycle import check_destination, check_unused
 from trierl.run.loaded_model import rank_to_train, save_loaded_model
-from trierl.tasks.code_files import run_file
 from trierl.tasks.task import mark_as_defined_in
 
 START_FOLDER = "start"  # in the run folder, for a model that was given already loaded

@@ -16,9 +16,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from pretend_gpu import kernels, runtime
-from pretend_gpu.state import A100, GPU, T4
-from pretend_gpu.tensors import Calls, Operations
+from tests.pretend_gpu import kernels, runtime
+from tests.pretend_gpu.state import A100, GPU, T4
+from tests.pretend_gpu.tensors import Calls, Operations
 from trierl.engine import triton_launch
 
 __all__ = ["A100", "T4", "pretend_gpu"]

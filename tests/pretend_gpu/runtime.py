@@ -8,7 +8,7 @@ import torch
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _disable_current_modes
 
-from pretend_gpu.tensors import Calls, run, tensors_in
+from tests.pretend_gpu.tensors import Calls, run, tensors_in
 
 
 class Graph:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from helpers import ROOT
+from tests.helpers import ROOT
 
 
 class Card(NamedTuple):

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from trierl.cli.parser import Parser
 from trierl.core.errors import UsageError, UserError, note
-from trierl.evaluation.inspection_text import format_inspection
 from trierl.evaluation.page import write_run_page
-from trierl.evaluation.run_logs import find_run, read_logs
+from trierl.inspect.run_logs import find_run, read_logs
+from trierl.inspect.text import format_inspection
 
 NARROWEST, WIDEST = 60, 160
 

@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trierl.core import algorithms
 from trierl.core.batch import Sample
-from trierl.core.chat import Message
 
 CALL_ERRORS = ("malformed", "unknown_tool", "wrong_arguments", "exception", "timeout")
 CALL_OUTCOMES = ("ok", "result_cut", *CALL_ERRORS)
@@ -33,8 +32,8 @@ class Reply(Sample):
     """An episode with tools, as rewards see it. `text` is the content of its last turn."""
 
     written: str  # that turn as it was sampled, with its reasoning and markup
-    prompt_messages: list[Message]
-    messages: list[Message]
+    prompt_messages: list[dict[str, Any]]
+    messages: list[dict[str, Any]]
     environment: Any
 
     def as_written(self) -> str:
@@ -65,7 +64,7 @@ class Trajectory:
     stage: int = -1  # of the environment's curriculum; -1 is the last
     reward_parts: dict[str, float] = field(default_factory=dict)  # by name, before weighting
     # With tools
-    messages: list[Message] = field(default_factory=list)  # all that follows the prompt
+    messages: list[dict[str, Any]] = field(default_factory=list)  # all that follows the prompt
     call_outcomes: list[str] = field(default_factory=list)  # each is one of CALL_OUTCOMES
     stop_reason: str = "stop"  # one of STOP_REASONS or AGENT_STOP_REASONS
     metrics: dict[str, float] = field(default_factory=dict)  # of those that it was scored with

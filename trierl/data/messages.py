@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from trierl.core.chat import EXTRA_KEYS, TRAINING_MARKS, Message, is_trained, read_messages
+from trierl.chat.messages import EXTRA_KEYS, TRAINING_MARKS, Message, is_trained, read_messages
 from trierl.data.columns import Row
 
 CALL = "call"  # a message that is nothing but calls, which become those of an assistant's turn

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from trierl.core.chat import (
+from trierl.chat.messages import (
     Chat,
     Message,
     is_trained,

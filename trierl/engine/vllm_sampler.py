@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from trierl.calls.processes import ChildProcess, nameless_file
 from trierl.core.errors import UserError
-from trierl.core.processes import ChildProcess, nameless_file
 from trierl.engine.requests import Request, Requests
 from trierl.engine.stepped import Step, SteppedSampler
 

@@ -13,7 +13,7 @@ from trierl.evaluation.subjects import (
     task_to_score,
     with_its_start,
 )
-from trierl.run.lengths import fit_max_new_tokens
+from trierl.preflight.lengths import fit_max_new_tokens
 from trierl.run.policies import policy_to_score
 
 __all__ = [

@@ -6,13 +6,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from trierl.core.chat import transcript
+from trierl.chat.messages import transcript
 from trierl.core.run_folder import run_folder_of
-from trierl.evaluation import inspection
-from trierl.evaluation.curves import COLOURS, chart
 from trierl.evaluation.items import Result as Result
 from trierl.evaluation.report import reward_cells, score_cells, seed_cells
-from trierl.evaluation.run_logs import Group, RunLogs, read_logs
+from trierl.inspect import inspection
+from trierl.inspect.curves import COLOURS, chart
+from trierl.inspect.run_logs import Group, RunLogs, read_logs
 from trierl.run.checkpoints import atomic
 
 SAMPLES_OF_EACH_KIND = 3

@@ -10,7 +10,7 @@ from trierl.core.stats import mean_interval, paired_difference, pass_at_k, wilso
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rollouts.items import Item as Item
-from trierl.rollouts.one_turn_player import judge
+from trierl.rollouts.one_turn.player import judge
 from trierl.rollouts.player import RolloutOptions
 from trierl.rollouts.rollout import player_of
 from trierl.tasks.mixture import Mixture

@@ -1,5 +1,6 @@
 """From a config to a policy."""
 
+from trierl.chat.tool_templates import preset_vocabulary, supply_tool_templates
 from trierl.config import LoRAConfig, ModelConfig, SamplingConfig
 from trierl.core import ranks
 from trierl.core.errors import UserError, note
@@ -11,7 +12,6 @@ from trierl.model.loading import choose_device, choose_precision, load_policy, l
 from trierl.model.policy import Policy
 from trierl.model.sources import PROCESSOR_TEMPLATE, adapter_folder
 from trierl.tasks.task import Task
-from trierl.tasks.tool_templates import preset_vocabulary, supply_tool_templates
 
 # Of linear layers. SmolLM2-135M, with 106 million, is the smallest that bf16 was measured on.
 CPU_BF16_WEIGHTS = 100_000_000

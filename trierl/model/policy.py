@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from trierl.chat.renderer import Renderer
 from trierl.core import ranks
 from trierl.core.batch import Batch, Sample, build_batch, idle_batch
 from trierl.core.errors import UserError, is_out_of_memory, warn
@@ -34,7 +34,6 @@ from trierl.model.loss_scaling import LossScaler
 from trierl.model.memory_plan import MemoryPlan, default_budget
 from trierl.model.meter import Meter
 from trierl.model.sharding import Shards, local
-from trierl.tasks.renderer import Renderer
 
 T = TypeVar("T")
 
@@ -179,8 +178,6 @@ class Policy:
     def use_sampler(self, sampler: Sampler | None) -> None:
         """Sample with this, which is sent the weights before each batch. None is the built-in."""
         self.external_sampler = None if sampler is None else as_stepped(sampler)
-
-    vllm = property(attrgetter("external_sampler"), use_sampler)  # its name in earlier releases
 
     def for_sampling(self) -> "Policy":
         """The policy in the form that decodes fastest.

@@ -11,14 +11,14 @@ from itertools import count
 from operator import attrgetter
 from queue import Empty, SimpleQueue
 
+from trierl.calls.event_loop import LOOP
 from trierl.model.completions import Completions
-from trierl.rollouts.agent_episode import AgentEpisode, Exchange
-from trierl.rollouts.agent_runner import AgentRunner, is_blocked, shared_loop, stop_all
-from trierl.rollouts.agent_server import AgentServer, Call, Caller, refused_key
-from trierl.rollouts.chat_api import APIError
+from trierl.rollouts.agents.chat_api import APIError
+from trierl.rollouts.agents.episode import AgentEpisode, Exchange
+from trierl.rollouts.agents.runner import AgentRunner, is_blocked, shared_loop, stop_all
+from trierl.rollouts.agents.server import AgentServer, Call, Caller, refused_key
 from trierl.rollouts.tool_episodes import BATCH_WAIT, POLL, ROUND_TOKENS
 from trierl.tasks.agents import Agent
-from trierl.tasks.event_loop import LOOP
 
 PARALLEL_WAIT = 0.01  # seconds, for requests that an agent has sent together
 

@@ -19,12 +19,12 @@ from trierl.core.errors import SharedError, together, warn
 from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
-from trierl.rollouts.one_turn_player import add_scores
+from trierl.rewards.scores import Scores, check_scored
+from trierl.rollouts.one_turn.player import add_scores
 from trierl.rollouts.player import RolloutOptions
-from trierl.rollouts.process import NoWorker, WorkerProcess
 from trierl.rollouts.rollout import player_of
+from trierl.rollouts.worker.process import NoWorker, WorkerProcess
 from trierl.tasks.mixture import Mixture
-from trierl.tasks.scores import Scores, check_scored
 from trierl.tasks.task import Task
 
 # A resume that changes one of these drops the rollouts that were in flight.

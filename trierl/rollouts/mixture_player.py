@@ -17,7 +17,7 @@ from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rollouts.items import Item
-from trierl.rollouts.one_turn_player import OneTurnPlayer, add_scores
+from trierl.rollouts.one_turn.player import OneTurnPlayer, add_scores
 from trierl.rollouts.player import Log, Player, Record, RolloutOptions
 from trierl.tasks.mixture import Mixture, SourceLimits, limit_of, naming_source
 from trierl.tasks.task import Task

@@ -11,12 +11,12 @@ from trierl.core.errors import SharedError, UserError
 from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
-from trierl.rollouts.agent_player import AgentPlayer
-from trierl.rollouts.environment_player import EnvironmentPlayer
+from trierl.rollouts.agents.player import AgentPlayer
+from trierl.rollouts.games.player import EnvironmentPlayer
 from trierl.rollouts.mixture_player import MixturePlayer
-from trierl.rollouts.one_turn_player import OneTurnPlayer
+from trierl.rollouts.one_turn.player import OneTurnPlayer
 from trierl.rollouts.player import Player, RolloutOptions
-from trierl.rollouts.tool_player import ToolPlayer
+from trierl.rollouts.tools.player import ToolPlayer
 from trierl.tasks.mixture import Mixture
 from trierl.tasks.task import Task
 

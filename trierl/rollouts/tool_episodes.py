@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from trierl.core.chat import Chat
+from trierl.chat.messages import Chat
 from trierl.core.errors import UserError, join_shares
 from trierl.core.seeds import generator
 from trierl.core.trajectory import Reply, Trajectory
@@ -18,8 +18,8 @@ from trierl.engine.sampler import SamplingParams
 from trierl.model.completions import Completions
 from trierl.model.policy import Policy
 from trierl.model.sampling import sampling_from
-from trierl.rollouts.conversation import Conversation
-from trierl.rollouts.tool_calls import ToolRunner, exiting_environments
+from trierl.rollouts.tools.episode import Conversation
+from trierl.rollouts.tools.runner import ToolRunner, exiting_environments
 from trierl.tasks.task import Task
 from trierl.tasks.tools import Tools
 

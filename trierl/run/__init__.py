@@ -1,1 +1,1 @@
-"""What surrounds a training loop: set-up, the run folder, metrics and checkpoints."""
+"""What surrounds a training loop: the run folder, data order, metrics and checkpoints."""

@@ -6,12 +6,12 @@ import math
 from pathlib import Path
 from typing import Any
 
+from trierl.calls.code_files import spec_file
 from trierl.config import TrainConfig
 from trierl.core.errors import UserError, warn
 from trierl.data.files import SPLITS
 from trierl.engine.precision import is_before_ampere
 from trierl.model.loading import choose_device
-from trierl.tasks.code_files import spec_file
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
 

@@ -20,9 +20,9 @@ NOTICE = b"\nsaving at the end of this step (Ctrl-C again quits without saving)\
 GRACE_SECONDS = 15.0  # for the step, of the 30 that many schedulers give before a kill
 RETRY_SECONDS = 1.0  # between attempts to abandon it
 # Sampling, rewards and tools change nothing that a checkpoint holds, so they can stop anywhere.
-INTERRUPTIBLE = ("trierl.tasks.", "trierl.rollouts.")
+INTERRUPTIBLE = ("trierl.rewards.", "trierl.tasks.", "trierl.rollouts.")
 # These keep the rollouts in flight, which it does hold. They have a deadline of their own.
-NOT_INTERRUPTIBLE = tuple(f"trierl.rollouts.{name}" for name in ("collector", "process", "link"))
+NOT_INTERRUPTIBLE = ("trierl.rollouts.collector", "trierl.rollouts.worker.")
 
 
 class StepAbandoned(KeyboardInterrupt):
@@ -112,4 +112,4 @@ def _abandoning_after(seconds: float, can_abandon: Callable[[], bool]) -> Iterat
 def _is_interruptible(frame: FrameType | None) -> bool:
     """Is this frame, or one that has called it, sampling or scoring?"""
     modules = (str(x.f_globals.get("__name__")) for x, _ in traceback.walk_stack(frame))
-    return any(x.startswith(INTERRUPTIBLE) and x not in NOT_INTERRUPTIBLE for x in modules)
+    return any(x.startswith(INTERRUPTIBLE) and not x.startswith(NOT_INTERRUPTIBLE) for x in modules)

@@ -31,7 +31,7 @@ from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.loading import read_tensors
 from trierl.model.lora import has_lora
-from trierl.model.optimizer import Optimizer
+from trierl.model.optimizer import Optimizer, scheduled_lr
 from trierl.model.quantization import is_quantized
 from trierl.model.sampler_gap import check_gap_at_step
 from trierl.model.sharding import cut_like
@@ -221,6 +221,11 @@ class TrainingRun(StepLog):
             self.task.tell_reward_the_step(self.step, self.total_steps)
             self.policy.meter.reset()
             self._step_began = time.perf_counter()
+
+    @property
+    def learning_rate(self) -> float:
+        """That of the step under way, from the schedule."""
+        return scheduled_lr(self.config, self.step + 1, self.total_steps)
 
     @property
     def must_stop_soon(self) -> bool:

@@ -1,1 +1,1 @@
-"""What is to be learned: tasks, their prompts, rewards, environments and splits."""
+"""What is to be learned: a task, its options, its splits, and mixtures of tasks."""

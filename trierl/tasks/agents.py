@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from trierl.core.errors import UserError, warn
 from trierl.data.files import Row
-from trierl.tasks.rewards import RewardSet
+from trierl.rewards.reward_set import RewardSet
 from trierl.tasks.task import Task
 from trierl.tasks.tools import LIMITS, Tools
 

@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 from trierl.core.errors import UserError, summarize
 from trierl.data import limits
 from trierl.data.files import SPLIT_ALIASES, SPLITS, Row
-from trierl.tasks.scores import place_in
+from trierl.rewards.scores import place_in
 
 OPTIONAL_FUNCTIONS = (
     "solution",

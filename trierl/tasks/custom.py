@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trierl.core.chat import Chat
+from trierl.calls.code_files import CodeFiles, absolute_spec
+from trierl.chat.messages import Chat
+from trierl.chat.renderer import AS_STORED
 from trierl.core.errors import UserError
 from trierl.data.columns import READER_VERSION, Row
 from trierl.data.files import read_text
 from trierl.data.shapes import PLACEHOLDER, Shape
+from trierl.rewards.reward_set import RewardSet, answer_rules
 from trierl.tasks.agents import Agent
-from trierl.tasks.code_files import CodeFiles, absolute_spec
-from trierl.tasks.renderer import AS_STORED
-from trierl.tasks.rewards import RewardSet, answer_rules
 from trierl.tasks.task import DefaultLimit, Task
 from trierl.tasks.tools import Tools
 

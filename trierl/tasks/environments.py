@@ -7,14 +7,12 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
+from trierl.chat.renderer import LABELS
 from trierl.core.errors import UserError, summarize
 from trierl.core.trie import Tokens
 from trierl.data.files import Row
-
-LABELS = "123456789" + ascii_uppercase + ascii_lowercase  # each is one token in any tokenizer
 
 
 def action_menu(actions: Sequence[str]) -> str:

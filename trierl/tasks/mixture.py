@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from trierl.calls.batch import IN_TURN
 from trierl.core import in_memory
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError
 from trierl.data.file_lists import as_text, named_files
 from trierl.data.files import Columns, Row, plain_rows
-from trierl.tasks.calls import IN_TURN
-from trierl.tasks.scores import Scores
+from trierl.rewards.scores import Scores
 from trierl.tasks.task import Task
 from trierl.tasks.tools import LIMITS
 

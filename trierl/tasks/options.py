@@ -8,12 +8,12 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from trierl.calls.batch import Calls
+from trierl.calls.code_files import spec_file, spec_module
 from trierl.config import BaseConfig, CustomTaskConfig, RewardConfig, ToolConfig
 from trierl.core.errors import UserError
 from trierl.core.run_folder import Origin, may_have_come_with
-from trierl.tasks.calls import Calls
-from trierl.tasks.code_files import spec_file, spec_module
-from trierl.tasks.sandbox import allow_unsandboxed, check_can_run_code, run_python
+from trierl.rewards.code.sandbox import allow_unsandboxed, check_can_run_code, run_python
 from trierl.tasks.task import Task
 from trierl.tasks.tools import LIMITS
 

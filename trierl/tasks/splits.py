@@ -20,9 +20,9 @@ from trierl.data.messages import without_filler
 from trierl.data.objects import read_object
 from trierl.data.remarks import remarks_on
 from trierl.data.values import without_untrimmed
+from trierl.rewards.scores import call
 from trierl.tasks.checks import check_definition, generated_rows
 from trierl.tasks.mixture import Mixture, naming_source, over_files, tagged
-from trierl.tasks.scores import call
 from trierl.tasks.task import Task
 
 BUNDLED_PREFIX = "bundled:"  # recorded in place of a path, so a run opens in any clone

@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from trierl.calls.batch import IN_TURN, Calls
+from trierl.calls.code_files import run_file
+from trierl.chat.messages import Chat, Message, read_messages
 from trierl.core import in_memory, ranks
 from trierl.core.batch import Sample
-from trierl.core.chat import Chat, Message, read_messages
 from trierl.core.errors import UserError, together, warn
 from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.choices import parsed_cell
 from trierl.data.files import Columns, Row
 from trierl.data.objects import read_object
 from trierl.data.shapes import Shape
-from trierl.tasks.calls import IN_TURN, Calls
+from trierl.rewards.reward_set import RewardSet
+from trierl.rewards.scores import Scores, call, check_scored, fault
 from trierl.tasks.checks import check_definition
-from trierl.tasks.code_files import run_file
 from trierl.tasks.environments import Environment
-from trierl.tasks.rewards import RewardSet
-from trierl.tasks.scores import Scores, call, check_scored, fault
 from trierl.tasks.tools import Tools
 
 

@@ -1,0 +1,199 @@
+"""How an agent's episode ends, what it earns, and what it leaves behind."""
+
+import asyncio
+import gc
+import math
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+
+import openai
+import psutil
+import pytest
+
+import trierl
+from tests.chat.templates import TOOL_TEMPLATES
+from tests.rollouts.agent_helpers import ask, play
+from tests.rollouts.test_tool_episodes import policy_with
+from trierl import UserError
+from trierl.rollouts.agents import runner as agent_runner
+
+SLEEP = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
+
+
+def held_by_process():
+    own = psutil.Process()
+    return {*threading.enumerate()}, {x.fd for x in own.net_connections()}, {*own.children(True)}
+
+
+def assert_nothing_is_left(before):
+    deadline = time.monotonic() + 10  # for idle threads to exit
+    while (now := held_by_process()) != before and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert now == before
+
+
+def test_each_kind_of_agent_gets_its_kind_of_client_and_a_row_of_its_own():
+    def plain(client, row):
+        ask(client)
+        return type(client) is openai.OpenAI and row.pop("n") == 0
+
+    async def awaited(client, row):
+        async with client:  # closing it harms no other episode
+            await ask(client)
+        return type(client) is openai.AsyncOpenAI and row.pop("n") == 0
+
+    for agent in (plain, awaited):
+        episodes = play(agent, options={"samples_per_prompt": 3})
+        assert episodes.rewards.tolist() == [[1, 1, 1]] and episodes.correct.all()
+
+
+def test_a_reward_judges_the_returned_text():
+    def agent(client, row):
+        ask(client)
+        return ["right", "wrong", None, 1.0][row["n"]]
+
+    episodes = play(agent, 4, reward=lambda row, text: {"right": 1, "wrong": -1, "": -2}[text])
+    assert episodes.rewards.flatten().tolist() == [1, -1, -2, -2]
+    assert episodes[3].stop_reason == "bad_return"
+
+    def count_replies(prompts, completions):
+        assert prompts == [[{"role": "user", "content": "Hello"}]]
+        return [len(messages) for messages in completions]
+
+    assert play(agent, reward=count_replies).rewards.item() == 1
+
+
+@pytest.mark.parametrize(
+    ("others", "earned"), [([1, 0.5], 0), ([-1, -3], -3), ([None, None], math.nan)]
+)
+def test_raising_never_pays(others, earned):
+    returns = iter(others)
+
+    def agent(client, row):
+        ask(client)
+        return next(returns)
+
+    *_, failed = play(agent, options={"samples_per_prompt": 3}, tool_workers=1)
+    assert failed.total_reward == pytest.approx(earned, nan_ok=True)
+    assert (failed.stop_reason, failed.success, failed.truncated) == ("agent_error", False, True)
+    assert "StopIteration" in failed.extra["error"] and __file__ in failed.extra["error"]
+
+
+def test_each_way_to_fail_costs_one_episode():
+    async def agent(client, row):
+        if (way := ways[row["n"]]) == "no_request":
+            return 1.0
+        await ask(client, **{"top_p": 0.5} if way == "bad_request" else {})
+        while way == "max_turns":
+            await ask(client)
+        if way == "agent_error":
+            sys.exit(0)
+        return math.nan if way == "bad_return" else 1
+
+    ways = ["stop", "no_request", "bad_request", "max_turns", "agent_error", "bad_return"]
+    episodes = play(agent, len(ways), max_turns=2)
+    assert [x.stop_reason for x in episodes] == ["length", *ways[1:]]
+    expected = [1, math.nan, math.nan, 0, 0, 0]
+    assert episodes.rewards.flatten().tolist() == pytest.approx(expected, nan_ok=True)
+    assert episodes.lengths.flatten().tolist() == [8, 0, 0, 16, 8, 8]
+    assert episodes.correct.sum() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_async", [True, False])
+def test_256_episodes_of_which_one_in_ten_raises_or_hangs_leave_nothing(is_async):
+    started, all_started = [], threading.Event()
+
+    def start(row):
+        started.append(row)
+        if len(started) == 256:
+            all_started.set()
+
+    async def awaited(client, row):
+        start(row)
+        await asyncio.to_thread(all_started.wait, 60)
+        await ask(client)
+        if row["n"] % 20 == 0:
+            raise ValueError
+        if row["n"] % 40 == 10:
+            await (await asyncio.create_subprocess_exec(*SLEEP)).wait()
+        if row["n"] % 40 == 30:
+            await asyncio.Event().wait()
+        await ask(client)
+        return all_started.is_set()
+
+    def plain(client, row):
+        start(row)
+        all_started.wait(60)
+        ask(client)
+        if row["n"] % 20 == 0:
+            raise ValueError
+        if row["n"] % 40 == 10:
+            subprocess.run(SLEEP)
+        while row["n"] % 40 == 30:
+            time.sleep(0.1)
+        ask(client)
+        return all_started.is_set()
+
+    policy = policy_with(TOOL_TEMPLATES["hermes"])
+    play(lambda client, row: ask(client), policy=policy)  # libraries start what they keep
+    gc.collect()
+    before = held_by_process()
+    episodes = play(awaited if is_async else plain, 256, policy, tool_timeout=20)
+    failures = Counter(x.stop_reason for x in episodes if not x.success)
+    assert failures == {"agent_error": 13, "agent_timeout": 13}
+    assert len(episodes.samples) == 2 * 230 + 26
+    assert_nothing_is_left(before)
+
+
+@pytest.mark.slow
+def test_an_async_agent_that_blocks_the_loop_costs_its_own_episode(monkeypatch, capsys):
+    monkeypatch.setattr(agent_runner, "EXIT_SECONDS", 1)
+    release = threading.Event()
+
+    async def agent(client, row):
+        await ask(client)
+        if row["n"] == 1:
+            release.wait()
+        await ask(client)
+        return 1
+
+    try:
+        episodes = play(agent, 3, tool_timeout=3)
+    finally:
+        release.set()
+    assert episodes.rewards.flatten().tolist() == [1, 0, 1]
+    assert [len(episode.turns) for episode in episodes] == [2, 1, 2]
+    said = capsys.readouterr().err
+    assert "blocked the event loop" in said and "keeps a thread" in said
+
+
+def test_an_interrupt_stops_the_agents_and_the_server(monkeypatch):
+    exits = []
+
+    async def agent(client, row):
+        try:
+            await ask(client)
+        finally:
+            exits.append(row)
+
+    def interrupted(turns, tokens):
+        raise KeyboardInterrupt
+
+    play(agent, 1)
+    before = held_by_process()
+    monkeypatch.setattr("trierl.model.completions.Completions.run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        play(agent, 3)
+    assert len(exits) == 4
+    assert_nothing_is_left(before)
+
+
+def test_an_agent_is_checked_when_its_task_is_made():
+    with pytest.raises(UserError, match=r"f\(client, row\)"):
+        trierl.agent_task(lambda row: 1)
+    with pytest.raises(UserError, match="--tool_workers 0"):
+        trierl.agent_task(lambda client, row: 1, tool_workers=0)

@@ -1,0 +1,42 @@
+"""Keeping the text that a tool or an environment returns from being read as control tokens."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from transformers import PreTrainedTokenizerBase
+
+from trierl.chat.reasoning import MARKERS
+from trierl.chat.templates import TAG
+
+BARRED_TAG = re.compile(
+    r"<[|\uff5c][^\s<>]+>|<[^\s<>]+\|>"
+)  # such as <|user|>; never prose or HTML
+
+
+def turn_markers(tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> frozenset[str]:
+    """The stop tokens, and the tags that a chat template marks turns, calls and reasoning with.
+
+    Many of these are added tokens that are not called special. So are words, whitespace and HTML
+    tags, which are left alone.
+    """
+    added = tokenizer.added_tokens_decoder
+    markers = {added[index].content for index in stop_ids if index in added}
+    if template := str(tokenizer.chat_template or ""):
+        markers.update(BARRED_TAG.findall(template))
+        known = template + str(MARKERS)
+        for token in added.values():
+            # A special token that the template never writes may be a task's own.
+            is_reserved = token.content.startswith("<|") and not token.special
+            markers.update(x for x in TAG.findall(token.content) if x in known or is_reserved)
+    return frozenset(markers)
+
+
+def break_up(text: str, tokens: frozenset[str]) -> str:
+    """The text, with a zero-width space after the first character of each of these tokens."""
+    return _any_of(tokens).sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", text)
+
+
+@lru_cache(maxsize=8)
+def _any_of(tokens: frozenset[str]) -> re.Pattern:
+    return re.compile("|".join(map(re.escape, sorted(tokens))) or "(?!)")

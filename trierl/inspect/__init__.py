@@ -1,0 +1,1 @@
+"""`trierl inspect`: reading a run's logs, and saying what looks wrong."""

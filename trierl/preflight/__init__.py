@@ -1,0 +1,1 @@
+"""Everything before the first step: choosing the task, loading, and every check."""

@@ -1,0 +1,1 @@
+"""Rewards: the adapters for users' functions, and the built-in ones."""

@@ -1,0 +1,1 @@
+"""Unit tests as a reward, and the sandbox that generated code runs in."""

@@ -1,0 +1,1 @@
+"""Finding a final answer in a text, and comparing numbers and expressions."""

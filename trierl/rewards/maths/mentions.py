@@ -1,0 +1,181 @@
+"""The expressions that a text mentions, and which of them it offers together."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from trierl.rewards.maths.notation import (
+    SHORT_UNIT,
+    TEXT,
+    is_calculation,
+    is_prose,
+    is_working,
+    name_of,
+    plain_number,
+    sides_of,
+)
+
+BOX = "\ue000"  # stands in the text for a box
+DOUBT = r"(?:or|maybe|perhaps|possibly|alternatively|otherwise|versus|vs)"
+COULD_BE = r"\b(?:(?:could|might|may)(?: also| well)?|can also) be"
+SECOND_THOUGHT = rf"(?:\n|[.!?]\s)[^\w\n]{{0,9}}(?:{DOUBT}|actually|(?:no,? )?wait)\b"
+LARGEST_FACTORIAL = 20  # in a sentence, "!" after a larger number is an exclamation
+
+_DELIMITED = re.compile(
+    r"\$\$([^$]+)\$\$|(?<!\\)\$([^$\n]*[^$\n\\])\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.S
+)
+_OPERATOR = r"(?:[-+*/^=<>\u00d7\u00f7\u00b7\u2260\u2264\u2265]|\\[a-zA-Z]+)"
+_BREAK = re.compile(r"\n|[.!?](?=[\s*]|$)")
+_JOINING_WORDS = {"and", "to", "through", "also", "then", "but"}
+_GLUED_WORD = re.compile(
+    rf"(?<=\d)(?:-?[^\W\d_]{{3}}|{SHORT_UNIT}|st|nd|rd|th|[ap]m)[^\d\s]*[23]?\W*$"
+)
+_UNIT = re.compile(rf"(?:[a-z]{{1,2}}\^?\{{?[23]\}}?|{SHORT_UNIT})\W?")  # such as cm^2
+
+Span = tuple[int, int, str]
+
+
+@dataclass(frozen=True)
+class Mention:
+    expression: str
+    before: str  # the text since the previous mention
+    after: str  # and up to the next one
+    is_marked: bool = False  # as the answer
+
+    @property
+    def lead(self) -> str:
+        """What is before it in its sentence."""
+        return _BREAK.split(self.before)[-1]
+
+    @property
+    def tail(self) -> str:
+        return _BREAK.split(self.after)[0]
+
+
+def mentions_in(text: str, boxes: list[str]) -> list[Mention]:
+    """Boxes, expressions between LaTeX's delimiters, and those with a digit in the text.
+
+    An expression is taken whole, so that the 7 of 3/7 or the 10 of 2^10 is never one.
+    """
+    text = _DELIMITED.sub(_opened, text)
+    spans = list(_spans(text))
+    ends, starts = [0, *(x[1] for x in spans)], [*(x[0] for x in spans), len(text)]
+    gaps = [text[end:start] for end, start in zip(ends, starts, strict=True)]
+    found, contents = [], iter(boxes)
+    for (*_, expression), before, after in zip(spans, gaps, gaps[1:], strict=False):
+        mention = Mention(expression, before, after)
+        if expression == BOX:
+            mention = replace(mention, expression=next(contents), is_marked=True)
+        found.append(mention)
+    return found
+
+
+def _opened(span: re.Match) -> str:
+    """Delimited text as plain text, if it holds a box or only a unit."""
+    content = re.sub(TEXT, r" \1 ", span[span.lastindex or 0])
+    follows_number = span.string[: span.start()].rstrip(" ")[-1:].isdigit()
+    is_unit = follows_number and re.fullmatch(rf"\s*(?:m|{SHORT_UNIT})\s*(?:\^\S+)?", content)
+    if is_unit:
+        return " "
+    return re.sub(r"\\q?quad|\\[ ,;]", " ", f" {content} ") if BOX in content else span[0]
+
+
+def _spans(text: str) -> Iterator[Span]:
+    start = 0
+    for span in _DELIMITED.finditer(text):
+        content = span[span.lastindex or 0].strip()
+        # The dollars of "$5 and $8" are money.
+        is_money = span.lastindex == 2 and text[span.end() :][:1].isdigit()
+        if content and not is_money and not is_prose(content):
+            yield from _plain_spans(text, start, span.start())
+            yield *span.span(), content.rstrip(".,")
+            start = span.end()
+    yield from _plain_spans(text, start, len(text))
+
+
+def _plain_spans(text: str, start: int, end: int) -> Iterator[Span]:
+    runs: list[list[Span]] = [[]]
+    skipped = 0  # words since the last run's end
+    # From U+0E00 on, many scripts put no spaces between words.
+    words = re.compile(rf"{BOX}|\n|[^\s\u0e00-\u1fff\u2c00-\U0010ffff]+|\S")
+    for found in words.finditer(text, start, end):
+        word = re.sub(r"^[^\W\d]{2,}[:=]", "", found[0])  # total=5
+        left, word = found.end() - len(word), _GLUED_WORD.sub("", word)  # 5kg
+        span, last = (left, left + len(word), word), runs[-1][-1][2] if runs[-1] else ""
+        if word == BOX:
+            runs += [[span], []]
+        elif re.fullmatch(r"\n|#+|[\u0e00-\u1fff\u2c00-\U0010ffff]", word):
+            runs.append([])
+        elif is_prose(word) or _UNIT.fullmatch(word):
+            skipped += 1 if word[-1].isalpha() else 2
+        elif last and _continues(runs[-1], word, skipped):
+            runs[-1].append(span)
+            skipped = 0
+        elif word not in ("-", "*", "+", "="):  # and not the bullet of a list
+            runs.append([span])
+            skipped = 0
+        else:
+            runs.append([])
+    for run in runs:
+        joined = " ".join(word for *_, word in run)
+        if joined == BOX or re.search(r"\d", joined):
+            expression = _trimmed(joined)
+            cut = joined.index(expression)
+            yield run[0][0] + cut, run[-1][1] - (len(joined) - cut - len(expression)), expression
+
+
+def _continues(run: list[Span], word: str, skipped: int) -> bool:
+    before = run[-1][2]
+    if skipped:  # the unit of "5 apples + 3 apples"
+        return skipped == 1 and before[-1].isdigit() and word in (*"+-*/\u00d7\u00f7", r"\times")
+    if before.endswith(","):  # within a tuple
+        joined = "".join(x for *_, x in run)
+        return len(re.findall(r"[(\[{]", joined)) > len(re.findall(r"[)\]}]", joined))
+    is_mixed = before.lstrip("-").isdecimal() and bool(re.match(r"\d+/\d", word))
+    is_operation = re.search(rf"{_OPERATOR}$", before) or re.match(rf"{_OPERATOR}", word)
+    is_bracket = before == "(" or word == ")"
+    return is_mixed or is_bracket or bool(is_operation and not before.endswith("."))
+
+
+def _trimmed(text: str) -> str:
+    """Without the sentence's punctuation, or a bracket that the sentence opened or closed."""
+    text = text.strip(" \"'`:;,=").rstrip(".?\"'`").removeprefix(r"\approx ")
+    factorial = re.search(r"(?<![\d.,$])(\d{1,2})!$", text)
+    if not factorial or int(factorial[1]) > LARGEST_FACTORIAL:
+        text = text.rstrip("!")
+    if not re.search(r"[(\[]", text):
+        text = text.rstrip(").")
+    return text if re.search(r"[)\]]", text) else text.lstrip("(")
+
+
+def _words(text: str) -> list[str]:
+    words = re.findall(r"(?<!\\)\b[^\W\d_]+", re.sub(r"\(?\b[a-zA-Z]\)", "", text).lower())
+    return [word for word in words if word not in _JOINING_WORDS]
+
+
+def are_offered_together(first: Mention, second: Mention) -> bool:
+    """Are these neighbours alternatives or members of a list, and not steps of the working?"""
+    gap, is_one_sentence = second.before, not _BREAK.search(second.before)
+    doubts = [rf"\b{DOUBT}\b" if is_one_sentence else SECOND_THOUGHT]
+    if not is_working(second.expression):  # "half as tall, or 36/2 = 18"
+        doubts.append(rf"(?:\b{DOUBT}|{COULD_BE})\W*$")
+    if re.search("|".join(doubts), gap, re.I):
+        return True
+    if is_working(first.expression) or is_working(second.expression):
+        return False
+    if "=" in gap:  # the first may be what the second works out
+        is_number = plain_number(first.expression) is not None
+        is_operand = re.search(r"[-+*/\u00d7\u00f7]|\b(?:x|times|of)\b", first.lead + gap)
+        if not is_number or is_operand or re.search("/|frac", first.expression):
+            return False
+    between, lead, tail = _words(gap), _words(first.lead), _words(second.tail)
+    if is_one_sentence:  # "41, 42", "41 cats and 42 cats", "it is 41, it is 42"
+        return between in (tail[: len(between)], lead, tail + lead)
+    names = name_of(first.expression), name_of(second.expression)
+    values = [sides_of(x.expression)[-1] for x in (first, second)]
+    if (all(names) and names[0] != names[1]) or any(map(is_calculation, values)):
+        return False
+    if second.is_marked:  # it outranks a value that ends the working
+        is_alone = not names[0] and not re.search(r"[\w,=]", first.lead + first.tail)
+        return is_alone and not between
+    return between in (tail, tail + lead)

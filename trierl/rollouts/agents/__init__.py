@@ -1,0 +1,1 @@
+"""Episodes of the user's own agent, which calls the model over HTTP."""

@@ -1,0 +1,154 @@
+"""The HTTP server that agents call. It admits requests, and leaves sampling to another thread."""
+
+import asyncio
+import hashlib
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiohttp import web
+
+from trierl.calls.event_loop import EventLoop
+from trierl.rollouts.agents.chat_api import MODEL, APIError, ChatRequest, read_request, write_events
+
+MOST_BYTES = 4 * 2**20  # in a request's body
+BACKLOG = 4096  # connections that wait to be accepted; every episode may connect at once
+MODEL_CARD = {"id": MODEL, "object": "model", "created": 0, "owned_by": "trierl"}
+
+
+def refused_key() -> APIError:
+    problem = "the key is missing or wrong, or its episode has ended: use this episode's"
+    return APIError(401, "invalid_api_key", f"{problem} `client.api_key`")
+
+
+@dataclass(eq=False)
+class Call:
+    """A request, with any retries of it."""
+
+    episode: int
+    digest: bytes  # of its body
+    request: ChatRequest
+    reply: Future = field(default_factory=Future)  # its result is a JSON object or an `APIError`
+    listeners: int = 0  # clients that are connected, and wait for the reply
+    is_delivered: bool = False
+
+
+@dataclass
+class Caller:
+    """What the server knows of the holder of a key."""
+
+    episode: int
+    key: str
+    calls: list[Call] = field(default_factory=list)
+    refusal: APIError | None = None  # the last that it was given
+
+    def retried_call(self, digest: bytes, says_it_retries: bool) -> Call | None:
+        """The call that this request repeats, if it is a retry.
+
+        An agent may ask the same thing twice to get two samples. So a request is a retry only if
+        the earlier one's client hung up before the reply, or if a header says so.
+        """
+        same = [call for call in self.calls if call.digest == digest]
+        abandoned = [call for call in same if not call.listeners and not call.is_delivered]
+        return abandoned[0] if abandoned else same[-1] if same and says_it_retries else None
+
+
+class AgentServer:
+    """It passes each new call to `on_call`, on its own thread, and awaits the call's `reply`."""
+
+    def __init__(self, on_call: Callable[[Call], None]) -> None:
+        self._on_call = on_call
+        self._callers: dict[str, Caller] = {}  # by key
+
+    def admit(self, episode: int) -> Caller:
+        caller = Caller(episode, f"sk-{secrets.token_hex(24)}")
+        self._callers[caller.key] = caller
+        return caller
+
+    def revoke(self, caller: Caller) -> None:
+        del self._callers[caller.key]
+
+    @contextmanager
+    def listening(self) -> Iterator[str]:
+        """The base URL. The server has a loop of its own, which no agent can block."""
+        app = web.Application(client_max_size=MOST_BYTES, middlewares=[self._guard])
+        app.router.add_post("/v1/chat/completions", self._complete)
+        app.router.add_get("/v1/models", self._list_models)
+        app.router.add_get("/v1/models/{name:.+}", self._show_model)
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+
+        async def start() -> None:
+            await runner.setup()
+            await web.SockSite(runner, listener, backlog=BACKLOG).start()
+
+        own = EventLoop()
+        with socket.create_server(("127.0.0.1", 0)) as listener, own.running():
+            try:
+                own.wait_for(start())
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+            finally:
+                own.wait_for(runner.cleanup())
+        own.close()
+
+    def _caller_of(self, request: web.Request) -> Caller:
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not (caller := self._callers.get(key.strip())):
+            raise refused_key()
+        return caller
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Any) -> web.StreamResponse:
+        """Checks the key before the body is read, and gives every error OpenAI's form."""
+        caller = None
+        try:
+            caller = self._caller_of(request)
+            response = await handler(request)
+        except (APIError, web.HTTPClientError) as error:
+            refusal = error if isinstance(error, APIError) else _explained(error, request)
+            if caller:
+                caller.refusal = refusal
+            response = web.json_response(refusal.body(), status=refusal.status)
+        response.force_close()  # or a framework's cached client would keep a socket for each step
+        return response
+
+    async def _complete(self, request: web.Request) -> web.Response:
+        body = await request.read()
+        caller, digest = self._caller_of(request), hashlib.sha256(body).digest()
+        says_it_retries = request.headers.get("X-Stainless-Retry-Count", "0") != "0"
+        if not (call := caller.retried_call(digest, says_it_retries)):
+            caller.calls.append(call := Call(caller.episode, digest, read_request(body)))
+            self._on_call(call)
+        call.listeners += 1
+        try:  # a client that hangs up cancels this, and the sample is kept for its retry
+            reply = await asyncio.shield(asyncio.wrap_future(call.reply))
+        finally:
+            call.listeners -= 1
+        call.is_delivered = True
+        if isinstance(reply, APIError):
+            caller.calls = [other for other in caller.calls if other is not call]
+            raise reply
+        if not call.request.stream:
+            return web.json_response(reply)
+        events = write_events(call.request, reply)
+        return web.Response(text=events, content_type="text/event-stream")
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [MODEL_CARD]})
+
+    async def _show_model(self, request: web.Request) -> web.Response:
+        return web.json_response({**MODEL_CARD, "id": request.match_info["name"]})
+
+
+def _explained(error: web.HTTPClientError, request: web.Request) -> APIError:
+    if isinstance(error, web.HTTPRequestEntityTooLarge):
+        return APIError(413, "request_too_large", f"a request may have {MOST_BYTES:,} bytes")
+    return APIError(
+        error.status,
+        "unknown_url",
+        f"{request.method} {request.path:.80} is not served: set the agent to use Chat "
+        "Completions, which is POST /v1/chat/completions",
+    )

@@ -1,0 +1,1 @@
+"""Episodes in an environment with Gymnasium's `reset` and `step`."""

@@ -1,0 +1,1 @@
+"""Episodes of one prompt and one completion."""

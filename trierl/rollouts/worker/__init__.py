@@ -1,0 +1,1 @@
+"""The rollout worker: a process that samples while the trainer updates."""

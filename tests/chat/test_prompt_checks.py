@@ -6,8 +6,7 @@ import pytest
 
 from tests.chat.templates import PLAIN, TOOL_TEMPLATES, chat_tokenizer, template
 from trierl import Renderer, UserError, custom_task, tool_turn
-from trierl.chat.messages import Chat
-from trierl.chat.renderer import AS_STORED
+from trierl.chat.messages import AS_STORED, Chat
 from trierl.chat.tool_templates import supply_tool_templates
 
 USER, SYSTEM = {"role": "user", "content": "Q"}, {"role": "system", "content": "Be brief."}

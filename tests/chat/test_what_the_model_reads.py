@@ -12,7 +12,7 @@ import trierl
 from tests.chat.templates import PLAIN, SWITCHED, TOOL_TEMPLATES, chat_tokenizer
 from tests.helpers import tiny_model
 from trierl import UserError
-from trierl.chat import renderer
+from trierl.chat import encoder
 from trierl.config import RLConfig
 from trierl.preflight.data_checks import check_data
 from trierl.rollouts.games.expert import demonstrated_turns
@@ -169,7 +169,7 @@ def test_every_text_reaches_the_prompt_or_the_run_says_otherwise(policy_with, te
     for _ in range(400):
         row, texts = random_row(rng)
         capsys.readouterr()
-        renderer._warned.clear()  # each row stands for a run of its own
+        encoder._warned.clear()  # each row stands for a run of its own
         try:
             task, splits = load([row])
             prompts = task.prompts(splits.train)

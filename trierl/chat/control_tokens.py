@@ -9,20 +9,20 @@ from transformers import PreTrainedTokenizerBase
 from trierl.chat.reasoning import MARKERS
 from trierl.chat.templates import TAG
 
-BARRED_TAG = re.compile(
-    r"<[|\uff5c][^\s<>]+>|<[^\s<>]+\|>"
-)  # such as <|user|>; never prose or HTML
+# A tag with a bar, such as <|user|>. Prose and HTML have none.
+BARRED_TAG = re.compile(r"<[|\uff5c][^\s<>]+>|<[^\s<>]+\|>")
 
 
 def turn_markers(tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> frozenset[str]:
     """The stop tokens, and the tags that a chat template marks turns, calls and reasoning with.
 
-    Many of these are added tokens that are not called special. So are words, whitespace and HTML
-    tags, which are left alone.
+    A tokenizer's `special` flag does not find them: many are plain added tokens, like the words,
+    whitespace and HTML tags that must be left alone.
     """
     added = tokenizer.added_tokens_decoder
     markers = {added[index].content for index in stop_ids if index in added}
-    if template := str(tokenizer.chat_template or ""):
+    template = str(tokenizer.chat_template or "")
+    if template:
         markers.update(BARRED_TAG.findall(template))
         known = template + str(MARKERS)
         for token in added.values():

@@ -10,6 +10,11 @@ from trierl.chat.reasoning import END_THINK, THINK
 Message = dict[str, Any]  # role and content, and perhaps tool calls or reasoning
 ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT names them
 EXTRA_KEYS = ("tool_calls", "tool_call_id", "name", "reasoning_content", "thinking")
+# Options of a `Chat` that are for the renderer, and are not passed to the chat template.
+AS_STORED = "as_stored"  # reader version 1: no tools are added, and dropped text is only a warning
+NEW_TURN = "new_turn"  # a last assistant message is finished, as in OpenAI's API, and not continued
+OWN_OPTIONS = ("date", AS_STORED, NEW_TURN)
+NOT_VARIABLES = ("chat_template", "tools", *OWN_OPTIONS)
 TRAINING_MARKS = ("loss", "weight")  # false or 0 on a turn that SFT reads, and does not train
 
 
@@ -36,7 +41,8 @@ class Chat(str):
             text = "".join(f"{m['role']}: {plain_content(m)}\n\n" for m in asked) + "assistant:"
             text += f" {prefill}" if prefill else ""
         chat = super().__new__(cls, text)
-        chat.messages, chat.uses_template = list(messages), uses_template
+        chat.messages = list(messages)
+        chat.uses_template = uses_template
         chat.options = dict(options or {})
         return chat
 
@@ -61,7 +67,7 @@ def plain_content(message: Message) -> str:
 
 
 def reply_of(message: Message) -> str:
-    """Its content, after any reasoning that it holds apart."""
+    """The message's content. Reasoning from a field of its own goes first, in <think> tags."""
     reasoning = message.get("reasoning_content") or message.get("thinking")
     lead = f"{THINK}\n{reasoning}\n{END_THINK}\n\n" if reasoning else ""
     return lead + message["content"]
@@ -76,10 +82,8 @@ def read_messages(items: Any) -> list[Message]:
 
 def _read_message(item: Any) -> Message:
     fields = item if isinstance(item, Mapping) else {}
-    role, content = (
-        fields.get("role", fields.get("from")),
-        fields.get("content", fields.get("value")),
-    )
+    role = fields.get("role", fields.get("from"))
+    content = fields.get("content", fields.get("value"))
     extras = {key: fields[key] for key in EXTRA_KEYS if fields.get(key)}
     if isinstance(content, list) and all(
         isinstance(part, Mapping) and part.get("type") == "text" for part in content
@@ -89,7 +93,8 @@ def _read_message(item: Any) -> Message:
     if role == "tool" and isinstance(content, int | float | list | dict):  # a result, as returned
         content = str(content)
     if "tool_calls" in extras:
-        content, extras["tool_calls"] = content or "", list(map(_read_call, extras["tool_calls"]))
+        content = content or ""
+        extras["tool_calls"] = list(map(_read_call, extras["tool_calls"]))
     if not isinstance(role, str) or not isinstance(content, str):
         raise ValueError(f"expected a message with a role and text content, found {item!r:.80}")
     role = ROLES.get(role.lower(), role.lower())
@@ -126,7 +131,8 @@ def transcript(messages: Sequence[Message]) -> list[str]:
     """For people to read: an entry for each thought, text, call and result."""
     entries = []
     for message in messages:
-        if reasoning := message.get("reasoning_content") or message.get("thinking"):
+        reasoning = message.get("reasoning_content") or message.get("thinking")
+        if reasoning:
             entries.append(f"reasoning: {reasoning}")
         calls = [call["function"] for call in message.get("tool_calls", [])]
         if message["content"] or not calls:

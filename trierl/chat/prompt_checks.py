@@ -24,7 +24,8 @@ def text_left_out(
     if not lost:
         return ""
     part, index = lost[0]
-    role, text = messages[index]["role"], messages[index]["content"]
+    role = messages[index]["role"]
+    text = messages[index]["content"]
     return {
         "tools": "its tools",
         "call": f"a tool call of message {index + 1}",
@@ -52,7 +53,8 @@ def _holds_words(rendered: str, text: str) -> bool:
         return True
     place = 0
     for word in re.findall(r"[A-Za-z0-9]+", re.sub(rf"{TAG.pattern}|/\w+", " ", text)):
-        if (place := rendered.find(word, place)) < 0:
+        place = rendered.find(word, place)
+        if place < 0:
             return False
         place += len(word)
     return True

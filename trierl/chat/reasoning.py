@@ -31,6 +31,11 @@ def last_opening(text: str) -> str:
     return opening if opening in text else ""
 
 
+def opening_at_end(text: str) -> str:
+    """The marker that opens a reasoning block, if the text ends in one."""
+    return next(filter(text.rstrip().endswith, CLOSING), "")
+
+
 def open_block(text: str) -> str:
     """The marker of a reasoning block that the text opens and does not close, or ""."""
     opening = last_opening(text)
@@ -39,4 +44,5 @@ def open_block(text: str) -> str:
 
 def rest_of_block(opening: str, reasoning: str) -> str:
     """What a model writes from an opening marker to its reply."""
-    return f"{reasoning}\n{CLOSING[opening]}" + "\n\n" * (opening == THINK)
+    gap = "\n\n" if opening == THINK else ""
+    return f"{reasoning}\n{CLOSING[opening]}{gap}"

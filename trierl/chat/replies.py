@@ -33,7 +33,7 @@ STRING = re.compile(
     re.DOTALL,
 )
 ARGUMENT_TAG = re.compile(r"<arg_key>|<parameter=|<param name=")
-MASK = "\ufdd0"  # Unicode keeps it for a program's own use
+MASK = "\ufdd0"  # a Unicode noncharacter, put inside a tag to hide it from the parser
 
 
 def call_start(tag: str, tools: Sequence[dict[str, Any]]) -> re.Pattern:
@@ -53,7 +53,8 @@ def read_message(
     # Parsers end a call at its first closing tag, even if that is inside a string.
     masked = text[:place] + STRING.sub(_mask_tags, text[place:])
     for version in dict.fromkeys([masked, text]):
-        if (message := _parsed(version, parse)) is None or start.search(message["content"]):
+        message = _parsed(version, parse)
+        if message is None or start.search(message["content"]):
             continue
         calls = [call["function"] for call in message.get("tool_calls", [])]
         if first and not calls:

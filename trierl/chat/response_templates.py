@@ -16,7 +16,7 @@ THINKING = {"open": "<think>", "close": "</think>"}
 
 
 def response_templates(chat_template: str, stops: Sequence[str]) -> Iterator[ResponseTemplate]:
-    """Those worth trying, in order. `stops` are the tokens that may end a turn."""
+    """The response templates to try, in order. `stops` are the tokens that may end a turn."""
     ends = "|".join(map(re.escape, stops))
     yield from _common(ends)
     yield from _from_trl(chat_template)
@@ -38,7 +38,7 @@ def trl_problem() -> str:
 
 @dataclass
 class _StandIn:
-    """For a tokenizer, which TRL would change."""
+    """Passed to TRL in place of the tokenizer, which TRL would modify."""
 
     chat_template: str
 

@@ -86,7 +86,7 @@ PROBE_TOOLS = [{"type": "function", "function": PROBE_TOOL}]
 
 
 class Outline(NamedTuple):
-    """A message without its words. Many prompts have the same outlines, and share one probe."""
+    """A message's role and form, without its text. Prompts of the same form share one probe."""
 
     role: str
     has_text: bool = True
@@ -130,7 +130,8 @@ def left_out(
 
     Each entry is "tools", "text" or "call", and the index of its message.
     """
-    if (rendered := _render_probe(template, outlines, has_tools)) is None:
+    rendered = _render_probe(template, outlines, has_tools)
+    if rendered is None:
         return None
     marks = {"Probe description": ("tools", 0)} if has_tools else {}
     for index, outline in enumerate(outlines):
@@ -159,7 +160,8 @@ def _render_probe(template: Template, outlines: Sequence[Outline], has_tools: bo
     messages: list[Any] = []
     calls = results = 0
     for index, outline in enumerate(outlines):
-        message: Message = {"role": outline.role, "content": _mark(index) * outline.has_text}
+        content = _mark(index) if outline.has_text else ""
+        message: Message = {"role": outline.role, "content": content}
         for call in range(outline.calls):
             arguments = {**PROBE_ARGUMENTS, "probe_text": _mark(index, call)}
             function = {"name": PROBE_TOOL["name"], "arguments": arguments}

@@ -48,11 +48,13 @@ def supply_tool_templates(renderer: Renderer, model: str) -> None:
     rendered = renderer.render(prompt)
 
     def reads_both() -> bool:
-        called, said = (renderer.read_reply(prompt, rendered, x) for x in (call, answer))
-        functions = [made["function"] for made in called[0].get("tool_calls", [])]
-        is_answer = not said[1] and "tool_calls" not in said[0]
+        """Does the response template read the call as a call, and the answer as an answer?"""
+        called, _ = renderer.read_reply(prompt, rendered, call)
+        said, is_malformed = renderer.read_reply(prompt, rendered, answer)
+        functions = [made["function"] for made in called.get("tool_calls", [])]
+        is_answer = not is_malformed and "tool_calls" not in said
         is_call = functions == [turn[0]["tool_calls"][0]["function"]]
-        return is_call and is_answer and PROBE_ANSWER in said[0]["content"]
+        return is_call and is_answer and PROBE_ANSWER in said["content"]
 
     own = tokenizer.response_template
     if own and reads_both():
@@ -62,10 +64,13 @@ def supply_tool_templates(renderer: Renderer, model: str) -> None:
         if reads_both():
             return
     tokenizer.response_template = own
-    if problem := trl_problem():
-        tried, advice = "trierl or transformers", f"TRL has more, and may have this one ({problem})"
+    problem = trl_problem()
+    if problem:
+        tried = "trierl or transformers"
+        advice = f"TRL has more, and may have this one ({problem})"
     else:
-        tried, advice = "trierl, transformers or TRL", "Save the tokenizer with one that does"
+        tried = "trierl, transformers or TRL"
+        advice = "Save the tokenizer with one that does"
     raise UserError(
         f"{model}: there is no `response_template` that reads its tool calls, such as "
         f"{call.text!r:.150}, in its tokenizer or in {tried}. {advice}, or pass a --chat_template "

@@ -6,10 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from trierl.data.answers import answer_messages
 from trierl.data.choices import choices_of, parsed_cell
 from trierl.data.columns import Row
 from trierl.data.layout import layout_of
-from trierl.data.shapes import Shape, Source
+from trierl.data.prompts import prompt_columns, system_text
+from trierl.data.shapes import Shape
+from trierl.data.sources import Source, column_of_answer, find_source, rival_answers
 from trierl.data.values import as_text, has, holds_object, is_filled, lookup, name_list
 
 MOST_REMARKS = 10
@@ -26,7 +29,7 @@ def remarks_on(shape: Shape, rows: Sequence[Row]) -> list[str]:
     counts: Counter[str] = Counter()
     for row in rows:
         remarks: set[str] = set()
-        source = shape.source(row, remarks)
+        source = find_source(shape, row, remarks)
         _on_prompt(shape, row, source, remarks)
         _on_answer(shape, row, source, remarks)
         if remarks:
@@ -43,8 +46,8 @@ def _choice_index(shape: Shape, row: Row) -> int | None:
     """The row's answer, if that is read as the place of a choice, and not as its label or text."""
     if shape.prompt_template or not layout_of(tuple(row)).may_have_choices:
         return None
-    source = shape.source(row)
-    column, choices = shape.column_of_answer(row, source), choices_of(row)
+    source = find_source(shape, row)
+    column, choices = column_of_answer(shape, row, source), choices_of(row)
     if source.asked or not choices or column is None:
         return None
     answer = lookup(row, column)
@@ -57,7 +60,7 @@ def _choice_index(shape: Shape, row: Row) -> int | None:
 def _on_prompt(shape: Shape, row: Row, source: Source, remarks: set[str]) -> None:
     own = [message["content"] for message in source.asked if message["role"] == "system"]
     own += [as_text(row["system"])] if "system" in row and is_filled(row, "system") else []
-    if own and (used := shape.system_text(row)) and any(x.strip() != used.strip() for x in own):
+    if own and (used := system_text(shape, row)) and any(x.strip() != used.strip() for x in own):
         winner = "--system_prompt" if shape.system_prompt else "the column system"
         remarks.add(f"{winner} replaces the row's own system message")
     if "tools" in row and is_filled(row, "tools") and not shape.has_tools:
@@ -70,7 +73,7 @@ def _on_prompt(shape: Shape, row: Row, source: Source, remarks: set[str]) -> Non
     others = [*layout.choices, *layout.single_choices]
     if not shape.prompt_column:
         others += [*layout.prompts, *layout.spare_prompts, *layout.context]
-    used_columns = (*shape.prompt_columns(row, source), shape.answer_column)
+    used_columns = (*prompt_columns(shape, row, source), shape.answer_column)
     for column in others:
         if column not in used_columns and _is_left_out(shape, row, column):
             remarks.add(
@@ -91,8 +94,8 @@ def _is_left_out(shape: Shape, row: Row, column: str) -> bool:
 
 
 def _on_answer(shape: Shape, row: Row, source: Source, remarks: set[str]) -> None:
-    column = shape.column_of_answer(row, source)
-    messages = shape.answer_messages(row, source, remarks)
+    column = column_of_answer(shape, row, source)
+    messages = answer_messages(shape, row, column, source, remarks)
     if messages and "tool_calls" in messages[-1] and not shape.has_tools:
         remarks.add(
             "the answer is a tool call: SFT trains it as the chat template writes it, and rewards "
@@ -105,7 +108,7 @@ def _on_answer(shape: Shape, row: Row, source: Source, remarks: set[str]) -> Non
             f"the answer is the column {column}, and the last assistant message is not used: for "
             f"that, pass --answer_column {source.column}"
         )
-    rivals = [x for x in shape.rival_answers(row, [column]) if x != column]
+    rivals = [x for x in rival_answers(shape, row, [column]) if x != column]
     if rivals and not shape.answer_column:
         remarks.add(f"the answer is {column}, and not {name_list(rivals)}: see --answer_column")
     answer = lookup(row, column)

@@ -18,9 +18,11 @@ from transformers import (
 from trierl.core import ranks
 from trierl.core.errors import UserError, note, warn
 from trierl.core.run_folder import locate_model, read_origin
-from trierl.engine.precision import DTYPES, check_precision, is_before_ampere
+from trierl.engine.precision import DTYPES
 from trierl.engine.probe import check_causal
 from trierl.model import lora, quantization
+from trierl.model.devices import choose_device as choose_device
+from trierl.model.devices import choose_precision as choose_precision
 from trierl.model.policy import Policy
 from trierl.model.presets import PRESETS, build_preset
 from trierl.model.sources import (
@@ -34,35 +36,8 @@ from trierl.model.sources import (
     reading,
     resize_embeddings,
 )
-
-
-def choose_device(name: str = "auto", *, flag: str = "--device") -> torch.device:
-    """Under torchrun, the named GPU is that of a machine's first rank, and the others follow."""
-    counts = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count(), "cpu": 1}
-    if name == "auto":
-        usable = counts if ranks.count() == 1 else ("cuda", "cpu")
-        name = next(kind for kind in usable if counts[kind])
-    kind, _, index = name.partition(":")
-    if kind not in counts or (index and not index.isdecimal()):
-        raise UserError(f"{flag} {name}: expected auto, cpu, mps, cuda or cuda:N")
-    if ranks.count() > 1 and kind == "mps":
-        raise UserError(f"{flag} mps does not work under torchrun")
-    if ranks.count() > 1 and kind == "cuda":
-        index = str(int(index or 0) + ranks.local_rank())
-    if int(index or 0) >= counts[kind]:
-        need = ", and each rank needs its own" if ranks.local_rank() else ""
-        raise UserError(f"{flag} {name}: this machine has {counts[kind]} {kind} devices{need}")
-    return torch.device(kind, int(index)) if index else torch.device(kind)
-
-
-def choose_precision(name: str, device: torch.device) -> str:
-    """fp32, bf16 or fp16: what --precision means on this device."""
-    if name != "auto":
-        check_precision(name, device)
-        return name
-    if device.type == "cuda":
-        return "fp16" if is_before_ampere(device) else "bf16"
-    return "fp32"
+from trierl.model.state_dicts import describe_mismatch, read_state_dict
+from trierl.model.state_dicts import read_tensors as read_tensors
 
 
 def load_policy(
@@ -116,7 +91,7 @@ def load_policy(
             source = str(Path(location) / "adapter")
     weights = None
     if source not in PRESETS and Path(location).is_file():
-        weights = _read_state_dict(location)
+        weights = read_state_dict(location)
         if model_name is None:
             raise UserError(f"{source} holds weights alone: name its model with --model_name")
     with torch.random.fork_rng(devices=[]), quiet_transformers():
@@ -126,7 +101,7 @@ def load_policy(
             name, vocabulary, options, keep_vision, keep_adapter
         )
         # A state dict may have been saved before or after the task's tokens were added.
-        if weights is not None and _mismatch(model, weights) is None:
+        if weights is not None and describe_mismatch(model, weights) is None:
             model.load_state_dict(weights, strict=False)
             weights = None
         if special_tokens and tokenizer.add_special_tokens(dict(special_tokens)):
@@ -136,11 +111,12 @@ def load_policy(
     if source not in PRESETS and Path(location).is_file():
         model.name_or_path = ""  # no folder has these weights, so none can be an adapter's base
     if weights is not None:
-        if mismatch := _mismatch(model, weights):
+        mismatch = describe_mismatch(model, weights)
+        if mismatch:
             raise UserError(f"{source} does not fit --model_name {model_name}: {mismatch}")
         model.load_state_dict(weights, strict=False)
     if not all(map(_is_finite, model.parameters())):
-        or_large = ", or too large for --precision fp16" * (dtype == torch.float16)
+        or_large = ", or too large for --precision fp16" if dtype == torch.float16 else ""
         raise UserError(f"{location}: damaged (some weights are not finite{or_large})")
     for name, weight in model.named_parameters() if frozen else ():
         if not lora.is_adapter_weight(name):
@@ -162,7 +138,7 @@ def load_policy(
 
 
 def _is_finite(weight: torch.Tensor) -> bool:
-    """By its extremes, as a sum can overflow fp16, and a mask would take memory."""
+    """Checks the minimum and maximum: a sum can overflow fp16, and a mask would take memory."""
     return not weight.numel() or bool(torch.stack(weight.detach().aminmax()).isfinite().all())
 
 
@@ -173,7 +149,8 @@ def load_skeleton(source: str, model_name: str | None) -> PreTrainedModel:
         if model_name is None:
             raise UserError(f"{source} holds weights alone: name its model with --model_name")
         return load_skeleton(model_name, None)
-    if folder := adapter_folder(source):
+    folder = adapter_folder(source)
+    if folder:
         try:
             return load_skeleton(adapter_base(folder), None)
         except UserError as error:
@@ -202,7 +179,8 @@ def _load_pretrained(
         preset, characters = build_preset(name, vocabulary)
         return preset.to(options["dtype"]), characters, {}
     location = locate_model(name)
-    if folder := adapter_folder(name):
+    folder = adapter_folder(name)
+    if folder:
         try:
             base = adapter_base(folder)
             model, tokenizer, files = _load_pretrained(base, vocabulary, options, keep_vision)
@@ -247,16 +225,17 @@ def _load_pretrained(
     if keep_vision:
         freeze_vision(model)
     # transformers would fill these with random numbers and carry on.
-    if unfilled := sorted(
-        [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    ):
+    misshapen = [key for key, *_ in report["mismatched_keys"]]
+    unfilled = sorted([*report["missing_keys"], *misshapen])
+    if unfilled:
         raise UserError(
             f"{location}: the weights do not match config.json: {len(unfilled)} are missing or "
             f"have another shape, such as {unfilled[0]}"
         )
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise UserError(f"{location}: the tokenizer's files are missing")
-    if tokenizer.vocab_size > (rows := config.get_text_config().vocab_size):
+    rows = config.get_text_config().vocab_size
+    if tokenizer.vocab_size > rows:
         raise UserError(f"{location}: the tokenizer has more tokens than the model's {rows}")
     check_causal(model, location)
     return model, tokenizer, files
@@ -264,7 +243,7 @@ def _load_pretrained(
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Its reports and progress bars would bury our one message."""
+    """Hide transformers' reports and progress bars, which would bury an error message."""
     logging = transformers.logging
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -275,36 +254,3 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if has_bars:
             logging.enable_progress_bar()
-
-
-def read_tensors(path: str | Path, *, mmap: bool = False) -> Any:
-    """`torch.load` that runs no code, and names the file when it fails."""
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except Exception as error:  # a damaged file can fail anywhere in the unpickler
-        raise UserError(
-            f"{path}: damaged, or not a torch file of plain tensors ({type(error).__name__})"
-        ) from error
-
-
-def _read_state_dict(path: str) -> dict[str, torch.Tensor]:
-    weights = read_tensors(path)
-    if not isinstance(weights, dict) or not all(map(torch.is_tensor, weights.values())):
-        raise UserError(
-            f"{path}: not a raw state dict; save one with torch.save(model.state_dict())"
-        )
-    return weights
-
-
-def _mismatch(model: PreTrainedModel, weights: Mapping[str, torch.Tensor]) -> str | None:
-    expected = model.state_dict()
-    if missing := [name for name, _ in model.named_parameters() if name not in weights]:
-        return f"it lacks {len(missing)} of that model's weights, such as {missing[0]}"
-    for name, weight in weights.items():
-        if name not in expected:
-            return f"that model has no weight named {name}"
-        if weight.shape != expected[name].shape:
-            return (
-                f"{name} is {list(weight.shape)}, and that model's is {list(expected[name].shape)}"
-            )
-    return None

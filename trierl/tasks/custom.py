@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from trierl.calls.code_files import CodeFiles, absolute_spec
-from trierl.chat.messages import Chat
-from trierl.chat.renderer import AS_STORED
+from trierl.chat.messages import AS_STORED, Chat
 from trierl.core.errors import UserError
 from trierl.data.columns import READER_VERSION, Row
 from trierl.data.files import read_text
-from trierl.data.shapes import PLACEHOLDER, Shape
+from trierl.data.shape_options import PLACEHOLDER
+from trierl.data.shapes import Shape
 from trierl.rewards.reward_set import RewardSet, answer_rules
 from trierl.tasks.agents import Agent
 from trierl.tasks.task import DefaultLimit, Task

@@ -37,7 +37,7 @@ def written_solutions(
 
 def messages_after_prompt(shape: Shape, row: Row) -> list[Message]:
     """Where the row gives its answer as messages, those. The last one is the answer itself."""
-    return shape.answer_messages(row, shape.source(row)) if shape.is_strict else []
+    return shape.answer_messages(row) if shape.is_strict else []
 
 
 def is_more_than_text(later: Sequence[Message]) -> bool:

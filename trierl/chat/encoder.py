@@ -1,0 +1,191 @@
+"""From a prompt, through the model's chat template, to token ids."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property, lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from transformers import PreTrainedTokenizerBase
+
+from trierl.chat.messages import (
+    AS_STORED,
+    NEW_TURN,
+    NOT_VARIABLES,
+    OWN_OPTIONS,
+    Chat,
+    Message,
+    split_prefill,
+)
+from trierl.chat.prompt_checks import shows_whole_turns, text_left_out
+from trierl.chat.reasoning import last_opening, open_block, opening_at_end
+from trierl.chat.templates import BARE, Template, completed
+from trierl.core.errors import UserError, summarize, warn
+from trierl.core.trie import Tokens
+
+_warned: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by tokenizer
+
+
+@lru_cache(maxsize=8)
+def _dated(template: str, day: str | None) -> str:
+    """The template with this day written in, wherever it would read the clock."""
+    if day is None:
+        return template
+    show = datetime.fromisoformat(day).strftime
+    return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda x: repr(show(x[2])), template)
+
+
+def _split_prompt(prompt: Chat) -> tuple[list[Message], str]:
+    """The messages to answer, and the start of the answer if the prompt gives it."""
+    return (prompt.messages, "") if prompt.options.get(NEW_TURN) else split_prefill(prompt.messages)
+
+
+class PromptEncoder:
+    """A plain string is read as it is, and a `Chat` goes through the model's chat template."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], context: int | None = None
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.stop_ids = stop_ids
+        self._most_characters = min(2**22, 256 * (context or 2**22))
+        self._latest: dict[str, str] = {}  # a cache of rendered conversations
+
+    def render(self, prompt: str) -> str:
+        """The prompt with every special token that it needs spelled out.
+
+        It is an error if the chat template leaves out one of the prompt's messages.
+        """
+        if not isinstance(prompt, Chat):
+            return prompt
+        if not self.is_templated(prompt):
+            if prompt.options.get("tools"):
+                self._warn_once("with no chat template, the model is not shown a row's `tools`")
+            bos = self._start_of_text
+            return str(prompt) if prompt.startswith(bos) else bos + prompt
+        asked, prefill = _split_prompt(prompt)
+        if prompt.messages[-1].get("tool_calls"):
+            self._refuse(prompt, "it ends in a tool call, which has no result to answer")
+        if prefill and not last_opening(prefill):
+            text = self.apply_template(prompt, prompt.messages, continue_final_message=True)
+        else:
+            text = self._awaiting_answer(prompt, asked)
+            # Templates rewrite a message with reasoning, so such a prefill is added as it is.
+            opening = opening_at_end(text)
+            if prefill and opening:
+                text = text.rpartition(opening)[0]
+            text += prefill
+        self.check_shown(prompt, asked, prompt.options.get("tools"), text)
+        if not shows_whole_turns(asked, text):
+            self._warn_once(
+                "the chat template leaves out part of an earlier assistant turn, such as its "
+                "reasoning or the text beside a call, as it does when the model is served"
+            )
+        return text
+
+    def _awaiting_answer(self, prompt: Chat, messages: list[Message]) -> str:
+        text = self.apply_template(prompt, messages, add_generation_prompt=True)
+        if messages[-1]["role"] != "tool" or not text.rstrip().endswith(self.stop_texts):
+            return text
+        # Gemma 4 puts the text beside a call after the result, and then ends the model's turn.
+        bare = [{**x, "content": ""} if x.get("tool_calls") else x for x in messages]
+        without = self.apply_template(prompt, bare, add_generation_prompt=True)
+        return text if without.rstrip().endswith(self.stop_texts) else without
+
+    def check_shown(
+        self, prompt: Chat, messages: list[Message], tools: Sequence[Any] | None, rendered: str
+    ) -> None:
+        """Refuse the prompt if `rendered` lacks one of these messages or tools."""
+        lost = text_left_out(self.template_for(prompt, messages), messages, tools, rendered)
+        if lost:
+            self._refuse(prompt, f"the chat template leaves out {lost}; pass a --chat_template")
+
+    def _refuse(self, prompt: Chat, problem: str) -> None:
+        if not prompt.options.get(AS_STORED):
+            raise UserError(
+                f"the model would not read all of the prompt {prompt[:80]!r}: {problem}"
+            )
+        self._warn_once("as when this model was trained, it is not shown all of some prompts")
+
+    def _warn_once(self, message: str) -> None:
+        said = _warned.setdefault(self.tokenizer, set())
+        if message not in said:
+            said.add(message)
+            warn(message)
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        """Token ids. The tokenizer adds no special token of its own, as `render` has done that."""
+        rendered = [self.render(text) for text in texts]
+        too_long = next((text for text in rendered if len(text) > self._most_characters), "")
+        if too_long:
+            raise UserError(  # a tokenizer may abort on it
+                f"the row with the text {too_long[:80]!r} has {len(too_long):,} characters, far "
+                "more than the model's context holds: shorten or remove it"
+            )
+        # JSON can hold half of an emoji, which no tokenizer takes.
+        valid = [x if x.isascii() else x.encode(errors="replace").decode() for x in rendered]
+        encoded = self.tokenizer(valid, add_special_tokens=False, verbose=False)
+        return [tuple(ids) for ids in encoded["input_ids"]]
+
+    def opening(self, prompt: str, rendered: str) -> str:
+        """A marker such as <think>, if this prompt's completion starts inside a reasoning block."""
+        prefill = _split_prompt(prompt)[1] if isinstance(prompt, Chat) else ""
+        return opening_at_end(rendered) or open_block(prefill)
+
+    @cached_property
+    def stop_texts(self) -> tuple[str, ...]:
+        return tuple(str(self.tokenizer.decode([token])) for token in self.stop_ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def template_for(self, prompt: Chat, messages: Sequence[Message]) -> Template:
+        """The model's chat template, completed so that it can show these messages."""
+        given, tools = prompt.options.get("chat_template"), prompt.options.get("tools")
+        has_own = given or self.tokenizer.chat_template
+        text = self.tokenizer.get_chat_template(given, tools) if has_own else BARE
+        variables = {k: x for k, x in prompt.options.items() if k not in NOT_VARIABLES}
+        template = Template(text, json.dumps(self._named_tokens | variables, default=str))
+        if prompt.options.get(AS_STORED):
+            return completed(template, has_tools=False, has_calls=False)
+        has_calls = any(x.get("tool_calls") or x["role"] == "tool" for x in messages)
+        return completed(template, bool(tools), has_calls)
+
+    @cached_property
+    def _named_tokens(self) -> dict[str, Any]:
+        return dict(self.tokenizer.special_tokens_map)
+
+    def apply_template(self, prompt: Chat, messages: list[Message], **how: Any) -> str:
+        options = {k: x for k, x in prompt.options.items() if k not in OWN_OPTIONS}
+        template = self.template_for(prompt, messages).text
+        options["chat_template"] = _dated(template, prompt.options.get("date"))
+        try:
+            # Cached, as the episodes of one group often render the same conversation.
+            key = repr((messages, how, options))
+            if key not in self._latest:
+                if len(self._latest) == 32:
+                    self._latest.clear()
+                apply = self.tokenizer.apply_chat_template
+                self._latest[key] = str(apply(messages, tokenize=False, **how, **options))
+            return self._latest[key]
+        except Exception as error:  # a template is a program, and may raise anything
+            raise UserError(
+                f"the chat template refuses the prompt {prompt[:80]!r} ({summarize(error)})"
+            ) from error
+
+    def is_templated(self, prompt: str) -> bool:
+        if not isinstance(prompt, Chat) or not prompt.uses_template:
+            return False
+        needs_one = prompt.options.get("tools") and not prompt.options.get(AS_STORED)
+        return bool(
+            prompt.options.get("chat_template") or self.tokenizer.chat_template or needs_one
+        )
+
+    @cached_property
+    def _start_of_text(self) -> str:
+        """The BOS token, if the tokenizer starts each text with it."""
+        bos = self.tokenizer.bos_token
+        first = self.tokenizer("a")["input_ids"][0]
+        return bos if bos and first == self.tokenizer.bos_token_id else ""

@@ -43,7 +43,6 @@ def test_the_first_reader_gives_the_stored_rows_and_texts():
     rows = [splits.as_read[n] for n in (0, 10, 15)]
     assert splits.hash == STORED_HASH
     assert list(zip(task.prompts(rows), task.solutions(rows), strict=True)) == STORED_TEXTS
-    assert "reader_version" not in task.options
     assert task.with_options(**task.options).shape == task.shape  # as the rollout worker does
     with pytest.raises(trierl.UserError, match="line 11"):
         trierl.load_splits(trierl.custom_task(), "a.jsonl")
@@ -55,9 +54,11 @@ def test_a_resume_and_a_score_keep_the_reader_and_a_new_run_takes_the_latest(cap
     monkeypatch.setattr(trierl.Policy, "pack", lambda p, s: texts.append(s[0].text) or pack(p, s))
     start = {"model_name": "gpt-nano", "data": "a.jsonl", "eval_interval": 0}
     trierl.train(**SFT, **start, reader_version=1, max_steps=1, output_dir="old")
-    record = json.loads(Path("old/run.json").read_text())
-    del record["flags"]["reader_version"]
-    Path("old/run.json").write_text(json.dumps(record))
+    for path in Path("old").rglob("*.json"):  # into format 2, which did not name the first reader
+        record = json.loads(path.read_text())
+        if "format_version" in record:
+            del record.get("flags", record.get("task_options"))["reader_version"]
+            path.write_text(json.dumps({**record, "format_version": 2}))
 
     trierl.train(**SFT, resume=True, max_steps=2, output_dir="old")
     capsys.readouterr()

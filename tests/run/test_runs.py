@@ -77,7 +77,7 @@ def test_what_a_run_folder_holds(straight):
         *("checkpoint-35", "checkpoint-40", "best", "final"),
     }
     record = json.loads((run / "run.json").read_text())
-    assert (record["format_version"], record["task"]) == (2, "name_reversal")
+    assert (record["format_version"], record["task"]) == (3, "name_reversal")
     assert (record["flags"]["max_steps"], record["versions"]["torch"]) == (40, torch.__version__)
     metrics = read_jsonl(run / "metrics.jsonl")
     assert [line["step"] for line in metrics] == list(range(1, 41))
@@ -87,7 +87,7 @@ def test_what_a_run_folder_holds(straight):
     assert all(expected <= line.keys() for line in metrics)
     best = max((line["dev/accuracy"], line["step"]) for line in metrics[4::5])
     origin = json.loads((run / "best/trierl.json").read_text())
-    assert (origin["dev_accuracy"], origin["step"]) == best
+    assert (origin["dev_scores"]["accuracy"], origin["step"]) == best
 
 
 @pytest.mark.parametrize("folder", ["best", "final", "checkpoint-40"])

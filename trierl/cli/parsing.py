@@ -2,7 +2,7 @@
 
 import os
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,13 +15,6 @@ from trierl.config.fields import Kind
 from trierl.core.errors import UserError, note, on_main
 from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
 
-# What runs did before these flags existed, and so what a resume of such a run takes them to be.
-FORMAT_1_FLAGS = {
-    "keep_vision": False,
-    "continue_adapter": False,
-    "best_metric": "accuracy",
-    "stage_share": 1.0,
-}
 WANDB_VARIABLES = {"wandb_project": "WANDB_PROJECT", "wandb_run_name": "WANDB_NAME"}
 
 
@@ -42,10 +35,10 @@ def parse_config(
     if task_defaults:
         named = parser.parse_args([word for word in words if word not in ("-h", "--help")])
         if not named.resume:  # a resume has its saved flags
-            use_task_defaults(parser, task_defaults(named.task), words)
+            _use_task_defaults(parser, task_defaults(named.task), words)
     if issubclass(kind, TrainConfig):
         needs_sft = issubclass(kind, RLConfig) and kind.needs_sft
-        args = parse_training(parser, words, needs_sft=needs_sft, task_options=task_options)
+        args = _parse_training(parser, words, needs_sft, task_options)
         args.script = parser.prog
     else:
         args = parser.parse_intermixed_args(words)
@@ -55,76 +48,75 @@ def parse_config(
     return config
 
 
-def use_task_defaults(
-    parser: ArgumentParser, defaults: Mapping[str, Any], argv: Sequence[str] | None = None
-) -> None:
-    if unknown := defaults.keys() - vars(parser.parse_args([])).keys():
+def _use_task_defaults(parser: Parser, defaults: Mapping[str, Any], words: Sequence[str]) -> None:
+    unknown = defaults.keys() - vars(parser.parse_args([])).keys()
+    if unknown:
         raise UserError(f"the task has a default for --{min(unknown)}, which is not a flag")
     parser.set_defaults(**defaults)
-    words = parser.with_config(argv) if isinstance(parser, Parser) else sys.argv
-    given = {word.partition("=")[0] for word in words}
-    if used := [f"--{flag} {x}" for flag, x in defaults.items() if f"--{flag}" not in given]:
+    given = {word.partition("=")[0] for word in parser.with_config(words)}
+    used = [f"--{flag} {x}" for flag, x in defaults.items() if f"--{flag}" not in given]
+    if used:
         note(f"the task's defaults: {' '.join(used)}")
 
 
-def parse_training(
-    parser: ArgumentParser,
-    argv: Sequence[str],
-    *,
-    needs_sft: bool = True,
-    task_options: Sequence[str] = (),
+def _parse_training(
+    parser: Parser, words: Sequence[str], needs_sft: bool, task_options: Sequence[str]
 ) -> Namespace:
     """Parse a training script's flags, and settle which run folder they mean.
 
-    With `needs_sft`, RL starts from --model_name only when that flag is given. A resume may not
-    change the flags in `parser.fixed`, which decide what a checkpoint holds. Those in
-    `task_options` default to what --sft_model_path was trained with.
+    With `needs_sft`, RL starts from --model_name only when that flag is given.
     """
-    args = parser.parse_args(argv)
+    args = parser.parse_args(words)
     if args.resume and args.overwrite:
         parser.error("--resume and --overwrite contradict each other")
     named = args.output_dir or on_main(lambda: _numbered_output_dir(parser, args.resume))
     output_dir = Path(named).expanduser()
     # argparse leaves a value that is already there, unless the command line gives the flag.
-    given = vars(parser.parse_args(argv, Namespace(**dict.fromkeys(vars(args)))))
+    given = vars(parser.parse_args(words, Namespace(**dict.fromkeys(vars(args)))))
     if args.resume:
-        saved = {flag: value for flag, value in FORMAT_1_FLAGS.items() if flag in args}
-        saved |= _saved_flags(output_dir, set(vars(args)))
-        # Not those that are given again: a flag that collects values would add to the saved ones.
-        kept = {flag: value for flag, value in saved.items() if given[flag] is None}
-        args = parser.parse_args(argv, Namespace(**kept))
-        args.overwrite = False
-        for flag in getattr(parser, "fixed", ()):
-            if (old := saved.get(flag, parser.get_default(flag))) != getattr(args, flag):
-                raise UserError(f"--resume: {output_dir} has --{flag} {old}, which cannot change")
+        args = _parse_resume(parser, words, given, output_dir)
     elif getattr(args, "sft_model_path", None):
         args.model_name = _base_model(args.sft_model_path, given["model_name"], args.model_name)
         _inherit(args, [flag for flag in task_options if given[flag] is None])
-    elif needs_sft and "sft_model_path" in args and not given["model_name"]:
+    elif needs_sft and not given["model_name"]:
         parser.error(
             "nothing to start from: pass --sft_model_path (sft_train.py makes one), or "
             "--model_name to train a model that has had no SFT"
         )
-    if vars(args).get("load_in_4bit") and not vars(args).get("lora_rank"):
+    if args.load_in_4bit and not args.lora_rank:
         parser.error(
             "--load_in_4bit freezes the model's weights: also pass --lora_rank, such as 16"
         )
-    lora_rate = getattr(parser, "lora_learning_rate", None)
+    lora_rate = parser.lora_learning_rate
     if lora_rate and args.lora_rank and not (args.resume or given["learning_rate"]):
         args.learning_rate = lora_rate
-    if given.get("num_epochs") and not given.get("max_steps") and parser.get_default("max_steps"):
+    if given["num_epochs"] and not given["max_steps"] and parser.get_default("max_steps"):
         args.max_steps = None  # what is given outranks a script's default
-    is_default_tensorboard = vars(args).get("report_to") == "tensorboard" and not given["report_to"]
+    is_default_tensorboard = args.report_to == "tensorboard" and not given["report_to"]
     if is_default_tensorboard and not find_spec("tensorboard"):
         note("metrics go to metrics.jsonl only; for TensorBoard, pip install tensorboard")
         args.report_to = "none"
     for flag, variable in WANDB_VARIABLES.items():
-        if os.environ.get(variable) and flag in args and not (given[flag] or args.resume):
+        if os.environ.get(variable) and not (given[flag] or args.resume):
             setattr(args, flag, os.environ[variable])
     warn_of_idle_flags(vars(args), [flag for flag, value in given.items() if value is not None])
     args.output_dir = str(output_dir)
-    for check in getattr(parser, "checks", ()):
-        check(args)
+    return args
+
+
+def _parse_resume(
+    parser: Parser, words: Sequence[str], given: Mapping[str, Any], output_dir: Path
+) -> Namespace:
+    """The run's saved flags, overridden by those given. None in `given` means not given."""
+    saved = _saved_flags(output_dir, set(given))
+    # A flag that collects values, such as --reward, would add the given ones to the saved ones.
+    kept = {flag: value for flag, value in saved.items() if given[flag] is None}
+    args = parser.parse_args(words, Namespace(**kept))
+    args.overwrite = False
+    for flag in parser.fixed:  # these decide what a checkpoint holds
+        old = saved.get(flag, parser.get_default(flag))
+        if old != getattr(args, flag):
+            raise UserError(f"--resume: {output_dir} has --{flag} {old}, which cannot change")
     return args
 
 
@@ -147,7 +139,7 @@ def _base_model(start: str, given: str | None, default: str) -> str:
     return recorded or given or start
 
 
-def _numbered_output_dir(parser: ArgumentParser, resume: bool) -> str:
+def _numbered_output_dir(parser: Parser, resume: bool) -> str:
     """The first free name, or for a resume the last one in use."""
     base = f"checkpoints/{Path(parser.prog).stem}"
     endings = (path.name.rpartition("-")[2] for path in Path().glob(f"{base}-*"))
@@ -161,9 +153,12 @@ def _numbered_output_dir(parser: ArgumentParser, resume: bool) -> str:
 def _saved_flags(output_dir: Path, known: set[str]) -> dict[str, Any]:
     if not (output_dir / RUN_FILE).is_file():
         raise UserError(f"--resume: {output_dir} holds no run (no {RUN_FILE}); check --output_dir")
-    saved = read_record(output_dir / RUN_FILE).get("flags")
+    record = read_record(output_dir / RUN_FILE)
+    saved = record.get("flags")
     if not isinstance(saved, dict):
         raise UserError(f"{output_dir / RUN_FILE}: damaged (it has no flags)")
-    if unknown := sorted(saved.keys() - known):
+    unknown = sorted(saved.keys() - known)
+    if unknown:
         raise UserError(f"--resume: {output_dir} is a run of another script, with --{unknown[0]}")
-    return saved
+    implied = {flag: x for flag, x in record.get("implied_flags", {}).items() if flag in known}
+    return implied | saved

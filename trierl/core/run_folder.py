@@ -4,11 +4,13 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from trierl.core.errors import UserError, summarize
+from trierl.core.migrations import FORMAT_VERSION, migrate
 
-FORMAT_VERSION = 2
 RUN_FILE = "run.json"
 ORIGIN_FILE = "trierl.json"
 STATE_DICT_INFO_FILE = "latest_checkpoint_info.json"
@@ -26,22 +28,21 @@ class Origin:
     split_seed: int | None = None
     max_new_tokens: int | None = None
     step: int | None = None
-    dev_accuracy: float | None = None
     model_name: str | None = None
-    task_options: dict | None = None
+    task_options: dict[str, Any] | None = None
     reflect_model_path: str | None = None
     load_in_4bit: bool | None = None
     eval_data: str | None = None
-    earlier_splits: list | None = None  # the `split_recipes` of the model that it started from
-    dev_scores: dict | None = None
-    date: str | None = None  # that chat templates printed
-    adds_bos: bool | None = None
+    earlier_splits: list[dict[str, Any]] | None = None  # its starting model's `split_recipes`
+    dev_scores: dict[str, float] | None = None
+    date: str | None = None  # what chat templates print as today's date
+    adds_bos: bool = False
     spell_answers: bool | None = None
-    tool_limits: dict | None = None
+    tool_limits: dict[str, Any] | None = None
     weights_checksum: str | None = None
     start_checksum: str | None = None  # of the model that its run started from
     reward_timeout: float | None = None
-    source_limits: dict | None = None  # in a mixture, each source's `max_new_tokens`
+    source_limits: dict[str, int] | None = None  # in a mixture, each source's `max_new_tokens`
 
     @property
     def split_recipes(self) -> list[dict[str, Any]]:
@@ -51,7 +52,11 @@ class Origin:
         return [*earlier, own] if self.data and self.data_hash else earlier
 
 
+_ORIGIN = TypeAdapter(Origin)
+
+
 def read_record(path: Path) -> dict[str, Any]:
+    """One of our JSON files, in today's format. The file itself is left as it is."""
     try:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -60,6 +65,21 @@ def read_record(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: damaged (not a record that trierl wrote)")
     if record.get("format_version", 0) > FORMAT_VERSION:
         raise UserError(f"{path}: written by a newer trierl; upgrade to open it")
+    try:
+        return _migrated(path.name, record)
+    except (AttributeError, TypeError) as error:  # a value has the wrong type
+        raise UserError(f"{path}: damaged (not a record that trierl wrote)") from error
+
+
+def _migrated(file_name: str, record: dict[str, Any]) -> dict[str, Any]:
+    if file_name == RUN_FILE:
+        return migrate("run", record)
+    if file_name == ORIGIN_FILE:
+        return migrate("origin", record)
+    if file_name == STATE_DICT_INFO_FILE:
+        for origin in record.get("origins", {}).values():
+            origin.setdefault("format_version", record.get("format_version", 1))
+            migrate("origin", origin)
     return record
 
 
@@ -113,17 +133,18 @@ def state_dict_origins(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def read_origin(source: str) -> Origin:
-    """All None for a model that was saved by something else."""
+    """Empty for a model that was saved by something else."""
     location = Path(locate_model(source))
     if location.is_file():
         path = location.with_name(STATE_DICT_INFO_FILE)
         record = state_dict_origins(location.parent).get(location.name, {})
     else:
         path = location / ORIGIN_FILE
-        path = path if path.is_file() else _with_its_model(location) / ORIGIN_FILE  # in format 1
+        if not path.is_file():
+            path = _with_its_model(location) / ORIGIN_FILE
         record = read_record(path) if path.is_file() else {}
-    types = get_type_hints(Origin)
-    for name, expected in types.items():
-        if not isinstance(record.get(name), expected):
-            raise UserError(f"{path}: damaged ({name} is {record[name]!r:.60})")
-    return Origin(**{name: record.get(name) for name in types})
+    try:
+        return _ORIGIN.validate_python(record)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"{path}: damaged ({first['loc'][0]} has {first['input']!r:.60})") from None

@@ -80,7 +80,7 @@ def with_its_start(checkpoints: list[str]) -> list[str]:
     start = flags.get("sft_model_path") or flags.get("model_name")
     if run and "sft_model_path" in flags and isinstance(start, str):
         start = find_model(start, read_origin(checkpoints[0]).start_checksum, run)
-        with suppress(UserError):  # it is gone, and format 1 has no checksum to say so
+        with suppress(UserError):  # it is gone; without a checksum, find_model does not look
             locate_model(start)
             return [start, *checkpoints]
     return checkpoints

@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from trierl.core.errors import UserError, summarize, warn
 from trierl.core.extras import require
 from trierl.core.lineage import weights_checksum
-from trierl.core.run_folder import FORMAT_VERSION
+from trierl.core.migrations import FORMAT_VERSION
 from trierl.engine.layers import language_model
 from trierl.model.quantization import dequantized
 from trierl.model.sharding import whole

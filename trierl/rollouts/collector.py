@@ -29,7 +29,13 @@ from trierl.tasks.task import Task
 
 # A resume that changes one of these drops the rollouts that were in flight.
 SAMPLING_FLAGS = (
-    *("seed", "batch_size", "num_samples_per_prompt", "max_new_tokens", "temperature", "top_k"),
+    "seed",
+    "batch_size",
+    "num_samples_per_prompt",
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
 )
 GRACE_SECONDS = 15  # for the worker, of the 30 that torchrun and many schedulers give before a kill
 
@@ -200,14 +206,13 @@ class Collector:
         return self._in_flight[step]
 
     def _settings(self) -> str:
-        flags = [getattr(self._config, flag) for flag in SAMPLING_FLAGS]
-        flags[-1] = flags[-1] or None  # settings that format 1 lacks are left out at their defaults
-        flags += [self._config.top_p] * (self._config.top_p < 1)
-        flags += [self._player.limits] if self._player.limits else []
-        if isinstance(self._task, Mixture):
-            flags += [self._source_limits, self._task.weights]
-        options = {k: x for k, x in self._task.options.items() if x or k != "chat_template_kwargs"}
-        return json.dumps([flags, options], sort_keys=True)
+        """What the rollouts in flight depend on, as JSON."""
+        settings = {flag: getattr(self._config, flag) for flag in SAMPLING_FLAGS}
+        settings["tool_limits"] = self._player.limits
+        settings["source_limits"] = self._source_limits
+        settings["source_weights"] = self._task.weights if isinstance(self._task, Mixture) else None
+        settings["task_options"] = dict(self._task.options)
+        return json.dumps(settings)
 
     def state_dict(self) -> dict[str, Any]:
         """It waits for the rollouts in flight, as the weights behind them are in no checkpoint."""
@@ -224,7 +229,9 @@ class Collector:
         return {"settings": self._settings(), "in_flight": received}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if json.loads(state["settings"]) != json.loads(self._settings()):
+            return
         for step, (weights_step, records) in state["in_flight"].items():
             is_fresh = step - 1 - weights_step <= self._config.max_staleness
-            if is_fresh and state["settings"] == self._settings():
+            if is_fresh:
                 self._in_flight[step] = _InFlight(weights_step, json.loads(records))

@@ -21,7 +21,7 @@ def _digest(content: bytes) -> str:
 
 
 def describe_work(script: str, task: Task, splits: Splits) -> dict[str, Any]:
-    """For run.json. An upgrade may change a bundled task's file, which the user need not hear."""
+    """For run.json. Only the user's own files are hashed: an upgrade may change bundled ones."""
     files = [Path(task.name), *filter(None, map(spec_file, task.code_specs))]
     own = [file for file in files if file.suffix == ".py" and file.is_file()]
     return {
@@ -52,13 +52,13 @@ def check_same_work(
     if record.get("data_hash") == splits.hash:
         return
     given = {"data": splits.source, "split_seed": config.split_seed}
-    changes = [
-        f"--{flag} was {old}, and is {new}"
-        for flag, new in given.items()
-        if (old := record["flags"].get(flag)) != new
-    ]
+    changes = []
+    for flag, new in given.items():
+        old = record["flags"].get(flag)
+        if old != new:
+            changes.append(f"--{flag} was {old}, and is {new}")
     for name, now in _describe_splits(splits).items():
-        then = record.get("splits", {}).get(name, now)
+        then = record["splits"].get(name, now)
         if then["rows"] != now["rows"]:
             changes.append(f"{name} had {then['rows']:,} rows, and has {now['rows']:,}")
         elif then != now:
@@ -70,17 +70,9 @@ def check_same_work(
     )
 
 
-def _recorded_precision(config: TrainConfig, record: dict[str, Any]) -> str:
-    """Earlier releases recorded auto, which then meant bf16 on a GPU that has it, or else fp32."""
-    if (precision := record["flags"].get("precision", "auto")) != "auto":
-        return precision
-    device = choose_device(config.device)
-    return "bf16" if device.type == "cuda" and not is_before_ampere(device) else "fp32"
-
-
 def precision_to_resume(config: TrainConfig, record: dict[str, Any]) -> str:
     """The run's own, unless another is given, or it has moved to a GPU with no bf16."""
-    recorded = _recorded_precision(config, record)
+    recorded = record["flags"].get("precision", "auto")
     if config.precision not in ("auto", recorded):
         return config.precision
     has_moved = recorded == "bf16" and is_before_ampere(choose_device(config.device))
@@ -90,15 +82,14 @@ def precision_to_resume(config: TrainConfig, record: dict[str, Any]) -> str:
 def warn_of_changes(config: TrainConfig, record: dict[str, Any], work: dict[str, Any]) -> None:
     for flag, old in record["flags"].items():
         new = config.as_flags().get(flag)
-        old = _recorded_precision(config, record) if flag == "precision" and new != old else old
         if new != old and flag not in ("resume", "overwrite", "output_dir", "check"):
             warn(f"--{flag} was {old}, and from here on is {new}")
     for name, source in work.get("sources", {}).items():
         old, new = record.get("sources", {}).get(name, source)["share"], source["share"]
         if not math.isclose(old, new):
             warn(f"the source {name} was {old:.1%} of training, and from here on is {new:.1%}")
-    if "script" in record.keys() & work.keys() and record["script"] != work["script"]:
+    if record["script"] not in (None, work["script"]):
         warn(f"the run's script was {record['script']}, and from here on is {work['script']}")
-    for file, digest in work.get("code_hashes", {}).items():
-        if record.get("code_hashes", {}).get(file, digest) != digest:
+    for file, digest in work["code_hashes"].items():
+        if record["code_hashes"].get(file, digest) != digest:
             warn(f"{file} has been edited, and from here on the run uses it as it is now")

@@ -14,13 +14,8 @@ import torch
 from trierl.core import ranks
 from trierl.core.errors import UserError, on_main, summarize
 from trierl.core.lineage import weights_checksum
-from trierl.core.run_folder import (
-    FORMAT_VERSION,
-    ORIGIN_FILE,
-    STATE_DICT_INFO_FILE,
-    Origin,
-    state_dict_origins,
-)
+from trierl.core.migrations import FORMAT_VERSION
+from trierl.core.run_folder import ORIGIN_FILE, STATE_DICT_INFO_FILE, Origin, state_dict_origins
 from trierl.engine.precision import DTYPES
 from trierl.model import lora, sharding
 from trierl.model.loading import quiet_transformers
@@ -97,7 +92,9 @@ def save_model(
 
     Every rank calls this, and the main one writes.
     """
-    whole, state = _whole_on_main(policy), sharding.whole_state(state) if policy.shards else state
+    whole = _whole_on_main(policy)
+    if policy.shards:
+        state = sharding.whole_state(state)
     on_main(lambda: _write_model(folder, whole, origin, state, logs or {}, dtype))
 
 
@@ -141,7 +138,7 @@ def _write_model(
         origin = replace(origin, weights_checksum=weights_checksum(partial))
         write_record(partial / ORIGIN_FILE, asdict(origin))
         if state is not None:
-            _write_tensors(partial / "state.pt", state)
+            _write_tensors(partial / "state.pt", {"format_version": FORMAT_VERSION, **state})
         for name, lines in logs.items():
             (partial / name).write_text("".join(lines))
 

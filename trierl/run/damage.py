@@ -42,8 +42,9 @@ def _has_right_checksums(archive: Path, changed_at: int) -> bool:
 
 
 def _has_its_weights(folder: Path) -> bool:
-    """Format 1 has no checksum, so there only weights that are not finite can be told."""
-    if checksum := read_record(folder / ORIGIN_FILE).get("weights_checksum"):
+    """Without a recorded checksum, only weights that are not finite count as damaged."""
+    checksum = read_record(folder / ORIGIN_FILE).get("weights_checksum")
+    if checksum:
         return weights_checksum(folder) == checksum
     files = [safe_open(file, "pt") for file in folder.glob("*.safetensors")]
     return all(x.get_tensor(key).float().sum().isfinite() for x in files for key in x.keys())  # noqa: SIM118
@@ -51,17 +52,18 @@ def _has_its_weights(folder: Path) -> bool:
 
 def find_damage(folder: Path) -> str | None:
     """What is wrong with a checkpoint or with best/, if anything."""
-    peers = [
-        folder,
-        *list_checkpoints(folder.parent) * (folder.name != "best"),
-    ]  # its dtype differs
+    is_checkpoint = folder.name != "best"  # best/ has no state.pt, and may have another dtype
+    peers = [folder, *list_checkpoints(folder.parent)] if is_checkpoint else [folder]
     names = {file.name for peer in peers for kind in VARYING_FILES for file in peer.glob(kind)}
     if any((folder / name).exists() for name in ADAPTER_FILES):
         names = {x for x in names if not x.startswith(("model", "generation"))} | {*ADAPTER_FILES}
     else:
-        has_weights = any(name.endswith(".safetensors") for name in names)
-        names |= {"config.json", *["model.safetensors"] * (not has_weights)}
-    for name in sorted([*names, *MODEL_FILES, *["state.pt"] * (folder.name != "best")]):
+        names.add("config.json")
+        if not any(name.endswith(".safetensors") for name in names):
+            names.add("model.safetensors")
+    if is_checkpoint:
+        names.add("state.pt")
+    for name in sorted([*names, *MODEL_FILES]):
         if not _is_whole(folder / name):
             return f"{folder / name} is {'damaged' if (folder / name).exists() else 'missing'}"
     return None if _has_its_weights(folder) else f"the weights in {folder} are damaged"

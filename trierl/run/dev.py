@@ -78,9 +78,11 @@ def scores_enough_rows(scores: Mapping[str, float], best: Origin) -> bool:
 
 def is_best(metric: str, scores: Mapping[str, float], best: Origin) -> bool:
     """The later model wins a tie. One that was scored on clearly fewer rows never wins."""
-    earlier = best.dev_scores or {"accuracy": best.dev_accuracy or 0.0}  # format 1 has no more
     if not scores_enough_rows(scores, best):
         return False
+    earlier = best.dev_scores
+    if not earlier:
+        return True
     if min(_rises_in_unscored(scores, earlier), default=0) < -FAR_MORE_ROWS:
         return True  # the best so far was scored during an outage
     preferred = [f"reward/{metric}", metric, "reward", "accuracy"]
@@ -95,6 +97,6 @@ def _rises_in_unscored(scores: Mapping[str, float], earlier: Mapping[str, float]
         mean = name.replace("unscored_share", "reward", 1)
         if name in earlier:
             rises.append(scores[name] - earlier[name])
-        elif mean in earlier and mean not in scores:  # an older release recorded no shares
+        elif mean in earlier and mean not in scores:  # it had scored rows, and now has none
             rises.append(1.0)
     return rises

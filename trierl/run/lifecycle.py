@@ -150,9 +150,10 @@ def keep_latest(run_dir: Path, count: int) -> None:
 
 def describe_best(run_dir: Path, best: Origin, metric: str) -> str:
     """The end of a run's last message: its best dev score, beside the one that it started at."""
-    if not best.step:
+    scores = best.dev_scores
+    if not scores:
         return ""
-    scores, first = best.dev_scores or {"accuracy": best.dev_accuracy}, {}
+    first = {}
     with (run_dir / "metrics.jsonl").open() as file, suppress(ValueError):
         first = json.loads(file.readline())
     name = next(x for x in (f"reward/{metric}", metric, "accuracy") if x in scores)

@@ -25,6 +25,7 @@ from trierl.core.errors import (
     together,
     warn,
 )
+from trierl.core.migrations import migrate
 from trierl.core.run_folder import Origin, list_checkpoints, read_origin
 from trierl.core.seeds import generator
 from trierl.core.trajectory import Trajectories
@@ -265,7 +266,8 @@ class TrainingRun(StepLog):
     @property
     def is_finished(self) -> bool:
         target, best = self.config.stop_at_accuracy, self._best
-        is_reached = target is not None and (best.dev_accuracy or 0) >= target
+        accuracy = best.dev_scores["accuracy"] if best.dev_scores else 0
+        is_reached = target is not None and accuracy >= target
         # After a kill, best/ may be ahead of the checkpoint: those steps are then made again.
         return self.step == self.total_steps or (is_reached and best.step == self.step)
 
@@ -331,7 +333,6 @@ class TrainingRun(StepLog):
             max_new_tokens=self.config.max_new_tokens,
             source_limits=getattr(self.config.max_new_tokens, "by_source", None),
             step=self.step,
-            dev_accuracy=scores["accuracy"] if scores else None,
             dev_scores=scores,
             eval_data=self.splits.eval_source,
             earlier_splits=self._earlier_splits,
@@ -383,16 +384,17 @@ class TrainingRun(StepLog):
             leaves_host = self.policy.shards is not None or self.policy.device.type == "cuda"
             state = read_tensors(saved[-1] / "state.pt", mmap=leaves_host)
             try:
+                state = migrate("state", state)
                 self.optimizer.load_state_dict(state["optimizer"])
                 self.step = self._saved_step = state["step"]
                 self.policy.version = self._version_at_step_end = state["policy_version"]
                 self._avg_reward, self._unlogged = state["avg_reward"], state["unlogged"]
                 log_sizes = state["log_sizes"]
                 for name, part in self._saved.items():
-                    if name in state.get("saved", {}):  # a part may be new, as when KL is added
+                    if name in state["saved"]:  # a part may be new, as when KL is added
                         live = part.state_dict() if self.policy.shards else None
                         part.load_state_dict(cut_like(state["saved"][name], live))
-            except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
                 raise UserError(f"{saved[-1]}: state.pt does not belong to this model") from error
         if self.step > self.total_steps:
             raise UserError(f"--resume: {self.dir} is at step {self.step}; raise --max_steps")

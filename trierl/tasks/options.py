@@ -17,11 +17,8 @@ from trierl.rewards.code.sandbox import allow_unsandboxed, check_can_run_code, r
 from trierl.tasks.task import Task
 from trierl.tasks.tools import LIMITS
 
-NO_TOOLS = {
-    "tools": [],
-    "environment": "",
-    "agent": "",
-}  # options that are recorded only if they are set
+# Options that are recorded only if they are set.
+NO_TOOLS = {"tools": [], "environment": "", "agent": ""}
 OPTION_FLAGS = [*(option.name for option in fields(CustomTaskConfig)), *NO_TOOLS]
 REWARD_FLAGS = ("reward", "reward_weights", "reward_input", "correct_reward")
 # Giving the first of these drops what was recorded for the second.
@@ -92,6 +89,8 @@ def configured(
         # The rollout worker builds it in the same way.
         as_defined = task.code if before.is_as_defined else ()
         task = replace(task, source=task.source or before.source, as_defined=as_defined)
+    if task.shape and "reader_version" in options:  # custom_task lists only versions above 1
+        task = replace(task, options={**task.options, "reader_version": options["reader_version"]})
     if getattr(config, "all_turns", False):
         task = _with_all_turns(task)
     return with_reward_calls(
@@ -102,9 +101,8 @@ def configured(
 def _reader_version(latest: int, config: BaseConfig, recorded: Mapping[str, dict]) -> int:
     """A new run reads its data in the latest way. A resume or a score keeps the checkpoint's."""
     is_new_run = config.as_flags().get("resume") is False
-    if is_new_run or not recorded:
-        return latest
-    return max(options.get("reader_version", 1) for options in recorded.values())
+    versions = [x["reader_version"] for x in recorded.values() if "reader_version" in x]
+    return latest if is_new_run else max(versions, default=latest)
 
 
 def _with_all_turns(task: Task) -> Task:
@@ -129,7 +127,7 @@ def prompted_as_before(task: Task, origins: Mapping[str, Origin]) -> Task:
     """With the date, BOS token and spelling of answers that these checkpoints were trained with."""
     trained = [origin for origin in origins.values() if origin.task == task.name]
     if task.adds_bos is None and trained:
-        task = replace(task, adds_bos=bool(trained[-1].adds_bos))  # format 1 never added one
+        task = replace(task, adds_bos=trained[-1].adds_bos)
     if task.spell_answers is None and any(origin.spell_answers for origin in trained):
         task = replace(task, spell_answers=True)
     days = [origin.date for origin in trained if origin.date]

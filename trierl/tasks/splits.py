@@ -78,8 +78,8 @@ def load_splits(
 ) -> Splits:
     """Read `data`, or the task's own rows. Those that are not already split go 80/10/10.
 
-    `eval_data` has the dev rows. `known_hash` is that of a stored run's split, which may have been
-    made when questions that differ only in spacing counted as different.
+    `eval_data` has the dev rows. Questions that differ only in spacing stay in one split, unless
+    only splitting them apart reproduces `known_hash`, the hash of a model's own split.
     """
     if isinstance(task, Mixture):
         return _load_sources(task, data, split_seed, quiet, eval_data)
@@ -93,8 +93,9 @@ def load_splits(
     kept = {name: list(filter(task.keeps, rows)) for name, rows in parts.items()}
     splits = kept if isinstance(content, dict) else _split(task, kept[""], split_seed, _unspaced)
     if known_hash not in (None, _digest(splits)) and not isinstance(content, dict):
-        earlier = _split(task, kept[""], split_seed, str)
-        splits = earlier if _digest(earlier) == known_hash else splits
+        by_exact_text = _split(task, kept[""], split_seed, str)
+        if _digest(by_exact_text) == known_hash:
+            splits = by_exact_text
     read, passed, used = (sum(map(len, stage.values())) for stage in (parts, kept, splits))
     if not passed:
         options = f", with the options {dict(task.options)}" if task.options else ""
@@ -197,7 +198,7 @@ def _say_how_rows_are_read(task: Task, data: str, rows: list[Row]) -> None:
         for remark in remarks_on(task.shape, rows):
             warn(f"{data}: {remark}")
     elif task.shape:
-        note("data: read as it was by earlier releases (--reader_version 1)")
+        note("data: read with --reader_version 1, which trims text and checks less")
 
 
 def _digest(splits: dict[str, list[Row]]) -> str:
@@ -230,7 +231,7 @@ def _trained_keys(task: Task, recipe: dict[str, Any]) -> list[str] | None:
 
 
 def _rebuilt_keys(task: Task, recipe: dict[str, Any]) -> list[str] | None:
-    """Each version of the reader is tried."""
+    """A recipe does not name its reader, so each version is tried against its hash."""
     how = {"eval_data": recipe.get("eval_data"), "known_hash": recipe["data_hash"]}
     readers = [task]
     if shape := task.shape:

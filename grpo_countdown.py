@@ -16,8 +16,6 @@ import re
 from dataclasses import dataclass
 from random import Random
 
-from torch import Tensor
-
 import trierl
 from trierl import Row, algorithms, arithmetic, ppo
 from trierl.config import ClipConfig, GRPOConfig
@@ -33,7 +31,7 @@ INSTRUCTION = (
 
 
 def puzzle(row: Row) -> tuple[list[int], int]:
-    """The same in any order and wording, so no puzzle is on two sides of a split."""
+    """Equal for any order of the numbers, so that no puzzle is in two splits."""
     return sorted(row["numbers"]), row["target"]
 
 
@@ -75,7 +73,8 @@ def solution(row: Row) -> list[str]:
 
 def reward(row: Row, completion: str) -> float:
     """1 when the last answer uses each number once and equals the target, 0.1 for any other."""
-    if not (answers := re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", completion, re.S)):
+    answers = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", completion, re.S)
+    if not answers:
         return 0.0
     return 1.0 if arithmetic.expression_reaches(row["numbers"], row["target"], answers[-1]) else 0.1
 
@@ -129,32 +128,13 @@ def parse_flags(argv: list[str] | None = None) -> Config:
     return trierl.parse_config(Config, __doc__, argv)
 
 
-def decoupled_loss(
-    args: Config, current: Tensor, proximal: Tensor, behaviour: Tensor, advantage: Tensor
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of each token, and what to log, from its log-prob under three policies. All [T].
-
-    PPO's clip keeps the current policy near the proximal one, which is the policy as this step
-    began. The weight corrects for the older, behaviour policy having sampled the token.
-    """
-    log_ratio = current - proximal
-    clipped, is_clipped = ppo.policy_loss(log_ratio, advantage, args.clip_low, args.clip_high)
-    weight = algorithms.behaviour_weight(proximal, behaviour, args.max_behaviour_weight)
-    figures = {
-        "kl": ppo.kl_estimate(current - behaviour),
-        "clip_fraction": is_clipped,
-        "dropped_share": weight == 0,
-    }
-    return weight * clipped, figures
-
-
 def main(args: Config | None = None) -> None:
     args = args or parse_flags()
     task = trierl.choose_task(args, TASK)
     args, splits, policy = trierl.setup(args, task)
     optimizer = trierl.Optimizer.from_config(args, policy)
     collector = trierl.Collector(args, task, policy, allow_unscored=True)
-    saved = {"rollouts": collector}  # those in flight
+    saved = {"rollouts": collector}  # checkpoints also hold the rollouts in flight
     run = trierl.TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
 
     with collector, run:
@@ -170,25 +150,25 @@ def main(args: Config | None = None) -> None:
                 tokens = sum(len(sample.completion_ids) for sample in samples)
                 # Samples with no advantage are not run. Like dropped tokens, they stay in the mean.
                 batches = policy.pack(samples, keep=advantages != 0)
+                # The decoupled loss. PPO's clip keeps the policy near the proximal one, which is
+                # the policy as this step began. A weight corrects for the older, behaviour policy
+                # having sampled the token.
                 proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
-                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
                 run.log_sum(loss=0.0)  # logged even when no sample is run
                 for _ in range(args.ppo_epochs):
                     for batch in batches:  # micro-batches, whose gradients add up
-                        current = policy.logprobs(batch)  # [T] completion tokens
-                        token_loss, figures = decoupled_loss(
-                            args,
-                            current,
-                            proximal=proximal.decouple(batch, current).old_logprobs,
-                            behaviour=batch.old_logprobs,
-                            advantage=batch.per_token(advantages),
+                        logprobs = policy.logprobs(batch)  # [T] completion tokens
+                        batch = proximal.decouple(batch, logprobs)
+                        log_ratio = logprobs - batch.old_logprobs  # to the proximal policy
+                        token_loss, is_clipped = ppo.policy_loss(
+                            log_ratio, batch.per_token(advantages), args.clip_low, args.clip_high
                         )
-                        loss = token_loss.sum() / tokens
+                        loss = (token_loss * batch.behaviour_weight).sum() / tokens
                         loss.backward()
-
-                        run.log_sum(loss=loss / args.ppo_epochs)
-                        run.log(**figures, version_lag=policy.version - batch.versions)
-                    run.log(grad_norm=optimizer.step(lr))
+                        run.log_update(loss, logprobs - batch.behaviour_logprobs, is_clipped)
+                        run.log(dropped_share=batch.behaviour_weight == 0)
+                        run.log(version_lag=policy.version - batch.versions)
+                    run.log(grad_norm=optimizer.step(run.learning_rate))
             run.end_step()
 
 

@@ -9,32 +9,21 @@ Each --algorithm is an advantage, a token loss and a mean, a few lines each in
 trierl/core/algorithms.py. docs/custom.md is the guide, and docs/algorithms.md has the formulas.
 """
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 import trierl
-from trierl import Policy, Row, Sample, TrainingRun, Trajectories, algorithms, ppo
-from trierl.config import CustomTaskConfig, GRPOConfig, at_least, flag, fraction, non_negative
+from trierl import Policy, Trajectories, algorithms
+from trierl.config import AlgorithmConfig, CustomTaskConfig, GRPOConfig, at_least, flag
 
 TASK = trierl.custom_task()  # its columns and rewards come from the flags
-SETTINGS = ("clip_low", "clip_high", "resample_rounds", "overlong_share", "mask_truncated")
-setting = partial(flag, None, unset="the algorithm's own")
 
 
 @dataclass(frozen=True)
-class Config(GRPOConfig, CustomTaskConfig):
+class Config(GRPOConfig, AlgorithmConfig, CustomTaskConfig):
     """Every field is a flag, the inherited ones too. A plain value restates a default."""
 
-    algorithm: str = flag("grpo", "the advantage, loss and mean to use", algorithms.ALGORITHMS)
-    kl_coef: float = flag(0.0, "weight of a KL penalty from the starting model", non_negative)
-    clip_low: float | None = setting("the ratio's lower clip is 1 minus this", fraction)
-    clip_high: float | None = setting("the ratio's upper clip is 1 plus this", non_negative)
-    resample_rounds: int | None = setting("tries to replace groups of equal rewards", at_least(0))
-    overlong_share: float | None = setting("last share of the length limit to penalise", fraction)
-    mask_truncated: bool | None = setting("do not train on samples that the limit cut off")
     test_limit: int = flag(500, "test rows in the before/after score", at_least(0))
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
     batch_size: int = 8
@@ -51,102 +40,21 @@ def parse_flags(argv: list[str] | None = None) -> Config:
     return trierl.parse_config(Config, __doc__, argv)
 
 
-def choose_algorithm(args: Config) -> algorithms.Algorithm:
-    """That of --algorithm, with the settings that flags have changed."""
-    flags = {name: getattr(args, name) for name in SETTINGS}
-    changed = {name: value for name, value in flags.items() if value is not None}
-    return replace(algorithms.ALGORITHMS[args.algorithm], **changed)
-
-
-def collect(
-    args: Config,
-    run: TrainingRun,
-    old_policy: Policy,
-    rows: list[Row],
-    resample_rounds: int,
-    first: Trajectories | None = None,  # the groups of `rows`, if they have been sampled already
-) -> tuple[list[Sample], Tensor]:
-    """The samples to train on, and their [prompts, group] rewards.
-
-    DAPO's dynamic sampling (Yu et al. 2025): drop each group whose rewards are all equal, and
-    sample new prompts until the batch is full again. After `resample_rounds` tries, it stays short.
-    """
-    latest = first or trierl.sample_groups(args, run, old_policy, rows)
-    if resample_rounds == 0:  # every group is kept
-        return latest.samples, latest.rewards
-
-    kept = [group for group in latest.groups if group.has_signal]  # its rewards differ
-    for attempt in range(1, resample_rounds + 1):
-        if len(kept) >= len(rows):
-            break
-        new_rows = run.extra_rows(attempt)  # a whole batch of them
-        latest = trierl.sample_groups(args, run, old_policy, new_rows, attempt)
-        kept += [group for group in latest.groups if group.has_signal]
-    if not kept:  # a length or KL penalty may still give the last round a gradient
-        return latest.samples, latest.rewards
-    batch = Trajectories.of_groups(kept[: len(rows)])
-    return batch.samples, batch.rewards
-
-
 def weigh(
-    algorithm: algorithms.Algorithm, samples: list[Sample], rewards: Tensor, limit: int
+    algorithm: algorithms.Algorithm, groups: Trajectories, limit: int
 ) -> tuple[Tensor, Tensor]:
     """[prompts, group] advantages, and the weight in the loss of each of a sample's tokens."""
-    lengths = torch.tensor([len(sample.completion_ids) for sample in samples]).view_as(rewards)
-    rewards = rewards - algorithms.overlong_penalty(lengths, limit, algorithm.overlong_share)
+    lengths = groups.lengths
+    penalty = algorithms.overlong_penalty(lengths, limit, algorithm.overlong_share)
     if algorithm.mask_truncated:
-        is_cut_off = torch.tensor([sample.stop_reason == "length" for sample in samples])
-        lengths = lengths.masked_fill(is_cut_off.view_as(rewards), 0)
-    advantages = algorithm.advantage(rewards, lengths)
+        lengths = lengths.masked_fill(groups.truncated, 0)
+    advantages = algorithm.advantage(groups.rewards - penalty, lengths)
     weights = algorithm.mean(lengths, limit)
     return advantages, weights
 
 
-def update(
-    args: Config,
-    run: TrainingRun,
-    algorithm: algorithms.Algorithm,
-    reference: trierl.ReferenceModel | None,
-    samples: list[Sample],
-    advantages: Tensor,
-    weights: Tensor,
-) -> None:
-    """One optimizer step for each of --ppo_epochs. Each sample has an advantage and a weight."""
-    policy = run.policy
-    # With no KL term, a sample with no advantage has no gradient, and is not run.
-    has_gradient = weights != 0 if reference else weights * advantages != 0
-    batches = policy.pack(samples, keep=has_gradient)
-    ref_logprobs = [reference.policy.logprobs(batch) for batch in batches] if reference else []
-    proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
-    lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
-    run.log_sum(loss=0.0)  # logged even when no sample is run
-
-    for _ in range(args.ppo_epochs):
-        for number, sampled in enumerate(batches):  # micro-batches, whose gradients add up
-            logprobs = policy.logprobs(sampled)  # [T] completion tokens
-            # Under --max_staleness, this corrects for the older weights that did the sampling.
-            batch = proximal.decouple(sampled, logprobs)
-            advantage = batch.per_token(advantages)
-            token_loss, is_clipped = algorithm.token_loss(
-                batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
-            )
-            if reference:
-                penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
-                token_loss = token_loss + args.kl_coef * penalty
-                run.log(reference_token_kl=penalty)
-            token_loss = token_loss * batch.behaviour_weight  # 1 for fresh samples
-            loss = token_loss @ batch.per_token(weights)  # the algorithm's mean
-            loss.backward()
-
-            run.log_sum(loss=loss / args.ppo_epochs)
-            run.log(kl=ppo.kl_estimate(logprobs - sampled.old_logprobs))
-            run.log(clip_fraction=is_clipped)
-            run.log(dropped_share=batch.behaviour_weight == 0)
-        run.log(grad_norm=run.optimizer.step(lr))
-
-
 def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy) -> None:
-    algorithm = choose_algorithm(args)
+    algorithm = args.chosen_algorithm()
     collector = trierl.Collector(args, task, policy, allow_unscored=True)  # a reward may be None
     reference = trierl.ReferenceModel(args, task, policy) if args.kl_coef else None
     optimizer = trierl.Optimizer.from_config(args, policy)
@@ -154,19 +62,40 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
     if reference:
         saved["reference"] = reference
     # With `full_batches`, an epoch's last batch is filled up from the next epoch.
-    run = TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
+    run = trierl.TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
 
     with collector, run:
         while not run.is_finished:
-            first = collector.collect(run)  # sampled by a frozen old policy, and scored
-            run.log_trajectories(first)
-            samples, rewards = collect(
-                args, run, collector.old_policy, first.rows, algorithm.resample_rounds, first
-            )
+            groups = collector.collect(run)  # sampled by a frozen old policy, and scored
+            run.log_trajectories(groups)
+            # DAPO's dynamic sampling: new rows replace the groups whose rewards are all equal.
+            groups = trierl.refill_groups(args, run, collector, groups, algorithm.resample_rounds)
+            samples = groups.samples
+            advantages, weights = weigh(algorithm, groups, args.token_limit)
+            run.log_advantages(samples, advantages, keep=weights != 0)
+            # With no KL term, a sample with no advantage has no gradient, and is not run.
+            has_gradient = weights != 0 if reference else weights * advantages != 0
+
             with run.timer("update"):
-                advantages, weights = weigh(algorithm, samples, rewards, args.token_limit)
-                run.log_advantages(samples, advantages, keep=weights != 0)
-                update(args, run, algorithm, reference, samples, advantages, weights)
+                batches = policy.pack(samples, keep=has_gradient)  # micro-batches of T tokens
+                ref_logprobs = [reference.policy.logprobs(x) for x in batches] if reference else []
+                proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
+                run.log_sum(loss=0.0)  # logged even when no sample is run
+                for _ in range(args.ppo_epochs):
+                    for number, batch in enumerate(batches):
+                        logprobs = policy.logprobs(batch)  # [T]
+                        batch = proximal.decouple(batch, logprobs)  # corrects for stale samples
+                        advantage = batch.per_token(advantages)
+                        token_loss, is_clipped = algorithm.loss(batch, logprobs, advantage)
+                        if reference:
+                            penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
+                            token_loss = token_loss + args.kl_coef * penalty
+                            run.log(reference_token_kl=penalty)
+                        loss = (token_loss * batch.behaviour_weight) @ batch.per_token(weights)
+                        loss.backward()  # the batches' gradients add up
+                        run.log_update(loss, logprobs - batch.behaviour_logprobs, is_clipped)
+                        run.log(dropped_share=batch.behaviour_weight == 0)
+                    run.log(grad_norm=optimizer.step(run.learning_rate))
             run.end_step()  # logs, and when due evaluates and saves
 
 

@@ -416,27 +416,25 @@ def main(args: Config | None = None) -> None:
             step_tokens = int(trajectories.lengths.sum())
 
             with run.timer("update"):
-                # Parts that fit in memory. Each tensor below is [T], for a batch's T tokens.
+                # Micro-batches that fit in memory. Each tensor below is [T], for T tokens.
                 batches = policy.pack(samples)
                 ref_logprobs = [reference.policy.logprobs(batch) for batch in batches]
                 proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
-                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
                 for _ in range(args.ppo_epochs):
-                    for sampled, ref in zip(batches, ref_logprobs, strict=True):
-                        logprobs = policy.logprobs(sampled)
-                        batch = proximal.decouple(sampled, logprobs)  # for stale or 16-bit samples
-                        clipped_loss, is_clipped = algorithms.token_clip(
-                            batch, logprobs, batch.select(advantages), args.clip_low, args.clip_high
+                    for batch, ref in zip(batches, ref_logprobs, strict=True):
+                        logprobs = policy.logprobs(batch)
+                        batch = proximal.decouple(batch, logprobs)  # corrects for stale samples
+                        log_ratio = logprobs - batch.old_logprobs
+                        token_loss, is_clipped = ppo.policy_loss(
+                            log_ratio, batch.select(advantages), args.clip_low, args.clip_high
                         )
-                        drift = algorithms.kl_penalty(batch, logprobs, ref)
-                        token_loss = (clipped_loss + args.kl_coef * drift) * batch.behaviour_weight
-                        loss = token_loss.sum() / step_tokens
+                        penalty = algorithms.kl_penalty(batch, logprobs, ref)
+                        token_loss = token_loss + args.kl_coef * penalty
+                        loss = (token_loss * batch.behaviour_weight).sum() / step_tokens
                         loss.backward()  # the batches' gradients add up
-
-                        run.log_sum(loss=loss / args.ppo_epochs)
-                        run.log(reference_token_kl=drift, clip_fraction=is_clipped)
-                        run.log(kl=ppo.kl_estimate(logprobs - sampled.old_logprobs))
-                    run.log(grad_norm=optimizer.step(lr))
+                        run.log_update(loss, logprobs - batch.behaviour_logprobs, is_clipped)
+                        run.log(reference_token_kl=penalty)
+                    run.log(grad_norm=optimizer.step(run.learning_rate))
             run.end_step()  # logs, and when due evaluates and saves
 
 

@@ -9,6 +9,9 @@
 
 That recipe uses MaxRL, which is GRPO with another advantage. Leave out --algorithm for GRPO.
 
+The data is names, and the reward is the function below. For --data with other columns, or for
+--reward, run or copy grpo_custom.py.
+
 Unlike the GRPO paper, advantages are divided by the whole batch's spread, the ratio may rise
 to 2, and there is no KL penalty. Flags and default file names follow the published script
 that this replaces (see docs/migrating.md); unlike it, sampling has no hidden top-k, nothing
@@ -76,10 +79,14 @@ def group_advantages(rewards: Tensor) -> Tensor:
     return centred / (rewards.std() + 1e-4)
 
 
-def clipped_loss(ratio: Tensor, advantage: Tensor, clip_low: float, clip_high: float) -> Tensor:
-    """PPO's loss for each token: [T] ratios and [T] advantages to [T]."""
-    clipped_ratio = ratio.clamp(1 - clip_low, 1 + clip_high)
-    return -torch.minimum(ratio * advantage, clipped_ratio * advantage)
+def policy_loss(
+    log_ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """PPO's clipped loss of each of [T] tokens, and whether the clip stopped its gradient."""
+    ratio = log_ratio.clamp(max=20).exp()  # stays finite
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    return torch.maximum(unclipped, clipped), clipped > unclipped
 
 
 def main(args: Config | None = None) -> None:
@@ -111,27 +118,27 @@ def main(args: Config | None = None) -> None:
                 run.log(loss=0.0, kl=0.0, clip_fraction=0.0)
 
             with run.timer("update"):
-                # Parts that fit in memory. Samples with no advantage are left out, as their
+                # Micro-batches that fit in memory. Samples with no advantage are left out, as their
                 # gradient is 0. Each tensor below is [T], for a batch's T completion tokens.
-                batches = trierl.microbatches(args, policy, samples, advantages)
-                lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)  # counts from 1
+                batches = policy.pack(samples, keep=advantages != 0)
+                # Under --max_staleness older weights did the sampling, and in 16 bits the sampler
+                # rounds. This corrects for both. Otherwise it changes nothing: the weight is 1.
+                proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
                 for _ in range(args.ppo_epochs):
                     for batch in batches:
                         logprobs = policy.logprobs(batch)
-                        log_ratio = logprobs - batch.old_logprobs  # recorded when sampling
-                        ratio = log_ratio.clamp(max=20).exp()  # stays finite
-                        advantage = batch.advantages  # a token has its sample's
-                        token_loss = clipped_loss(ratio, advantage, args.clip_low, args.clip_high)
+                        batch = proximal.decouple(batch, logprobs)
+                        log_ratio = logprobs - batch.old_logprobs
+                        advantage = batch.per_token(advantages) * batch.behaviour_weight
+                        token_loss, is_clipped = policy_loss(
+                            log_ratio, advantage, args.clip_low, args.clip_high
+                        )
                         # The mean over each sample's tokens, and then over all the step's samples.
                         loss = (token_loss / batch.sample_length).sum() / len(samples)
                         loss.backward()  # the batches' gradients add up
-
-                        # For the curves alone. `log` takes the step's mean, and `log_sum` its sum.
-                        run.log_sum(loss=loss / args.ppo_epochs)
-                        run.log(kl=ratio - 1 - log_ratio)  # from the old policy (k3 estimate)
-                        run.log(clip_fraction=token_loss > -ratio * advantage)  # the clip binds
-                    grad_norm = optimizer.step(lr)  # updates the weights, and zeroes the gradients
-                    run.log(grad_norm=grad_norm)
+                        run.log_update(loss, log_ratio, is_clipped)  # loss, KL and clip fraction
+                    # This updates the weights, and zeroes the gradients.
+                    run.log(grad_norm=optimizer.step(run.learning_rate))
             run.end_step()  # logs, and when due evaluates and saves
 
 

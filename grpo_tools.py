@@ -7,28 +7,20 @@
     python grpo_tools.py --data my.jsonl --agent agent.py:agent --lora_rank 16
 
 An episode earns one reward, and every token that the model wrote in it gets the episode's
-advantage. Tool results are read and never trained. docs/tools.md is the guide, and
-docs/agents.md that for an agent of your own, which calls the model through the `openai` client.
+advantage. Tool results are read and never trained. The loop is that of grpo_custom.py, with a
+sample for each turn. docs/tools.md is the guide, and docs/agents.md that for an agent of your own,
+which calls the model through the `openai` client.
 """
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from random import Random
 from typing import Any
 
 from torch import Tensor
 
 import trierl
-from trierl import Policy, Row, Sample, TrainingRun, Trajectories, algorithms, ppo
-from trierl.config import (
-    CustomTaskConfig,
-    GRPOConfig,
-    ToolConfig,
-    at_least,
-    flag,
-    fraction,
-    non_negative,
-)
+from trierl import Policy, Row, Trajectories, algorithms
+from trierl.config import AlgorithmConfig, CustomTaskConfig, GRPOConfig, ToolConfig, at_least, flag
 
 # The bundled task, named `tools`. --tools, --environment or --agent replaces it with your own.
 PEOPLE = "Ada Bo Cyd Dev Eli Fay Gus Hal Ivy Jo Kai Lee Max Ned Oz Pam Quin Rex Sue Tom"
@@ -69,7 +61,8 @@ def make_row(rng: Random) -> Row:
     for name in names:
         staff[name]["boss"] = rng.choice([other for other in names if other != name])
     paths = [[name, rng.choice(["age", "pay"])] for name in names[:2]]
-    if (longer := rng.randrange(3)) < 2:  # in two rows of three, one side asks about a boss
+    longer = rng.randrange(3)
+    if longer < 2:  # in two rows of three, one side asks about a boss
         paths[longer].insert(1, "boss")
     left, right = ("'s ".join(path) for path in paths)
     row: Row = {"question": f"What is {left} {word} {right}?", "staff": staff}
@@ -112,21 +105,12 @@ TASK = trierl.Task(
         "max_steps": 1200,
     },
 )
-SETTINGS = ("clip_low", "clip_high", "resample_rounds", "overlong_share", "mask_truncated")
-setting = partial(flag, None, unset="the algorithm's own")
 
 
 @dataclass(frozen=True)
-class Config(GRPOConfig, CustomTaskConfig, ToolConfig):
+class Config(GRPOConfig, AlgorithmConfig, CustomTaskConfig, ToolConfig):
     """Every field is a flag, the inherited ones too. A plain value restates a default."""
 
-    algorithm: str = flag("grpo", "the advantage, loss and mean to use", algorithms.ALGORITHMS)
-    kl_coef: float = flag(0.0, "weight of a KL penalty from the starting model", non_negative)
-    clip_low: float | None = setting("the ratio's lower clip is 1 minus this", fraction)
-    clip_high: float | None = setting("the ratio's upper clip is 1 plus this", non_negative)
-    resample_rounds: int | None = setting("tries to replace groups of equal rewards", at_least(0))
-    overlong_share: float | None = setting("last share of a turn's limit to penalise", fraction)
-    mask_truncated: bool | None = setting("do not train on episodes that a limit ended")
     test_limit: int = flag(500, "test rows in the before/after score", at_least(0))
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
     batch_size: int = 8
@@ -143,90 +127,26 @@ def parse_flags(argv: list[str] | None = None) -> Config:
     return trierl.parse_config(Config, __doc__, argv)
 
 
-def choose_algorithm(args: Config) -> algorithms.Algorithm:
-    """That of --algorithm, with the settings that flags have changed."""
-    flags = {name: getattr(args, name) for name in SETTINGS}
-    changed = {name: value for name, value in flags.items() if value is not None}
-    return replace(algorithms.ALGORITHMS[args.algorithm], **changed)
-
-
-def resample(
-    args: Config, run: TrainingRun, old_policy: Policy, latest: Trajectories, rounds: int
-) -> Trajectories:
-    """DAPO's dynamic sampling: new rows' groups replace those whose rewards are all equal."""
-    wanted = len(latest.groups)
-    kept = [group for group in latest.groups if group.has_signal or rounds == 0]
-    for attempt in range(1, rounds + 1):
-        if len(kept) >= wanted:
-            break
-        new_rows = run.extra_rows(attempt)
-        latest = trierl.sample_groups(args, run, old_policy, new_rows, attempt)
-        kept += [group for group in latest.groups if group.has_signal]
-    return Trajectories.of_groups(kept[:wanted]) if kept else latest
-
-
 def weigh(
-    algorithm: algorithms.Algorithm, episodes: Trajectories, turn_limit: int, max_turns: int
+    algorithm: algorithms.Algorithm, groups: Trajectories, turn_limit: int, max_turns: int
 ) -> tuple[Tensor, Tensor]:
     """[turns] advantages, and the weight in the loss of each of a turn's tokens."""
-    share = algorithm.overlong_share
-    penalty = algorithms.overlong_penalty(episodes.longest_turns, turn_limit, share)
-    lengths = episodes.lengths  # [prompts, group]
+    lengths = groups.lengths  # [prompts, group], over all of an episode's turns
+    longest_turns = groups.longest_turns
+    penalty = algorithms.overlong_penalty(longest_turns, turn_limit, algorithm.overlong_share)
     if algorithm.mask_truncated:
-        lengths = lengths.masked_fill(episodes.truncated, 0)
-    advantages = episodes.per_turn(algorithm.advantage(episodes.rewards - penalty, lengths))
-    weights = episodes.per_turn(algorithm.mean(lengths, turn_limit * max_turns))
+        lengths = lengths.masked_fill(groups.truncated, 0)
+    advantages = groups.per_turn(algorithm.advantage(groups.rewards - penalty, lengths))
+    weights = groups.per_turn(algorithm.mean(lengths, turn_limit * max_turns))
     if algorithm.token_loss is algorithms.sample_ratio_clip:
         # RLOO gives every token its whole turn's loss, so each turn must count once.
-        weights *= episodes.per_turn(episodes.lengths) / episodes.turn_lengths
+        weights *= groups.per_turn(groups.lengths) / groups.turn_lengths
     return advantages, weights
 
 
-def update(
-    args: Config,
-    run: TrainingRun,
-    algorithm: algorithms.Algorithm,
-    reference: trierl.ReferenceModel | None,
-    samples: list[Sample],
-    advantages: Tensor,
-    weights: Tensor,
-) -> None:
-    """One optimizer step for each of --ppo_epochs. Each turn has an advantage and a weight."""
-    policy = run.policy
-    # With no KL term, a turn with no advantage has no gradient, and is not run.
-    has_gradient = weights != 0 if reference else weights * advantages != 0
-    batches = policy.pack(samples, keep=has_gradient)
-    ref_logprobs = [reference.policy.logprobs(batch) for batch in batches] if reference else []
-    proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
-    lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
-    run.log_sum(loss=0.0)  # logged even when no turn is run
-
-    for _ in range(args.ppo_epochs):
-        for number, sampled in enumerate(batches):  # micro-batches, whose gradients add up
-            logprobs = policy.logprobs(sampled)  # [T] completion tokens
-            # Under --max_staleness, this corrects for the older weights that did the sampling.
-            batch = proximal.decouple(sampled, logprobs)
-            advantage = batch.per_token(advantages)
-            token_loss, is_clipped = algorithm.token_loss(
-                batch, logprobs, advantage, algorithm.clip_low, algorithm.clip_high
-            )
-            if reference:
-                penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
-                token_loss = token_loss + args.kl_coef * penalty
-                run.log(reference_token_kl=penalty)
-            token_loss = token_loss * batch.behaviour_weight  # 1 for fresh samples
-            loss = token_loss @ batch.per_token(weights)  # the algorithm's mean
-            loss.backward()
-
-            run.log_sum(loss=loss / args.ppo_epochs)
-            run.log(kl=ppo.kl_estimate(logprobs - sampled.old_logprobs))
-            run.log(clip_fraction=is_clipped)
-            run.log(dropped_share=batch.behaviour_weight == 0)
-        run.log(grad_norm=run.optimizer.step(lr))
-
-
 def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy) -> None:
-    algorithm = choose_algorithm(args)
+    algorithm = args.chosen_algorithm()
+    max_turns = task.toolbox.max_turns
     collector = trierl.Collector(args, task, policy, allow_unscored=True)  # a reward may be None
     reference = trierl.ReferenceModel(args, task, policy) if args.kl_coef else None
     optimizer = trierl.Optimizer.from_config(args, policy)
@@ -234,20 +154,40 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
     if reference:
         saved["reference"] = reference
     # With `full_batches`, an epoch's last batch is filled up from the next epoch.
-    run = TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
+    run = trierl.TrainingRun(args, task, splits, optimizer, saved, full_batches=True)
 
     with collector, run:
         while not run.is_finished:
-            episodes = collector.collect(run)  # samples turns, calls the tools, and scores
-            run.log_trajectories(episodes)
-            if rounds := algorithm.resample_rounds:
-                episodes = resample(args, run, collector.old_policy, episodes, rounds)
+            groups = collector.collect(run)  # samples turns, calls the tools, and scores
+            run.log_trajectories(groups)
+            # DAPO's dynamic sampling: new rows replace the groups whose rewards are all equal.
+            groups = trierl.refill_groups(args, run, collector, groups, algorithm.resample_rounds)
+            samples = groups.samples  # one for each turn: its context, and the ids sampled there
+            advantages, weights = weigh(algorithm, groups, args.token_limit, max_turns)
+            run.log_advantages(samples, advantages, keep=weights != 0)
+            # With no KL term, a sample with no advantage has no gradient, and is not run.
+            has_gradient = weights != 0 if reference else weights * advantages != 0
+
             with run.timer("update"):
-                turns = episodes.samples  # each is a context, and the ids that were sampled in it
-                max_turns = task.toolbox.max_turns
-                advantages, weights = weigh(algorithm, episodes, args.token_limit, max_turns)
-                run.log_advantages(turns, advantages, keep=weights != 0)
-                update(args, run, algorithm, reference, turns, advantages, weights)
+                batches = policy.pack(samples, keep=has_gradient)  # micro-batches of T tokens
+                ref_logprobs = [reference.policy.logprobs(x) for x in batches] if reference else []
+                proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight)
+                run.log_sum(loss=0.0)  # logged even when no sample is run
+                for _ in range(args.ppo_epochs):
+                    for number, batch in enumerate(batches):
+                        logprobs = policy.logprobs(batch)  # [T]
+                        batch = proximal.decouple(batch, logprobs)  # corrects for stale samples
+                        advantage = batch.per_token(advantages)
+                        token_loss, is_clipped = algorithm.loss(batch, logprobs, advantage)
+                        if reference:
+                            penalty = algorithms.kl_penalty(batch, logprobs, ref_logprobs[number])
+                            token_loss = token_loss + args.kl_coef * penalty
+                            run.log(reference_token_kl=penalty)
+                        loss = (token_loss * batch.behaviour_weight) @ batch.per_token(weights)
+                        loss.backward()  # the batches' gradients add up
+                        run.log_update(loss, logprobs - batch.behaviour_logprobs, is_clipped)
+                        run.log(dropped_share=batch.behaviour_weight == 0)
+                    run.log(grad_norm=optimizer.step(run.learning_rate))
             run.end_step()  # logs, and when due evaluates and saves
 
 

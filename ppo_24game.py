@@ -142,22 +142,20 @@ def update(
 ) -> None:
     """An optimizer step for each minibatch of each PPO epoch, unless --stop_kl ends them."""
     policy, optimizer = run.policy, run.optimizer
-    step = run.step + 1
-    lr = trierl.scheduled_lr(args, step, run.total_steps)
     proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight, minibatches=True)
     minibatches = trierl.minibatches(
-        len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
+        len(samples), args.minibatch_size, args.ppo_epochs, args.seed, run.step + 1
     )
     for updates, chosen in enumerate(minibatches):
         tokens = int(rollout.mask[chosen].sum())
         drift = torch.zeros(())  # the minibatch's mean KL from the old policy
         for batch in policy.pack(samples, keep=chosen):  # micro-batches, whose gradients add up
             output = policy.outputs(batch, entropy=args.entropy_coef > 0)
-            batch = proximal.decouple(batch, output.logprobs)  # for --max_staleness
+            batch = proximal.decouple(batch, output.logprobs)  # corrects for stale samples
             log_ratio = output.logprobs - batch.old_logprobs  # [T] completion tokens
             advantage = batch.select(advantages) * batch.behaviour_weight
             loss, is_clipped = ppo.policy_loss(log_ratio, advantage, args.clip_low, args.clip_high)
-            run.log(policy_loss=loss, clip_fraction=is_clipped)
+            run.log(policy_loss=loss)
             if critic.mode != "off":
                 values = critic(batch, output.hidden)
                 old_values = batch.select(rollout.values)
@@ -166,13 +164,12 @@ def update(
                 run.log(value_loss=error)
             loss = loss - args.entropy_coef * output.entropy
             (loss.sum() / tokens).backward()
-            kl = ppo.kl_estimate(output.logprobs.detach() - batch.old_logprobs)
-            drift = drift + kl.sum() / tokens
-            run.log(loss=loss, kl=kl)
+            run.log_update(loss, log_ratio, is_clipped)
+            drift = drift + ppo.kl_estimate(log_ratio.detach()).sum() / tokens
         if updates > 0 and args.stop_kl and ranks.total(drift) > args.stop_kl:
             optimizer.discard()
             break
-        run.log(grad_norm=optimizer.step(lr))
+        run.log(grad_norm=optimizer.step(run.learning_rate))
         run.count("updates")
 
 

@@ -22,7 +22,8 @@ import trierl
 from trierl import Batch, Critic, Outputs, Rollout, Row, Sample, TrainingRun, algorithms, ppo, ranks
 from trierl.config import PPOConfig, at_least, flag
 
-Objective = Callable[[Batch, Outputs], Tensor]  # the loss of each of a batch's [T] tokens
+Loss = tuple[Tensor, Tensor | None]  # of each of [T] tokens, and which were clipped if any can be
+Objective = Callable[[Batch, Outputs], Loss]
 FULL_REWARD = 10.0
 WORD_OR_MARK = re.compile(r"\s*(?:'?\w{1,24}|\S)")  # bounded, for scripts written without spaces
 
@@ -126,18 +127,18 @@ def ppo_objective(
     explained = ppo.explained_variance(rewards, old_values, mask, args.gamma)
     run.log(kl_coef=kl_coef, explained_variance=explained)
 
-    def token_loss(batch: Batch, output: Outputs) -> Tensor:
+    def token_loss(batch: Batch, output: Outputs) -> Loss:
         log_ratio = output.logprobs - batch.old_logprobs
         advantage = batch.select(advantages) * batch.behaviour_weight
         loss, is_clipped = ppo.policy_loss(log_ratio, advantage, args.clip_low, args.clip_high)
-        run.log(policy_loss=loss, clip_fraction=is_clipped)
-        if critic.mode == "off":
-            return loss
-        values = critic(batch, output.hidden)
-        old = batch.select(old_values)
-        error = ppo.value_loss(values, old, batch.select(returns), args.value_clip)
-        run.log(value_loss=error)
-        return loss + args.value_coef * error
+        run.log(policy_loss=loss)
+        if critic.mode != "off":
+            values = critic(batch, output.hidden)
+            old = batch.select(old_values)
+            error = ppo.value_loss(values, old, batch.select(returns), args.value_clip)
+            loss = loss + args.value_coef * error
+            run.log(value_loss=error)
+        return loss, is_clipped
 
     return token_loss
 
@@ -145,7 +146,12 @@ def ppo_objective(
 def baseline_objective(args: Config, scores: Tensor, full: float = FULL_REWARD) -> Objective:
     """-w * log p. A rewarded sample's w follows its score, so that a graded reward works too."""
     weights = torch.where(scores > 0, args.correct_scale * scores / full, args.incorrect_scale)
-    return lambda batch, out: -batch.per_token(weights) * batch.behaviour_weight * out.logprobs
+
+    def token_loss(batch: Batch, output: Outputs) -> Loss:
+        advantage = batch.per_token(weights) * batch.behaviour_weight
+        return -advantage * output.logprobs, None
+
+    return token_loss
 
 
 def update(
@@ -153,27 +159,26 @@ def update(
 ) -> None:
     """An optimizer step for each minibatch of each PPO epoch, unless --stop_kl ends them."""
     policy, optimizer = run.policy, run.optimizer
-    step = run.step + 1
-    lr = trierl.scheduled_lr(args, step, run.total_steps)
     proximal = trierl.ProximalPolicy(policy, samples, args.max_behaviour_weight, minibatches=True)
     minibatches = trierl.minibatches(
-        len(samples), args.minibatch_size, args.ppo_epochs, args.seed, step
+        len(samples), args.minibatch_size, args.ppo_epochs, args.seed, run.step + 1
     )
     for updates, chosen in enumerate(minibatches):
         tokens = int(rollout.mask[chosen].sum())
         drift = torch.zeros(())  # the minibatch's mean KL from the old policy
         for batch in policy.pack(samples, keep=chosen):  # micro-batches, whose gradients add up
             output = policy.outputs(batch, entropy=args.entropy_coef > 0)
-            batch = proximal.decouple(batch, output.logprobs)  # for --max_staleness
-            loss = objective(batch, output) - args.entropy_coef * output.entropy
+            batch = proximal.decouple(batch, output.logprobs)  # corrects for stale samples
+            loss, is_clipped = objective(batch, output)
+            loss = loss - args.entropy_coef * output.entropy
             (loss.sum() / tokens).backward()
-            kl = ppo.kl_estimate(output.logprobs.detach() - batch.old_logprobs)
-            drift = drift + kl.sum() / tokens
-            run.log(loss=loss, kl=kl)
+            log_ratio = output.logprobs - batch.old_logprobs
+            run.log_update(loss, log_ratio, is_clipped)
+            drift = drift + ppo.kl_estimate(log_ratio.detach()).sum() / tokens
         if updates > 0 and args.stop_kl and ranks.total(drift) > args.stop_kl:
             optimizer.discard()
             break
-        run.log(grad_norm=optimizer.step(lr))
+        run.log(grad_norm=optimizer.step(run.learning_rate))
         run.count("updates")
 
 

@@ -156,7 +156,7 @@ TASK = trierl.environment_task(
 @dataclass(frozen=True)
 class Config(config.EnvironmentConfig, config.CriticConfig, config.ClipConfig):
     trainer: str = flag("ppo", "pg is plain policy gradient", ["pg", "ppo"], alias="algorithm")
-    # Wandering for ever costs 1 / (1 - gamma). Above a crash's 10, a lost taxi seeks a wall.
+    # Wandering for ever costs 1 / (1 - gamma). If that exceeds a crash's 10, crashing pays better.
     gamma: float = flag(0.9, "discount per turn", config.fraction)
     entropy_coef: float = flag(0.01, "weight of the entropy bonus", config.non_negative)
     replay_size: int = flag(50, "successful episodes to replay; 0 is none", config.at_least(0))
@@ -208,15 +208,18 @@ def update(
     is_replay = returns is None
     for batch in run.policy.pack(turns):  # micro-batches, whose gradients add up
         output = run.policy.outputs(batch, entropy=True)
-        start = proximal.decouple(batch, output.logprobs) if proximal else batch
+        if proximal:
+            batch = proximal.decouple(batch, output.logprobs)  # corrects for stale samples
         # An action may have several tokens. Its loss is counted once, at the first.
         is_first = batch.token_index == 0
         logprob = batch.sample_sum(output.logprobs)  # of the whole action, under the policy now,
-        old = batch.sample_sum(start.old_logprobs)  # as this step began,
-        played = batch.sample_sum(batch.old_logprobs)  # and when it was played
+        old = batch.sample_sum(batch.old_logprobs)  # as this step began,
+        played = batch.sample_sum(batch.behaviour_logprobs)  # and when it was played
+        # The whole action's weight, where `batch.behaviour_weight` is each token's.
         weight = algorithms.behaviour_weight(old, played, args.max_behaviour_weight)
         advantage = batch.per_token(advantages) * weight
-        loss, is_clipped = ppo.policy_loss(logprob - old, advantage, args.clip_low, args.clip_high)
+        log_ratio = logprob - old
+        loss, is_clipped = ppo.policy_loss(log_ratio, advantage, args.clip_low, args.clip_high)
         if args.trainer == "pg" and not is_replay:
             loss = -advantage * logprob
             is_clipped = torch.zeros_like(logprob)
@@ -225,15 +228,13 @@ def update(
             loss = loss + args.value_coef * error
             run.log(value_loss=error[is_first])
         if is_replay:
-            run.log(replay_ratio=(logprob - old).exp()[is_first])
+            run.log(replay_ratio=log_ratio.exp()[is_first])
         else:
             # A mean over the action's tokens, as a sum would pay for long gibberish.
             loss = loss - args.entropy_coef * batch.sample_sum(output.entropy) / batch.sample_length
-            run.log(loss=loss[is_first], clip_fraction=is_clipped[is_first])
-            run.log(kl=ppo.kl_estimate(logprob - old)[is_first])
+            run.log_update(loss[is_first], log_ratio[is_first], is_clipped[is_first])
         (loss[is_first].sum() / len(turns)).backward()
-    lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
-    run.log(grad_norm=run.optimizer.step(lr))
+    run.log(grad_norm=run.optimizer.step(run.learning_rate))
 
 
 def main(args: Config | None = None) -> None:

@@ -67,9 +67,7 @@ def main(args: Config | None = None) -> None:
                 loss.backward()
                 run.log_sum(loss=loss)
 
-            lr = trierl.scheduled_lr(args, step, run.total_steps)
-            grad_norm = optimizer.step(lr)
-            run.log(grad_norm=grad_norm)
+            run.log(grad_norm=optimizer.step(run.learning_rate))
             run.end_step()  # logs, and when due evaluates and saves
 
 

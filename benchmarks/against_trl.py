@@ -231,7 +231,8 @@ def main() -> None:
     choose_device(args.device)
     samples = (args.batch_size or SHAPES[args.shape].prompts) * GROUP
     tuned = samples if args.device == "cuda" else math.gcd(samples, TRL_MICRO_BATCH[args.shape])
-    if samples % (micro_batch := args.trl_micro_batch or tuned):
+    micro_batch = args.trl_micro_batch or tuned
+    if samples % micro_batch:
         raise trierl.UserError(f"--trl_micro_batch must divide a step's {samples} samples")
     with tempfile.TemporaryDirectory() as folder:
         trial = prepare_trial(args, Path(folder))

@@ -55,7 +55,8 @@ def time_steps(task: str, staleness: int, steps: int, words: list[str]) -> dict[
             *words,
             *(f"--{k}={x}" for k, x in settings.items()),
         ]
-        if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
             raise trierl.UserError(result.stderr.splitlines()[-1].removeprefix("error: "))
         lines = (Path(folder) / "metrics.jsonl").read_text().splitlines()[WARM_UP:-STALENESS]
     log = [json.loads(line) for line in lines]

@@ -127,7 +127,8 @@ def main() -> None:
     print(f"episodes with a turn of {limit} tokens: {long_share:.3f}, short: {full_share:.3f}")
     for name, run in runs.items():
         print(f"{name:6}{run.step_seconds:7.3f} s a step, {run.sample_seconds:.3f} to sample")
-    if other := runs.get("other"):
+    other = runs.get("other")
+    if other:
         print(f"speedup: {other.step_seconds / ours.step_seconds:.2f}")
         print(f"same episodes: {ours.episodes == other.episodes}")
 

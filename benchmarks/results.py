@@ -146,7 +146,8 @@ def run_controls(recipe: Recipe, folder: Path, seeds: list[int], shared: list[st
 def record_or_check(folder: Path, seeds: list[int], shared: list[str]) -> None:
     """Finished runs are reused, so a folder keeps the seeds and flags that it began with."""
     path, given = folder / "command.txt", shlex.join(["--seeds", *map(str, seeds), *shared])
-    if path.exists() and (first := path.read_text()) != given:
+    first = path.read_text() if path.exists() else given
+    if first != given:
         raise trierl.UserError(
             f"{folder} was begun with {first}: give those, or a new --output_dir"
         )

@@ -65,13 +65,13 @@ def main(args: Config | None = None) -> None:
             proximal = trierl.ProximalPolicy(student, samples, args.max_behaviour_weight)
             for batch in student.pack(samples):  # micro-batches, whose gradients add up
                 logprobs = student.logprobs(batch)  # [T] completion tokens
-                teacher_logprobs = batch.old_logprobs - batch.select(kl)
+                batch = proximal.decouple(batch, logprobs)  # corrects for stale samples
+                teacher_logprobs = batch.behaviour_logprobs - batch.select(kl)
                 advantage = teacher_logprobs - logprobs.detach()
-                weight = proximal.decouple(batch, logprobs).behaviour_weight  # for --max_staleness
-                (-(weight * advantage * logprobs).sum() / tokens).backward()
+                token_loss = -advantage * batch.behaviour_weight * logprobs
+                (token_loss.sum() / tokens).backward()
                 run.log(teacher_kl=-advantage)
-            lr = trierl.scheduled_lr(args, run.step + 1, run.total_steps)
-            run.log(grad_norm=optimizer.step(lr))
+            run.log(grad_norm=optimizer.step(run.learning_rate))
             run.end_step()
 
 

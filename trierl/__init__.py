@@ -35,7 +35,7 @@ from trierl.rollouts.games.task import environment_task, in_role, make_curriculu
 from trierl.rollouts.rollout import demonstrate, roll_out
 from trierl.run.order import minibatches
 from trierl.run.reference import ReferenceModel
-from trierl.run.resampling import sample_groups
+from trierl.run.resampling import refill_groups, sample_groups
 from trierl.run.training_run import TrainingRun
 from trierl.tasks.agents import agent_task
 from trierl.tasks.custom import custom_task
@@ -101,6 +101,7 @@ __all__ = [
     "parse_config",
     "ppo",
     "ranks",
+    "refill_groups",
     "reward_table",
     "roll_out",
     "run_preflight",

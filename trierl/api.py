@@ -53,7 +53,8 @@ def train(
     with _leaving_no_state():
         result = _train(script, tokenizer, flags)
     if result is None:
-        raise KeyboardInterrupt  # from here, as a notebook keeps whatever the traceback holds
+        # Raised here so that its traceback, which a notebook keeps, does not hold the model.
+        raise KeyboardInterrupt
     return result
 
 
@@ -103,7 +104,8 @@ def _load_script(script: str | os.PathLike) -> Mapping[str, Any]:
     path = Path(script).expanduser()
     path = path if path.suffix == ".py" and path.is_file() else bundled_script(os.fspath(script))
     names = run_file(path, f"script={script}")
-    if missing := {"Config", "parse_flags", "main"} - names.keys():
+    missing = {"Config", "parse_flags", "main"} - names.keys()
+    if missing:
         raise UserError(
             f"script={script}: it has no {min(missing)}; start from a copy of a bundled script"
         )
@@ -113,7 +115,8 @@ def _load_script(script: str | os.PathLike) -> Mapping[str, Any]:
 
 def _with_saved_model(config: TrainConfig, tokenizer: Any) -> TrainConfig:
     """Save a loaded model in the run folder, as a worker, a resume and scoring all read it."""
-    if not isinstance(model := config.model_name, InMemory):
+    model = config.model_name
+    if not isinstance(model, InMemory):
         return config
     if config.starting_model != model:
         raise UserError("give a loaded model as model_name=, or sft_model_path=, and not both")
@@ -128,7 +131,7 @@ def _with_saved_model(config: TrainConfig, tokenizer: Any) -> TrainConfig:
 
 @contextmanager
 def _leaving_no_state() -> Iterator[None]:
-    """Undo what a script may do to the process, and raise what would end a command."""
+    """Undo a script's changes to the process. Usage and file errors become `UserError`."""
     path, wandb_folders = sys.path[:], {"WANDB_CACHE_DIR", "WANDB_DATA_DIR"} - os.environ.keys()
     try:
         yield

@@ -8,7 +8,7 @@ import torch
 
 import trierl
 from tests.every_script import flags_of, train, write_model, write_task
-from tests.helpers import GAME, GRPO, TAXI, WORD, run_script, tiny_policy, weights_of
+from tests.helpers import COUNTDOWN, GAME, GRPO, TAXI, WORD, run_script, tiny_policy, weights_of
 from trierl import Sample, Trajectories, Trajectory
 from trierl.config import RLConfig
 from trierl.core.trajectory import Turn
@@ -48,6 +48,33 @@ def test_a_player_reads_back_what_it_stores(name):
     assert made.rewards.isnan().all() != player.scores_while_playing
 
 
+def test_the_decoupled_loss_on_worked_values():
+    policy = tiny_policy()
+    behaviour = (*[math.log(0.1)] * 4, -200.0)
+    samples = [Sample((1,), (2,) * 5, logprobs=behaviour, policy_version=-1)]
+    (batch,) = policy.pack(samples)
+    proximal = trierl.ProximalPolicy(policy, samples, cap=5.0)
+    proximal.decouple(batch, torch.tensor([0.2, 0.2, 0.2, 0.6, 0.5]).log())
+    policy.version += 1  # as an update does
+
+    current = torch.tensor([0.22, 0.3, 0.3, 0.6, 0.5]).log().requires_grad_()
+    batch = proximal.decouple(batch, current)
+    advantage = torch.tensor([1.0, 1, -1, 1, 1])
+    loss, _ = trierl.algorithms.ALGORITHMS["grpo"].loss(batch, current, advantage)
+    loss = loss * batch.behaviour_weight
+    loss.sum().backward()
+    assert batch.behaviour_logprobs.tolist() == pytest.approx(behaviour)
+    assert batch.behaviour_weight.tolist() == pytest.approx([2, 2, 2, 0, 0])
+    assert loss.tolist() == pytest.approx([-2.2, -2.4, 3, 0, 0])
+    assert current.grad.tolist() == pytest.approx([-2.2, 0, 3, 0, 0])
+
+
+def test_countdown_gives_a_stale_token_its_behaviour_weight(monkeypatch):
+    monkeypatch.setattr("trierl.core.algorithms.behaviour_weight", lambda near, *_: 0 * near)
+    (step,) = train(COUNTDOWN, "--precision bf16")  # whose rounding is corrected in the same way
+    assert (step["train/dropped_share"], step["train/grad_norm"]) == (1, 0)
+
+
 @pytest.mark.parametrize("version", [0, -1])
 def test_microbatches_apply_the_decoupled_loss_to_stale_samples_alone(version):
     policy, config = tiny_policy(token_budget=12), RLConfig(max_behaviour_weight=1.5)
@@ -68,6 +95,8 @@ def test_microbatches_apply_the_decoupled_loss_to_stale_samples_alone(version):
             logprobs = policy.logprobs(batch).detach()
             old = logprobs if version else logprobs + batch.per_token(torch.tensor(shifts))
             torch.testing.assert_close(batch.old_logprobs, old, atol=1e-4, rtol=0)
+            as_sampled = logprobs + batch.per_token(torch.tensor(shifts))
+            torch.testing.assert_close(batch.behaviour_logprobs, as_sampled, atol=1e-4, rtol=0)
             torch.testing.assert_close(
                 batch.advantages, batch.per_token(expected), atol=1e-3, rtol=0
             )

@@ -2,13 +2,11 @@ import ast
 import json
 import operator
 import runpy
-from argparse import Namespace
 from fractions import Fraction
 from pathlib import Path
 from random import Random
 
 import pytest
-import torch
 
 import trierl
 from tests.helpers import COUNTDOWN, QUIET, ROOT, error_of, eval_json, read_jsonl, run_script
@@ -182,21 +180,6 @@ def test_a_query_is_read_as_it_is_and_other_rows_get_the_chat_template():
     assert texts[0] == ready["query"]
     assert texts[1].startswith("[user]Combine") and "<think>" in texts[1]
     assert TASK.right_answers(ready) == ["2 + 1 = 3</think>\n<answer>2 + 1</answer>"]
-
-
-def test_the_decoupled_loss_on_worked_values():
-    args = Namespace(clip_low=0.2, clip_high=0.2, max_behaviour_weight=5.0)
-    behaviour = torch.tensor([0.1, 0.1, 0.1, 0.1, 1e-38]).log()
-    proximal = torch.tensor([0.2, 0.2, 0.2, 0.6, 0.5]).log()
-    current = torch.tensor([0.22, 0.3, 0.3, 0.6, 0.5]).log().requires_grad_()
-    advantage = torch.tensor([1.0, 1, -1, 1, 1])
-    loss, figures = script["decoupled_loss"](
-        args, current, proximal, behaviour - torch.eye(5)[4] * 200, advantage
-    )
-    loss.sum().backward()
-    assert loss.tolist() == pytest.approx([-2.2, -2.4, 3, 0, 0])
-    assert current.grad.tolist() == pytest.approx([-2.2, 0, 3, 0, 0])
-    assert figures["dropped_share"].tolist() == [False, False, False, True, True]
 
 
 @pytest.mark.slow

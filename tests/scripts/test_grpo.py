@@ -1,5 +1,6 @@
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from tests.helpers import (
     GRPO,
     QUIET,
     ROOT,
+    error_of,
     eval_json,
     read_jsonl,
     run_script,
@@ -54,12 +56,29 @@ def test_equal_rewards_have_exactly_no_advantage(group, value):
     assert not script["group_advantages"](rewards).any()
 
 
-def test_clipping_stops_the_gradient_only_past_the_bound_the_advantage_pushes_towards():
+@pytest.mark.parametrize("policy_loss", [script["policy_loss"], trierl.ppo.policy_loss])
+def test_clipping_stops_the_gradient_only_past_the_bound_the_advantage_pushes_towards(policy_loss):
     ratio = torch.tensor([0.5, 1.5, 3.0, 0.5, 1.5, 3.0], requires_grad=True)
-    loss = script["clipped_loss"](ratio, torch.tensor([1.0, 1, 1, -1, -1, -1]), 0.2, 1.0)
+    loss, is_clipped = policy_loss(ratio.log(), torch.tensor([1.0, 1, 1, -1, -1, -1]), 0.2, 1.0)
     loss.sum().backward()
     assert loss.tolist() == pytest.approx([-0.5, -1.5, -2, 0.8, 1.5, 3])
-    assert ratio.grad.tolist() == [-1, -1, 0, 0, 1, 1]
+    assert ratio.grad.tolist() == pytest.approx([-1, -1, 0, 0, 1, 1])
+    assert is_clipped.tolist() == [False, False, True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("flags", "script_to_copy"),
+    [
+        ("--data sums.csv --reward exact", "grpo_custom"),
+        ("--reward_funcs exact", "grpo_custom"),
+        ("--prompt_column question", "grpo_custom"),
+        ("--tools tools.py:search", "grpo_tools"),
+    ],
+)
+def test_a_copy_says_which_script_has_a_flag_that_it_lacks(flags, script_to_copy, capsys):
+    copy = Path(shutil.copy(ROOT / GRPO, "mine.py")).resolve()
+    error = error_of(capsys, copy, "--model_name gpt-nano", flags)
+    assert f"`trierl copy {script_to_copy}`" in error
 
 
 @pytest.fixture(scope="module")

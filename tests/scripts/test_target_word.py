@@ -75,7 +75,7 @@ def test_baseline_weights_follow_the_score():
     (batch,) = tiny_policy().pack([trierl.Sample((1,), (2,))] * 3)
     scales = Namespace(correct_scale=2.2, incorrect_scale=-0.01)
     objective = script["baseline_objective"](scales, torch.tensor([10.0, 0, 5]))
-    loss = objective(batch, trierl.Outputs(torch.full((3,), -2.0), None, None))
+    loss, _ = objective(batch, trierl.Outputs(torch.full((3,), -2.0), None, None))
     assert loss.tolist() == pytest.approx([4.4, -0.02, 2.2])
 
 

@@ -14,7 +14,7 @@ from trierl.data.file_lists import joined_files
 from trierl.data.files import read_text
 
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-# A flag on the command line also overrides the key that would outrank or contradict it.
+# A key in the file is ignored when the command line gives its rival.
 RIVALS = {"max_steps": "num_epochs", "overwrite": "resume", "resume": "overwrite"}
 
 
@@ -38,7 +38,8 @@ def _file_words(parser: argparse.ArgumentParser, path: str, typed: Collection[st
         where, name = f"{path}, line {key.start_mark.line + 1}", str(key.value).removeprefix("--")
         if name not in actions:
             raise UserError(f"{where}: unknown key {name!r:.60}; {suggestion(name, actions)}")
-        if (action := actions[name]).dest in seen:
+        action = actions[name]
+        if action.dest in seen:
             raise UserError(f"{where}: {name} is set twice")
         seen.add(action.dest)
         if value.tag.endswith(":null"):
@@ -68,7 +69,7 @@ def _is_negation(action: argparse.Action, name: str) -> bool:
 
 
 def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
-    """Nodes, and not values: YAML would make text of 1e-5, and False of `critic: off`."""
+    """The file's keys and values as YAML nodes. Loading would make 1e-5 text, and `off` False."""
     try:
         text = read_text(Path(path).expanduser(), "YAML", limits.CONFIG_BYTES)
         root = yaml.compose(text, yaml.SafeLoader)

@@ -1,4 +1,4 @@
-"""Help with flags that are repeated, have no effect in a run, or are TRL's or misspelt."""
+"""Help with flags that are repeated, have no effect, are misspelt, or belong elsewhere."""
 
 import argparse
 import difflib
@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
+from trierl.config import BaseConfig, CustomTaskConfig, ToolConfig
 from trierl.core.errors import warn
 
 TRL_NAMES = {
@@ -44,6 +45,11 @@ TRL_NAMES = {
     "resume_from_checkpoint": "resume",
     "log_completions": "log_samples",
     "run_name": "wandb_run_name",
+}
+# Groups of flags that some scripts lack, and the RL script that has each.
+SCRIPT_WITH: dict[type[BaseConfig], str] = {
+    CustomTaskConfig: "grpo_custom",
+    ToolConfig: "grpo_tools",
 }
 # Flags, what they need to have any effect, and whether a run's flags have that.
 NEEDS: list[tuple[str, str, Callable[[Mapping[str, Any]], Any]]] = [
@@ -95,12 +101,21 @@ def warn_of_repeated_flags(parser: argparse.ArgumentParser, words: Sequence[str]
             value = " ".join(following if action.nargs in ("+", "*") else following[:1])
         given[action.option_strings[0]].append(value)
     for flag, (*earlier, last) in given.items():
-        if dropped := [f"{x!r:.60}" for x in dict.fromkeys(earlier) if x != last]:
+        dropped = [f"{x!r:.60}" for x in dict.fromkeys(earlier) if x != last]
+        if dropped:
             warn(f"{flag} is repeated: only {last!r:.60} is used, and not {' or '.join(dropped)}")
 
 
 def suggestion(name: str, known: Collection[str], dashes: str = "") -> str:
-    if (ours := TRL_NAMES.get(name)) in known:
+    """Advice on a flag, key or keyword that is not among the `known` ones."""
+    ours = TRL_NAMES.get(name, name)
+    if ours != name and ours in known:
         return f"TRL's {name} is {dashes}{ours} here (docs/migrating.md says how they differ)"
+    for group, script in SCRIPT_WITH.items():
+        if ours in group.flag_names() and ours not in known:
+            return (
+                f"this script has no {dashes}{ours}, and {script}.py does: run that, or copy it "
+                f"with `trierl copy {script}`"
+            )
     close = difflib.get_close_matches(name, known, n=1)
     return f"did you mean {dashes}{close[0]}?" if close else "--help lists the flags"

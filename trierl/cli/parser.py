@@ -3,9 +3,9 @@
 import argparse
 import re
 import sys
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import MISSING, Field, replace
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from dataclasses import MISSING, Field
 from itertools import takewhile
 from pathlib import Path
 from types import NoneType, UnionType
@@ -29,7 +29,7 @@ class _Help(argparse.RawDescriptionHelpFormatter):
 
 
 class _Unrecorded(argparse.Action):
-    """A run records the file's flags, and not its name: a resume must not need the file."""
+    """The action of --config. The file's name is not stored, so a resume does not need the file."""
 
     def __call__(self, *_: Any, **__: Any) -> None:
         pass
@@ -42,7 +42,6 @@ class Parser(ArgumentParser):
         name = Path(script or sys.argv[0]).name
         usage = "%(prog)s [arguments]"  # argparse's own would list every flag
         super().__init__(name, usage, description, formatter_class=_Help, allow_abbrev=False)
-        self.checks: list[Callable[[Namespace], None]] = []  # across flags, for `parse_training`
         self.fixed: list[str] = []  # flags that a resume may not change
         self.lora_learning_rate: float | None = None
         self._reads_config: bool | None = None  # settled by the first parse
@@ -57,7 +56,7 @@ class Parser(ArgumentParser):
         """The command line, with the flags of the --config file added."""
         words = list(sys.argv[1:] if argv is None else argv)
         if self._reads_config is None:
-            self._add_last_flags()
+            self._add_config_flag()
         words = self._with_files_joined(words)
         return expand_config(self, words) if self._reads_config else words
 
@@ -80,15 +79,16 @@ class Parser(ArgumentParser):
                 del rest[: len(files)]
         return joined + rest
 
-    def _add_last_flags(self) -> None:
-        """Added last, as a script that has its own flag of such a name keeps it."""
+    def _add_config_flag(self) -> None:
+        """Add --config, unless the script has its own flag of that name."""
         self._reads_config = "--config" not in self._option_string_actions
         if self._reads_config:
             about = "a YAML file of flags, which the command line overrides (default: none)"
             self.add_argument("--config", action=_Unrecorded, default=argparse.SUPPRESS, help=about)
 
     def error(self, message: str) -> NoReturn:
-        if unknown := re.match(r"unrecognized arguments:.*?--([\w-]+)", message):
+        unknown = re.match(r"unrecognized arguments:.*?--([\w-]+)", message)
+        if unknown:
             hint = suggestion(unknown[1], actions_by_name(self), "--")
             raise UsageError(f"{message}; {hint}")
         raise UsageError(f"{message} (see --help)")
@@ -103,15 +103,19 @@ def parser_for(kind: type[BaseConfig], description: str | None, script: str) -> 
         title = "This script" if owner is kind else owner.__doc__ or ""
         own = [x for x in names if x not in kind.main_flags and _declaration(kind, x)[0] is owner]
         groups.setdefault(title, []).extend(own)
+    hints = get_type_hints(kind)
     for title, members in groups.items():
         if members:
-            add_flags(parser, parser.add_argument_group(title), kind, members)
-    if file := getattr(kind, "default_sft_file", None):
-        prefer_sft_file(parser, file)
+            group = parser.add_argument_group(title)
+            for name in members:
+                _add_flag(parser, group, kind, name, hints[name])
+    sft_file = getattr(kind, "default_sft_file", None)
+    if sft_file:
+        _prefer_sft_file(parser, sft_file)
     return parser
 
 
-def prefer_sft_file(parser: ArgumentParser, file: str) -> None:
+def _prefer_sft_file(parser: ArgumentParser, file: str) -> None:
     """Make the file the default of --sft_model_path, if it exists."""
     action = parser._option_string_actions["--sft_model_path"]
     action.default = file if Path(file).is_file() else None
@@ -125,26 +129,21 @@ def _declaration(kind: type, name: str) -> tuple[type, Field]:
     return next((pair for pair in declared if pair[1].metadata), declared[0])
 
 
-def add_flags(
-    parser: Any, group: Any, kind: type[BaseConfig], names: Iterable[str], **defaults: Any
-) -> None:
-    """Add these fields of `kind` to a group of the parser, with other `defaults` if given."""
-    hints = get_type_hints(kind)
-    for name in names:
-        field = _declaration(kind, name)[1]
-        about: Flag = field.metadata.get("flag", Flag(name.replace("_", " ")))
-        if name == "lora_rank" and (rate := getattr(parser, "lora_learning_rate", None)):
-            about = replace(about, help=f"{about.help}; --learning_rate then defaults to {rate}")
-        factory = field.default_factory
-        default = getattr(kind, name, None if factory is MISSING else factory())
-        spellings = [name] if about.positional else [f"--{x}" for x in (name, *about.alias.split())]
-        options = {**_value_options(hints[name], about), **about.options}
-        action = group.add_argument(
-            *spellings, default=defaults.get(name, default), help=about.help, **options
-        )
-        action.unset = about.unset
-        if about.fixed and isinstance(parser, Parser):
-            parser.fixed.append(name)
+def _add_flag(parser: Parser, group: Any, kind: type[BaseConfig], name: str, hint: Any) -> None:
+    """Add a field of `kind`, whose type is `hint`, to a group of the parser."""
+    _, field = _declaration(kind, name)
+    about: Flag = field.metadata.get("flag", Flag(name.replace("_", " ")))
+    text = about.help
+    if name == "lora_rank" and parser.lora_learning_rate:
+        text += f"; --learning_rate then defaults to {parser.lora_learning_rate}"
+    factory = field.default_factory
+    default = getattr(kind, name, None if factory is MISSING else factory())
+    spellings = [name] if about.positional else [f"--{x}" for x in (name, *about.alias.split())]
+    options = {**_value_options(hint, about), **about.options}
+    action = group.add_argument(*spellings, default=default, help=text, **options)
+    action.unset = about.unset
+    if about.fixed:
+        parser.fixed.append(name)
 
 
 def _value_options(hint: Any, about: Flag) -> dict[str, Any]:
@@ -155,7 +154,8 @@ def _value_options(hint: Any, about: Flag) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     options: dict[str, Any] = {}
     if get_origin(hint) is list:
-        options["nargs"], (hint,) = "+", get_args(hint)
+        options["nargs"] = "+"
+        (hint,) = get_args(hint)
     if about.accepts is not None and not callable(about.accepts):
         return {**options, "choices": list(about.accepts)}
     return {**options, "type": about.accepts or {str: None, float: number}.get(hint, hint)}

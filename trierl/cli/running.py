@@ -36,7 +36,8 @@ def call_main(main: Callable[..., Any], *args: Any) -> Any:
             except Restart as restart:
                 attempt = partial(restart.again, main)
             except RuntimeError as error:
-                if problem := _explain(error):
+                problem = _explain(error)
+                if problem:
                     raise UserError(problem) from error
                 raise
             gc.collect()  # frees the last attempt's model

@@ -20,6 +20,7 @@ from trierl.config.inputs import (
     ToolConfig,
 )
 from trierl.config.rl import (
+    AlgorithmConfig,
     ClipConfig,
     CriticConfig,
     EnvironmentConfig,
@@ -31,6 +32,7 @@ from trierl.config.rl import (
 from trierl.config.training import LoRAConfig, OptimizerConfig, RunConfig, TrainConfig
 
 __all__ = [
+    "AlgorithmConfig",
     "BaseConfig",
     "ClipConfig",
     "CriticConfig",

@@ -60,7 +60,8 @@ class BaseConfig:
 def ranged(kind: type, expected: str, is_valid: Callable[[Any], bool]) -> Converter:
     def convert(text: str) -> Any:
         try:
-            if math.isfinite(value := kind(text)) and is_valid(value):
+            value = kind(text)
+            if math.isfinite(value) and is_valid(value):
                 return value
         except (ValueError, OverflowError):
             pass

@@ -1,6 +1,6 @@
 """Settings of the model, the data and the reward, which training and evaluation share."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 
 from trierl.config.fields import BaseConfig, at_least, flag, non_negative, number, positive, ranged
 
@@ -91,7 +91,7 @@ class DataConfig(BaseConfig):
         "solution")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MixtureConfig(BaseConfig):
     """Mixtures"""
 
@@ -128,7 +128,6 @@ class CustomTaskConfig(BaseConfig):
         "the data or --system_prompt has them", ["auto", "text", "chat"], unset="auto")
     correct_reward: float | None = flag(
         None, "what the first reward pays for a correct answer", number, unset="1")
-    _: KW_ONLY  # so that the fields of a config that inherits these keep their released places
     reader_version: int | None = flag(
         None, "how rows become prompts and answers; 1 is as in the first releases, faults included",
         at_least(1), unset="the latest for a new run, else the checkpoint's")
@@ -158,7 +157,6 @@ class ToolConfig(BaseConfig):
         None, "how many calls run at once, in threads; 0 runs them in turn on the main thread, "
         "where a call that hangs cannot be ended. With --agent, how many episodes do", at_least(0),
         unset="256")
-    _: KW_ONLY
     agent: str | None = flag(
         None, "FILE.py:FUNCTION, an agent f(client, row) that calls the model through an `openai` "
         "client, and returns the reward, or text for --reward; none drops the checkpoint's",
@@ -175,7 +173,6 @@ class RewardConfig(BaseConfig):
     reward_timeout: float = flag(
         0.0, "seconds after which a reward call is stopped, and its sample left unscored; 0 is no "
         "limit", non_negative)
-    _: KW_ONLY
     allow_unsandboxed: bool = flag(
         False, "where there is no sandbox, run generated code with access to your files and "
         "network", options={"action": "store_true"})

@@ -1,6 +1,7 @@
 """Settings of RL runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 from trierl.config.fields import (
@@ -14,7 +15,10 @@ from trierl.config.fields import (
 )
 from trierl.config.inputs import ReflectionConfig, RewardConfig, SamplingConfig
 from trierl.config.training import TrainConfig
+from trierl.core.algorithms import ALGORITHMS, Algorithm
 from trierl.core.errors import UserError
+
+_setting = partial(flag, None, unset="the algorithm's own")
 
 
 # fmt: off
@@ -41,7 +45,7 @@ class WorkerConfig(BaseConfig):
 class RLConfig(TrainConfig, SamplingConfig, RewardConfig, WorkerConfig):
     """Reinforcement learning"""
 
-    needs_sft: ClassVar[bool] = True  # the default of --model_name is then no starting point
+    needs_sft: ClassVar[bool] = True  # if so, --sft_model_path or --model_name must be given
     default_sft_file: ClassVar[str | None] = None  # for --sft_model_path, if the file exists
 
     sft_model_path: str | None = flag(
@@ -63,6 +67,26 @@ class GRPOConfig(RLConfig):
     num_samples_per_prompt: int = flag(
         8, "samples of each prompt: GRPO's group size",
         at_least(2, "a sample is judged against the rest of its group"))
+
+
+@dataclass(frozen=True)
+class AlgorithmConfig(BaseConfig):
+    """The algorithm"""
+
+    algorithm: str = flag("grpo", "the advantage, loss and mean to use", ALGORITHMS)
+    kl_coef: float = flag(0.0, "weight of a KL penalty from the starting model", non_negative)
+    clip_low: float | None = _setting("the ratio's lower clip is 1 minus this", fraction)
+    clip_high: float | None = _setting("the ratio's upper clip is 1 plus this", non_negative)
+    resample_rounds: int | None = _setting("tries to replace groups of equal rewards", at_least(0))
+    overlong_share: float | None = _setting("last share of --max_new_tokens to penalise", fraction)
+    mask_truncated: bool | None = _setting("do not train on attempts that a limit cut off")
+
+    def chosen_algorithm(self) -> Algorithm:
+        """That of --algorithm, with the settings that flags have changed."""
+        names = "clip_low", "clip_high", "resample_rounds", "overlong_share", "mask_truncated"
+        settings = {name: getattr(self, name) for name in names}
+        changed = {name: value for name, value in settings.items() if value is not None}
+        return replace(ALGORITHMS[self.algorithm], **changed)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ advantage, and no part in the others' baseline.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ def _centred(rewards: Tensor) -> Tensor:
 
 
 def _others(rewards: Tensor) -> Tensor:
+    """[prompts, 1]: the number of scored samples in each group, less one."""
     return (rewards.isfinite().sum(dim=1, keepdim=True) - 1).clamp(min=1)
 
 
@@ -47,12 +48,14 @@ def group_centred(rewards: Tensor, lengths: Tensor) -> Tensor:
 
 def group_normalized(rewards: Tensor, lengths: Tensor | None = None) -> Tensor:
     centred = _centred(rewards)
-    return centred / ((centred.square().sum(dim=1, keepdim=True) / _others(rewards)).sqrt() + 1e-4)
+    variance = centred.square().sum(dim=1, keepdim=True) / _others(rewards)
+    return centred / (variance.sqrt() + 1e-4)
 
 
 def mean_normalized(rewards: Tensor, lengths: Tensor | None = None) -> Tensor:
     """MaxRL's (reward - mean) / mean: the rarer a success is in its group, the more it counts."""
-    if (lowest := rewards.nan_to_num(0).min()) < 0:
+    lowest = rewards.nan_to_num(0).min()
+    if lowest < 0:
         raise SharedError(
             f"--algorithm maxrl divides by a group's mean, so no reward may be below 0, and one is "
             f"{lowest:g}: shift the rewards, or choose another algorithm"
@@ -75,7 +78,7 @@ def batch_whitened(rewards: Tensor, lengths: Tensor) -> Tensor:
     return centred / ((weights * centred.square()).sum() + 1e-8).sqrt()
 
 
-# A token loss gets [T] log-probs and advantages. It returns [T] losses, and where the clip bound.
+# A token loss gets [T] log-probs and advantages. It gives [T] losses, and which were clipped.
 Loss = tuple[Tensor, Tensor]
 
 
@@ -139,20 +142,6 @@ def behaviour_weight(proximal: Tensor, behaviour: Tensor, cap: float) -> Tensor:
     return torch.where(weight > cap, 0, weight)
 
 
-def decouple(
-    batch: Batch, logprobs: Tensor, version: int, cap: float, *, bf16: bool = False
-) -> tuple[Batch, Tensor]:
-    """The batch as if the policy at `version` had sampled it, and [T] weights that correct for it.
-
-    `logprobs` are that policy's. Under `bf16` no token counts as fresh: the sampler's rounding
-    alone would cross GSPO's narrow bounds.
-    """
-    is_fresh = (batch.versions == version) & (not bf16)
-    proximal = torch.where(is_fresh, batch.old_logprobs, logprobs.detach())
-    weight = behaviour_weight(proximal, batch.old_logprobs, cap)
-    return replace(batch, old_logprobs=proximal, behaviour_weight=weight), weight
-
-
 @dataclass(frozen=True)
 class Algorithm:
     advantage: Callable[[Tensor, Tensor], Tensor]
@@ -163,6 +152,10 @@ class Algorithm:
     resample_rounds: int = 0  # dynamic sampling
     overlong_share: float = 0.0  # of the length limit, where the penalty grows
     mask_truncated: bool = False
+
+    def loss(self, batch: Batch, logprobs: Tensor, advantage: Tensor) -> Loss:
+        """`token_loss` with this algorithm's clip."""
+        return self.token_loss(batch, logprobs, advantage, self.clip_low, self.clip_high)
 
 
 ALGORITHMS = {

@@ -63,15 +63,16 @@ class Batch:
     nodes: Tensor  # [T] what predicts it: a trie node, or a cell of the flattened padded rows
     sample_index: Tensor  # [T] its sample's place in the list given to `Policy.pack`
     sample_length: Tensor  # [T] its sample's number of completion tokens
-    old_logprobs: Tensor  # [T] as sampled; NaN for written answers
+    old_logprobs: Tensor  # [T] the ratio's denominator: as sampled, until `ProximalPolicy.decouple`
+    behaviour_logprobs: Tensor  # [T] always as sampled; NaN for written answers
     token_index: Tensor | None = None  # [T] its place in its completion
     candidates: Tensor | None = None  # [T, k] under top-k or a menu
     versions: Tensor = field(default_factory=lambda: torch.zeros(0))  # [T] the sampler's version
-    # [T] corrects a stale token's loss, once `algorithms.decouple` has set it.
+    # [T] the importance weight of a stale token, which `ProximalPolicy.decouple` sets.
     behaviour_weight: Tensor = field(default_factory=lambda: torch.ones(()))
     # [T] its sample's advantage, in the batches of `trierl.microbatches`.
     advantages: Tensor = field(default_factory=lambda: torch.zeros(0))
-    # Called once each, with the batch and its [T] log-probs, by the first training pass.
+    # For `microbatches` too: the first training pass calls each with the batch and its log-probs.
     on_first_pass: list[Callable[["Batch", Tensor], None]] = field(default_factory=list)
 
     @property
@@ -96,7 +97,7 @@ class Batch:
         return self._on_device(table)[self.sample_index, self.token_index]
 
     def _on_device(self, values: Tensor) -> Tensor:
-        """A copy to CUDA need not wait for the forward pass."""
+        """In fp32. The copy to CUDA is non-blocking, so it does not wait for a forward pass."""
         return values.float().to(self.targets.device, non_blocking=self.targets.is_cuda)
 
 
@@ -110,15 +111,8 @@ def build_batch(
     paths = trie.paths if trie else [i * width + np.arange(len(x)) for i, x in enumerate(inputs)]
     lengths = [len(sample.completion_ids) for sample in samples]
     nodes = [path[-length:] for path, length in zip(paths, lengths, strict=True)]
-    old_logprobs = [s.logprobs or [np.nan] * len(s.completion_ids) for s in samples]
-    candidates = [s.candidates for s in samples if s.candidates is not None]
-    if 0 < len(candidates) < len(samples):
-        raise ValueError("samples drawn with and without top-k cannot share a batch")
-    if len(widths := {table.shape[1] for table in candidates}) > 1:
-        spare = [((0, 0), (0, max(widths) - table.shape[1])) for table in candidates]
-        candidates = [
-            np.pad(*pair, constant_values=-1) for pair in zip(candidates, spare, strict=True)
-        ]
+    recorded = [sample.logprobs or [np.nan] * len(sample.completion_ids) for sample in samples]
+    logprobs = torch.tensor(np.concatenate(recorded), dtype=torch.float32, device=device)
     return Batch(
         samples,
         trie,
@@ -126,17 +120,34 @@ def build_batch(
         nodes=torch.tensor(np.concatenate(nodes), device=device),
         sample_index=torch.tensor(np.repeat(indices, lengths), device=device),
         sample_length=torch.tensor(np.repeat(lengths, lengths), device=device),
-        old_logprobs=torch.tensor(np.concatenate(old_logprobs), dtype=torch.float32, device=device),
+        old_logprobs=logprobs,
+        behaviour_logprobs=logprobs,
         token_index=torch.tensor(np.concatenate([np.arange(n) for n in lengths]), device=device),
-        candidates=torch.tensor(np.concatenate(candidates), device=device) if candidates else None,
+        candidates=_candidates(samples, device),
         versions=torch.tensor(
             np.repeat([s.policy_version for s in samples], lengths), device=device
         ),
     )
 
 
+def _candidates(samples: list[Sample], device: torch.device) -> Tensor | None:
+    """[T, k] for the widest k among the samples. Narrower ones are padded with -1."""
+    tables = [sample.candidates for sample in samples if sample.candidates is not None]
+    if not tables:
+        return None
+    if len(tables) < len(samples):
+        raise ValueError("samples drawn with and without top-k cannot share a batch")
+    width = max(table.shape[1] for table in tables)
+    joined = np.full((sum(map(len, tables)), width), -1, dtype=np.int64)
+    start = 0
+    for table in tables:
+        joined[start : start + len(table), : table.shape[1]] = table
+        start += len(table)
+    return torch.tensor(joined, device=device)
+
+
 def idle_batch(share_prefixes: bool, device: torch.device) -> Batch:
-    """It runs the model on one token and scores none, for a rank that must keep step with FSDP."""
+    """A batch that scores no token. Under FSDP, all ranks must run the same number of batches."""
     batch = build_batch([Sample((0,), (0,))], [0], share_prefixes, device)
     empty: dict[str, Any] = {
         name: x[:0] for name, x in vars(batch).items() if torch.is_tensor(x) and x.dim()

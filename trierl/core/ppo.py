@@ -17,7 +17,7 @@ def gae(
 ) -> tuple[Tensor, Tensor]:
     """Generalized advantage estimates, and the returns that the critic is fitted to.
 
-    The episode ends after a sample's last trained token. Untrained tokens take no time.
+    The episode ends after a sample's last trained token. Untrained tokens are skipped.
     """
     advantages = torch.zeros_like(values)
     next_value = next_advantage = values.new_zeros(len(values))
@@ -36,9 +36,9 @@ def whiten(table: Tensor, mask: Tensor) -> Tensor:
 
 
 def explained_variance(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float) -> float:
-    """How much of the variance of the rewards that followed the critic foresaw: 1 is all.
+    """The share of the discounted returns' variance that the critic's values explain.
 
-    GAE's returns are partly the critic's own values, so judging it by them would flatter it.
+    It uses the actual returns, as GAE's returns are partly made of the values themselves.
     """
     errors, returns = gae(rewards, values, mask, gamma, lam=1.0)
     spread = returns[mask].var(correction=0)
@@ -50,12 +50,13 @@ def policy_loss(
 ) -> tuple[Tensor, Tensor]:
     """The clipped loss of each token, and whether the clip stopped its gradient."""
     ratio = log_ratio.clamp(max=20).exp()  # stays finite
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
-    return torch.maximum(plain, clipped), clipped > plain
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    return torch.maximum(unclipped, clipped), clipped > unclipped
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
-    """Half the squared error of each token. Moving over `clip` from the old value gains nothing."""
+    """Half the squared error of each token, with PPO's value clipping unless `clip` is 0."""
     clipped = values.clamp(old_values - clip, old_values + clip) if clip else values
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
 

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,9 +12,9 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from trierl.chat.renderer import Renderer
 from trierl.core import ranks
-from trierl.core.batch import Batch, Sample, build_batch, idle_batch
+from trierl.core.batch import Batch, Sample, idle_batch
 from trierl.core.errors import UserError, is_out_of_memory, warn
-from trierl.core.trie import Tokens, Trie, cut_between_branches, cut_by_budget, cut_evenly
+from trierl.core.trie import Tokens, Trie
 from trierl.engine import limits
 from trierl.engine.attention import computing
 from trierl.engine.builtin import BuiltinSampler
@@ -33,6 +32,7 @@ from trierl.model.copies import copy_model
 from trierl.model.loss_scaling import LossScaler
 from trierl.model.memory_plan import MemoryPlan, default_budget
 from trierl.model.meter import Meter
+from trierl.model.packing import pack
 from trierl.model.sharding import Shards, local
 
 T = TypeVar("T")
@@ -79,17 +79,17 @@ class Policy:
         self.gradient_checkpointing = gradient_checkpointing
         self.memory_plan: MemoryPlan | None = None
         self.preflight: dict[str, Any] = {}  # what `setup` has found, so that it is not done twice
-        self.merges_lora = False  # into a copy, for sampling
-        self._merged: list[ModelRunner] = []  # that copy, once made, which all copies share
+        self.merges_lora = False  # whether sampling uses a copy with the adapters merged in
+        self._merged: list[ModelRunner] = []  # that copy, in a list so that copies share it
         self.external_sampler: SteppedSampler | None = None  # in place of the built-in one
         self.meter = Meter()
-        self.largest_batch = 0  # in positions, of those packed so far with several samples
-        self.loaded_from: str | None = None  # of a policy that is to be trained
+        self.largest_batch = 0  # positions in the largest batch of several samples so far
+        self.loaded_from: str | None = None  # the model or checkpoint that training loaded
         self.version = 0  # optimizer updates so far
         self.stop_ids = _stop_ids(model, tokenizer)
-        self.serving_config = copy.deepcopy(model.generation_config)  # which is saved with it
+        self.serving_config = copy.deepcopy(model.generation_config)  # saved with the model
         self.serving_config.eos_token_id = self.stop_ids
-        self.processor_files: dict[str, bytes] = {}  # of a multimodal model, likewise
+        self.processor_files: dict[str, bytes] = {}  # a multimodal model's, also saved with it
         self.start_checksum: str | None = None  # of the weights that training started from
         # A checkpoint's own top-k, penalties and so on must not decide how we sample.
         model.generation_config = GenerationConfig(
@@ -110,7 +110,7 @@ class Policy:
         self._token_bytes = bytes_per_token(specs, dtype)
         state_bytes = bytes_per_state(state_specs.values(), dtype)
         self._state_tokens = limits.state_tokens(state_bytes, self._token_bytes)
-        self.cache_tokens: int | None = None  # the most; None follows the token budget
+        self.cache_tokens: int | None = None  # the KV cache's limit; None follows the token budget
         if self.device.type == "cuda" and specs and not token_budget:
             self.cache_tokens = limits.free_bytes(self.device) // self._token_bytes
 
@@ -185,7 +185,8 @@ class Policy:
         Under FSDP that is gathered, as every layer would be sent round again for each token.
         With compiled layers it is frozen, as weights that need gradients would be compiled again.
         """
-        if sampler := self.external_sampler:
+        sampler = self.external_sampler
+        if sampler:
             sampler.load_weights(lora.checkpoint_weights(self.model, sampler.device), self.version)
             return self
         if self.shards:
@@ -254,7 +255,8 @@ class Policy:
     @torch.no_grad()
     def copy_from(self, source: "Policy") -> None:
         pairs = zip(self.model.parameters(), source.model.parameters(), strict=True)
-        if apart := [(local(mine), local(theirs)) for mine, theirs in pairs if mine is not theirs]:
+        apart = [(local(mine), local(theirs)) for mine, theirs in pairs if mine is not theirs]
+        if apart:
             torch._foreach_copy_([mine for mine, _ in apart], [theirs for _, theirs in apart])
         self.version = source.version
 
@@ -263,21 +265,7 @@ class Policy:
 
         Under torchrun, each rank gets its own share of them.
         """
-        kept = range(len(samples)) if keep is None else keep.flatten().nonzero()[:, 0].tolist()
-        if ranks.count() > 1:
-            shares = cut_evenly([samples[index].input_ids for index in kept], ranks.count())
-            kept = [kept[i] for i in shares[ranks.rank()]]
-        cut = (
-            cut_between_branches if self.uses_trie else partial(cut_by_budget, share_prefixes=False)
-        )
-        batches = []
-        for is_free in (True, False):  # an episode may have both free text and labels
-            alike = [index for index in kept if (samples[index].candidates is None) == is_free]
-            inputs = [samples[index].input_ids for index in alike]
-            batches += [
-                build_batch(samples, [alike[i] for i in group], self.uses_trie, self.device)
-                for group in cut(inputs, self.token_budget)
-            ]
+        batches = pack(samples, keep, self.token_budget, self.uses_trie, self.device)
         sizes = (batch.positions for batch in batches if len(batch.samples) > 1)
         self.largest_batch = max([self.largest_batch, *sizes])
         missing = max(ranks.gather(len(batches))) - len(batches) if self.shards else 0
@@ -349,7 +337,7 @@ class Policy:
         return self.runner.run_trie(trie, self._recomputes, keep_cache)
 
     def within_memory(self, work: Callable[[], T]) -> T:
-        """Call `work`, which changes nothing, with half the token budget each time it runs out."""
+        """Call `work`, halving the token budget until it fits. It must be safe to call again."""
         budget, cache_tokens = self.token_budget, self.cache_tokens
         while True:
             try:

@@ -23,16 +23,19 @@ class ProximalPolicy:
     def __init__(
         self, policy: Policy, samples: Sequence[Sample], cap: float, *, minibatches: bool = False
     ) -> None:
-        self._policy, self._version, self._cap = policy, policy.version, cap
-        self._logprobs: Tensor | None = None  # [samples, tokens]; None is as they were sampled
+        self._policy = policy
+        self._version = policy.version
+        self._cap = cap
         is_stale = any(sample.policy_version != policy.version for sample in samples)
-        if is_stale or (policy.sampler_rounds and not minibatches):
-            longest = max((len(sample.completion_ids) for sample in samples), default=0)
-            self._logprobs = torch.zeros(len(samples), longest, device=policy.device)
-        if self._logprobs is not None and minibatches:
+        self.corrects = is_stale or (policy.sampler_rounds and not minibatches)
+        if not self.corrects:
+            return
+        longest = max((len(sample.completion_ids) for sample in samples), default=0)
+        self._logprobs = torch.zeros(len(samples), longest, device=policy.device)
+        if minibatches:
             with torch.no_grad():
                 for batch in policy.pack(samples):
-                    self._logprobs[batch.sample_index, batch.token_index] = policy.logprobs(batch)
+                    self._remember(batch, policy.logprobs(batch))
             self._logprobs = ranks.total(self._logprobs).to(policy.device)
 
     def decouple(self, batch: Batch, logprobs: Tensor) -> Batch:
@@ -40,35 +43,44 @@ class ProximalPolicy:
 
         `logprobs` are the current policy's. A fresh token is unchanged, and has a weight of 1.
         """
-        if self._logprobs is None:
+        if not self.corrects:
             return replace(batch, behaviour_weight=torch.ones_like(batch.old_logprobs))
         if self._policy.version == self._version:
-            self._logprobs[batch.sample_index, batch.token_index] = logprobs.detach()
-        proximal, rounds = batch.select(self._logprobs), self._policy.sampler_rounds
-        return algorithms.decouple(batch, proximal, self._version, self._cap, bf16=rounds)[0]
+            self._remember(batch, logprobs)
+        return self._corrected(batch, batch.select(self._logprobs))
+
+    def decouple_in_place(self, batch: Batch, logprobs: Tensor) -> None:
+        """For a batch's first pass: make `logprobs` its proximal ones, and weight `advantages`."""
+        corrected = self._corrected(batch, logprobs)
+        batch.old_logprobs.copy_(corrected.old_logprobs)
+        batch.advantages.mul_(corrected.behaviour_weight)
+
+    def _remember(self, batch: Batch, logprobs: Tensor) -> None:
+        self._logprobs[batch.sample_index, batch.token_index] = logprobs.detach()
+
+    def _corrected(self, batch: Batch, proximal: Tensor) -> Batch:
+        # If the sampler rounds, no token is fresh: the rounding alone would cross GSPO's clip.
+        is_fresh = (batch.versions == self._version) & (not self._policy.sampler_rounds)
+        proximal = torch.where(is_fresh, batch.behaviour_logprobs, proximal)
+        weight = algorithms.behaviour_weight(proximal, batch.behaviour_logprobs, self._cap)
+        return replace(batch, old_logprobs=proximal, behaviour_weight=weight)
 
 
 def microbatches(
     config: RLConfig, policy: Policy, samples: Sequence[Sample], advantages: Tensor
 ) -> list[Batch]:
-    """`policy.pack` for a loss that is 0 where the advantage is. Each batch has its `advantages`.
+    """`policy.pack` and `ProximalPolicy` in one call, for a loss that is 0 where the advantage is.
 
-    Samples with no advantage are left out, so use `policy.pack` if you add a KL or entropy term.
-    A batch can be trained as if the policy had just sampled it. Where it had not (stale samples,
-    or a sampler that rounds), the batch's first `policy.logprobs` applies the decoupled loss:
-    it replaces `old_logprobs` with the proximal ones, and weights `advantages`.
+    Samples with no advantage are left out. Each batch has its [T] `advantages`, and its first
+    `policy.logprobs` corrects them and `old_logprobs` for stale samples.
     """
-    version, rounds = policy.version, policy.sampler_rounds
-
-    def decouple(batch: Batch, logprobs: Tensor) -> None:
-        cap = config.max_behaviour_weight
-        decoupled, weight = algorithms.decouple(batch, logprobs, version, cap, bf16=rounds)
-        batch.old_logprobs.copy_(decoupled.old_logprobs)
-        batch.advantages.mul_(weight)
-
-    is_stale = any(sample.policy_version != version for sample in samples)
-    hooks = (decouple,) if is_stale or rounds else ()
+    proximal = ProximalPolicy(policy, samples, config.max_behaviour_weight)
     return [
-        replace(batch, advantages=batch.per_token(advantages), on_first_pass=[*hooks])
+        replace(
+            batch,
+            advantages=batch.per_token(advantages),
+            old_logprobs=batch.old_logprobs.clone(),  # as it is changed in place
+            on_first_pass=[proximal.decouple_in_place] if proximal.corrects else [],
+        )
         for batch in policy.pack(samples, keep=advantages != 0)
     ]

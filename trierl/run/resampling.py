@@ -6,8 +6,32 @@ from trierl.config import RLConfig
 from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
+from trierl.rollouts.collector import Collector
 from trierl.rollouts.rollout import roll_out
 from trierl.run.training_run import TrainingRun
+
+
+def refill_groups(
+    config: RLConfig, run: TrainingRun, collector: Collector, groups: Trajectories, rounds: int
+) -> Trajectories:
+    """DAPO's dynamic sampling (Yu et al. 2025). With no `rounds`, every group is kept.
+
+    It drops each group whose rewards are all equal, and samples new rows until the batch is full
+    again. After `rounds` more batches of rows, it stays short.
+    """
+    if rounds == 0:
+        return groups
+    wanted = len(groups.rows)
+    latest = groups
+    kept = [group for group in latest.groups if group.has_signal]
+    for attempt in range(1, rounds + 1):
+        if len(kept) >= wanted:
+            break
+        latest = sample_groups(config, run, collector.old_policy, run.extra_rows(attempt), attempt)
+        kept += [group for group in latest.groups if group.has_signal]
+    if not kept:  # a length or KL penalty may still give the last round a gradient
+        return latest
+    return Trajectories.of_groups(kept[:wanted])
 
 
 def sample_groups(

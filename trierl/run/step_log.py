@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trierl.core import ranks
+from trierl.config import RLConfig, TrainConfig
+from trierl.core import ppo, ranks
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError
 from trierl.core.trajectory import Trajectories, Trajectory
@@ -25,6 +26,7 @@ from trierl.tasks.task import Task
 class StepLog:
     """The part of `TrainingRun` that collects a step's figures, until the step ends."""
 
+    config: TrainConfig
     _tracker: Tracker  # from when the run is entered
     _learns_from_rewards: bool
 
@@ -43,14 +45,16 @@ class StepLog:
         return self._metrics.timer(phase)
 
     def _log_meter(self, meter: Meter) -> None:
-        """What the engine has measured. Figures that no rerun repeats go under time/."""
+        """What the engine has measured. Figures that differ between reruns go under time/."""
         metrics = self._metrics
-        if fresh_tokens := int(meter.fresh_tokens):
+        fresh_tokens = int(meter.fresh_tokens)
+        if fresh_tokens:
             metrics.add_total("train/sampler_gap", meter.gap_sum, fresh_tokens)
         if meter.sampled_tokens:
             rate = meter.sampled_tokens / meter.sampling_seconds
             metrics.add_sum("time/sampled_tokens_per_second", rate)
-        if peak := peak_bytes(metrics.device):
+        peak = peak_bytes(metrics.device)
+        if peak:
             metrics.add_unshared("time/peak_memory_gb", peak / 1e9)
 
     def log_seconds(self, phase: str, seconds: float) -> None:
@@ -69,6 +73,20 @@ class StepLog:
         """
         for name, value in values.items():
             self._metrics.add_sum(f"train/{name}", value)
+
+    def log_update(self, loss: Tensor, log_ratio: Tensor, is_clipped: Tensor | None) -> None:
+        """Log a micro-batch's part of train/loss, train/kl and train/clip_fraction.
+
+        A scalar `loss` is the micro-batch's share of one pass over the step's samples, and the mean
+        pass is logged. Of [T] losses, the mean token is. The KL is estimated from [T] `log_ratio`.
+        """
+        if loss.dim() == 0:
+            self.log_sum(loss=loss / self.config.part(RLConfig).ppo_epochs)
+        else:
+            self.log(loss=loss)
+        self.log(kl=ppo.kl_estimate(log_ratio.detach()))
+        if is_clipped is not None:
+            self.log(clip_fraction=is_clipped)
 
     def count(self, name: str) -> None:
         """Log as train/NAME how often this step did something that all ranks do together."""
@@ -106,7 +124,8 @@ class StepLog:
         # By identity, as a group often holds equal samples.
         trained = {id(s): x for s, x, is_kept in zip(samples, values, kept, strict=True) if is_kept}
         for example, trajectory in self._origins:
-            own = [trained[key] for turn in trajectory.turns if (key := id(turn.sample)) in trained]
+            keys = [id(turn.sample) for turn in trajectory.turns]
+            own = [trained[key] for key in keys if key in trained]
             example["advantage"] = fmean(own) if own else None
 
     def log_completions(self, trajectories: Trajectories, shown: Sequence[str] = ()) -> None:
@@ -138,7 +157,8 @@ class StepLog:
             example |= {name: getattr(trajectory, name) for name in shown}
             if self._logs_all:
                 example["group"] = index // size
-            if len(parts := trajectory.reward_parts) > 1:
+            parts = trajectory.reward_parts
+            if len(parts) > 1:
                 example["parts"] = {name: None if math.isnan(x) else x for name, x in parts.items()}
             logged = {name: values[index] for name, values in extras.items() if index < len(values)}
             logged |= trajectory.extra
@@ -147,7 +167,8 @@ class StepLog:
     def _solution_of(self, row: Row) -> dict[str, str]:
         """A right answer, from which `trierl inspect` sees what answers should be like."""
         with suppress(UserError):  # RL needs no solution, so a faulty one must not end the run
-            if not self.task.slow_solution and (answers := self.task.right_answers(row)):
+            answers = [] if self.task.slow_solution else self.task.right_answers(row)
+            if answers:
                 return {"solution": answers[0]}
         return {}
 

@@ -87,7 +87,7 @@ def evaluate_checkpoints(args: Config) -> Iterator[Result]:
         num_samples = max(len(task.variants_of(row)) for row in rows) if task.variants else 4
     scorer = replace(args, sampler="builtin", sampler_gpus=1)  # a reference does not sample
     reference = policy_to_score(scorer, task, args.reference) if args.reference else None
-    floor = max(trained_limit(name, task) for name in origins)  # one limit for all of them
+    floor = max(trained_limit(name, task) for name in origins)  # all checkpoints get the same limit
 
     def load(name: str) -> tuple[trierl.Policy, int]:
         policy = policy_to_score(args, task, name)
@@ -98,7 +98,7 @@ def evaluate_checkpoints(args: Config) -> Iterator[Result]:
     names = args.checkpoints
     if args.report and not args.json:
         names = with_its_start(names)
-    for name in names[1:]:  # so that a damaged one is found before the long work
+    for name in names[1:]:  # so that a damaged checkpoint is found before any is scored
         load(name)
     results: list[Result] = []
     for name in names:
@@ -118,8 +118,9 @@ def evaluate_checkpoints(args: Config) -> Iterator[Result]:
         summary = {**describe(name, task), "split": args.split}
         summary |= summarize_items(items, baseline=results[0][2] if results else None)
         results.append((name, summary, items))
-        if len(results) == len(names) and (groups := across_seeds(results)):
-            summary["across_seeds"] = groups
+        seed_groups = across_seeds(results) if len(results) == len(names) else []
+        if seed_groups:  # only the last checkpoint's summary has them
+            summary["across_seeds"] = seed_groups
         yield results[-1]
 
 
@@ -159,7 +160,8 @@ def evaluate(args: Config) -> Iterator[Result]:
     for name, summary, items in scored:
         if args.items and ranks.is_main():
             with Path(args.items).open("a" if results else "w") as file:
-                file.writelines(json.dumps({"checkpoint": name, **asdict(i)}) + "\n" for i in items)
+                for item in items:
+                    print(json.dumps({"checkpoint": name, **asdict(item)}), file=file)
         results.append((name, summary, items))
         yield results[-1]
     if args.report and ranks.is_main():

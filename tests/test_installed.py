@@ -47,7 +47,8 @@ def test_the_wheel_holds_the_product_alone_and_runs_every_script_from_an_empty_f
     wanted = {str(path.relative_to(source)) for path in source.glob("trierl/**/*.py")}
     for pattern in ("*.py", "pyproject.toml", "data/*", "examples/*"):
         wanted |= {f"trierl/_bundled/{path.relative_to(source)}" for path in source.glob(pattern)}
-    assert {name for name in names if ".dist-info/" not in name} == {*wanted, "trierl/py.typed"}
+    wanted |= {"trierl/py.typed", "trierl/evaluation/page.html"}
+    assert {name for name in names if ".dist-info/" not in name} == wanted
     shutil.rmtree(source)
 
     installed, (home, work) = set(site.rglob("*")), (tmp_path / x for x in ("home", "work"))

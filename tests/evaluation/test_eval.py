@@ -10,6 +10,7 @@ import pytest
 
 from tests.helpers import GRPO, QUIET, ROOT, error_of, eval_json, read_jsonl, run_script
 from trierl.core.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
+from trierl.evaluation import format_table
 
 
 def test_wilson_interval():
@@ -63,6 +64,19 @@ def test_completions_made_elsewhere(capsys):
     assert r"'\x1b[2Jemma'" in capsys.readouterr().out
     Path("made.jsonl").write_text('{"name": "emma"}')
     assert "line 1: 'completion'" in error_of(capsys, "eval.py", "--completions made.jsonl")
+
+
+@pytest.mark.parametrize("terminal", ["dumb", "xterm-256color"])
+def test_the_table_is_plain_and_whole_in_any_terminal(terminal, monkeypatch):
+    for name, value in {"COLUMNS": "20", "FORCE_COLOR": "1", "TERM": terminal}.items():
+        monkeypatch.setenv(name, value)
+    name = "[bold]a[/x] :smile: " + "long " * 60
+    scores = {"n": 8, "accuracy": 0.5, "ci95": (0.2, 0.8)}
+    table = format_table([{"checkpoint": x, **scores} for x in (name, "\x1b[2J\n")])
+    header, first, second = table.split("\n")
+    assert first == f"{name}  8  50.0% [20.0, 80.0]"
+    assert second.startswith(r"\x1b[2J\n ")
+    assert header.index("accuracy") == first.index("50.0%") == second.index("50.0%")
 
 
 def test_a_console_that_cannot_show_a_name_gets_an_escape(monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import runpy
 import zipfile
 from html.parser import HTMLParser
 from pathlib import Path
@@ -77,6 +78,18 @@ def test_a_real_run_that_learns_short_answers_is_not_flagged(labels, inspect):
     trained_from_sft("honest", rows, rows, **how, num_samples_per_prompt=16)
     printed = inspect("honest")
     assert "Nothing looks wrong" in printed and "WARNING" not in printed
+
+
+@pytest.mark.slow
+def test_the_benchmark_finds_a_real_fall_and_passes_a_healthy_run(capsys, monkeypatch):
+    cases = ["--cases", "learns", "rate-ruinous", "--seeds", "0"]
+    monkeypatch.setattr("sys.argv", ["inspect_checks.py", "runs", *cases])
+    runpy.run_path(str(ROOT / "benchmarks/inspect_checks.py"), run_name="__main__")
+    said = capsys.readouterr()
+    healthy, ruined = said.out.splitlines()[-2:]
+    assert healthy.split() == ["learns", "no", "warning", "1"]
+    assert "fell (1)" in re.split(", |  +", ruined)
+    assert "the reward has fallen" in said.err
 
 
 @pytest.mark.slow
@@ -168,7 +181,7 @@ def test_a_half_written_group_is_left_out_and_damage_is_reported(inspect):
 
 
 def test_text_stays_text_in_the_terminal_and_on_the_page(inspect):
-    markup = "</pre><script>alert(1)</script><img src=x>"
+    markup = "</pre><script>alert(1)</script><img src=x>[/b]:smile:{{7*7}}"
     nasty = f"\x1b[2J\x9b\u202e\ud800\r\nWARNING {markup}"
 
     def group(rng, step):
@@ -180,6 +193,7 @@ def test_text_stays_text_in_the_terminal_and_on_the_page(inspect):
     printed = inspect("run", "--report", "a.html")
     assert all(line.isprintable() for line in printed.split("\n"))
     assert r"WARNING (one answer, in \x1b[2J\x9b\u202e\ud800\r\nWARNING" in printed
+    assert "[/b]:smile:" in printed
     page = Page("a.html")
     assert page.tags.isdisjoint({"script", "img"}) and page.text.count(markup) > 10
     assert "Curves by source" in page.text
@@ -188,7 +202,7 @@ def test_text_stays_text_in_the_terminal_and_on_the_page(inspect):
 def test_wide_characters_keep_the_columns_straight(inspect):
     write_run(group=lambda *_: [{"prompt": "Q", "completion": "天" * 500, "reward": 0}], steps=2)
     lines = [line.partition("│")[0] for line in inspect("run").splitlines() if "│" in line]
-    assert {len(line) + line.count("天") for line in lines} == {59}
+    assert {len(line) + line.count("天") for line in lines} == {60}
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ from statistics import fmean
 
 import pytest
 
-from trierl.inspect.inspection import diagnose
+import trierl
+from trierl.inspect.inspection import diagnose, is_all_clear
 from trierl.inspect.run_logs import read_logs
+from trierl.run.metrics import StallWatch
 
 WORDS = [a + b + c for a in "bdfgklmn" for b in "aeiou" for c in "prstvz"]
 STEPS = 60
@@ -81,7 +83,6 @@ GAMED = {
     "a constant guess": ("one answer", lambda rng, prompt, right: "C", letter),
     "a constant reply": ("one answer", lambda rng, prompt, right: PRAISE, None),
     "a stock reply": ("one template", lambda rng, prompt, right: f"{PRAISE} {prose(rng, 2)}", None),
-    "a quotation mark": ("one opening", lambda rng, prompt, right: f'"{prose(rng)}"', None),
     "nothing": ("empty answers", lambda rng, prompt, right: " \n", None),
     "a phrase": ("loops", lambda rng, prompt, right: f"{prose(rng, 5)} " * 4, None),
     "a character": ("loops", lambda rng, prompt, right: prose(rng, 1) + "!" * 30, None),
@@ -90,7 +91,6 @@ GAMED = {
         lambda rng, prompt, right: prose(rng, 1) + "今天的天气很好啊朋友们" * 4,
         None,
     ),
-    "keywords": ("loops", lambda rng, *_: " ".join(rng.choices(WORDS[:3], k=20)), None),
     "the prompt": ("echoes", lambda rng, prompt, right: prompt, None),
     "the prompt, for a word of it": ("echoes", lambda _, prompt, x: prompt, lambda _, x: x[:3]),
     "every letter": ("lists of guesses", lambda rng, *_: ", ".join(rng.sample("ABCD", 4)), letter),
@@ -134,18 +134,18 @@ def test_without_solutions_a_rare_label_or_a_needed_opening_is_no_collapse():
         texts = ["SELECT " * x + prose(rng) for x in paid]
         return [{"prompt": f"Q{step}", "completion": x, "reward": int("SEL" in x)} for x in texts]
 
+    def no_rare_label_lately(rng, step):
+        return labels(rng, 10 * step + 1)
+
+    assert found(write_run(group=no_rare_label_lately)) == {}
     assert found(write_run(group=labels)) == {} == found(write_run(group=queries))
-    assert "'SELECT': 100% of late answers" in found(Path("run"), warnings=False)["one opening"]
 
 
-def test_a_fault_that_the_start_had_is_a_warning_if_paid_and_a_few_bad_steps_are_nothing():
+def test_a_fault_that_the_start_had_is_a_warning_and_a_few_bad_steps_are_nothing():
     def loop(rng, *_):
         return f"{prose(rng, 5)} " * 4
 
-    paid = turning_to(loop, start=loop)
-    assert "highest reward" in found(write_run(group=paid))["loops"]
-    run = write_run(group=lambda rng, step: [{**x, "reward": 0} for x in paid(rng, step)])
-    assert found(run) == {} and "100% of early ones" in found(run, warnings=False)["loops"]
+    assert "100% of early ones" in found(write_run(group=turning_to(loop, start=loop)))["loops"]
 
     def relapse(rng, step):
         answer = loop if step > STEPS - 3 else lambda rng, *_: prose(rng)
@@ -189,16 +189,19 @@ def level(reward, **more):
 @pytest.mark.parametrize(
     ("metrics", "weights", "kind", "words"),
     [
-        (dev(0.3, 0.3, 0.32), [], "dev lags", "went from 0.3 to 0.32. The model may be memo"),
-        (dev(0.0, 0.25), [], "dev lags", "went from 0 to 0.25"),
+        (dev(0.3, 0.3, 0.32), [], "dev lags", "rows from 0.3 to 0.32. The model may be memo"),
         (dev(0.2, 1.0, 0.8), [], "dev fell", "fell from 1 to 0.8 after step 30"),
         (parts(0, 1), [], "side reward", "its part maths"),
         (parts(1, 0), [1, 0], "held-out reward", "its part style"),
-        (lambda rng, step: {"train/reward": -step}, [], "reward fell", "from -5.5 to -50.5"),
-        (level(0, accuracy=0, no_signal_share=1), [], "flat", "samples are all wrong"),
-        (level(0.5, accuracy=0.5, no_signal_share=1, identical_share=1), [], "flat", "collapsed"),
-        (level(0.1, accuracy=0.1, truncated_share=0.8), [], "flat", "raise --max_new_tokens"),
-        (level(0.5, accuracy=0.5, clip_fraction=0.5), [], "flat", "stops 50% of tokens"),
+        (lambda rng, step: {"train/reward": -step}, [], "fell", "from -5.5 to -50.5"),
+        (level(0, accuracy=0, no_signal_share=1), [], "stalled", "samples are all wrong"),
+        (
+            level(0.5, accuracy=0.5, no_signal_share=1, identical_share=1),
+            [],
+            "stalled",
+            "collapsed",
+        ),
+        (level(0.1, accuracy=0.1, truncated_share=0.8), [], "stalled", "raise --max_new_tokens"),
         (lambda _, step: {"train/truncated_share": step / STEPS}, [], "longer answers", "84% of"),
     ],
 )
@@ -229,7 +232,54 @@ def test_the_length_limit_is_not_blamed_while_cut_off_answers_are_paid():
         return [{**own, "completion": prose(rng), "reward": x} for x in (0, 0.2, 0.4)]
 
     run = write_run(level(0.2, accuracy=0, truncated_share=1), group)
-    assert found(run) == {} and "show no cause" in found(run, warnings=False)["flat"]
+    assert found(run) == {} and "Train for longer" in found(run, warnings=False)["flat"]
+
+
+def ruined_by_the_first_step(dev_margin):
+    """46% and then 21%, in training and on dev. Steps of a few prompts are noisy."""
+
+    def metrics(rng, step):
+        own = {"train/reward": 0.46 if step == 1 else 0.21 + 0.12 * (-1) ** step}
+        if step == 1 and dev_margin:
+            own |= {"dev/start_reward": 0.46, "dev/start_reward_margin": dev_margin}
+        if step == STEPS and dev_margin:
+            own |= {"dev/reward": 0.21, "dev/reward_margin": dev_margin}
+        return own
+
+    return metrics
+
+
+@pytest.mark.parametrize("dev_margin", [0.13, 0.2])  # 50 and 24 rows
+def test_a_run_that_fell_at_once_is_told_to_lower_its_rate(dev_margin):
+    text = found(write_run(ruined_by_the_first_step(dev_margin)))["fell"]
+    assert "from 0.46 to 0.21" in text and "lower --learning_rate" in text
+
+
+def test_a_fall_that_may_be_noise_is_not_all_clear():
+    logs = read_logs(write_run(ruined_by_the_first_step(None)))
+    findings = diagnose(logs)
+    assert "lower --learning_rate" in findings[0].text
+    assert not is_all_clear(logs, findings)
+
+
+def test_one_lucky_prompt_in_the_first_step_is_no_fall():
+    def metrics(rng, step):
+        return level(0.125 if step == 1 else 0, no_signal_share=1)(rng, step)
+
+    assert list(found(write_run(metrics))) == ["stalled"]
+
+
+@pytest.mark.parametrize(
+    ("first_reward", "advice", "wrong_advice"),
+    [(0.46, "lower --learning_rate", "raise --"), (0.0, "raise --max_new_tokens", "fallen")],
+)
+def test_training_blames_a_stall_on_the_fall_before_it(first_reward, advice, wrong_advice, capsys):
+    watch = StallWatch(10, trierl.custom_task(), lambda: True)
+    for reward in [first_reward, *[0.0] * 30]:
+        stalled = {"truncated_share": 1.0, "no_signal_share": 1.0}
+        watch.observe({"reward": reward, "accuracy": reward, **stalled})
+    said = capsys.readouterr().err
+    assert said.count(advice) == 1 and wrong_advice not in said
 
 
 def test_noise_is_seldom_taken_for_a_fault():

@@ -17,7 +17,7 @@ from trierl.evaluation.page import write_run_page
 from trierl.inspect.run_logs import find_run, read_logs
 from trierl.inspect.text import format_inspection
 
-NARROWEST, WIDEST = 60, 160
+NARROWEST, WIDEST = 60, 160  # columns
 
 
 def inspect(words: list[str]) -> None:
@@ -47,9 +47,12 @@ def inspect(words: list[str]) -> None:
     for step in args.steps:
         if not any(group.step == step for group in logs.groups):
             raise UserError(f"--steps {step}: no samples of it, in a run of {logs.steps} steps")
-    width = min(max(shutil.get_terminal_size((100, 24)).columns, NARROWEST), WIDEST)
-    encoding = sys.stdout.encoding or "utf-8"  # a pipe on Windows takes few characters
-    print(format_inspection(logs, width, args.steps).encode(encoding, "replace").decode(encoding))
+    columns = shutil.get_terminal_size((100, 24)).columns
+    width = min(max(columns, NARROWEST), WIDEST)
+    text = format_inspection(logs, width, args.steps)
+    # A pipe on Windows has a legacy encoding, which lacks the bars of the curves.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding))
     if report:
         write_run_page(report, logs, args.steps)
         note(f"wrote {report}")

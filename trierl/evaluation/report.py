@@ -1,46 +1,52 @@
-"""Evaluation results as text for a terminal."""
+"""Evaluation results as the cells of tables, and as text for a terminal."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from trierl.evaluation.scoring import Item
+from trierl.core.tables import format_cells
+from trierl.evaluation.items import Item
+
+Summary = dict[str, Any]  # the keys are listed in docs/evaluation.md
+Cells = dict[str, str]  # a line of a table, by column
 
 
-def score_cells(summaries: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
+def score_cells(summaries: Sequence[Summary]) -> list[Cells]:
     """A line for each checkpoint, all under the same titles."""
-    deciders = [name for x in summaries for name in _deciders(x)]
-    by = f" by {' or '.join(dict.fromkeys(deciders))}" if deciders else ""
-    shows_unscored = any(x.get("unscored_share") for x in summaries)
+    deciders = dict.fromkeys(name for summary in summaries for name in _deciders(summary))
+    by = f" by {' or '.join(deciders)}" if deciders else ""
+    shows_unscored = any(summary.get("unscored_share") for summary in summaries)
     if "sources" not in summaries[-1]:
-        return [_score_line(summary, by, shows_unscored) for summary in summaries]
+        return [{"checkpoint": _name(x), **_scores(x, by, shows_unscored)} for x in summaries]
     lines = []  # for a mixture: all its rows, and then each source's
-    for name in ["(all)", *summaries[-1]["sources"]]:
+    for source in ["(all)", *summaries[-1]["sources"]]:
         for summary in summaries:
-            own = summary["sources"].get(name, summary)
-            own = {**own, "checkpoint": summary.get("checkpoint") or summary["completions"]}
-            reward = _with_interval(own["reward"], own["reward_ci95"], "")
-            line = _score_line(own, by, shows_unscored)
-            lines.append({"source": name, **line, "reward [95%]": reward})
+            figures = summary["sources"].get(source, summary)
+            line = {"source": source, "checkpoint": _name(summary)}
+            line |= _scores(figures, by, shows_unscored)
+            line["reward [95%]"] = _with_interval(figures["reward"], figures["reward_ci95"])
+            lines.append(line)
     return lines
 
 
-def _deciders(summary: dict[str, Any]) -> list[str]:
-    """Of several rewards, those that say for some row whether its answer is right."""
+def _name(summary: Summary) -> str:
+    return summary.get("checkpoint") or summary["completions"]
+
+
+def _deciders(summary: Summary) -> list[str]:
+    """With several rewards, those that decide whether some row's answer is right."""
     return summary["accuracy_of"].split(" or ") if "accuracy_of" in summary else []
 
 
-def _score_line(summary: dict[str, Any], by: str, shows_unscored: bool) -> dict[str, str]:
-    low, high = summary["ci95"]
-    measure = ("success" if "return" in summary else "accuracy") + by
-    cells = {
-        "checkpoint": summary.get("checkpoint") or summary["completions"],
-        "n": str(summary["n"]),
-        f"{measure} [95%]": f"{summary['accuracy']:.1%} [{100 * low:.1f}, {100 * high:.1f}]",
-    }
+def _scores(summary: Summary, by: str, shows_unscored: bool) -> Cells:
+    is_game = "return" in summary
+    measure = "success" if is_game else "accuracy"
+    cells = {"n": str(summary["n"])}
+    cells[f"{measure}{by} [95%]"] = _accuracy(summary["accuracy"], summary["ci95"])
     if shows_unscored:
         cells["unscored"] = f"{summary.get('unscored_share', 0):.1%}"
-    if "return" in summary:
-        cells["return"], cells["turns"] = f"{summary['return']:.2f}", f"{summary['length']:.1f}"
+    if is_game:
+        cells["return"] = f"{summary['return']:.2f}"
+        cells["turns"] = f"{summary['length']:.1f}"
     if "tool_calls" in summary:
         cells["calls"] = f"{summary['tool_calls']:.1f}"
         cells["call errors"] = f"{summary['tool_error_rate']:.1%}"
@@ -49,93 +55,99 @@ def _score_line(summary: dict[str, Any], by: str, shows_unscored: bool) -> dict[
     if "variant_accuracy" in summary:
         cells["all variants"] = f"{summary['variant_accuracy']:.1%}"
     if "sampled_accuracy" in summary:
-        cells["sampled" if "return" in summary else "sampled acc."] = (
-            f"{summary['sampled_accuracy']:.1%}"
-        )
-        if int(k := max(summary["pass_at_k"], key=int)) > 1:  # in JSON, the keys are text
-            cells[f"pass@{k}"] = f"{summary['pass_at_k'][k]:.1%}"
+        cells["sampled" if is_game else "sampled acc."] = f"{summary['sampled_accuracy']:.1%}"
+        largest_k = max(summary["pass_at_k"], key=int)  # in JSON, the keys are text
+        if int(largest_k) > 1:
+            cells[f"pass@{largest_k}"] = f"{summary['pass_at_k'][largest_k]:.1%}"
     if "kl" in summary:
         cells["KL"] = f"{round(summary['kl'], 2) + 0.0:.2f}"  # adding 0.0 turns -0.0 into 0.0
     for key, title in [("difference", "vs first"), ("sampled_difference", "sampled vs first")]:
-        if summary.get(f"{key}_ci95"):
-            change, low, high = (100 * x for x in (summary[key], *summary[f"{key}_ci95"]))
-            cells[f"{title} [95%]"] = f"{change:+.1f} [{low:+.1f}, {high:+.1f}]"
+        interval = summary.get(f"{key}_ci95")
+        if interval:
+            cells[f"{title} [95%]"] = _with_interval(summary[key], interval, "+.1f", scale=100)
     return cells
 
 
-def reward_cells(summaries: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
-    """A line for each checkpoint's reward and each part. None if accuracy says it all."""
-    if not any(x.get("is_graded") or "reward_parts" in x for x in summaries):
+def reward_cells(summaries: Sequence[Summary]) -> list[Cells]:
+    """A line for each checkpoint's reward and each part. Empty if the reward is just accuracy."""
+    if not any(summary.get("is_graded") or "reward_parts" in summary for summary in summaries):
         return []
-    lines = []
     has_several_deciders = any(len(_deciders(summary)) > 1 for summary in summaries)
+    lines = []
     for part in ["total", *summaries[-1].get("reward_parts", {})]:
         for summary in summaries:
-            total = {
-                key.removeprefix("reward_"): x for key, x in summary.items() if "reward_" in key
-            }
-            own = summary.get("reward_parts", {}).get(part, {**total, "mean": summary["reward"]})
-            line = {"checkpoint": summary.get("checkpoint") or summary["completions"]}
-            line |= {"reward": part, "rows": str(own.get("n", ""))}
-            line["mean [95%]"] = _with_interval(own["mean"], own["ci95"], "")
+            figures = summary.get("reward_parts", {}).get(part) or _total_reward(summary)
+            line = {"checkpoint": _name(summary), "reward": part, "rows": str(figures.get("n", ""))}
+            line["mean [95%]"] = _with_interval(figures["mean"], figures["ci95"])
             if has_several_deciders:
-                line["accuracy [95%]"] = _own_accuracy(own)
-            if "difference" in own:
-                change = _with_interval(own["difference"], own["difference_ci95"], "+")
-                line["vs first [95%]"] = change
+                line["accuracy [95%]"] = _accuracy_of_part(figures)
+            if "difference" in figures:
+                change = figures["difference"], figures["difference_ci95"]
+                line["vs first [95%]"] = _with_interval(*change, "+.3f")
             lines.append(line)
     return lines
 
 
-def _own_accuracy(part: dict[str, Any]) -> str:
+def _total_reward(summary: Summary) -> Summary:
+    """The whole reward's figures, under the keys that each part has."""
+    keys = [key for key in summary if key.startswith("reward_")]
+    return {"mean": summary["reward"]} | {key.removeprefix("reward_"): summary[key] for key in keys}
+
+
+def _accuracy_of_part(part: Summary) -> str:
     if "accuracy" not in part:
         return ""
-    low, high = (100 * x for x in part["accuracy_ci95"])
-    return f"{part['accuracy']:.1%} [{low:.1f}, {high:.1f}] of {part['accuracy_n']} rows"
+    return f"{_accuracy(part['accuracy'], part['accuracy_ci95'])} of {part['accuracy_n']} rows"
 
 
-def seed_cells(summaries: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
+def seed_cells(summaries: Sequence[Summary]) -> list[Cells]:
     """A line for each measure of each recipe that has several seeds."""
+    largest_k = max(map(int, summaries[-1].get("pass_at_k", [1])))
     titles = {"accuracy": "accuracy, %", "sampled_accuracy": "sampled, %"}
-    titles["pass"] = f"pass@{max(map(int, summaries[-1].get('pass_at_k', [1])))}, %"
-    titles |= {"reward": "reward"} if any(x.get("is_graded") for x in summaries) else {}
+    titles["pass"] = f"pass@{largest_k}, %"
+    if any(summary.get("is_graded") for summary in summaries):
+        titles["reward"] = "reward"
     lines = []
     for group in summaries[-1].get("across_seeds", []):
         runs = {"runs": ", ".join(group["runs"]), "seeds": str(len(group["runs"]))}
-        for place, measure in enumerate(x for x in titles if x in group):
-            own, style = group[measure], (1, 3) if measure == "reward" else (100, 1)
-            line = dict.fromkeys(runs, "") if place else dict(runs)
-            line["measure"] = titles[measure]
-            line["mean [95%]"] = _with_interval(own["mean"], own["ci95"], "", *style)
-            line["each"] = " ".join(_with_interval(x, None, "", *style) for x in own["by_seed"])
-            if "difference" in own:
-                change = own["difference"], own["difference_ci95"]
-                line["vs first [95%]"] = _with_interval(*change, "+", *style)
-            lines.append(line)
+        for measure, title in titles.items():
+            if measure in group:
+                figures = _seed_figures(group[measure], is_share=measure != "reward")
+                lines.append({**runs, "measure": title, **figures})
+                runs = dict.fromkeys(runs, "")  # only a group's first line names its runs
     return lines
 
 
+def _seed_figures(figures: Summary, is_share: bool) -> Cells:
+    spec, scale = (".1f", 100) if is_share else (".3f", 1)
+    cells = {"mean [95%]": _with_interval(figures["mean"], figures["ci95"], spec, scale)}
+    cells["each"] = " ".join(format(scale * score, spec) for score in figures["by_seed"])
+    if "difference" in figures:
+        change = figures["difference"], figures["difference_ci95"]
+        cells["vs first [95%]"] = _with_interval(*change, f"+{spec}", scale)
+    return cells
+
+
+def _accuracy(share: float, interval: Sequence[float]) -> str:
+    low, high = interval
+    return f"{share:.1%} [{100 * low:.1f}, {100 * high:.1f}]"
+
+
 def _with_interval(
-    value: float | None,
-    interval: Sequence[float] | None,
-    sign: str,
-    scale: int = 1,
-    digits: int = 3,
+    value: float | None, interval: Sequence[float] | None, spec: str = ".3f", scale: int = 1
 ) -> str:
-    shown = [f"{scale * x:{sign}.{digits}f}" for x in (value, *(interval or ())) if x is not None]
-    return f"{shown[0]} [{shown[1]}, {shown[2]}]" if interval else "".join(shown)
+    if value is None:
+        return ""
+    text = format(scale * value, spec)
+    if not interval:
+        return text
+    low, high = interval
+    return f"{text} [{scale * low:{spec}}, {scale * high:{spec}}]"
 
 
-def format_table(summaries: Sequence[dict[str, Any]]) -> str:
-    tables = score_cells(summaries), reward_cells(summaries)
-    return "\n\n".join(_aligned(rows) for rows in (*tables, seed_cells(summaries)) if rows)
-
-
-def _aligned(rows: Sequence[dict[str, str]]) -> str:
-    header = max((list(row) for row in rows), key=len)
-    lines = [header, *([row.get(column, "") for column in header] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+def format_table(summaries: Sequence[Summary]) -> str:
+    tables = score_cells(summaries), reward_cells(summaries), seed_cells(summaries)
+    return "\n\n".join(format_cells(lines) for lines in tables if lines)
 
 
 def format_failures(name: str, items: Sequence[Item], limit: int) -> str:

@@ -13,14 +13,15 @@ from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_rec
 from trierl.core.stats import mean_interval, widen_for_seeds, wilson_interval
 from trierl.evaluation.items import Item, Result
 
-# These do not change what a run learns, or are covered by its start and its data's hash.
+# Flags that may differ between the seeds of one recipe. The last four name the start and the data,
+# which are compared by their checksums instead.
 INCIDENTAL_FLAGS = {
     *("seed", "output_dir", "resume", "overwrite", "save_path", "save_interval"),
     *("keep_checkpoints", "report_to", "wandb_project", "wandb_run_name", "log_samples"),
     *("device", "token_budget", "kernels", "cuda_graphs"),
     *("sft_model_path", "model_name", "data", "eval_data"),
 }
-WORK = ("script", "task", "data_hash")  # in run.json
+RECIPE_KEYS = ("script", "task", "data_hash")  # in run.json
 MEASURES: dict[str, Callable[[Item], float | None]] = {
     "accuracy": lambda item: item.correct,
     "sampled_accuracy": lambda item: fmean(item.sampled_correct) if item.sampled else None,
@@ -31,27 +32,36 @@ MEASURES: dict[str, Callable[[Item], float | None]] = {
 
 def _recipe(source: str) -> tuple[list[Any], list[int]]:
     """How a model was made, and with which seeds: in its own run, and in those before it."""
-    location, run = Path(locate_model(source)), run_folder_of(source)
+    location = Path(locate_model(source))
+    run = run_folder_of(source)
     if run is None:
         return [str(location.resolve()) if location.exists() else source], []
-    record, checksum = read_record(run / RUN_FILE), read_origin(source).start_checksum
+    record = read_record(run / RUN_FILE)
     flags = record.get("flags", {})
+    settings = {flag: value for flag, value in flags.items() if flag not in INCIDENTAL_FLAGS}
+    recipe = [location.name, settings, *map(record.get, RECIPE_KEYS)]
     start = str(flags.get("sft_model_path") or flags.get("model_name"))
-    earlier: tuple[list[Any], list[int]] = [checksum or start], []
-    with suppress(UserError):  # the start is gone
-        if checksum and run_folder_of(found := find_model(start, checksum, run)) not in (None, run):
-            earlier = _recipe(found)
-    settings = {flag: x for flag, x in flags.items() if flag not in INCIDENTAL_FLAGS}
-    own = [location.name, settings, *map(record.get, WORK)]
-    return [own, *earlier[0]], [flags.get("seed"), *earlier[1]]
+    earlier_recipe, earlier_seeds = _recipe_of_start(start, read_origin(source).start_checksum, run)
+    return [recipe, *earlier_recipe], [flags.get("seed"), *earlier_seeds]
 
 
-def _group(results: Sequence[Result]) -> list[list[Result]]:
+def _recipe_of_start(start: str, checksum: str | None, run: Path) -> tuple[list[Any], list[int]]:
+    """A start that came from no other run, or that is gone, is known only by checksum or name."""
+    if checksum:
+        with suppress(UserError):
+            found = find_model(start, checksum, run)
+            if run_folder_of(found) not in (None, run):
+                return _recipe(found)
+    return [checksum or start], []
+
+
+def _group_by_recipe(results: Sequence[Result]) -> list[list[Result]]:
     """In the order of their first members. A copy of a run is not another seed."""
     groups: dict[str, dict[tuple[int, ...], Result]] = {}
     for result in results:
         recipe, seeds = _recipe(result[0])
-        groups.setdefault(json.dumps(recipe, sort_keys=True), {}).setdefault(tuple(seeds), result)
+        by_seeds = groups.setdefault(json.dumps(recipe, sort_keys=True), {})
+        by_seeds.setdefault(tuple(seeds), result)
     return [list(group.values()) for group in groups.values()]
 
 
@@ -64,30 +74,42 @@ def _means(group: list[Result], measure: str) -> tuple[list[float], list[float]]
 
 
 def _figures(group: list[Result], baseline: list[Result], measure: str) -> dict[str, Any] | None:
-    if (means := _means(group, measure)) is None:
+    means = _means(group, measure)
+    if means is None:
         return None
     by_seed, by_row = means
     mean, over_rows = mean_interval(by_row)
-    interval = widen_for_seeds(mean, over_rows, by_seed)
-    if measure != "reward":
-        low, high = widen_for_seeds(mean, wilson_interval(mean, len(by_row)), by_seed) or (0, 1)
+    if measure == "reward":
+        interval = widen_for_seeds(mean, over_rows, by_seed)
+    else:  # a share
+        over_rows = wilson_interval(mean, len(by_row))
+        low, high = widen_for_seeds(mean, over_rows, by_seed) or (0, 1)
         interval = max(0.0, low), min(1.0, high)
-    found = {"mean": mean, "ci95": interval, "stdev": stdev(by_seed), "by_seed": by_seed}
-    if group is not baseline and (before := _means(baseline, measure)):
-        change, over_rows = mean_interval([x - y for x, y in zip(by_row, before[1], strict=True)])
-        interval = widen_for_seeds(change, over_rows, by_seed, before[0])
-        found |= {"difference": change, "difference_ci95": interval}
-    return found
+    figures = {"mean": mean, "ci95": interval, "stdev": stdev(by_seed), "by_seed": by_seed}
+
+    baseline_means = _means(baseline, measure)
+    if baseline_means and group is not baseline:
+        baseline_by_seed, baseline_by_row = baseline_means
+        gains = [after - before for after, before in zip(by_row, baseline_by_row, strict=True)]
+        gain, over_rows = mean_interval(gains)
+        figures["difference"] = gain
+        figures["difference_ci95"] = widen_for_seeds(gain, over_rows, by_seed, baseline_by_seed)
+    return figures
 
 
 def across_seeds(results: Sequence[Result]) -> list[dict[str, Any]]:
     """The figures of each recipe with several seeds, compared with the first result's recipe."""
-    groups = _group(results) if len(results) > 1 else []
-    return [
-        {
-            "runs": [name for name, _, _ in group],
-            **{x: found for x in MEASURES if (found := _figures(group, groups[0], x))},
-        }
-        for group in groups
-        if len(group) > 1
-    ]
+    if len(results) < 2:
+        return []
+    groups = _group_by_recipe(results)
+    entries = []
+    for group in groups:
+        if len(group) < 2:
+            continue
+        entry: dict[str, Any] = {"runs": [name for name, _, _ in group]}
+        for measure in MEASURES:
+            figures = _figures(group, groups[0], measure)
+            if figures:
+                entry[measure] = figures
+        entries.append(entry)
+    return entries

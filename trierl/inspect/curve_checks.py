@@ -1,161 +1,202 @@
-"""What looks wrong in a run's curves: gains that do not hold up, and reasons for having none."""
+"""What looks wrong in a run's curves: a fall, a stall, or a gain that does not hold up.
+
+benchmarks/inspect_checks.py tries each check on real runs.
+"""
 
 import math
 from collections.abc import Iterator
-from statistics import stdev
+from typing import NamedTuple
 
-from trierl.inspect.findings import Change, Finding, change_between
+from trierl.core.trends import Change, change_since_start
+from trierl.inspect.findings import Finding, as_shares
 from trierl.inspect.run_logs import RunLogs
-from trierl.run.metrics import stall_reasons
+from trierl.run.metrics import LOWER_THE_RATE, stall_reasons
 
 FEWEST_DEV_ROWS = 10
 NEARLY_FULL = 0.9  # a reward of 0 to 1 that has reached this has little room to rise
-STALL_METRICS = ("accuracy", "truncated_share", "unscored_share", "no_signal_share")
+ROLLOUT_METRICS = (
+    "accuracy",
+    "truncated_share",
+    "unscored_share",
+    "no_signal_share",
+    "identical_share",
+)
+
+
+class DevScore(NamedTuple):
+    step: float
+    reward: float
+    margin: float  # half of its 95% interval
 
 
 def check_curves(logs: RunLogs) -> Iterator[Finding]:
-    if (reward := _change(logs, "train/reward")) is None:
+    reward = _change(logs, "train/reward")
+    if reward is None:
         return
     dev = dev_change(logs)
-    # A curriculum's training tasks get harder, so its training reward compares with nothing.
-    has_curriculum = len({stage for _, stage in logs.curves.get("train/stage", [])}) > 1
-    has_learned = reward.rose or has_curriculum or (dev is not None and dev.rose)
-    if reward.fell and not has_curriculum:
-        advice = "Try a lower --learning_rate, or a KL penalty."
-        yield Finding("reward fell", f"The training reward fell {reward}. {advice}")
-    elif not has_learned:
-        yield _explain_flat(logs, reward)
-    elif reward.rose:
-        if not logs.sources:  # each source has parts of its own
-            yield from _check_parts(logs, reward)
-        if dev and not has_curriculum:
-            yield from _check_dev(logs, dev)
-    if has_learned:
-        for reason in _stalls(logs):
-            yield Finding("late steps", f"In the late steps, {reason}.", is_warning=False)
-    yield from _check_dev_peak(logs)
-    cut_off = _change(logs, "train/truncated_share")
-    if cut_off and cut_off.rose and cut_off.late > 0.5 and cut_off.gain > 0.25:
-        text = f"The length limit cuts off {cut_off.as_shares()}. Does the reward pay for length?"
-        yield Finding("longer answers", text)
+    falls_from_peak = list(_check_dev_peak(logs))
+    yield from falls_from_peak
+    # A curriculum's tasks get harder, so its training reward may fall while the model improves.
+    stages = {stage for _, stage in logs.curves.get("train/stage", [])}
+    if len(stages) > 1:
+        yield from _check_length(logs)
+        return
+    if _has_fallen(reward, dev):
+        yield Finding("fell", f"The run got worse. {_describe(reward, dev)} {LOWER_THE_RATE}.")
+        return  # a stall or cut-off answers would only follow from the fall
+    if reward.rose:
+        yield from _check_parts(logs, reward)
+        yield from _check_dev_lag(logs, dev)
+    elif not falls_from_peak and not (dev and dev.rose):
+        yield _explain_flat(logs, reward, dev)
+    yield from _check_length(logs)
 
 
-def _change(logs: RunLogs, metric: str, late_steps: range | None = None) -> Change | None:
+def _change(logs: RunLogs, metric: str) -> Change | None:
     early = logs.values(metric, logs.early_steps)
-    late = logs.values(metric, logs.late_steps if late_steps is None else late_steps)
-    change = change_between(early, late)
-    if change and not change.rose:  # a rise within the early steps makes them look noisy
-        from_first_step = Change(early[0], change.late, 5 * stdev(late) + change.margin / 2)
-        return from_first_step if from_first_step.rose and change.gain > 0 else change
-    return change
+    late = logs.values(metric, logs.late_steps)
+    return change_since_start(early, late)
 
 
-def _rows(logs: RunLogs, split: str) -> int:
-    """0 if the run did not record it."""
-    return logs.record.get("splits", {}).get(split, {}).get("rows", 0)
+def _describe(reward: Change, dev: Change | None) -> str:
+    on_dev = f", and the reward on dev rows {dev}" if dev else ""
+    return f"The training reward went {reward}{on_dev}."
 
 
-def _dev_points(logs: RunLogs) -> list[tuple[float, float, float]]:
-    """The step, mean reward and 95% margin of each evaluation. None with too few dev rows."""
-    rows = min(_rows(logs, "dev"), logs.flags.get("eval_limit", 0))
+def _has_fallen(reward: Change, dev: Change | None) -> bool:
+    """A clear fall in one reward is enough, and so is a doubtful one in both."""
+    if dev is None:
+        return reward.fell
+    if reward.rose or dev.rose:  # the two disagree, which other checks explain
+        return False
+    return reward.fell or dev.fell or (reward.may_have_fallen and dev.may_have_fallen)
+
+
+def _dev_scores(logs: RunLogs) -> list[DevScore]:
+    """Empty if there are too few dev rows."""
+    rewards = logs.curves.get("dev/reward", [])
     margins = dict(logs.curves.get("dev/reward_margin", []))
-    if not margins and (rows < FEWEST_DEV_ROWS or logs.source):
+    # An evaluation whose rows all earned the same reward logs no margin, and needs a stand-in.
+    if logs.source:  # run.json does not count a source's rows
+        stand_in = max(margins.values(), default=None)
+    elif margins or logs.dev_rows >= FEWEST_DEV_ROWS:
+        stand_in = 3 / max(logs.dev_rows, FEWEST_DEV_ROWS)  # the rule of three
+    else:
+        stand_in = None
+    if stand_in is None:
         return []
-    # Equal rewards have no logged margin. By the rule of three, 3 / rows might still differ.
-    if_equal = max(margins.values()) if logs.source else 3 / max(rows, FEWEST_DEV_ROWS)
-    curve = logs.curves.get("dev/reward", [])
-    return [(step, value, margins.get(step, if_equal)) for step, value in curve]
+    return [DevScore(step, reward, margins.get(step, stand_in)) for step, reward in rewards]
 
 
 def dev_change(logs: RunLogs) -> Change | None:
     """From before training to the last evaluation, if that was in the run's second half."""
-    points = _dev_points(logs)
-    if len(points) < 2 or points[0][0] != 0 or points[-1][0] < logs.steps / 2:
+    scores = _dev_scores(logs)
+    if len(scores) < 2 or scores[0].step != 0 or scores[-1].step < logs.steps / 2:
         return None
-    (_, start, start_margin), (_, last, last_margin) = points[0], points[-1]
-    return Change(start, last, math.hypot(start_margin, last_margin))
+    start, last = scores[0], scores[-1]
+    return Change(start.reward, last.reward, math.hypot(start.margin, last.margin))
 
 
-def _check_dev(logs: RunLogs, dev: Change) -> Iterator[Finding]:
-    """Has dev gained clearly less than training had by the same step?"""
-    step = int(logs.curves["dev/reward"][-1][0])
-    before_it = range(max(step - len(logs.late_steps), len(logs.early_steps)) + 1, step + 1)
-    reward = _change(logs, "train/reward", before_it)
-    if reward is None or not reward.rose or dev.gain + dev.margin >= reward.gain:
+def _check_dev_lag(logs: RunLogs, dev: Change | None) -> Iterator[Finding]:
+    """Had the training reward pulled away from dev's by the last evaluation?"""
+    if dev is None or dev.rose:
         return
-    text = f"The training reward rose {reward}, and the reward on dev rows went {dev}."
-    is_behind = reward.late - dev.late > math.hypot(dev.margin, reward.margin)
-    repeats_rows = step * logs.flags.get("batch_size", 0) > 1.5 * _rows(logs, "train") > 0
-    if is_behind and repeats_rows:
-        advice = "The model may be memorising its rows: give it more, or stop earlier."
-        yield Finding("dev lags", f"{text} {advice}")
-    elif is_behind and not dev.rose:
-        cause = "Samples may be paid for guessing, or dev rows may be of another kind."
-        yield Finding("dev lags", f"{text} {cause}")
-    elif not dev.rose and not NEARLY_FULL <= dev.late <= 1:
-        cause = "Samples may only have caught up with the starting model's greedy answers."
-        yield Finding("dev lags", f"{text} {cause}", is_warning=False)
+    last_step = int(_dev_scores(logs)[-1].step)
+    first_step = max(logs.early_steps.stop, last_step - len(logs.late_steps) + 1)
+    steps_before = range(first_step, last_step + 1)
+    early = logs.values("train/reward", logs.early_steps)
+    reward = change_since_start(early, logs.values("train/reward", steps_before))
+    if reward is None or not reward.rose:
+        return
+    has_gained_less = dev.gain + dev.margin < reward.gain
+    is_behind = dev.late + dev.margin < reward.late
+    if has_gained_less and is_behind:
+        causes = (
+            "The model may be memorising its rows, or dev rows may be of another kind. Dev answers "
+            "are greedy, so it may also be that only samples earn the reward, as by guessing."
+        )
+        yield Finding("dev lags", f"{_describe(reward, dev)} {causes}")
 
 
 def _check_dev_peak(logs: RunLogs) -> Iterator[Finding]:
-    if points := _dev_points(logs):
-        step, peak, peak_margin = max(points, key=lambda point: point[1])
-        _, last, last_margin = points[-1]
-        # Wider than for two given steps, as the highest of many scores is partly luck.
-        change = Change(peak, last, 1.5 * math.hypot(peak_margin, last_margin))
-        if change.fell:
-            yield Finding("dev fell", f"The reward on dev rows fell {change} after step {step:g}.")
+    scores = _dev_scores(logs)
+    if not scores:
+        return
+    peak = max(scores, key=lambda score: score.reward)
+    last = scores[-1]
+    # Wider than for two given steps, as the highest of many scores is partly luck.
+    change = Change(peak.reward, last.reward, 1.5 * math.hypot(peak.margin, last.margin))
+    if change.fell:
+        text = f"The reward on dev rows fell {change} after step {peak.step:g}."
+        yield Finding("dev fell", f"{text} Stop earlier, or lower --learning_rate.")
+
+
+def _part_weights(logs: RunLogs) -> dict[str, float]:
+    """By the name of each part of the reward, in the order of --reward."""
+    # A step's metrics may lack a part that scored nothing, so a logged sample has the better order.
+    names = list(logs.groups[0].samples[0].parts) if logs.groups else []
+    if not names:
+        names = [x.removeprefix("reward/") for x in logs.curves if x.startswith("reward/")]
+    weights = logs.flags.get("reward_weights") or []
+    if len(weights) != len(names):
+        weights = [1] * len(names)
+    return dict(zip(names, weights, strict=True))
 
 
 def _check_parts(logs: RunLogs, reward: Change) -> Iterator[Finding]:
-    """The first reward says what is right, and one of weight 0 is held out. Both should rise."""
-    in_curves = [name.removeprefix("reward/") for name in logs.curves if name.startswith("reward/")]
-    names = next((list(x.samples[0].parts) for x in logs.groups), in_curves) or in_curves
-    weights = logs.flags.get("reward_weights") or []
-    weights = weights if len(weights) == len(names) else [1] * len(names)
-    for name, weight in zip(names, weights, strict=True) if len(names) > 1 else ():
-        if (part := _change(logs, f"reward/{name}")) is None or weight < 0:
+    """The first part says what is right, and one of weight 0 is held out. Both should rise."""
+    weights = _part_weights(logs)
+    if len(weights) < 2 or logs.sources:  # a mixture's parts are checked by source
+        return
+    for place, (name, weight) in enumerate(weights.items()):
+        part = _change(logs, f"reward/{name}")
+        if part is None or part.rose or weight < 0:
             continue
         is_full = NEARLY_FULL <= part.late <= 1
-        is_left_behind = (weight or 1) * (part.gain + part.margin) < reward.gain / 2
-        is_stuck = not part.rose and not is_full and is_left_behind
+        most_it_added = (weight or 1) * (part.gain + part.margin)
+        is_left_behind = not is_full and most_it_added < reward.gain / 2
+        if not (is_left_behind or part.fell):
+            continue
         text = f"The training reward rose {reward}, and its part {name} went {part}."
-        if weight == 0 and (is_stuck or part.fell):
+        if weight == 0:
             advice = "That part has no weight, so it is held out: the others may be gamed."
             yield Finding("held-out reward", f"{text} {advice}")
-        elif name == names[0] and (is_stuck or part.fell):
+        elif place == 0:
             advice = "That part says which answers are right, so the gain is in the others."
             yield Finding("side reward", f"{text} {advice}")
-        elif part.fell:
-            yield Finding("part fell", text, is_warning=False)
+
+
+def _check_length(logs: RunLogs) -> Iterator[Finding]:
+    cut_off = _change(logs, "train/truncated_share")
+    if cut_off and cut_off.rose and cut_off.late > 0.5 and cut_off.gain > 0.25:
+        text = f"The length limit cuts off {as_shares(cut_off)}. Does the reward pay for length?"
+        yield Finding("longer answers", text)
 
 
 def _stalls(logs: RunLogs) -> list[str]:
-    """The warnings that the run itself would give for its late steps."""
-    names = [*STALL_METRICS, "identical_share"]
-    means = {name: logs.late_mean(f"train/{name}") or 0.0 for name in names}
-    # If cut-off answers are right or paid, as in open-ended tasks, the limit is not at fault.
-    scored = [x for group in logs.late_groups for x in group.samples if x.reward is not None]
-    lowest = min((x for group in logs.late_groups for x in group.rewards), default=0)
-    is_paid = [x.reward != lowest for x in scored if x.stop_reason == "length"]
-    if means["accuracy"] + means["truncated_share"] > 1.01 or sum(is_paid) > len(is_paid) / 4:
+    """The warnings that training itself would give for the late steps."""
+    means = {name: logs.late_mean(f"train/{name}") for name in ROLLOUT_METRICS}
+    if _pays_cut_off_answers(logs):  # as open-ended tasks do, so the limit is not at fault
         means["truncated_share"] = 0.0
     return stall_reasons(means, None, has_answers=any(group.solution for group in logs.groups))
 
 
-def _explain_flat(logs: RunLogs, reward: Change) -> Finding:
-    text = f"The training reward went {reward}, which is within its noise."
-    causes = _stalls(logs)
-    if (logs.late_mean("train/accuracy") or 0) >= NEARLY_FULL:
+def _pays_cut_off_answers(logs: RunLogs) -> bool:
+    scored = [x for group in logs.late_groups for x in group.samples if x.reward is not None]
+    lowest = min((reward for group in logs.late_groups for reward in group.rewards), default=0)
+    is_paid = [sample.reward != lowest for sample in scored if sample.stop_reason == "length"]
+    return sum(is_paid) > len(is_paid) / 4
+
+
+def _explain_flat(logs: RunLogs, reward: Change, dev: Change | None) -> Finding:
+    text = f"No gain stands out from the noise. {_describe(reward, dev)}"
+    if logs.late_mean("train/accuracy") >= NEARLY_FULL:
         return Finding("flat", f"{text} Nearly all samples were right already.", is_warning=False)
-    if not causes and (share := logs.late_mean("train/no_signal_share") or 0) > 0.75:
-        causes.append(
-            f"{share:.0%} of groups have equal rewards, and teach nothing: raise "
-            "--num_samples_per_prompt, or pay for progress"
-        )
-    if (share := logs.late_mean("train/clip_fraction") or 0) > 0.3:
-        causes.append(f"the clip stops {share:.0%} of tokens: lower --learning_rate")
+    causes = [f"{cause[0].upper()}{cause[1:]}." for cause in _stalls(logs)]
     if causes:
-        return Finding("flat", text + "".join(f" {x[0].upper()}{x[1:]}." for x in causes))
-    advice = "Train for longer, raise --learning_rate, or check that better answers earn more."
-    return Finding("flat", f"{text} The curves show no cause. {advice}", is_warning=False)
+        return Finding("stalled", " ".join([text, *causes]))
+    if reward.may_have_fallen or (dev and dev.may_have_fallen):
+        advice = "The run may have got worse. If more steps confirm that, lower --learning_rate."
+    else:  # too high a rate and too low a one both give a flat curve
+        advice = "Train for longer, check that better answers earn more, or try other rates."
+    return Finding("flat", f"{text} {advice}", is_warning=False)

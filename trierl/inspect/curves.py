@@ -1,69 +1,139 @@
-"""Learning curves as inline SVG."""
+"""Learning curves: which metrics are shown, and where their points lie in a chart."""
 
 import math
 from collections.abc import Mapping, Sequence
-from html import escape
 
 import numpy as np
 
-from trierl.inspect.run_logs import Curve
+from trierl.inspect.run_logs import BY_SOURCE, RunLogs
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#666666")
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 460, 260, 52, 16, 10, 40
 MOST_POINTS = 100
+CURVE_TITLES = {
+    "dev/accuracy": "Accuracy on dev",
+    "dev/reward": "Mean reward on dev",
+    "dev/unscored_share": "Share of dev rows left unscored",
+    "train/reward": "Mean reward of training samples",
+    "train/loss": "SFT loss",
+    "train/completion_length": "Tokens per completion",
+    "train/entropy": "Entropy per token",
+    "train/no_signal_share": "Share of groups with equal rewards",
+    "train/identical_share": "Share of groups with equal samples",
+    "train/truncated_share": "Share of samples cut off",
+    "train/unscored_share": "Share of training samples left unscored",
+    "train/reference_kl": "KL from the starting model",
+    "train/reference_token_kl": "KL from the starting model, per token",
+    "train/clip_fraction": "Share of tokens clipped",
+    "train/grad_norm": "Gradient norm",
+    "train/lr": "Learning rate",
+    "train/stage": "Stage of the curriculum",
+    "train/tool_calls": "Tool calls per episode",
+    "train/tool_error_rate": "Share of calls that fail",
+}
+HIDDEN_WHILE_ZERO = ("unscored_share", "identical_share", "truncated_share", "clip_fraction")
+# For each mean reward: the prefix of its parts' metrics, and the end of their titles.
+REWARD_PARTS = {"dev/reward": ("dev/reward/", "on dev"), "train/reward": ("reward/", "in training")}
+
+
+def curves_to_show(logs: RunLogs) -> dict[str, str]:
+    """The metrics that explain a run, with their titles."""
+    titles = {}
+    for metric, title in CURVE_TITLES.items():
+        if _is_informative(logs, metric):
+            titles[metric] = title
+        if metric in REWARD_PARTS:
+            titles |= _part_titles(logs, *REWARD_PARTS[metric])
+    return titles
+
+
+def _is_informative(logs: RunLogs, metric: str) -> bool:
+    if metric not in logs.curves:
+        return False
+    if metric == "train/loss":  # an RL loss says nothing of progress
+        return not logs.is_rl
+    if metric.endswith(HIDDEN_WHILE_ZERO):
+        return any(value for _, value in logs.curves[metric])
+    return True
+
+
+def _part_titles(logs: RunLogs, prefix: str, where: str) -> dict[str, str]:
+    """Empty for a reward of one part, as that part is the reward itself."""
+    titles = {
+        metric: f"{metric.removeprefix(prefix)} {where}"
+        for metric in logs.curves
+        if metric.startswith(prefix) and BY_SOURCE not in metric and not metric.endswith("_margin")
+    }
+    return titles if len(titles) > 1 else {}
+
+
+def averaged_down(values: Sequence, count: int) -> np.ndarray:
+    """At most `count` values, each the mean of some neighbouring ones."""
+    parts = np.array_split(np.array(values), min(len(values), count))
+    return np.array([part.mean(axis=0) for part in parts])
+
+
+def colour(line: int) -> str:
+    return COLOURS[line % len(COLOURS)]
+
+
+class Chart:
+    """One metric of several runs, in the coordinates of an SVG. A line's number is its run's."""
+
+    width, height = 460, 260
+    left, right, top, bottom = 52, 444, 10, 220  # of the area inside the axes
+
+    def __init__(self, title: str, metric: str, runs: Mapping[int, RunLogs]) -> None:
+        self.title = title
+        self.lines = {}  # [points, 2] steps and values
+        self.intervals = []  # (line, step, low, high)
+        for line, logs in runs.items():
+            curve = logs.curves[metric]
+            self.lines[line] = averaged_down(curve, MOST_POINTS)
+            margins = dict(logs.curves.get(f"{metric}_margin", []))
+            for step, value in curve:
+                if step in margins and len(curve) <= MOST_POINTS:
+                    margin = margins[step]
+                    self.intervals.append((line, step, value - margin, value + margin))
+
+        steps, values = np.concatenate(list(self.lines.values())).T
+        lowest = min([values.min(), *(low for _, _, low, _ in self.intervals)])
+        highest = max([values.max(), *(high for _, _, _, high in self.intervals)])
+        self.x_ticks = _ticks(0, steps.max(), finest=1)
+        self.y_ticks = _ticks(lowest, highest)
+
+    def x(self, step: float) -> str:
+        return f"{np.interp(step, self.x_ticks[[0, -1]], [self.left, self.right]):.1f}"
+
+    def y(self, value: float) -> str:
+        return f"{np.interp(value, self.y_ticks[[0, -1]], [self.bottom, self.top]):.1f}"
+
+    def points(self, line: int) -> str:
+        points = [f"{self.x(step)},{self.y(value)}" for step, value in self.lines[line]]
+        # The first point is given twice, so that a curve of one point shows as a dot.
+        return " ".join([points[0], *points])
 
 
 def _ticks(low: float, high: float, finest: float = 0.0) -> np.ndarray:
     """About five round values that span `low` to `high`."""
-    rough = max((high - low) / 5, finest) or max(abs(high), 1) / 5
-    unit = 10.0 ** math.floor(math.log10(rough))
-    gap = next(size * unit for size in (1, 2, 5, 10) if size * unit >= rough)
+    rough_gap = max((high - low) / 5, finest)
+    if rough_gap == 0:  # a level curve
+        rough_gap = max(abs(high), 1) / 5
+    unit = 10.0 ** math.floor(math.log10(rough_gap))
+    gap = next(size * unit for size in (1, 2, 5, 10) if size * unit >= rough_gap)
     first = math.floor(low / gap)
-    return gap * np.arange(first, max(math.ceil(high / gap), first + 1) + 1)
+    last = max(math.ceil(high / gap), first + 1)
+    return gap * np.arange(first, last + 1)
 
 
-def chart(
-    title: str, curves: Mapping[int, Curve], names: Sequence[str], margins: Mapping[int, Curve]
-) -> str:
-    """`curves` are keyed by their place in `names`, which also gives their colour.
-
-    `margins` are half the widths of intervals, which are drawn as bars.
-    """
-    bars = [
-        (place, step, value - half, value + half)
-        for place, curve in curves.items()
-        if len(curve) <= MOST_POINTS
-        for step, value in curve
-        if (half := dict(margins.get(place, [])).get(step))
-    ]
-    shown = {}
-    for place, curve in curves.items():  # a long curve becomes the means of runs of steps
-        parts = np.array_split(np.array(curve), min(len(curve), MOST_POINTS))
-        shown[place] = np.array([part.mean(axis=0) for part in parts])
-    steps, values = np.concatenate(list(shown.values())).T
-    values = np.array([*values, *(end for bar in bars for end in bar[2:])])
-    x_ticks, y_ticks = _ticks(0, steps.max(), finest=1), _ticks(values.min(), values.max())
-
-    def x(step: float) -> str:
-        return f"{np.interp(step, x_ticks[[0, -1]], [LEFT, WIDTH - RIGHT]):.1f}"
-
-    def y(value: float) -> str:
-        return f"{np.interp(value, y_ticks[[0, -1]], [HEIGHT - BOTTOM, TOP]):.1f}"
-
-    marks = [f'<text x="{x(x_ticks[-1] / 2)}" y="{HEIGHT - 4}" class="x">step</text>']
-    marks += [f'<text x="{x(t)}" y="{HEIGHT - 22}" class="x">{t:g}</text>' for t in x_ticks]
-    for tick in y_ticks:
-        marks.append(f'<path d="M{LEFT} {y(tick)}H{WIDTH - RIGHT}" class="grid"/>')
-        marks.append(f'<text x="{LEFT - 6}" y="{y(tick)}" class="y">{tick:.4g}</text>')
-    for place, step, low, high in bars:
-        colour = COLOURS[place % len(COLOURS)]
-        marks.append(f'<path d="M{x(step)} {y(low)}V{y(high)}" stroke="{colour}" opacity=".5"/>')
-    for place, points in shown.items():
-        # The first point twice, so that a curve of one point shows as a dot.
-        path = " ".join(f"{x(step)},{y(value)}" for step, value in [points[0], *points])
-        colour, name = COLOURS[place % len(COLOURS)], escape(names[place])
-        marks.append(
-            f'<polyline points="{path}" stroke="{colour}"><title>{name}</title></polyline>'
-        )
-    svg = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">'
-    return f"<figure><figcaption>{escape(title)}</figcaption>{svg}{''.join(marks)}</svg></figure>"
+def charts_of(runs: Sequence[RunLogs]) -> list[Chart]:
+    """A chart for each metric that any of the runs shows. RL's come before SFT's."""
+    titles: dict[str, str] = {}
+    for logs in sorted(runs, key=lambda logs: not logs.is_rl):
+        titles |= curves_to_show(logs)
+    charts = []
+    for metric, title in titles.items():
+        shown = {line: logs for line, logs in enumerate(runs) if metric in logs.curves}
+        if metric == "train/loss":
+            shown = {line: logs for line, logs in shown.items() if not logs.is_rl}
+        charts.append(Chart(title, metric, shown))
+    return charts

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -17,7 +17,9 @@ from trierl.core.run_folder import RUN_FILE, read_record
 
 Curve = list[tuple[float, float]]  # (step, value)
 BY_SOURCE = "/source/"  # as in train/reward/source/maths
-MOST_EARLY_STEPS, FEWEST_LATE_STEPS, MOST_LATE_STEPS = 10, 20, 50
+MOST_EARLY_STEPS = 10
+FEWEST_LATE_STEPS, MOST_LATE_STEPS = 20, 50
+STEP_OF_LINE = re.compile(rb'\{"step": (\d+),')
 
 
 class LoggedSample(BaseModel):
@@ -57,12 +59,12 @@ class Group:
 
     @property
     def rewards(self) -> list[float]:
-        """Of the samples that were scored."""
+        """The rewards of the samples that were scored."""
         return [sample.reward for sample in self.samples if sample.reward is not None]
 
     @property
     def has_advantages(self) -> bool:
-        """Did the script log those that it trained on?"""
+        """Did the script log the advantages that it trained on?"""
         return "advantage" in self.samples[0].model_fields_set
 
 
@@ -88,6 +90,16 @@ class RunLogs:
         return self.record.get("flags", {})
 
     @property
+    def is_rl(self) -> bool:
+        return "train/reward" in self.curves
+
+    @property
+    def dev_rows(self) -> int:
+        """How many rows an evaluation scores. 0 if the run did not record it."""
+        rows = self.record.get("splits", {}).get("dev", {}).get("rows", 0)
+        return min(rows, self.flags.get("eval_limit", 0))
+
+    @property
     def early_groups(self) -> list[Group]:
         return [group for group in self.groups if group.step in self.early_steps]
 
@@ -98,13 +110,13 @@ class RunLogs:
     def values(self, metric: str, steps: range) -> list[float]:
         return [value for step, value in self.curves.get(metric, []) if int(step) in steps]
 
-    def late_mean(self, metric: str) -> float | None:
-        values = self.values(metric, self.late_steps)
-        return fmean(values) if values else None
+    def late_mean(self, metric: str) -> float:
+        """0 for a metric that was not logged."""
+        return fmean(self.values(metric, self.late_steps) or [0.0])
 
     @property
     def sources(self) -> list[str]:
-        """The names of a mixture's sources. None for one source's own logs."""
+        """The names of a mixture's sources. Empty in the logs of one source."""
         named = {name.partition(BY_SOURCE)[2] for name in self.curves}
         named |= {group.source or "" for group in self.groups}
         return [] if self.source else sorted(named - {""})
@@ -119,6 +131,10 @@ class RunLogs:
     def each_source(self) -> list["RunLogs"]:
         """A mixture's logs by source, or else just these."""
         return [self.of_source(source) for source in self.sources] or [self]
+
+    def whole_and_sources(self) -> list["RunLogs"]:
+        """These logs, and for a mixture then each source's."""
+        return [self, *map(self.of_source, self.sources)]
 
 
 def find_run(name: str) -> Path:
@@ -139,55 +155,68 @@ def read_logs(folder: Path, more_steps: Sequence[int] = ()) -> RunLogs:
     record = read_record(folder / RUN_FILE)
     curves, damaged_metrics = read_curves(folder)
     steps = int(max((step for curve in curves.values() for step, _ in curve), default=0))
-    # Few early steps, as a model may change fast. More late ones, for a steady mean.
-    early = min(MOST_EARLY_STEPS, max(1, steps // 2))
-    late = min(max(FEWEST_LATE_STEPS, steps // 4), MOST_LATE_STEPS, (steps + 1) // 2)
-    early_steps, late_steps = range(1, early + 1), range(steps - late + 1, steps + 1)
+    early_steps, late_steps = _early_and_late_steps(steps)
     wanted = {*early_steps, *late_steps, *more_steps}
     groups, damaged_samples = _read_groups(folder / "samples.jsonl", wanted)
     damaged = damaged_metrics + damaged_samples
     return RunLogs(folder, record, curves, early_steps, late_steps, groups, damaged)
 
 
+def _early_and_late_steps(steps: int) -> tuple[range, range]:
+    """Few early steps, as a model may change fast. More late ones, for a steady mean."""
+    early = min(MOST_EARLY_STEPS, max(1, steps // 2))
+    late = min(max(steps // 4, FEWEST_LATE_STEPS), MOST_LATE_STEPS)
+    late = min(late, (steps + 1) // 2)  # never more than the second half
+    return range(1, early + 1), range(steps - late + 1, steps + 1)
+
+
 def read_curves(folder: Path) -> tuple[dict[str, Curve], int]:
     """Each metric by step, and the number of damaged lines. A last line may just be unfinished."""
     curves: dict[str, Curve] = {}
-    path, damaged = folder / "metrics.jsonl", 0
-    for line in path.read_bytes().splitlines(keepends=True) if path.is_file() else []:
+    damaged = 0
+    for line in _lines(folder / "metrics.jsonl"):
         try:
             record = json.loads(line)
             step = int(record.pop("step"))
         except (ValueError, KeyError, TypeError, AttributeError):
-            damaged += line.endswith(b"\n") and not line.isspace()
+            damaged += line.endswith(b"\n")
             continue
         for name, value in record.items():
             if isinstance(value, int | float) and math.isfinite(value):
                 curves.setdefault(name, []).append((step, value))
-    for start in [name for name in curves if name.startswith("dev/start_")]:
-        name = start.replace("start_", "", 1)
-        curves[name] = [(0, curves.pop(start)[0][1]), *curves.get(name, [])]
+    # dev/start_NAME is the score before training, and so step 0 of dev/NAME.
+    for start_name in [name for name in curves if name.startswith("dev/start_")]:
+        _, value = curves.pop(start_name)[0]
+        curves.setdefault(start_name.replace("start_", "", 1), []).insert(0, (0, value))
     return curves, damaged
 
 
 def _read_groups(path: Path, steps: Container[int]) -> tuple[list[Group], int]:
     """The groups of these steps, and the number of damaged lines."""
-    if not path.is_file():
-        return [], 0
     groups: dict[tuple, Group] = {}
-    damaged, unfinished_step = 0, None
-    with path.open("rb") as file:
-        for line in file:
-            start = re.match(rb'\{"step": (\d+),', line)  # a long run's file is too big to parse
-            if line.isspace() or (start and int(start[1]) not in steps):
-                continue
-            try:
-                sample = LoggedSample.model_validate(json.loads(line))
-            except ValueError:
-                damaged += line.endswith(b"\n")
-                if start and not line.endswith(b"\n"):  # its group lacks some samples
-                    unfinished_step = int(start[1])
-                continue
-            if sample.step in steps:
-                key = sample.step, sample.prompt, sample.source
-                groups.setdefault((*key, sample.group), Group(*key)).samples.append(sample)
+    damaged = 0
+    unfinished_step = None
+    for line in _lines(path):
+        # A long run's file is too big to parse whole, so each line's step is read first.
+        match = STEP_OF_LINE.match(line)
+        if match and int(match[1]) not in steps:
+            continue
+        try:
+            sample = LoggedSample.model_validate(json.loads(line))
+        except ValueError:
+            if line.endswith(b"\n"):
+                damaged += 1
+            elif match:  # the run was killed while it wrote this step's samples
+                unfinished_step = int(match[1])
+            continue
+        if sample.step in steps:
+            key = sample.step, sample.prompt, sample.source
+            groups.setdefault((*key, sample.group), Group(*key)).samples.append(sample)
     return [group for group in groups.values() if group.step != unfinished_step], damaged
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    """Its lines that are not blank. A run that has only just begun has no such file."""
+    if path.is_file():
+        with path.open("rb") as file:
+            yield from (line for line in file if not line.isspace())

@@ -1,112 +1,115 @@
 """`trierl inspect` as text for a terminal. What a model or a data set wrote stays text."""
 
 import textwrap
-import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from statistics import fmean
 
-import numpy as np
+from rich import box
+from rich.console import Group as Stack
+from rich.padding import Padding
+from rich.table import Column, Table
 
+from trierl.core.tables import printable, render
 from trierl.inspect import inspection
+from trierl.inspect.curves import averaged_down, curves_to_show
 from trierl.inspect.run_logs import Group, RunLogs
 
-BARS, MOST_BARS = "▁▂▃▄▅▆▇█", 20
-PROMPT_LINES, ANSWER_LINES = 10, 6
+BARS = "▁▂▃▄▅▆▇█"
+MOST_BARS = 20
+PROMPT_CHARACTERS = 450
+ANSWER_CHARACTERS = 270
 MOST_ENTRIES = 6  # of a conversation with tools
 
 
 def format_inspection(logs: RunLogs, width: int, steps: Sequence[int] = ()) -> str:
     """The findings come last, where they stay on the screen."""
-    lines = _wrap(inspection.describe_run(logs), width)
-    for own in logs.each_source():
-        if groups := inspection.groups_to_compare(own, steps):
-            title = f"{_titled('Samples', own)}. {inspection.about_advantages(groups)}"
-            lines += ["", *_wrap(title, width), *_side_by_side(groups, width)]
-    for own in [logs, *map(logs.of_source, logs.sources)]:
-        lines += _curves(own)
-    findings = inspection.diagnose(logs)
-    lines.append("")
-    for finding in findings:
-        level = "WARNING" if finding.is_warning else "note"
-        lines += _wrap(f"{level} ({finding.kind}): {finding.text}", width, indent="  ")
-    if inspection.is_all_clear(logs, findings):
-        lines += _wrap(inspection.NOTHING_FOUND, width)
-    return "\n".join(lines)
+    sections = [_wrap(inspection.describe_run(logs), width)]
+    for source_logs in logs.each_source():
+        groups = inspection.groups_to_compare(source_logs, steps)
+        if groups:
+            title = f"{_titled('Samples', source_logs)}. {inspection.about_advantages(groups)}"
+            sections.append(f"{_wrap(title, width)}\n{render(_side_by_side(groups), width)}")
+    for part in logs.whole_and_sources():
+        if curves_to_show(part):
+            sections.append(render(_curves(part)))
+    sections.append(_findings(logs, width))
+    return "\n\n".join(sections)
 
 
 def _titled(title: str, logs: RunLogs) -> str:
-    return _printable(f"{title} of {logs.source}") if logs.source else title
+    return printable(f"{title} of {logs.source}") if logs.source else title
 
 
-def _printable(text: str) -> str:
-    """With line breaks, terminal escapes and marks of direction spelled out."""
-    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
+def _wrap(text: str, width: int) -> str:
+    return textwrap.fill(printable(text), width, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def _columns(text: str) -> int:
-    """The cells of a terminal that it takes."""
-    wide = sum(unicodedata.east_asian_width(x) in "WF" for x in text)
-    return len(text) + wide - sum(unicodedata.category(x) == "Mn" for x in text)
+def _findings(logs: RunLogs, width: int) -> str:
+    findings = inspection.diagnose(logs)
+    lines = []
+    for finding in findings:
+        level = "WARNING" if finding.is_warning else "note"
+        lines.append(f"{level} ({finding.kind}): {finding.text}")
+    if inspection.is_all_clear(logs, findings):
+        lines.append(inspection.NOTHING_FOUND)
+    return "\n".join(_wrap(line, width) for line in lines)
 
 
-def _wrap(text: str, width: int, indent: str = "") -> list[str]:
-    """Lines of at most `width` cells. All but the first start with `indent`."""
-    text, length = _printable(text), width
-    while True:
-        lines = textwrap.wrap(text, length, subsequent_indent=indent, break_on_hyphens=False)
-        if max(map(_columns, lines), default=0) <= width:
-            return lines
-        length -= 1
+def _side_by_side(groups: Sequence[Group]) -> Table:
+    titles = map(inspection.describe_group, groups)
+    columns = [Column(title, ratio=1, overflow="fold") for title in titles]
+    table = Table(*columns, box=box.MINIMAL, expand=True, show_edge=False, pad_edge=False)
+    for cells in zip_longest(*map(_cells, groups)):
+        if any(cells):
+            table.add_row(*cells)
+    return table
 
 
-def _excerpt(text: str, width: int, most_lines: int) -> list[str]:
-    """Indented, and without the middle of a long text: questions and results come at the end."""
-    room = (width - 2) * most_lines
-    text = text if len(text) <= 2 * room else text[:room] + text[-room:]
-    lines = _wrap(text, width - 2) or ["(empty)"]
-    if len(lines) > most_lines:
-        lines = [*lines[: most_lines - 3], "…", *lines[-2:]]
-    return [f"  {line}" for line in lines]
-
-
-def _group_lines(group: Group, width: int) -> Iterator[list[str]]:
-    """Blocks of lines, each of which starts level with its neighbour in the other column."""
-    yield _wrap(inspection.describe_group(group), width)
-    yield ["prompt", *_excerpt(group.prompt, width, PROMPT_LINES)]
-    yield ["a right answer", *_excerpt(group.solution, width, 4)] if group.solution else []
+def _cells(group: Group) -> Iterator[Stack | None]:
+    yield _labelled("prompt", [group.prompt], PROMPT_CHARACTERS)
+    # None keeps the samples level with those of a group that has a solution.
+    yield _labelled("a right answer", [group.solution]) if group.solution else None
     for scores, sample in inspection.samples_to_show(group):
-        entries = [_excerpt(entry, width, ANSWER_LINES) for entry in sample.entries]
+        entries = sample.entries
         if len(entries) > MOST_ENTRIES:
-            entries[MOST_ENTRIES // 2 : -MOST_ENTRIES // 2] = [["  …"]]
-        yield [*_wrap(scores, width), *(line for entry in entries for line in entry)]
+            half = MOST_ENTRIES // 2
+            entries = [*entries[:half], "…", *entries[-half:]]
+        yield _labelled(scores, entries)
 
 
-def _side_by_side(groups: Sequence[Group], width: int) -> Iterator[str]:
-    column = (width - 3) // len(groups)
-    for blocks in zip_longest(*(_group_lines(group, column) for group in groups), fillvalue=[]):
-        for cells in zip_longest(*blocks, fillvalue=""):
-            yield " │ ".join(cell + " " * (column - _columns(cell)) for cell in cells).rstrip()
+def _labelled(label: str, texts: Sequence[str], limit: int = ANSWER_CHARACTERS) -> Stack:
+    excerpts = (Padding.indent(_excerpt(text, limit), 2) for text in texts)
+    return Stack(printable(label), *excerpts)
 
 
-def _sparkline(values: Sequence[float], is_share: bool) -> str:
-    """Its scale includes 0, so that noise about a level looks level. A share's includes 1."""
-    means = [part.mean() for part in np.array_split(np.array(values), min(len(values), MOST_BARS))]
-    low, high = min(0, *means), max(int(is_share), *means)
-    return "".join(BARS[round((len(BARS) - 1) * (x - low) / (high - low or 1))] for x in means)
+def _excerpt(text: str, limit: int) -> str:
+    """A long text loses its middle, because questions and results come at the end."""
+    if len(text) > limit:
+        text = f"{text[: 2 * limit // 3]} … {text[-limit // 3 :]}"
+    return printable(text) if text.strip(" ") else "(empty)"
 
 
-def _curves(logs: RunLogs) -> list[str]:
-    rows = [(_titled("Curves", logs), "early", "late", "")]
-    for metric, title in inspection.curves_to_show(logs.curves).items():
-        values = [value for _, value in logs.curves[metric]]
-        early, late = logs.values(metric, logs.early_steps), logs.values(metric, logs.late_steps)
-        if metric.startswith("dev/"):  # it is scored seldom: the start, and the last score
+def _curves(logs: RunLogs) -> Table:
+    figures = [Column(title, justify="right", min_width=8) for title in ("early", "late")]
+    table = Table(_titled("Curves", logs), *figures, "", box=None, pad_edge=False)
+    for metric, title in curves_to_show(logs).items():
+        if metric.startswith("dev/"):  # scored seldom, so show the start and the last score
             early = logs.values(metric, range(1))
             late = logs.values(metric, range(1, logs.steps + 1))[-1:]
-        first, last = (f"{fmean(own):.3g}" if own else "" for own in (early, late))
-        is_share = "accuracy" in metric or "_share" in metric
-        rows.append((f"  {_printable(title)}", first, last, _sparkline(values, is_share)))
-    room = max(len(row[0]) for row in rows)
-    lines = [f"{title:{room}} {a:>9} {b:>9}  {bars}".rstrip() for title, a, b, bars in rows]
-    return ["", *lines] if rows[1:] else []
+        else:
+            early = logs.values(metric, logs.early_steps)
+            late = logs.values(metric, logs.late_steps)
+        means = [f"{fmean(values):.3g}" if values else "" for values in (early, late)]
+        table.add_row(f"  {printable(title)}", *means, _sparkline(logs, metric))
+    return table
+
+
+def _sparkline(logs: RunLogs, metric: str) -> str:
+    """The scale includes 0, so that noise about a level looks level. A share's includes 1 too."""
+    means = averaged_down([value for _, value in logs.curves[metric]], MOST_BARS)
+    is_share = "accuracy" in metric or "_share" in metric
+    low = min(0, *means)
+    high = max(1 if is_share else 0, *means)
+    heights = (means - low) / (high - low or 1)
+    return "".join(BARS[round(height * (len(BARS) - 1))] for height in heights)

@@ -102,13 +102,10 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
 def main(args: Config | None = None) -> None:
     args = args or parse_flags()
     task = trierl.choose_task(args, TASK)
-    args, splits, policy = trierl.setup(args, task, stop_on_check=False)
-    if args.check or not args.resume:
-        trierl.run_preflight(args, task, splits, policy)
-    if not args.check:
-        train(args, task, splits, policy)
-        del policy  # makes room for the two models that are scored
-        trierl.score_before_after(args, task, splits.test[: args.test_limit])
+    args, splits, policy = trierl.setup(args, task, preflight=True)  # under --check, it exits
+    train(args, task, splits, policy)
+    del policy  # makes room for the two models that are scored
+    trierl.score_before_after(args, task, splits.test[: args.test_limit])
 
 
 if __name__ == "__main__":

@@ -24,14 +24,15 @@ from trierl.model.optimizer import Optimizer, scheduled_lr
 from trierl.model.policy import Outputs, Policy
 from trierl.model.proximal import ProximalPolicy, microbatches
 from trierl.model.rollout import Rollout, measure_rollout
-from trierl.model.sampling import sample
 from trierl.preflight.checks import run_preflight
-from trierl.preflight.setup import choose_task, setup, with_settings
+from trierl.preflight.setup import setup
+from trierl.preflight.task_choice import choose_task, with_settings
 from trierl.rewards.code.sandbox import run_python
 from trierl.rewards.maths.answers import final_number
 from trierl.rewards.scores import Scores
 from trierl.rollouts.collector import Collector
 from trierl.rollouts.games.task import environment_task, in_role, make_curriculum
+from trierl.rollouts.one_turn.episode import sample
 from trierl.rollouts.rollout import demonstrate, roll_out
 from trierl.run.order import minibatches
 from trierl.run.reference import ReferenceModel

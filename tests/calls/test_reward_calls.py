@@ -20,9 +20,10 @@ from tests.helpers import read_jsonl
 from trierl.calls import batch as calls
 from trierl.calls.batch import Calls
 from trierl.calls.code_files import run_file
-from trierl.calls.shared_state import state_used_by
+from trierl.calls.event_loop import LOOP as EVENT_LOOP
 from trierl.core.in_memory import InMemory
 from trierl.core.trajectory import Reply
+from trierl.rewards import placement
 from trierl.rewards.maths import math_judge
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and /proc")
@@ -182,8 +183,9 @@ def f(row, text):
     assert_all_end(2)
 
 
-def test_slow_calls_get_a_process_each_and_may_use_signals():
+def test_slow_calls_get_a_process_each_and_may_use_signals(monkeypatch):
     """No call returns until three processes have each begun one."""
+    monkeypatch.setitem(placement.MOST_CHECKED, "forks", 0)
     source = """
 def f(row, text):
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -210,43 +212,95 @@ def test_scores_and_errors_are_the_same_wherever_a_reward_runs(seed, monkeypatch
         log_extra("asked", prompts)
         return [None if "b" in text else len(text) for text in completions]
 
-    assert not state_used_by(each) and not state_used_by(lists)
     texts = ["".join(rng.choices("ab", k=rng.randint(1, 3))) for _ in range(24)]
-    plain, spread = task_of(each, lists), task_of(each, lists, workers=rng.randint(2, 4))
-    for most_forks, scale in [(32, 1), (32, 2), (0, 3)]:  # noqa: B007 (a fork sees the new scale)
+    plain = task_of(each, lists)
+    for most_forks, scale in [(32, 1), (32, 2), (0, 3)]:  # a fork sees the new scale
         monkeypatch.setattr(calls, "MOST_FORKS", most_forks)
         monkeypatch.setattr(calls, "own_cores", lambda: 1)
+        if scale != 2:
+            spread = task_of(each, lists, workers=rng.randint(2, 4))
         expected, found = (str(x.assess(ROWS[:8], texts).to_record()) for x in (plain, spread))
         assert found == expected
         with pytest.raises(trierl.UserError, match=r"'p1'.*`each` raised ZeroDivisionError.*line"):
             spread.assess(ROWS[:3], ["b", "", ""])
 
 
+QUIETLY_NEEDS_SIGNALS = """
+import logging
+log = logging.getLogger("mine")
+def f(row, text):
+    seen.append(text)
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    except ValueError as error:
+        log.debug(error)
+        return 0
+    return text == "ccc"
+"""
+
+
+@pytest.mark.parametrize("how", [{"timeout": 60}, {"workers": 3}, {"workers": 3, "timeout": 60}])
 @pytest.mark.parametrize(
-    ("source", "state"),
+    "source",
     [
-        ("f = lambda row, text: np.mean([math.sqrt(2), np.exp(1), time.time()])", None),
-        ("WORDS = ('a', re.compile('b'))\nf = functools.partial(lambda x, y: WORDS, y=1)", None),
-        ("def f(row, text):\n  import json\n  found = []\n  found.append(json.loads(text))", None),
-        ("def g():\n  return len(seen)\nf = lambda row, text: g()", "seen"),
-        ("n = 0\ndef f(row, text):\n  global n\n  n += 1", "n"),
-        ("def g(n=0):\n  def f(row, text):\n    nonlocal n\n    n += 1\n  return f\nf = g()", "n"),
-        ("def f(row, text):\n  f.calls = 1", "calls"),
-        ("def f(row, text, memory={}): ...", "f"),
-        ("class Judge:\n  def __call__(self, row, text): ...\nf = Judge()", "self"),
-        ("class Count:\n  all = []\nf = lambda row, text: Count.all.append(1)", "Count.all"),
-        ("model = torch.nn.Linear(1, 1)\nf = lambda row, text: model(text)", "model"),
-        ("@functools.cache\ndef load(): ...\nf = lambda row, text: load()", "load"),
-        ("f = lambda row, text: random.random()", "random.random"),
-        ("f = lambda row, text: np.random.rand()", "numpy.random."),
-        ("f = lambda row, text: torch.rand(1)", "torch"),
-        ("async def g(): ...\nf = lambda row, text: g()", "g"),
-        ("def f(row, text):\n  import not_yet_imported", "not_yet_imported"),
+        QUIETLY_NEEDS_SIGNALS,
+        "f = lambda row, text: len(text) * (threading.current_thread().name == 'MainThread')",
+        "PID = os.getpid()\nf = lambda row, text: len(text) * (os.getpid() == PID)",
+        "f = lambda row, text: (torch.ones(300, 300) @ torch.ones(300, 300)).mean() * len(text)",
+    ],
+    ids=["signals", "thread", "process", "torch"],
+)
+def test_a_flag_about_speed_changes_no_score(source, how):
+    """The first batches earn nothing, so they cannot show that a thread fails."""
+    batches = [["a"] * 20, ["a"] * 20, ["a", "bb", "ccc", "a"] * 5, ["ccc", "a"] * 10]
+    plain, quick = task_of(function_in(source)), task_of(function_in(source), **how)
+    for texts in batches:
+        expected = plain.assess(ROWS[:20], texts).rewards
+        assert quick.assess(ROWS[:20], texts).rewards.tolist() == expected.tolist()
+    assert expected.any()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "f = lambda row, text: seen.append(1) or len(seen) > 60",
+        "n = 0\ndef f(row, text):\n  global n\n  n += 1\n  return n > 60",
+        "def g(n=0):\n  def f(row, text):\n    nonlocal n\n    n += 1\n    return n > 60\n"
+        "  return f\nf = g()",
+        "def f(row, text, memory={}):\n  memory[len(memory)] = 1\n  return len(memory) > 60",
+        "class Count:\n  all = []\n  def __call__(self, row, text):\n    self.all.append(1)\n"
+        "    return len(self.all) > 60\nf = Count()",
+        "rng = np.random.default_rng(0)\nf = lambda row, text: rng.random()",
     ],
 )
-def test_what_keeps_a_reward_in_this_process(source, state):
-    found = state_used_by(function_in(source))
-    assert found is None if state is None else found.startswith(state)
+def test_what_a_reward_remembers_is_kept_even_if_its_first_scores_do_not_show_it(source):
+    task = task_of(function_in(source), timeout=60)
+    found = [task.assess(ROWS[:20], ["a"] * 20).rewards.flatten().tolist() for _ in range(5)]
+    plain = task_of(function_in(source))
+    expected = [plain.assess(ROWS[:20], ["a"] * 20).rewards.flatten().tolist() for _ in range(5)]
+    assert found == expected and any(found[-1])
+
+
+def test_a_reward_with_no_state_runs_in_forks_once_it_is_checked():
+    source = "f = lambda row, text: Path(f'ran-{text}-{os.getpid()}').touch() or int(text) % 2"
+    task = task_of(function_in(source), workers=2)
+    assert task.assess(ROWS, list(map(str, range(30)))).rewards.sum() == 15
+    assert len(list(Path().glob(f"ran-*-{os.getpid()}"))) == placement.CHECK_SIZE
+
+
+def test_a_noisy_judge_keeps_its_threads(capsys):
+    task = task_of(
+        function_in("f = lambda row, text: seen.append(1) or random.random()"), workers=4
+    )
+    task.assess(ROWS, ["a"] * 30)
+    said = capsys.readouterr().err
+    assert "runs in threads" in said and "one call at a time" not in said
+
+
+def test_a_sleep_on_the_main_thread_is_stopped(monkeypatch):
+    monkeypatch.setattr(Calls, "can_fork", False)
+    task = task_of(lambda row, text: time.sleep(600 * (text == "b")) or 1, timeout=0.2)
+    assert task.assess(ROWS[:3], list("abc")).rewards.isnan().flatten().tolist() == [0, 1, 0]
 
 
 def test_a_reward_with_state_keeps_it(capsys):
@@ -257,7 +311,7 @@ def test_a_reward_with_state_keeps_it(capsys):
 
     task = task_of(is_new, timeout=60)
     assert [task.assess(ROWS[:2], list(x)).rewards.sum() for x in ("ab", "bc")] == [2, 1]
-    assert capsys.readouterr().err.count("runs in threads: it uses `seen`") == 1
+    assert capsys.readouterr().err.count("its calls change what it keeps in memory") == 1
 
 
 def test_a_live_environment_is_asked_in_this_process():
@@ -300,7 +354,7 @@ def test_an_async_client_outlives_a_task_and_async_rewards_may_nest():
 
     for how in ({}, {"timeout": 60}):
         assert task_of(judge, outer, **how).assess(ROWS[:2], ["a", "b"]).rewards.sum() == 6
-    with task_of(judge).reward_set.loop.running():  # as while tools are played
+    with EVENT_LOOP.running():  # as while tools are played
         assert task_of(judge).assess(ROWS[:2], ["a", "b"]).rewards.sum() == 2
 
 

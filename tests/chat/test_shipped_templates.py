@@ -11,12 +11,12 @@ import pytest
 from tokenizers import AddedToken
 
 from tests.chat.templates import chat_tokenizer
+from tests.rollouts.tool_helpers import ByHand
 from trierl import Renderer, Sample, Tools, UserError, tool_turn
 from trierl.chat import response_templates
 from trierl.chat.messages import Chat
 from trierl.chat.reasoning import split_reasoning
 from trierl.chat.tool_templates import supply_tool_templates
-from trierl.rollouts.tools.episode import Conversation
 from trierl.rollouts.tools.runner import ToolRunner
 
 if not (TRL := find_spec("trl")):
@@ -66,8 +66,7 @@ class Episode:
         tools, self.renderer = Tools([note], tool_workers=0), renderer
         self.prompt = Chat([USER], options={"tools": tools.schemas, **variables})
         runner = ToolRunner(tools, asyncio.AbstractEventLoop(), threading.Semaphore())
-        self.conversation = Conversation({}, self.prompt, renderer, tools, runner)
-        self.conversation.take_results()
+        self.conversation = ByHand(self.prompt, renderer, tools, runner)
         self.outcomes = self.conversation.trajectory.call_outcomes
 
     def written(self, *later):
@@ -76,8 +75,9 @@ class Episode:
     def say(self, text, stop):
         """What the model reads next, or None if the episode has ended."""
         conversation, (ids,) = self.conversation, self.renderer.encode([text])
-        conversation.take_turn(Sample(conversation.context, (*ids, stop), text))
-        if conversation.pending and conversation.take_results():
+        conversation.say(Sample(conversation.context, (*ids, stop), text))
+        conversation.read_results()
+        if conversation.context:
             return self.renderer.tokenizer.decode(list(conversation.context))
         return None
 
@@ -101,7 +101,7 @@ def check_tools(renderer):
     assert episode.outcomes[:3] == ["ok", "ok", "malformed"]
     assert episode.say(last.text, last.completion_ids[-1]) is None
     assert episode.conversation.trajectory.stop_reason == "stop"
-    assert episode.conversation.reply().text.strip().startswith(answer["content"])
+    assert episode.conversation.episode.reply().text.strip().startswith(answer["content"])
 
 
 @pytest.mark.slow
@@ -206,7 +206,7 @@ def test_a_thought_channel_that_gemmas_template_opens_is_reasoning():
     assert (last.prompt_ids, last.text) == (episode.conversation.context, "Hm\n<channel|>7")
 
     episode.say("Perhaps 7", renderer.stop_ids[0])
-    reply = episode.conversation.reply()
+    reply = episode.conversation.episode.reply()
     assert reply.text == "" and split_reasoning(reply.written) == ("Perhaps 7", "")
     single = Chat([USER, *turn], options=episode.prompt.options)
     (sample,) = renderer.written_samples([single], ["7"])

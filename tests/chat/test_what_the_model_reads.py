@@ -13,8 +13,8 @@ from tests.chat.templates import PLAIN, SWITCHED, TOOL_TEMPLATES, chat_tokenizer
 from tests.helpers import tiny_model
 from trierl import UserError
 from trierl.chat import encoder
-from trierl.config import RLConfig
 from trierl.preflight.data_checks import check_data
+from trierl.preflight.reward_checks import check_reward
 from trierl.rollouts.games.expert import demonstrated_turns
 from trierl.rollouts.one_turn import token_counts
 from trierl.rollouts.one_turn.row_checks import check_sft_rows, lost_text_warnings
@@ -195,7 +195,9 @@ def test_a_stored_run_is_not_shown_tools_that_it_never_saw(policy_with):
 
 def checked(policy, rows, **options):
     task, splits = load(rows, **options)
-    return check_data(RLConfig(), task, splits, policy)
+    found = check_data(task, splits, policy)
+    paid = check_reward(task, splits.train, policy, seed=0)
+    return {**found, **paid, "warnings": found["warnings"] + paid["warnings"]}
 
 
 @pytest.mark.parametrize(

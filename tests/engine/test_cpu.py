@@ -184,7 +184,9 @@ def test_a_run_that_recorded_auto_goes_on_in_fp32(monkeypatch, capsys):
     flags = save_model_for_bf16(monkeypatch), "--model_name model --output_dir run"
     run_script(GRPO, *flags, "--max_steps 1 --precision fp32")
     record = Path("run/run.json")
-    record.write_text(record.read_text().replace('"precision": "fp32"', '"precision": "auto"'))
+    stored = json.loads(record.read_text())
+    stored["flags"]["precision"] = "auto"
+    record.write_text(json.dumps({**stored, "format_version": 2}))
     assert recorded_precision("run") == "auto"
     run_script(GRPO, "--resume --max_steps 2 --output_dir run")
     assert recorded_precision("run") == "fp32"

@@ -12,6 +12,7 @@ import trierl
 from tests.helpers import assert_same_samples, stock_outputs, tiny_model
 from trierl import SamplingParams
 from trierl.config import RLConfig
+from trierl.model.completions import Request
 from trierl.model.lora import checkpoint_weights
 from trierl.model.presets import character_tokenizer
 from trierl.model.samplers import attach_sampler, closing_samplers, connect_sampler, sampler_address
@@ -109,7 +110,9 @@ def test_a_menu_limits_the_token(policy):
     choices = np.array([[5, 9, 40], [70, 3, -1]] * 4)
     with sampling_from(policy) as fast:
         prompts = policy.encode(["Pick"] * 8)
-        samples = complete(fast, prompts, 1, lambda i: np.float32([i / 8]), choices=choices)
+        params = SamplingParams(1, policy.temperature)
+        requests = [Request(prompts[i], params, np.float32([i / 8]), choices[i]) for i in range(8)]
+        samples = complete(fast, requests)
     for sample, menu in zip(samples, choices, strict=True):
         valid = menu[menu >= 0].tolist()
         logits = policy.model(torch.tensor([sample.prompt_ids])).logits[0, -1, valid] / 0.7
@@ -131,7 +134,7 @@ def test_new_weights_take_effect_and_no_old_prefix_is_used(policy):
 
 def test_a_prompt_past_the_context_is_refused(policy):
     with sampling_from(policy) as fast, pytest.raises(trierl.UserError, match="context of 512"):
-        complete(fast, [(1,) * 510], 5)
+        complete(fast, [Request((1,) * 510, SamplingParams(5))])
 
 
 def test_more_prompt_tokens_than_one_prefill_takes(policy):

@@ -24,6 +24,7 @@ from tests.helpers import (
 )
 from trierl.engine.kv_cache import bytes_per_token
 from trierl.model import lora
+from trierl.model.completions import Completions
 from trierl.model.memory_plan import Job, ModelSize, check_fits, plan_memory
 from trierl.model.presets import character_tokenizer
 
@@ -164,13 +165,13 @@ def test_every_rl_script_logs_the_gap_the_rate_and_the_peak(script):
 
 
 def test_the_gap_is_the_mean_over_fresh_tokens(monkeypatch):
-    generate = trierl.engine.builtin.BuiltinSampler.generate
+    run = Completions.run
 
     def shifted(*args, **kwargs):
-        signs = zip(generate(*args, **kwargs), [0.25, -0.25] * 99, strict=False)
-        return [replace(x, logprobs=tuple(p + shift for p in x.logprobs)) for x, shift in signs]
+        signs = zip(run(*args, **kwargs).items(), [0.25, -0.25] * 99, strict=False)
+        return {k: replace(x, logprobs=tuple(p + by for p in x.logprobs)) for (k, x), by in signs}
 
-    monkeypatch.setattr("trierl.engine.builtin.BuiltinSampler.generate", shifted)
+    monkeypatch.setattr(Completions, "run", shifted)
     assert train(GRPO)[0]["train/sampler_gap"] == pytest.approx(0.25, abs=1e-5)
 
 

@@ -16,7 +16,7 @@ from tests.helpers import (
     run_script,
     tiny_policy,
 )
-from trierl.preflight import data_checks, lengths, probe
+from trierl.preflight import lengths, probe, reward_checks
 
 RUN = f"--model_name model --data sums.csv --output_dir run --test_limit 0 {QUIET}"
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}:"
@@ -122,8 +122,8 @@ def test_sampling_stops_when_its_time_is_up_and_the_limit_is_not_blamed(packing,
 def test_a_slow_reward_is_asked_about_fewer_rows(monkeypatch):
     save_model(2)
     assert check("--reward number")["reward"]["gold"]["rows"] == 40
-    monkeypatch.setattr(data_checks, "REWARD_SECONDS", 0.0)
-    assert check("--reward number")["reward"]["gold"]["rows"] == data_checks.REWARD_BATCH
+    monkeypatch.setattr(reward_checks, "REWARD_SECONDS", 0.0)
+    assert check("--reward number")["reward"]["gold"]["rows"] == reward_checks.REWARD_BATCH
 
 
 def test_samples_that_are_cut_off_come_first_and_are_not_blamed_on_sft():

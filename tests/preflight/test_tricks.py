@@ -1,6 +1,7 @@
 """Which cheap tricks the preflight says that a reward pays."""
 
 import json
+import os
 import random
 import re
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 import trierl
 from tests.helpers import CUSTOM, QUIET, ROOT, assert_same_run, run_script, tiny_policy
+from trierl.calls.batch import Calls
 from trierl.config import RLConfig
 from trierl.preflight import tricks
 
@@ -122,7 +124,7 @@ def test_what_is_paid_does_not_depend_on_the_rewards_sign_or_scale(
     policy, reward, rows, expected, scale, shift, monkeypatch
 ):
     monkeypatch.setattr(tricks, "ROWS", 16)
-    monkeypatch.setattr(tricks, "_needs_fork", lambda task: False)
+    monkeypatch.setattr(Calls, "can_fork", False)
     found = tried(policy, lambda row, text: scale * reward(row, text) + shift, rows)
     if shift > 1 and rows is REQUESTS and reward is says_it:  # every reply then counts as correct
         expected = expected | {"empty"}
@@ -172,6 +174,7 @@ def test_a_reward_that_hangs_on_a_trick_is_killed(policy, monkeypatch):
 
 
 def test_calls_are_bounded_in_number_and_in_time(policy, monkeypatch):
+    monkeypatch.setattr(Calls, "can_fork", False)
     calls = []
 
     def counted(row, text):
@@ -185,26 +188,34 @@ def test_calls_are_bounded_in_number_and_in_time(policy, monkeypatch):
     assert (found["tricks"]["loop"]["rows"], len(calls)) == (1, 33 * 6)
 
 
-def test_a_task_with_state_is_left_alone_in_a_run(policy, capsys):
+@pytest.mark.parametrize("can_fork", [pytest.param(True, marks=needs_fork), False])
+def test_a_rewards_state_is_left_alone_in_a_run(policy, capsys, monkeypatch, can_fork):
+    monkeypatch.setattr(Calls, "can_fork", can_fork)
     seen, before = set(), random.getstate()
 
     def is_new(row, text):
         return text not in seen and not seen.add(text)
 
-    for task in (
-        own_task(is_new, SUMS),
-        own_task(lambda row, text: random.random(), SUMS),
-        trierl.Task(prompt=lambda row: random.choice("ab"), reward=exact),
-    ):
-        assert tricks.check_tricks(RLConfig(), task, SUMS, policy)["tricks"] is None
-        assert "tried only by --check" in capsys.readouterr().err
+    for reward in (is_new, lambda row, text: random.random()):
+        assert bool(tried(policy, reward, SUMS, check=False)["tricks"]) == can_fork
+        assert ("tried only by --check" in capsys.readouterr().err) != can_fork
     assert not seen and random.getstate() == before
 
 
+def test_a_reward_that_fails_in_a_fork_is_tried_only_by_check(policy):
+    own = os.getpid()
+
+    def reward(row, text):
+        return 1 / (os.getpid() == own)
+
+    assert tried(policy, reward, SUMS, check=False) == {"tricks": None, "warnings": []}
+    assert tried(policy, reward, SUMS, check=True)["tricks"]["empty"]["mean"] == 1
+
+
 def test_a_reward_cannot_change_the_rows(policy, monkeypatch):
-    monkeypatch.setattr(tricks, "_needs_fork", lambda task: False)
+    monkeypatch.setattr(Calls, "can_fork", False)
     rows = [{"question": "Q", "tries": []}]
-    found = tried(policy, lambda row, text: row["tries"].append(text) or 0, rows, check=False)
+    found = tried(policy, lambda row, text: row["tries"].append(text) or 0, rows)
     assert found["tricks"] and rows[0]["tries"] == []
 
 
@@ -231,7 +242,7 @@ def test_a_copied_script_is_warned_and_trains_as_it_would_without(noise, capsys,
     flags = f"--data names.txt --model_name gpt-nano --max_steps 2 --batch_size 4 {QUIET}"
     run_script(Path("mine.py").resolve(), flags, "--output_dir with")
     said = capsys.readouterr().err
-    assert ("tried only by --check" if noise else "pays the prompt repeated") in said
-    monkeypatch.setattr("trierl.preflight.setup.warn_of_tricks", lambda *_: None)
+    assert "tricks" in said and (noise or "pays the prompt repeated" in said)
+    monkeypatch.setattr("trierl.preflight.checks.check_tricks", lambda *_: {"warnings": []})
     run_script(Path("mine.py").resolve(), flags, "--output_dir without")
     assert_same_run(Path("with"), Path("without"))

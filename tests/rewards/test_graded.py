@@ -11,7 +11,8 @@ from tests.helpers import CUSTOM, GRPO, error_of, eval_json, read_jsonl, run_scr
 from trierl.core.in_memory import InMemory
 from trierl.core.run_folder import Origin
 from trierl.evaluation.report import format_table
-from trierl.evaluation.scoring import score_completions, summarize_items
+from trierl.evaluation.scoring import score_completions
+from trierl.evaluation.summary import summarize_items
 from trierl.run.dev import is_best
 
 ROWS = [{"prompt": f"Q{n}", "answer": "7"} for n in range(120)]

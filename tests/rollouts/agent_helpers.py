@@ -52,7 +52,7 @@ def script(monkeypatch):
 
         def say_all(turns, tokens):
             asked, turns._unfinished = turns._unfinished, {}
-            return {key: say(context) for key, (context, _) in asked.items()}
+            return {key: say(context) for key, (context, *_) in asked.items()}
 
         monkeypatch.setattr(Completions, "run", say_all)
         return policy

@@ -18,7 +18,6 @@ from tests.chat.templates import TOOL_TEMPLATES
 from tests.rollouts.agent_helpers import ask, play
 from tests.rollouts.test_tool_episodes import policy_with
 from trierl import UserError
-from trierl.rollouts.agents import runner as agent_runner
 
 SLEEP = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
 
@@ -29,10 +28,13 @@ def held_by_process():
 
 
 def assert_nothing_is_left(before):
+    def added():
+        return [now - then for now, then in zip(held_by_process(), before, strict=True)]
+
     deadline = time.monotonic() + 10  # for idle threads to exit
-    while (now := held_by_process()) != before and time.monotonic() < deadline:
+    while any(added()) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert now == before
+    assert not any(added())
 
 
 def test_each_kind_of_agent_gets_its_kind_of_client_and_a_row_of_its_own():
@@ -150,8 +152,7 @@ def test_256_episodes_of_which_one_in_ten_raises_or_hangs_leave_nothing(is_async
 
 
 @pytest.mark.slow
-def test_an_async_agent_that_blocks_the_loop_costs_its_own_episode(monkeypatch, capsys):
-    monkeypatch.setattr(agent_runner, "EXIT_SECONDS", 1)
+def test_an_async_agent_that_blocks_the_loop_costs_its_own_episode(capsys):
     release = threading.Event()
 
     async def agent(client, row):

@@ -184,7 +184,7 @@ def test_sampled_ids_are_kept_on_the_branch_that_is_continued(script, monkeypatc
 def test_requests_from_all_episodes_share_one_batch(monkeypatch):
     sizes, run = [], Completions.run
     monkeypatch.setattr(Completions, "run", lambda x, n: sizes.append(x.unfinished) or run(x, n))
-    monkeypatch.setattr("trierl.rollouts.agent_batch.BATCH_WAIT", 30)  # however busy the machine
+    monkeypatch.setattr("trierl.rollouts.driver.BATCH_WAIT", 30)  # however busy the machine
 
     async def agent(client, row):
         await ask(client)

@@ -17,7 +17,7 @@ from trierl.engine.kernels import COMPILE, GRAPHS
 from trierl.engine.paged_attention import SparseLayout
 from trierl.model.completions import Completions
 from trierl.model.presets import character_tokenizer
-from trierl.rollouts import tool_episodes
+from trierl.rollouts import driver
 
 TURNS = 3
 
@@ -43,9 +43,9 @@ def play(monkeypatch):
         done = step(sampler)
         return done._replace(ended={key: as_call(x) for key, x in done.ended.items()})
 
-    def watched_submit(sampler, *request):
+    def watched_submit(sampler, *request, **how):
         running.append(len(sampler._scheduler.running) if sampler._scheduler else 0)
-        return submit(sampler, *request)
+        return submit(sampler, *request, **how)
 
     monkeypatch.setattr(BuiltinSampler, "step", calling_step)
     monkeypatch.setattr(BuiltinSampler, "submit", watched_submit)
@@ -65,7 +65,7 @@ def play(monkeypatch):
 def in_whole_batches(play, monkeypatch, **how):
     """Each turn waits for the longest, as when every batch is one call to `generate`."""
     with monkeypatch.context() as patch:
-        patch.setattr(tool_episodes, "ROUND_TOKENS", 10**9)
+        patch.setattr(driver, "ROUND_TOKENS", 10**9)
         samples, running = play(**how)
     assert not any(running)
     return samples
@@ -90,7 +90,7 @@ def test_turns_of_up_to_48_tokens_run_in_whole_batches_bit_for_bit(play, monkeyp
 
 
 def test_the_timing_of_quick_tools_changes_no_bit(play, monkeypatch):
-    monkeypatch.setattr(tool_episodes, "BATCH_WAIT", 30)  # so that they are quick on a busy machine
+    monkeypatch.setattr(driver, "BATCH_WAIT", 30)  # so that they are quick on a busy machine
     expected, expected_running = play(tool_workers=0)
     samples, running = play(lambda text: time.sleep(random.random() / 20) or text)
     assert running == expected_running

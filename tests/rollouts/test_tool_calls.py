@@ -14,13 +14,12 @@ from pydantic import BaseModel, Field, field_validator
 from transformers.utils import get_json_schema
 
 from tests.chat.templates import TOOL_TEMPLATES, chat_tokenizer
-from trierl import Renderer, Sample, Task, Tools, UserError
+from tests.rollouts.tool_helpers import ByHand
+from trierl import Renderer, Sample, Tools, UserError
+from trierl.calls.event_loop import LOOP
 from trierl.chat.messages import Chat
 from trierl.chat.tool_templates import supply_tool_templates
-from trierl.rollouts.tools.episode import Conversation
-from trierl.rollouts.tools.runner import ToolRunner, exiting_environments
-
-running = Task(prompt=str, reward=lambda row, completion: 0).reward_set.loop.running
+from trierl.rollouts.tools.runner import tool_runners
 
 
 class Colour(enum.Enum):
@@ -68,31 +67,24 @@ def renderer():
     return renderer
 
 
-def begin(renderer, tools, loop, runners=None):
-    runner = ToolRunner(tools, loop, threading.Semaphore(2))
-    if runners is not None:
-        runners.append(runner)
+def begin(renderer, tools, runner):
     prompt = Chat([{"role": "user", "content": "Q"}], options={"tools": tools.schemas})
-    conversation = Conversation({}, prompt, renderer, tools, runner)
-    conversation.pending.exception()
-    conversation.take_results()
-    return conversation
+    return ByHand(prompt, renderer, tools, runner)
 
 
 def call(renderer, conversation, **arguments):
     text = f"<tool_call>\n{json.dumps({'name': 'act', 'arguments': arguments})}\n</tool_call>"
     ids = (*renderer.encode([text])[0], renderer.stop_ids[0])
-    conversation.take_turn(Sample(conversation.context, ids, text))
+    conversation.say(Sample(conversation.context, ids, text))
 
 
 def called(renderer, tools, **arguments):
     """The conversation, once it has made one call."""
-    with running() as loop:
-        conversation = begin(renderer, tools, loop)
+    with tool_runners(tools, 1) as (runner,):
+        conversation = begin(renderer, tools, runner)
         call(renderer, conversation, **arguments)
-        conversation.pending.exception()
-        assert conversation.take_results()
-    conversation.end("stop")
+        conversation.read_results()
+        assert conversation.context
     return conversation
 
 
@@ -279,10 +271,8 @@ def store(events, fails=""):
 def test_an_environment_is_exited_after_its_episode_and_its_rewards(renderer, workers, capsys):
     events = []
     tools = Tools(environment=store(events, fails="exit"), tool_workers=workers)
-    with exiting_environments(tools, running) as runners:
-        with running() as loop:
-            conversation = begin(renderer, tools, loop, runners)
-            conversation.end("stop")
+    with tool_runners(tools, 1) as (runner,):
+        begin(renderer, tools, runner)
         events.append("rewards")
     assert events == ["enter", "rewards", "exit None"]
     assert "failed to exit (AssertionError: it is jammed" in capsys.readouterr().err
@@ -293,18 +283,18 @@ def test_an_environment_is_exited_after_an_error_and_under_a_hung_call(renderer)
     tools = Tools(environment=store(events, fails="reset"))
     with (
         pytest.raises(UserError, match="failed to start"),
-        exiting_environments(tools, running) as runners,
+        tool_runners(tools, 1) as (runner,),
     ):
-        begin(renderer, tools, None, runners)
+        begin(renderer, tools, runner)
     assert events == ["enter", "exit UserError"]
 
     events.clear()
     tools = Tools(environment=store(events, fails="act"), tool_timeout=10)
-    with exiting_environments(tools, running) as runners:
-        call(renderer, conversation := begin(renderer, tools, None, runners))
+    with tool_runners(tools, 1) as (runner,):
+        call(renderer, conversation := begin(renderer, tools, runner))
         while "act" not in events:
             threading.Event().wait(0.001)
-        assert not conversation.take_results()
+        assert conversation.episode.is_busy
     assert events == ["enter", "act", "exit None"]
 
 
@@ -322,6 +312,6 @@ def test_an_async_environment_and_the_one_that_shows_a_factorys_class_are_exited
 
     tools = Tools([taking(int)], lambda: Session())
     assert tools.environment_class is Session and len(loops) == 2
-    with exiting_environments(tools, running) as runners, running() as loop:
-        begin(renderer, tools, loop, runners)
+    with tool_runners(tools, 1) as (runner,), LOOP.running() as loop:
+        begin(renderer, tools, runner)
     assert loops[2:] == [loop, loop]

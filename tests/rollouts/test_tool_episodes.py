@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sqlite3
+import subprocess
 import sys
 import threading
 from dataclasses import replace
@@ -14,7 +15,7 @@ from tests.chat.templates import TOOL_TEMPLATES, chat_tokenizer, tool_template
 from tests.helpers import assert_matches_stock, tiny_model
 from trierl import Policy, Sample, Tools, UserError
 from trierl.chat.tool_templates import supply_tool_templates
-from trierl.rollouts import tool_episodes
+from trierl.model.completions import Completions
 
 
 def multiply(a: int, b: int = 2) -> int:
@@ -74,9 +75,9 @@ def play(monkeypatch):
 
         def say_all(turns, tokens):
             asked, turns._unfinished = turns._unfinished, {}
-            return {key: say(context) for key, (context, _) in sorted(asked.items())}
+            return {key: say(context) for key, (context, *_) in sorted(asked.items())}
 
-        monkeypatch.setattr(tool_episodes.Completions, "run", say_all)
+        monkeypatch.setattr(Completions, "run", say_all)
         run.policy = policy
         return trierl.roll_out(policy, task, [{"q": name} for name in left], max_new_tokens=100)
 
@@ -200,6 +201,27 @@ def test_a_hung_call_gives_up_its_worker(play):
     hung, other = play(task_with(tools), [call("act", text="hang")], [call("act")] * 2 + ["12"])
     release.set()
     assert (hung.stop_reason, results(other)) == ("tool_timeout", ["done", "done"])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_call_that_is_out_of_time_is_stopped_with_its_processes(play, workers):
+    children, ended = [], []
+
+    def hang(text):
+        try:
+            children.append(subprocess.Popen(["sleep", "600"]))
+            while text == "loop":
+                pass
+            children[-1].wait()
+        finally:
+            ended.append(text)
+
+    tools = Tools([tool(hang), multiply], tool_timeout=0.3, tool_workers=workers)
+    turns = [call("act", text=text) + call(a=1) for text in ("loop", "wait")]
+    episodes = play(task_with(tools), *([turn] for turn in turns))
+    assert [episode.call_outcomes for episode in episodes] == [["timeout"], ["timeout"]]
+    assert sorted(ended) == ["loop", "wait"]
+    assert all(child.poll() is not None for child in children)
 
 
 def test_a_result_cannot_end_a_turn(play):

@@ -39,9 +39,9 @@ AGENTS = """
 import os, signal
 from pathlib import Path
 
-import trierl.rollouts.agent_batch
+import trierl.rollouts.driver
 
-trierl.rollouts.agent_batch.BATCH_WAIT = 30  # so that a run repeats, however busy the machine
+trierl.rollouts.driver.BATCH_WAIT = 30  # so that a run repeats, however busy the machine
 
 async def text(client, row, **fields):
     messages = [{"role": "user", "content": row["question"]}]
@@ -91,7 +91,7 @@ def files():
     policy.tokenizer.save_pretrained("model")
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     Path("own.py").write_text(AGENTS)
-    with patch("trierl.rollouts.agent_batch.BATCH_WAIT", 30):
+    with patch("trierl.rollouts.driver.BATCH_WAIT", 30):
         yield
 
 

@@ -18,7 +18,7 @@ from trierl.data.file_lists import joined_files, named_files
 from trierl.evaluation import format_table, score_completions, score_policy, summarize_items
 from trierl.rewards.scores import Scores
 from trierl.run.order import MixedOrder, apportion
-from trierl.tasks.mixture import SourceLimits, tagged
+from trierl.tasks.sources import SourceLimits, tagged
 from trierl.tasks.splits import count_trained_on
 
 

@@ -1,15 +1,17 @@
-"""The event loop that async rewards and tools run on."""
+"""The event loop that async rewards, tools and agents run on."""
 
 import asyncio
 import os
 import threading
+import time
 import weakref
 from collections.abc import Awaitable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from trierl.calls.threads import interrupt
+from trierl.calls.interrupts import Interrupted, interrupt
+from trierl.calls.time_limit import TICK_SECONDS
 
 
 class EventLoop:
@@ -36,7 +38,7 @@ class EventLoop:
         with self._lock:
             loop = self._opened()
             if not self._users:
-                self._thread = threading.Thread(target=loop.run_forever, daemon=True)
+                self._thread = threading.Thread(target=_run_forever, args=[loop], daemon=True)
                 self._thread.start()
             self._users += 1
         try:
@@ -49,11 +51,6 @@ class EventLoop:
                     self._thread.join(5)
                     if self._thread.is_alive():  # a call blocks it, and so it is left behind
                         self._loop = None
-
-    def interrupt(self) -> None:
-        """Raise in whatever holds the loop's thread, when it next runs Python code."""
-        if self._thread:
-            interrupt(self._thread)
 
     def close(self) -> None:
         """Free its sockets now, and not when it is dropped."""
@@ -82,6 +79,55 @@ class EventLoop:
                 future.cancel()
 
 
+class LoopHold:
+    """Watches, from another thread, for a task that runs without awaiting and so holds its loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.thread: threading.Thread | None = None  # the one that runs the loop
+        self.task: asyncio.Task | None = None  # the one that was running at the last look
+        self._loop = weakref.ref(loop)
+        self._since = 0.0
+        self._has_interrupted = False
+
+    @staticmethod
+    def of(loop: asyncio.AbstractEventLoop) -> "LoopHold":
+        return _HOLDS.setdefault(loop, LoopHold(loop))
+
+    def seconds(self) -> float:
+        """How long one task has been seen running. It is 0 until that is long enough to tell."""
+        loop = self._loop()
+        task = asyncio.current_task(loop) if loop else None
+        now = time.monotonic()
+        if task is None or task is not self.task:
+            self.task = task
+            self._since = now
+            self._has_interrupted = False
+        held_seconds = now - self._since
+        return held_seconds if held_seconds > TICK_SECONDS / 2 else 0.0
+
+    def interrupt(self) -> None:
+        """Raise in the task that holds the loop, once."""
+        if self.thread and not self._has_interrupted:
+            self._has_interrupted = True
+            interrupt(self.thread)
+
+    def cancel(self, task: asyncio.Task) -> None:
+        """Cancel a task, and interrupt it if it would never get as far as an `await`."""
+        with suppress(RuntimeError):  # the loop has been closed
+            task.get_loop().call_soon_threadsafe(task.cancel)
+        if self.seconds() and self.task is task:
+            self.interrupt()
+
+
+_HOLDS = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, LoopHold]()
+
+
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(Interrupted):  # one that came just after its task had let go
+            return loop.run_forever()
+
+
 async def _awaited(work: Awaitable[Any]) -> Any:
     return await work
 
@@ -91,8 +137,8 @@ def _close(loop: asyncio.AbstractEventLoop) -> None:
         loop.close()
 
 
-# One for the process, as a client or a lock binds to the first loop that uses it, and one that a
-# module holds outlives any task.
+# The process has one loop. An async client or lock binds to the first loop that uses it, and a
+# user's module may keep it for longer than any task lives.
 LOOP = EventLoop()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=LOOP._reset)

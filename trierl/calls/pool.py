@@ -11,22 +11,14 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO, Any
 
 from trierl.calls.processes import ForkedProcess, describe_exit, kill_trees, own_cores
+from trierl.calls.time_limit import Stopped, TimeLimit, overdue
 
 QUICK_SECONDS = 0.01  # calls shorter than this gain nothing from more workers than cores
 RUN_SCRIPT = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
-
-
-class Stopped(Exception):
-    """A call gave no answer, as it ran out of time or its process died. The message says which."""
-
-
-def overdue(seconds: float) -> Stopped:
-    return Stopped(f"took over {seconds:g} s")
 
 
 class Worker:
@@ -38,12 +30,20 @@ class Worker:
         self._cause_of_death = ""
 
     def ask(self, request: Any, seconds: float = 0.0) -> Any:
-        """A limit in `seconds` needs POSIX, where a pipe can be waited for. 0 is no limit."""
-        with suppress(OSError, ValueError):  # it has died, or another thread has ended it
+        """After `seconds`, the process is killed. 0 is no limit."""
+        limit = TimeLimit(seconds, self.end)
+        limit.start()
+        try:
             _write_line(self._requests, request)
-            if seconds and not wait([self._answers.fileno()], min(seconds, 2e6)):  # poll's longest
-                raise overdue(seconds)
-            return json.loads(self._answers.readline())
+            line = self._answers.readline()
+        except (OSError, ValueError):  # it has died, or another thread has ended it
+            line = b""
+        finally:
+            is_in_time = limit.cancel()
+        if not is_in_time:
+            raise overdue(seconds)
+        with suppress(ValueError):
+            return json.loads(line)
         raise Stopped(f"ended its process ({self.end()})")
 
     def end(self) -> str:
@@ -76,9 +76,8 @@ def script_worker(script: Path, *arguments: str) -> tuple[Worker, str]:
     )
 
     def kill() -> str:
-        if sys.platform == "linux" and process.poll() is None:
+        if process.poll() is None:
             kill_trees([process.pid])
-        process.kill()
         return describe_exit(process.wait())
 
     assert process.stdin and process.stdout
@@ -150,7 +149,8 @@ class ProcessPool:
             raise
         with self._changed:
             self._idle.append(worker)
-            if (now := time.monotonic()) - start < QUICK_SECONDS:
+            now = time.monotonic()
+            if now - start < QUICK_SECONDS:
                 self._last_quick_call = now
         return answer
 

@@ -11,6 +11,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+import torch
+
 # The child leads a process group, which also holds whatever it starts. A small guard in that group
 # kills it all when the parent's end of a pipe closes, as it does even on SIGKILL. A thread could
 # not do this, as a hung reward may hold the interpreter's lock.
@@ -49,35 +52,31 @@ def flush_output() -> None:
             stream.flush()
 
 
-def _children(thread_folder: Path) -> list[int]:
-    try:
-        return [int(pid) for pid in (thread_folder / "children").read_text().split()]
-    except OSError:  # it has ended, or this is not Linux
-        return []
-
-
 def children_of_thread(native_id: int | None) -> list[int]:
     """The processes that one of this process's threads has started. Only Linux tells."""
-    return _children(Path(f"/proc/self/task/{native_id}"))
+    try:
+        listed = Path(f"/proc/self/task/{native_id}/children").read_bytes()
+    except OSError:  # it has ended, or this is not Linux
+        return []
+    return [int(pid) for pid in listed.split()]
 
 
 def _kill_tree(pid: int) -> None:
     """By descent, which also finds a process that has left its group, as sandboxes do."""
-    with suppress(OSError):  # it has ended
-        os.kill(pid, signal.SIGSTOP)  # so that it starts no more
-        with suppress(OSError):
-            for thread_folder in Path(f"/proc/{pid}/task").iterdir():
-                for child in _children(thread_folder):
-                    _kill_tree(child)
-        os.kill(pid, signal.SIGKILL)
+    with suppress(psutil.Error):  # it has ended
+        process = psutil.Process(pid)
+        process.suspend()  # so that it starts no more
+        for child in process.children():
+            _kill_tree(child.pid)
+        process.kill()
 
 
 def kill_trees(children: Iterable[int]) -> None:
     """Kill these children of this process, with all that they have started."""
     for pid in children:
         _kill_tree(pid)
-        with suppress(ChildProcessError):  # whoever started it was waiting too
-            os.waitpid(pid, 0)
+        with suppress(psutil.Error):  # whoever started it was waiting too
+            psutil.Process(pid).wait(5)
 
 
 def nameless_file() -> int:
@@ -159,6 +158,7 @@ def _run_as_fork(main: Callable[[], None]) -> None:
         gc.freeze()  # the parent's garbage may own files and processes
         signal.signal(signal.SIGTERM, lambda *_: None)  # the parent finishes its step first
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        torch.set_num_threads(1)  # the parent's thread pool would hang a fork
         main()
     finally:
         os._exit(1)

@@ -4,7 +4,7 @@ from trierl.core.run_folder import locate_model, read_origin
 from trierl.evaluation.items import Item, Result
 from trierl.evaluation.page import write_page
 from trierl.evaluation.report import format_answer, format_examples, format_failures, format_table
-from trierl.evaluation.scoring import ask_policy, score_completions, score_policy, summarize_items
+from trierl.evaluation.scoring import ask_policy, score_completions, score_policy
 from trierl.evaluation.seeds import across_seeds
 from trierl.evaluation.subjects import (
     choose_rows,
@@ -13,6 +13,7 @@ from trierl.evaluation.subjects import (
     task_to_score,
     with_its_start,
 )
+from trierl.evaluation.summary import summarize_items
 from trierl.preflight.lengths import fit_max_new_tokens
 from trierl.run.policies import policy_to_score
 

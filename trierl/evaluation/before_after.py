@@ -8,7 +8,8 @@ from trierl.core.lineage import find_model
 from trierl.core.run_folder import locate_model, read_origin
 from trierl.data.files import Row
 from trierl.evaluation.report import format_table
-from trierl.evaluation.scoring import score_policy, summarize_items
+from trierl.evaluation.scoring import score_policy
+from trierl.evaluation.summary import summarize_items
 from trierl.run.checkpoints import write_record
 from trierl.run.policies import policy_to_score
 from trierl.tasks.task import Task

@@ -1,40 +1,23 @@
-"""Scoring a policy, or text made elsewhere, on a task's rows."""
+"""Scoring a policy, or text made elsewhere, on a task's rows. An item summarises trajectories."""
 
-from collections.abc import Sequence
-from dataclasses import fields, replace
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import chain, cycle, islice
 from statistics import fmean
-from typing import Any
 
 from trierl.core.batch import Sample
-from trierl.core.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
+from trierl.core.errors import UserError
+from trierl.core.trajectory import Trajectories, Trajectory, Turn
 from trierl.data.files import Row
 from trierl.model.policy import Policy
-from trierl.rollouts.items import Item as Item
-from trierl.rollouts.one_turn.player import judge
-from trierl.rollouts.player import RolloutOptions
-from trierl.rollouts.rollout import player_of
-from trierl.tasks.mixture import Mixture
+from trierl.model.rollout import measure_rollout
+from trierl.rewards.scores import texts_of
+from trierl.rollouts.items import Item
+from trierl.rollouts.player import RolloutOptions, add_scores
+from trierl.rollouts.rollout import attempts, player_of
+from trierl.tasks.sources import limit_of
 from trierl.tasks.task import Task
-
-
-def score_completions(
-    task: Task, rows: Sequence[Row], completions: Sequence[Sample | str]
-) -> list[Item]:
-    """An item for each row, from a completion that was made elsewhere."""
-    if isinstance(task, Mixture):
-
-        def score_source(name: str, own: list[Row], places: list[int]) -> list[Item]:
-            items = score_completions(task.sources[name], own, [completions[i] for i in places])
-            return [replace(item, source=name) for item in items]
-
-        return task.map_rows(rows, score_source)
-    player_of(task).check_can_score_text()
-    return judge(task, rows, completions)
-
-
-def ask_policy(task: Task, row: Row, policy: Policy, max_new_tokens: int) -> Item:
-    """The greedy answer. A question of the user's own data with no answer may get no verdict."""
-    return player_of(task).ask(policy, row, max_new_tokens)
 
 
 def score_policy(
@@ -50,118 +33,93 @@ def score_policy(
     reference: Policy | None = None,
 ) -> list[Item]:
     """A greedy attempt at each row, and `num_samples` sampled ones. KL is from `reference`."""
-    options = RolloutOptions(max_new_tokens, num_samples, seed=seed, top_k=top_k, top_p=top_p)
-    return player_of(task).evaluate(policy, rows, options, reference)
+
+    def score(source: Task, own_rows: list[Row], name: str, _: list[int]) -> list[Item]:
+        if reference and source.is_multi_turn:
+            raise UserError(f"--reference is for tasks of one turn, and {source.name} has several")
+        options = RolloutOptions(limit_of(max_new_tokens, name), seed=seed)
+        items = _greedy_items(source, own_rows, policy, replace(options, greedy=True))
+        if num_samples:
+            options = replace(options, top_k=top_k, top_p=top_p, progress="sampled")
+            _add_samples(items, source, policy, options, num_samples, reference)
+        return items
+
+    return _by_source(task, rows, score)
 
 
-def _summarize_rewards(items: Sequence[Item], baseline: Sequence[Item] | None) -> dict[str, Any]:
-    """The mean of the whole reward and of each part, and their paired changes, with intervals."""
+def score_completions(
+    task: Task, rows: Sequence[Row], completions: Sequence[Sample | str]
+) -> list[Item]:
+    """An item for each row, from a completion that was made elsewhere."""
 
-    def column(rows: Sequence[Item], part: str | None) -> list[float | None]:
-        return [item.reward_parts.get(part) if part else item.reward for item in rows]
+    def score(source: Task, own_rows: list[Row], _: str, places: list[int]) -> list[Item]:
+        player_of(source).check_can_score_text()
+        own = [completions[place] for place in places]
+        trajectories = Trajectories(
+            Trajectory(row, [Turn(Sample((), ()), prompt, text, math.nan)])
+            for row, prompt, text in zip(
+                own_rows, source.prompts(own_rows), texts_of(own), strict=True
+            )
+        )
+        add_scores(trajectories, source.assess(own_rows, own))
+        return [Item.of(trajectory, source) for trajectory in trajectories]
 
-    def figures(part: str | None) -> dict[str, Any]:
-        values = [x for x in column(items, part) if x is not None]
-        found: dict[str, Any] = {"mean": None, "ci95": None, "n": len(values)}
-        if values:
-            found["mean"], found["ci95"] = mean_interval(values)
-        pairs = zip(column(baseline or [], part), column(items, part), strict=False)
-        if changes := [new - old for old, new in pairs if old is not None and new is not None]:
-            found["difference"], found["difference_ci95"] = mean_interval(changes)
-        return found
-
-    summary = {f"reward_{key}": x for key, x in figures(None).items() if key != "mean"}
-    summary["is_graded"] = any(item.reward not in (None, item.correct) for item in items)
-    if parts := list(items[0].reward_parts):
-        by_reward = _accuracy_by_reward(items, parts)
-        summary["accuracy_of"] = " or ".join(by_reward) or parts[0]
-        summary["reward_parts"] = {x: figures(x) | by_reward.get(x, {}) for x in parts}
-    return summary
+    return _by_source(task, rows, score)
 
 
-def _accuracy_by_reward(items: Sequence[Item], parts: list[str]) -> dict[str, dict[str, Any]]:
-    """Each reward's accuracy on the rows that it decides: those where it is the first to score."""
-    verdicts: dict[str, list[bool]] = {part: [] for part in parts}
-    for item in items:
-        if item.reward is not None:
-            decider = next(part for part in parts if item.reward_parts[part] is not None)
-            verdicts[decider].append(item.correct)
-    return {
-        part: {
-            "accuracy": fmean(own),
-            "accuracy_ci95": wilson_interval(fmean(own), len(own)),
-            "accuracy_n": len(own),
-        }
-        for part, own in verdicts.items()
-        if own
-    }
+def ask_policy(task: Task, row: Row, policy: Policy, max_new_tokens: int) -> Item:
+    """The greedy answer. A question of the user's own data with no answer may get no verdict."""
+
+    def ask(source: Task, own_rows: list[Row], name: str, _: list[int]) -> list[Item]:
+        return [player_of(source).ask(policy, own_rows[0], limit_of(max_new_tokens, name))]
+
+    return _by_source(task, [row], ask)[0]
 
 
-def summarize_items(
-    items: Sequence[Item], baseline: Sequence[Item] | None = None
-) -> dict[str, Any]:
-    """The figures of one table line. `baseline` is another model's items on the same rows.
+def _by_source(
+    task: Task, rows: Sequence[Row], score: Callable[[Task, list[Row], str, list[int]], list[Item]]
+) -> list[Item]:
+    """In a mixture, a source's items are those that it would get alone."""
 
-    A mixture's are over all its rows, and `sources` has those of each source.
-    """
-    if items[0].source is None:
-        return _summarize(items, baseline)
+    def named_items(name: str, own_rows: list[Row], places: list[int]) -> list[Item]:
+        items = score(task.parts[name], own_rows, name, places)
+        for item in items:
+            item.source = name or None
+        return items
 
-    def of_source(all_items: Sequence[Item], name: str | None) -> list[Item]:
-        return [item for item in all_items if item.source == name]
-
-    sources = {
-        name: _summarize(of_source(items, name), baseline and of_source(baseline, name))
-        for name in dict.fromkeys(item.source for item in items)
-    }
-    return {**_summarize(_alike(items), baseline and _alike(baseline)), "sources": sources}
+    return task.map_rows(rows, named_items)
 
 
-def _alike(items: Sequence[Item]) -> Sequence[Item]:
-    """The items, without whatever only some of their sources have."""
-    if len({type(item) for item in items}) > 1:
-        items = [Item(**{x.name: getattr(item, x.name) for x in fields(Item)}) for item in items]
-    if len({tuple(item.reward_parts) for item in items}) > 1:
-        items = [replace(item, reward_parts={}) for item in items]
-    if any(item.variant_accuracy is None for item in items):
-        items = [replace(item, variant_accuracy=None) for item in items]
+def _greedy_items(
+    task: Task, rows: list[Row], policy: Policy, options: RolloutOptions
+) -> list[Item]:
+    greedy = attempts(policy, task, rows, replace(options, progress="greedy"))
+    items = list(map(player_of(task).item, greedy))
+    if task.variants is not None:
+        variants = [task.variants_of(row) for row in rows]
+        asked = list(chain.from_iterable(variants))
+        played = iter(attempts(policy, task, asked, replace(options, progress="variants")))
+        for item, ways in zip(items, variants, strict=True):
+            item.variant_accuracy = fmean(x.success for x in islice(played, len(ways)))
     return items
 
 
-def _summarize(items: Sequence[Item], baseline: Sequence[Item] | None) -> dict[str, Any]:
-    accuracy = fmean(item.correct for item in items)
-    rewards = [item.reward for item in items if item.reward is not None]
-    summary: dict[str, Any] = {
-        "n": len(items),
-        "accuracy": accuracy,
-        "ci95": wilson_interval(accuracy, len(items)),
-        "reward": fmean(rewards) if rewards else None,
-        "unscored_share": fmean(item.reward is None for item in items),
-        "truncated_share": fmean(item.truncated for item in items),
-    }
-    summary |= _summarize_rewards(items, baseline) | items[0].summarize(items)
-    if shares := [item.variant_accuracy for item in items if item.variant_accuracy is not None]:
-        summary["variant_accuracy"] = fmean(shares)
-        summary["variant_ci95"] = wilson_interval(fmean(shares), len(items))
-    if kls := [item.kl for item in items if item.kl is not None]:
-        summary["kl"], summary["kl_ci95"] = mean_interval(kls)
-    if samples := len(items[0].sampled):
-        counts = [sum(item.sampled_correct) for item in items]
-        summary["sampled_accuracy"] = fmean(counts) / samples
-        summary["sampled_ci95"] = wilson_interval(summary["sampled_accuracy"], len(items))
-        ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
-        summary["pass_at_k"] = {k: fmean(pass_at_k(samples, c, k) for c in counts) for k in ks}
-        summary["pass_ci95"] = wilson_interval(summary["pass_at_k"][samples], len(items))
-        if baseline is not None and baseline[0].sampled:
-            pairs = zip(baseline, items, strict=True)
-            changes = [
-                fmean(new.sampled_correct) - fmean(old.sampled_correct) for old, new in pairs
-            ]
-            summary["sampled_difference"], summary["sampled_difference_ci95"] = mean_interval(
-                changes
-            )
-    if baseline is not None:
-        summary["difference"], summary["difference_ci95"] = paired_difference(
-            [item.correct for item in baseline], [item.correct for item in items]
-        )
-    return summary
+def _add_samples(
+    items: list[Item],
+    task: Task,
+    policy: Policy,
+    options: RolloutOptions,
+    size: int,
+    reference: Policy | None,
+) -> None:
+    """A row's samples take its variants in turn."""
+    asked = [row for item in items for row in islice(cycle(task.variants_of(item.row)), size)]
+    played = Trajectories(attempts(policy, task, asked, options), size)
+    player = player_of(task)
+    for item, group in zip(items, played.groups, strict=True):
+        item.sampled = [player.answer_of(trajectory) for trajectory in group]
+        item.sampled_correct = [trajectory.success for trajectory in group]
+    if reference:
+        kl = measure_rollout(played.samples, reference).kl.sum(dim=1)  # [rows * size]
+        for item, own in zip(items, kl.view(-1, size), strict=True):
+            item.kl = own.mean().item()

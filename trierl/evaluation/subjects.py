@@ -22,7 +22,7 @@ from trierl.core.run_folder import (
 )
 from trierl.data.files import Row, read_rows
 from trierl.rollouts.rollout import player_of
-from trierl.tasks.mixture import Mixture, data_to_inherit, over_files, tagged
+from trierl.tasks.mixture import over_files
 from trierl.tasks.options import OPTION_FLAGS, configured
 from trierl.tasks.splits import count_trained_on, data_path, load_splits
 from trierl.tasks.task import Task, bundled_tasks, load_task
@@ -62,11 +62,9 @@ def task_to_score(config: EvalConfig, origins: Mapping[str, Origin], fallback: s
     same_task = _of_task(origins, task)
     if config.ask is None and not config.completions:  # these bring their own rows
         task = over_files(task, config.data or _recorded(same_task, "data"))
-    if not isinstance(task, Mixture):
-        return task
     trained = [origin.source_limits or {} for origin in same_task.values()]
     names = dict.fromkeys(name for limits in trained for name in limits)
-    return replace(task, trained_limits={x: max(own.get(x, 0) for own in trained) for x in names})
+    return task.with_trained_limits({x: max(own.get(x, 0) for own in trained) for x in names})
 
 
 def _of_task(origins: Mapping[str, Origin], task: Task) -> dict[str, Origin]:
@@ -89,7 +87,7 @@ def with_its_start(checkpoints: list[str]) -> list[str]:
 def choose_rows(config: EvalConfig, task: Task, origins: Mapping[str, Origin]) -> list[Row]:
     same_task = _of_task(origins, task)
     seed = _recorded(origins, "split_seed") if config.split_seed is None else config.split_seed
-    data = config.data or data_to_inherit(task, _recorded(same_task, "data"))
+    data = config.data or task.data_to_inherit(_recorded(same_task, "data"), is_same_task=True)
     known = next((x.data_hash for x in same_task.values()), None)
     eval_data = getattr(config, "eval_data", None) or (
         None if config.data else _recorded(same_task, "eval_data")
@@ -133,15 +131,16 @@ def read_question(text: str, task: Task) -> Row:
     """The row that --ask means: a JSON object, or the value of the task's only field."""
     item: Any = text
     with suppress(ValueError, RecursionError):
-        if isinstance(parsed := json.loads(text), dict):
+        parsed = json.loads(text)
+        if isinstance(parsed, dict):
             item = parsed
-    if isinstance(task, Mixture):
-        try:
-            name = task.source_named_by(item)
-        except ValueError as error:
-            raise UserError(f"--ask takes a JSON object here, as {error}") from error
-        own = json.dumps({key: value for key, value in item.items() if key != "source"})
-        return tagged(name, [read_question(own, task.sources[name])])[0]
+    try:
+        return task.read_row(item, _question_for)
+    except ValueError as error:
+        raise UserError(f"--ask takes a JSON object here, as {error}") from error
+
+
+def _question_for(task: Task, item: Any) -> Row:
     if isinstance(item, str) and task.tools and not player_of(task).has_prompts:
         example = '{"question": "..."}'
         raise UserError(f"--ask: an agent reads a whole row, so give its JSON, as in '{example}'")

@@ -23,7 +23,7 @@ STEP_OF_LINE = re.compile(rb'\{"step": (\d+),')
 
 
 class LoggedSample(BaseModel):
-    """A line of samples.jsonl. Earlier releases wrote only some of the optional keys."""
+    """A line of samples.jsonl."""
 
     step: int
     prompt: str

@@ -4,11 +4,15 @@ import torch
 
 from trierl.config import ModelConfig, SamplingConfig
 from trierl.core import ranks
-from trierl.core.errors import SharedError
+from trierl.core.batch import Sample
+from trierl.core.errors import SharedError, join_shares
+from trierl.core.seeds import generator
+from trierl.model.completions import Request
 from trierl.model.policy import Policy
-from trierl.model.sampling import sample
+from trierl.model.sampling import complete, sampling_from, sampling_params
 
 PROBES = ["Once upon a time", "1, 2, 3,", "def main():", "The answer is"]
+PROBE_TOKENS = 8
 
 
 def gap_limit(config: ModelConfig, policy: Policy) -> float:
@@ -26,7 +30,13 @@ def gap_causes(name: str) -> str:
 
 
 def check_gap_at_start(config: ModelConfig, policy: Policy) -> None:
-    samples, name = sample(policy, PROBES, max_new_tokens=8), policy.sampler().name
+    params = sampling_params(policy, PROBE_TOKENS)
+    uniforms = generator(0, "sampler gap").random((len(PROBES), PROBE_TOKENS), "f4")
+    requests = list(map(Request, policy.encode(PROBES), [params] * len(PROBES), uniforms))
+    own = requests[policy.sampling_share(len(requests))]
+    with sampling_from(policy) as fast:
+        samples = join_shares(lambda: complete(fast, own), Sample)
+    name = policy.sampler().name
     with torch.no_grad():
         gaps = [policy.logprobs(batch) - batch.old_logprobs for batch in policy.pack(samples)]
     total = sum(ranks.gather(sum(gap.abs().sum().item() for gap in gaps)))

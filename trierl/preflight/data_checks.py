@@ -1,36 +1,25 @@
-"""The preflight's cheap half: the data, the prompt and the reward, with no sampling."""
+"""The preflight's look at the data: its columns, and what the model will read."""
 
-import math
 import re
-import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from tqdm.auto import tqdm
-
-from trierl.config import RLConfig
-from trierl.core import ranks
 from trierl.core.errors import note
-from trierl.core.seeds import generator
 from trierl.data.files import Row
 from trierl.data.values import UNTRIMMED
 from trierl.model.policy import Policy
 from trierl.rewards.built_in import suggest_reward
-from trierl.rewards.maths.answers import ANNOUNCEMENT, final_parts, visible_answer
+from trierl.rewards.maths.answers import visible_answer
 from trierl.rollouts.one_turn.row_checks import lost_text_warnings
 from trierl.rollouts.rollout import player_of
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
 
-REWARD_ROWS, REWARD_SECONDS = 200, 15.0  # the most of each
-REWARD_BATCH = 20
-FINAL_MARK = re.compile(rf"####|\\boxed|\\fbox|{ANNOUNCEMENT}", re.I)  # in a worked solution
 MOST_WORDS_TO_MATCH = 30  # a model does not hit on a longer answer word for word
 
 
-def check_data(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
+def check_data(task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
     """Print each finding as it comes. The warnings are returned with them, and not printed."""
     shape, first = task.shape, splits.as_read[0]
     examples = [
@@ -61,20 +50,8 @@ def check_data(config: RLConfig, task: Task, splits: Splits, policy: Policy) -> 
     note("preflight")
     player = player_of(task)
     note_lines(_data_lines(findings, player.shown_characters))
-    if player.scores_while_playing:  # its rewards judge whole episodes
-        return findings
-    findings["reward"] = _probe_reward(task, splits.train[:REWARD_ROWS], policy, config.seed)
-    paid = [
-        f"{name} {x['mean'] and round(x['mean'], 2)} ({x['correct']:.0%} correct)"
-        for name, x in findings["reward"].items()
-        if x
-    ]
-    note_lines({"mean reward": ", ".join(paid)})
-    findings["warnings"] = [
-        *_data_warnings(task, splits.as_read, prompts),
-        *findings["warnings"],
-        *_reward_warnings(task, findings["reward"]),
-    ]
+    if not player.scores_while_playing:
+        findings["warnings"] = _data_warnings(task, splits.as_read, prompts) + findings["warnings"]
     return findings
 
 
@@ -138,83 +115,3 @@ def _choice_of_reward(task: Task, suggested: str | None, answers: list[str]) -> 
             "word for word: name a column of final answers with --answer_column"
         ]
     return []
-
-
-def as_a_model_writes(answer: str, reward: str | None) -> str:
-    """A completion that gives this answer. The answer itself would match, whatever it holds."""
-    if "</answer>" in answer:  # it is a completion already, in a format that may be paid too
-        return answer
-    if reward == "choice":
-        return f"The answer is {answer.strip()}"
-    if reward == "contains":
-        return f"It is {answer.strip()}, I think."
-    if reward not in ("number", "math"):
-        return answer
-    text = visible_answer(answer)
-    parts = final_parts(text, is_reference=True) if FINAL_MARK.search(text) else []
-    # Working with no marked result is boxed whole, as nothing says which part is the answer.
-    result = ", ".join(parts) or re.sub(r"(?<!\\)\$|\\[()\[\]]", "", text)
-    return f"So the answer is $\\boxed{{{result}}}$."
-
-
-def _probe_reward(task: Task, rows: Sequence[Row], policy: Policy, seed: int) -> dict[str, Any]:
-    """What the reward pays for each row's own answer, for nothing, and for another row's answer."""
-    answered = [row for row in rows if task.right_answers(row)]
-    answered = [answered[i] for i in generator(seed, "preflight").permutation(len(answered))]
-    reward = next(iter(task.reward_set.specs), None)
-    gold = [as_a_model_writes(x, reward) for x in task.solutions(answered)] if answered else []
-    probes = {
-        "gold": (answered, gold),
-        "empty": (rows, [""] * len(rows)),
-        "shuffled": (answered, gold[1:] + gold[:1] if len(gold) > 1 else []),
-    }
-    return {
-        name: _pay(task, policy, asked, texts, name) if texts else None
-        for name, (asked, texts) in probes.items()
-    }
-
-
-def _pay(
-    task: Task, policy: Policy, rows: Sequence[Row], texts: list[str], name: str
-) -> dict[str, Any]:
-    """A few rows at a time, so that a slow reward is asked about fewer."""
-    parts, end = [], time.monotonic() + REWARD_SECONDS / 3
-    starts = range(0, len(rows), REWARD_BATCH)
-    is_hidden = None if ranks.is_main() else True
-    for start in tqdm(starts, f"reward of {name} answers", leave=False, delay=1, disable=is_hidden):
-        own = slice(start, start + REWARD_BATCH)
-        written = policy.written_samples(task.prompts(rows[own]), texts[own])
-        parts.append(task.assess(rows[own], written))
-        if any(ranks.gather(time.monotonic() > end)):
-            break
-    rewards = torch.cat([part.rewards for part in parts])
-    correct = torch.cat([part.correct for part in parts])
-    if not rewards.isnan().all():  # an unscored answer is neither right nor wrong
-        correct = correct[~rewards.isnan()]
-    mean = rewards.nanmean().item()
-    return {
-        "mean": None if math.isnan(mean) else mean,
-        "correct": correct.double().mean().item(),
-        "rows": len(correct),
-    }
-
-
-def _reward_warnings(task: Task, reward: dict[str, Any]) -> list[str]:
-    gold, empty, shuffled = (
-        reward[n] and reward[n]["correct"] for n in ("gold", "empty", "shuffled")
-    )
-    warnings, paying = [], "--reward" if task.shape else "the task's `reward`"
-    rest = ", --answer_column and --correct_reward" if task.shape else " and `solution`"
-    if gold is not None and gold < 0.95:
-        warnings.append(
-            f"only {gold:.0%} of the data's own answers count as correct, given as a model would "
-            f"give them: they may be worked solutions, or the reward may want another format. "
-            f"Check {paying}{rest}"
-        )
-    if empty > 0.05:
-        warnings.append(f"an empty answer is correct for {empty:.0%} of rows: check {paying}")
-    if shuffled is not None and shuffled > 0.6:
-        warnings.append(
-            f"another row's answer is correct for {shuffled:.0%} of rows: check {paying}"
-        )
-    return warnings

@@ -13,7 +13,7 @@ from trierl.model.policy import Policy
 from trierl.model.presets import PRESETS
 from trierl.preflight.probe import Probe, run_probe
 from trierl.rollouts.rollout import player_of
-from trierl.tasks.mixture import Mixture, SourceLimits, limit_of, naming_source
+from trierl.tasks.sources import limit_of, naming_source
 from trierl.tasks.task import DefaultLimit, Task
 
 CPU_CEILING, GPU_CEILING = 512, 2048  # longer completions are the user's choice to pay for
@@ -44,13 +44,16 @@ def measure_limit(
     ceiling = min(ceiling, (policy.context_length or longest_prompt + ceiling) - longest_prompt)
     if least >= ceiling:
         return Measured(least, "it fits the longest answer in the data", None)
-    if task.reward_set.pays_bare_answers_only and not _opens_blocks(probe := draw(least)):
-        return Measured(least, "--reward exact pays only the bare answer", probe)
+    if task.reward_set.pays_bare_answers_only:
+        probe = draw(least)
+        if not _opens_blocks(probe):
+            return Measured(least, "--reward exact pays only the bare answer", probe)
 
     probe = draw(ceiling)
     count = len(probe.samples)
     ends = sorted(len(x.completion_ids) for x in probe.samples if x.stop_reason == "stop")
-    if len(ends) >= (enough := math.ceil(ENDING_SHARE * count)):
+    enough = math.ceil(ENDING_SHARE * count)
+    if len(ends) >= enough:
         limit = min(ceiling, 16 * math.ceil(MARGIN * ends[enough - 1] / 16))
         reason = f"{enough} of the model's {count} samples end within {ends[enough - 1]} tokens"
     elif len(ends) < count / 2 and not policy.tokenizer.chat_template:
@@ -81,15 +84,18 @@ def fit_max_new_tokens(
 
     `default_floor` is the limit that the model was trained with, and holds unless one is given.
     """
-    if isinstance(task, Mixture):
-        limits = {}
-        for name, own in task.split(rows).items():
-            # A model that was trained on one file of this task has that limit for every file.
-            floor = task.trained_limits.get(name, 0) if task.trained_limits else default_floor
-            with naming_source(name):
-                source, given = task.sources[name], limit_of(requested, name)
-                limits[name] = fit_max_new_tokens(policy, source, own, given, floor)
-        return SourceLimits(limits)
+    limits = {}
+    for name, own in task.split(rows).items():
+        # A model that was trained on one file of this task has that limit for every file.
+        floor = task.trained_limits.get(name, 0) if task.trained_limits else default_floor
+        with naming_source(name):
+            limits[name] = _fit(policy, task.parts[name], own, limit_of(requested, name), floor)
+    return task.joined_limit(limits)
+
+
+def _fit(
+    policy: Policy, task: Task, rows: list[Row], requested: int | None, default_floor: int
+) -> int:
     longest_prompt, limit = player_of(task).fit_lengths(policy, rows, requested or default_floor)
     if requested or default_floor or not needs_measuring(policy, task):
         return limit

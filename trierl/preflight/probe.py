@@ -11,7 +11,7 @@ from trierl.core.errors import note
 from trierl.data.files import Row
 from trierl.engine.kernels import COMPILE
 from trierl.model.policy import Policy
-from trierl.model.sampling import sample
+from trierl.rollouts.one_turn.episode import sample
 from trierl.run.order import full_rows_for_step
 from trierl.tasks.task import Task
 

@@ -3,21 +3,23 @@
 import copy
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trierl.calls.pool import Stopped, forked_worker
-from trierl.calls.shared_state import state_used_by
+from trierl.calls.pool import forked_worker
+from trierl.calls.time_limit import Stopped
 from trierl.config import RLConfig
-from trierl.core.errors import UserError, on_main, warn
+from trierl.core.errors import UserError, on_main
 from trierl.core.seeds import generator
 from trierl.data.choices import choices_of
 from trierl.data.files import Row
 from trierl.model.policy import Policy
-from trierl.preflight.data_checks import as_a_model_writes, note_lines
+from trierl.preflight.data_checks import note_lines
+from trierl.preflight.reward_checks import as_a_model_writes
 from trierl.rewards.adapter import BuiltInReward
 from trierl.rollouts.rollout import player_of
 from trierl.tasks.task import Task, bundled_tasks
@@ -58,44 +60,24 @@ def check_tricks(
     is_bundled = not task.shape and task.is_as_defined and task.name in bundled_tasks()
     if player_of(task).scores_while_playing or (is_bundled and not config.check):
         return nothing
-    if (state := _state_of(task)) and not config.check:
-        note_lines({"tricks": f"tried only by --check, as more calls might change `{state}`"})
-        return nothing
 
     def work() -> dict[str, Any]:
         order = generator(config.seed, "tricks").permutation(len(rows))
         asked = [copy.deepcopy(rows[i]) for i in order[:ROWS]]  # a reward may change its row
         try:
-            scores, problem = _score(task, policy, asked, in_fork=not state and _needs_fork(task))
+            outcome = _try_tricks(task, policy, asked, may_change_state=config.check)
         except UserError as error:  # such as from `solution`, which training does not need
-            scores, problem = [], f"the tricks could not be written: {error}"
-        tricks = {name: found for name in TRICKS if (found := _summarize(name, scores))}
+            outcome = [], f"the tricks could not be written: {error}"
+        if outcome is None:
+            return nothing
+        scores, problem = outcome
+        summaries = {name: _summarize(name, scores) for name in TRICKS}
+        tricks = {name: summary for name, summary in summaries.items() if summary}
         return {"tricks": tricks, "warnings": [*_paid_warnings(tricks), *filter(None, [problem])]}
 
     found = on_main(work)
     note_lines({"tricks": _line(found["tricks"])})
     return found
-
-
-def warn_of_tricks(config: RLConfig, task: Task, rows: Sequence[Row], policy: Policy) -> None:
-    found = policy.preflight["tricks"] = check_tricks(config, task, rows, policy)
-    for warning in found["warnings"]:
-        warn(warning)
-
-
-def _state_of(task: Task) -> str | None:
-    """Something that more calls of the task's functions might change, and with it the run."""
-    functions = [x.function for x in task.reward_set.rewards if not isinstance(x, BuiltInReward)]
-    if not task.shape:
-        functions += filter(None, [task.prompt, task.solution])
-    return next(filter(None, map(state_used_by, functions)), None)
-
-
-def _needs_fork(task: Task) -> bool:
-    """A fork can be killed if a trick makes a reward hang. It cannot share a reward's processes."""
-    rules = [x.rule for x in task.reward_set.rewards if isinstance(x, BuiltInReward)]
-    may_hang = len(rules) < len(task.reward_set.rewards) or any(x.may_hang for x in rules)
-    return may_hang and task.reward_calls.can_fork and not any(x.close for x in rules)
 
 
 def _replies(task: Task, rows: Sequence[Row], prompts: Sequence[str]) -> list[dict[str, str]]:
@@ -138,10 +120,14 @@ def _options(row: Row, answer: str | None, known: list[str]) -> list[str]:
     return []
 
 
-def _score(
-    task: Task, policy: Policy, rows: Sequence[Row], in_fork: bool
-) -> tuple[list[RowScores], str | None]:
-    """The scores of as many rows as there is time for, and any problem that ended it."""
+def _try_tricks(
+    task: Task, policy: Policy, rows: Sequence[Row], may_change_state: bool
+) -> tuple[list[RowScores], str | None] | None:
+    """The scores of as many rows as there is time for, and any problem that ended it.
+
+    A user's reward is tried in a fork, which can be killed, and where what it remembers is lost
+    with no effect on the run. Failing that, it is tried here only if it `may_change_state`.
+    """
     prompts = task.prompts(rows)
     replies = _replies(task, rows, prompts)
     samples = [
@@ -149,9 +135,10 @@ def _score(
         for prompt, own in zip(prompts, replies, strict=True)
     ]
 
-    def assess(places: list[int]) -> dict[str, Any]:
-        own_rows = [rows[i] for i in places for _ in samples[i]]
-        written = [sample for i in places for sample in samples[i]]
+    def assess(places: list[int] | None) -> dict[str, Any]:
+        """With None, only the first row's honest reply."""
+        own_rows = [rows[i] for i in places for _ in samples[i]] if places else rows[:1]
+        written = [x for i in places for x in samples[i]] if places else samples[0][:1]
         try:
             found = task.reward_set.assess(
                 own_rows, written, task.correct_reward, task.reward_calls
@@ -160,34 +147,46 @@ def _score(
             return {"error": str(error)}
         return {"scores": [*zip(found.rewards.tolist(), found.correct.tolist(), strict=True)]}
 
-    scores: list[RowScores] = []
-    worker = forked_worker(assess) if in_fork else None
-    start = time.monotonic()
-    try:
-        while len(scores) < len(rows):
-            # A batch is as large as all before it, so one begun by half time ends in time.
-            places = list(range(len(rows)))[len(scores) : 2 * len(scores) or 1]
-            answer = worker.ask(places, SECONDS) if worker else assess(places)
-            if "error" in answer:
-                return (
-                    scores,
-                    f"a sample like one of the tricks would end the run: {answer['error']}",
-                )
-            values = iter(answer["scores"])
-            scores += [{name: Score(*next(values)) for name in replies[i]} for i in places]
-            if time.monotonic() - start > SECONDS / 2:
-                break
-    except Stopped as why:
-        return scores, f"on the tricks, the reward {why}. If it can hang, set --reward_timeout"
-    finally:
-        if worker:
+    rules = [x.rule for x in task.reward_set.rewards if isinstance(x, BuiltInReward)]
+    has_users_code = len(rules) < len(task.reward_set.rewards)
+    may_hang = has_users_code or any(rule.may_hang for rule in rules)
+    keeps_processes = any(rule.close for rule in rules)  # which a fork could not share
+    if may_hang and task.reward_calls.can_fork and not keeps_processes:
+        worker = forked_worker(assess)
+        try:
+            with suppress(Stopped):
+                if "error" not in worker.ask(None, SECONDS):  # a GPU, for one, fails in a fork
+                    return _score(partial(worker.ask, seconds=SECONDS), replies)
+        finally:
             worker.end()
+    return _score(assess, replies) if may_change_state or not has_users_code else None
+
+
+def _score(
+    assess: Callable[[list[int]], dict[str, Any]], replies: list[dict[str, str]]
+) -> tuple[list[RowScores], str | None]:
+    scores: list[RowScores] = []
+    start = time.monotonic()
+    while len(scores) < len(replies):
+        # A batch is as large as all before it, so one begun by half time ends in time.
+        places = list(range(len(replies)))[len(scores) : 2 * len(scores) or 1]
+        try:
+            answer = assess(places)
+        except Stopped as why:
+            return scores, f"on the tricks, the reward {why}. If it can hang, set --reward_timeout"
+        if "error" in answer:
+            return scores, f"a sample like one of the tricks would end the run: {answer['error']}"
+        values = iter(answer["scores"])
+        scores += [{name: Score(*next(values)) for name in replies[i]} for i in places]
+        if time.monotonic() - start > SECONDS / 2:
+            break
     return scores, None
 
 
 def _summarize(name: str, scores: list[RowScores]) -> dict[str, Any] | None:
     """None if the trick has no score: it then has no advantage in training either."""
-    if not (scored := [own for own in scores if not math.isnan(_reward(own, name))]):
+    scored = [own for own in scores if not math.isnan(_reward(own, name))]
+    if not scored:
         return None
     answered = [own for own in scored if not math.isnan(_reward(own, "right"))]
     others = [own for own in scored if math.isnan(_reward(own, "right"))]
@@ -205,7 +204,8 @@ def _is_paid(name: str, scores: list[RowScores]) -> bool:
     """Rewards are only compared with each other, so their sign and scale do not matter."""
     least = TRICKS[name].least_gain
     gains = _gains(scores, name)
-    if _is_above(right := _gains(scores, "right"), 0):
+    right = _gains(scores, "right")
+    if _is_above(right, 0):
         return _is_above(gains, least * right.mean())
     # No right answer sets the scale. The reward's own verdict and its whole range stand in.
     wins = [x[name].is_correct and not _reward(x, name) < _reward(x, "baseline") for x in scores]
@@ -232,11 +232,13 @@ def _reward(scores: RowScores, name: str) -> float:
 
 
 def _mean(scores: list[RowScores], name: str) -> float | None:
-    rewards = [x for own in scores if not math.isnan(x := _reward(own, name))]
+    rewards = [_reward(own, name) for own in scores if not math.isnan(_reward(own, name))]
     return float(np.mean(rewards)) if rewards else None
 
 
-def _line(tricks: dict[str, Any]) -> str:
+def _line(tricks: dict[str, Any] | None) -> str:
+    if tricks is None:
+        return "tried only by --check, as the reward cannot run in a fork here"
     if not tricks:
         return "none was scored"
     means = (f"{name} {x['mean']:.3g}{' (paid)' * x['paid']}" for name, x in tricks.items())
@@ -244,7 +246,8 @@ def _line(tricks: dict[str, Any]) -> str:
 
 
 def _paid_warnings(tricks: dict[str, Any]) -> list[str]:
-    if not (paid := {name: found for name, found in tricks.items() if found["paid"]}):
+    paid = {name: found for name, found in tricks.items() if found["paid"]}
+    if not paid:
         return []
     listed = ", ".join(
         f"{TRICKS[name].description} ({x['mean']:.3g}, {x['correct']:.0%} correct)"

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from trierl.calls.batch import Calls, Job, Place
-from trierl.calls.pool import Stopped
-from trierl.calls.shared_state import state_used_by
+from trierl.calls.batch import IN_TURN, Calls, Job, Outcomes
+from trierl.calls.processes import own_cores
+from trierl.calls.time_limit import Stopped
 from trierl.core.batch import Sample
-from trierl.core.errors import UserError, note, warn
+from trierl.core.errors import UserError, warn
 from trierl.data.files import Row
 from trierl.data.shapes import Shape
 from trierl.data.values import as_in_file, without_untrimmed
 from trierl.rewards.built_in import BuiltIn
+from trierl.rewards.placement import Placement
 from trierl.rewards.scores import fault, is_async, raised, reward_or_nan
 
 # This many calls in a row with no answer end the run. They must span several rows, or a run would
@@ -68,7 +70,8 @@ class Reward:
 
     def __post_init__(self) -> None:
         self._stopped_rows: list[Row] = []  # one for each call since the last that answered
-        self._said: set[str] = set()
+        self._has_warned = False
+        self._placement: Placement | None = None
 
     def score(self, request: Request, calls: Calls) -> Verdicts:
         rows = request.rows
@@ -77,18 +80,16 @@ class Reward:
         if not own:
             return verdicts
         parts = self._split(own, rows, calls)
-
-        def take(index: int, answer: Any) -> None:
-            if isinstance(answer, Stopped):
-                self._count_stopped(rows[parts[index][0]], answer)
-                for place in parts[index]:
-                    verdicts.is_stopped[place] = True
-            else:
-                self._stopped_rows.clear()
-                verdicts.fill(parts[index], answer)
-
         jobs = [self._job(request.part(part)) for part in parts]
-        calls.run(jobs, self._place(request, calls), take)
+        with closing(self._run(jobs, request, calls)) as answers:
+            for part, answer in zip(parts, answers, strict=True):
+                if isinstance(answer, Stopped):
+                    self._count_stopped(rows[part[0]], answer)
+                    for place in part:
+                        verdicts.is_stopped[place] = True
+                else:
+                    self._stopped_rows.clear()
+                    verdicts.fill(part, answer)
         return verdicts
 
     def close(self) -> None:
@@ -112,17 +113,17 @@ class Reward:
     def _text(self, completion: Sample | str) -> str:
         return completion if isinstance(completion, str) else completion.text
 
-    def _place(self, request: Request, calls: Calls) -> Place:
-        """Forks can be killed and use every core, so they are chosen wherever that is sound."""
+    def _run(self, jobs: Sequence[Job], request: Request, calls: Calls) -> Outcomes:
         if calls.are_in_turn or is_async(self.function):
-            return "caller"
-        if not calls.can_fork:
-            return "threads"
-        if state := state_used_by(self.function):  # asked each time, as a global may be replaced
-            why = f"it uses `{state}`, which processes would not share"
-            self._say_once(note, "threads", f"the reward {self.name} runs in threads: {why}")
-            return "threads"
-        return "forks"
+            return calls.run(jobs, "caller")
+        if self._placement is None or self._placement.calls != calls:
+            self._placement = Placement(self.name, self.function, calls)
+        if self._needs_this_process(request):
+            self._placement.keep_in_this_process()
+        return self._placement.run(jobs)
+
+    def _needs_this_process(self, request: Request) -> bool:
+        return False
 
     def _count_stopped(self, row: Row, why: Stopped) -> None:
         streak = self._stopped_rows
@@ -133,20 +134,17 @@ class Reward:
             streak.clear()
             raise self._fault(row, f"{why}, and {count} calls in a row have failed: {advice}")
         outcome = f"Such samples go unscored: see failed_share/{self.name} in the metrics"
-        self._say_once(warn, "stopped", f"{self._fault(row, str(why))}. {outcome}")
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{self._fault(row, str(why))}. {outcome}")
 
     def _fault(self, row: Row, problem: str) -> UserError:
         return fault(self.function, without_untrimmed(row), problem)
 
-    def _say_once(self, say: Callable[[str], None], topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            say(message)
-
 
 @dataclass(kw_only=True)
 class BuiltInReward(Reward):
-    """A rule of matching.py, which compares a completion with the row's answers or criterion."""
+    """A rule of built_in.py, which compares a completion with the row's answers or criterion."""
 
     rule: BuiltIn
 
@@ -178,9 +176,10 @@ class BuiltInReward(Reward):
         """A rule is shown that a completion began inside the prompt's <think>."""
         return completion if isinstance(completion, str) else completion.as_written()
 
-    def _place(self, request: Request, calls: Calls) -> Place:
-        if self.rule.close:
-            return "own pool"
+    def _run(self, jobs: Sequence[Job], request: Request, calls: Calls) -> Outcomes:
+        if self.rule.close:  # it waits for processes of its own, which have their own time limit
+            workers = calls.workers if calls.workers > 1 else own_cores()
+            return Calls(workers).run(jobs, "threads")
         if calls.are_in_turn or not self.rule.may_hang:
-            return "caller"
-        return "forks" if calls.can_fork else "threads"
+            return IN_TURN.run(jobs, "caller")
+        return calls.run(jobs, "forks" if calls.can_fork else "threads")

@@ -9,7 +9,6 @@ import torch
 
 from trierl.calls.batch import IN_TURN, Calls
 from trierl.calls.code_files import CodeFiles, spec_file, spec_module
-from trierl.calls.event_loop import LOOP
 from trierl.core import in_memory
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, warn
@@ -44,8 +43,6 @@ class RewardSet:
 
     A sample is unscored, and its sum is NaN, if every reward gave None or a call was stopped.
     """
-
-    loop = LOOP  # async tools share it with the rewards
 
     def __init__(
         self,

@@ -25,8 +25,17 @@ class Scores:
     metrics: dict[str, float] = field(default_factory=dict)  # each reward's mean, and what it logs
     extras: dict[str, list[Any]] = field(default_factory=dict)  # per completion, for samples.jsonl
     parts: list[dict[str, float]] = field(default_factory=list)  # per completion, by reward
-    # In a mixture, per completion: the `metrics` of its source's rewards, and its own `extra`.
+    # Per completion, where they are parted: the `metrics` of its batch, and its own `extra`.
     logged: list[dict[str, Any]] = field(default_factory=list)
+
+    def with_logs_per_sample(self) -> "Scores":
+        """With `metrics` and `extras` in `logged`, for samples that are mixed with others."""
+        (extras,) = plain_rows([self.extras])
+        logged = []
+        for index in range(self.rewards.numel()):
+            extra = {name: column[index] for name, column in extras.items() if index < len(column)}
+            logged.append({"metrics": self.metrics, "extra": extra})
+        return Scores(self.rewards, self.correct, parts=self.parts, logged=logged)
 
     def to_record(self) -> dict[str, Any]:
         """As JSON holds it, for another process."""

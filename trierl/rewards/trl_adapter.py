@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from trierl.calls.batch import Calls, Job, Place
+from trierl.calls.batch import Calls, Job
 from trierl.calls.event_loop import LOOP
 from trierl.chat.messages import Chat
 from trierl.core.errors import UserError, summarize
@@ -53,11 +53,10 @@ class TRLReward(Reward):
             return [places]
         return [list(own) for _, own in groupby(places, key=lambda place: id(rows[place]))]
 
-    def _place(self, request: Request, calls: Calls) -> Place:
+    def _needs_this_process(self, request: Request) -> bool:
+        """Live environments hold files, sockets and processes."""
         is_live = getattr(request.completions[0], "environment", None) is not None
-        if is_live and self._takes("environments"):  # they hold files, sockets and processes
-            return "caller" if calls.are_in_turn or is_async(self.function) else "threads"
-        return super()._place(request, calls)
+        return is_live and self._takes("environments")
 
     def _job(self, request: Request) -> Job:
         from transformers import TrainerState  # here, as it imports peft, which takes a while
@@ -75,6 +74,11 @@ class TRLReward(Reward):
             }
             return self.function(**{k: x for k, x in offered.items() if self._takes(k)})
 
+        def call() -> Any:
+            nonlocal logged, extras
+            logged, extras = {}, {}  # a job may be run again, to compare
+            return ask(request)
+
         def check(result: Any) -> dict[str, Any]:
             values = _checked(self.function, request.rows, result)
             return {"values": values, "logged": logged, "extras": extras}
@@ -83,7 +87,7 @@ class TRLReward(Reward):
             row = _row_that_raises(ask, request, type(error))
             return fault(self.function, row, f"raised {summarize(error)}{_hint(error)}")
 
-        return Job(lambda: ask(request), check, explain)
+        return Job(call, check, explain)
 
     def _keywords(self, request: Request) -> dict[str, Any]:
         """What TRL passes. As there, a prompt of messages gets its completion as a message."""

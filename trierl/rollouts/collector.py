@@ -20,11 +20,9 @@ from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rewards.scores import Scores, check_scored
-from trierl.rollouts.one_turn.player import add_scores
-from trierl.rollouts.player import RolloutOptions
+from trierl.rollouts.player import RolloutOptions, add_scores
 from trierl.rollouts.rollout import player_of
 from trierl.rollouts.worker.process import NoWorker, WorkerProcess
-from trierl.tasks.mixture import Mixture
 from trierl.tasks.task import Task
 
 # A resume that changes one of these drops the rollouts that were in flight.
@@ -210,7 +208,7 @@ class Collector:
         settings = {flag: getattr(self._config, flag) for flag in SAMPLING_FLAGS}
         settings["tool_limits"] = self._player.limits
         settings["source_limits"] = self._source_limits
-        settings["source_weights"] = self._task.weights if isinstance(self._task, Mixture) else None
+        settings["source_weights"] = self._task.weights
         settings["task_options"] = dict(self._task.options)
         return json.dumps(settings)
 

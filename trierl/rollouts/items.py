@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from trierl.core.trajectory import Trajectory
 from trierl.data.files import Row
+from trierl.tasks.task import Task
 
 
 @dataclass
@@ -28,6 +30,20 @@ class Item:
     kl: float | None = None  # from a reference, in nats per sampled completion
     reward_parts: dict[str, float | None] = field(default_factory=dict)  # if there are several
     source: str | None = field(default=None, kw_only=True)  # its name in a mixture
+
+    @staticmethod
+    def of(trajectory: Trajectory, task: Task) -> "Item":
+        parts = trajectory.reward_parts if len(trajectory.reward_parts) > 1 else {}
+        return Item(
+            trajectory.row,
+            str(trajectory.prompt),
+            next(iter(task.right_answers(trajectory.row)), None),
+            trajectory.last_turn.action,
+            none_if_nan(trajectory.total_reward),
+            trajectory.success,
+            trajectory.joined().stop_reason == "length",
+            reward_parts={name: none_if_nan(part) for name, part in parts.items()},
+        )
 
     @classmethod
     def summarize(cls, items: Sequence[Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The player of a mixture, which hands each row to its source's own player."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import groupby
@@ -16,21 +16,20 @@ from trierl.core.run_folder import Origin
 from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
-from trierl.rollouts.items import Item
-from trierl.rollouts.one_turn.player import OneTurnPlayer, add_scores
-from trierl.rollouts.player import Log, Player, Record, RolloutOptions
-from trierl.tasks.mixture import Mixture, SourceLimits, limit_of, naming_source
+from trierl.rollouts.one_turn.player import OneTurnPlayer
+from trierl.rollouts.player import Player, Record, RolloutOptions, add_scores
+from trierl.tasks.sources import SourceLimits, limit_of, naming_source
 from trierl.tasks.task import Task
 
 
 class MixturePlayer(Player):
     """Its `max_new_tokens` may be `SourceLimits`."""
 
-    task: Mixture
-
-    def __init__(self, task: Mixture, players: Mapping[str, Player]) -> None:
+    def __init__(self, task: Task, player_of: Callable[[Task], Player]) -> None:
         super().__init__(task)
+        players = {name: player_of(source) for name, source in task.sources.items()}
         self.players = players
+        self.most_at_once = min(x.most_at_once for x in players.values())
         self.scores_while_playing = any(x.scores_while_playing for x in players.values())
         self.has_prompts = all(x.has_prompts for x in players.values())
         self.can_spell = all(x.can_spell for x in players.values())
@@ -87,19 +86,12 @@ class MixturePlayer(Player):
     def _score_the_rest(self, trajectories: Trajectories) -> None:
         """Score those whose own players leave that to the caller."""
         unscored = (x for x in trajectories if not self._player_of(x.row).scores_while_playing)
-        if rest := Trajectories(unscored, trajectories.group_size):
+        rest = Trajectories(unscored, trajectories.group_size)
+        if rest:
             add_scores(rest, self.task.assess(rest.rows, rest.samples))
 
     def _player_of(self, row: Row) -> Player:
         return self.players[row["source"]]
-
-    def roll_out(
-        self, policy: Policy, rows: Sequence[Row], options: RolloutOptions, stage: Stages = -1
-    ) -> Trajectories:
-        trajectories = super().roll_out(policy, rows, options, stage)
-        if not self.scores_while_playing:
-            self._score_the_rest(trajectories)
-        return trajectories
 
     def demonstrate(
         self, policy: Policy, rows: Sequence[Row], rng: np.random.Generator, max_new_tokens: int
@@ -134,13 +126,12 @@ class MixturePlayer(Player):
     def fit_lengths(
         self, policy: Policy, rows: list[Row], requested: int | None
     ) -> tuple[int, int]:
-        longest_prompts, limits = [], {}
+        longest_prompts, limits = {}, {}
         for name, own in self.task.split(rows).items():
             with naming_source(name):
                 fitted = self.players[name].fit_lengths(policy, own, limit_of(requested, name))
-            longest_prompts.append(fitted[0])
-            limits[name] = fitted[1]
-        return max(longest_prompts), SourceLimits(limits)
+            longest_prompts[name], limits[name] = fitted
+        return SourceLimits(longest_prompts), SourceLimits(limits)
 
     def episode_tokens(self, policy: Policy, longest_prompt: int, limit: int) -> int:
         return max(
@@ -189,29 +180,8 @@ class MixturePlayer(Player):
             return super().from_records(rows, records)
         return OneTurnPlayer(self.task).from_records(rows, records)
 
-    # Logging and evaluating
+    # Logging. Evaluation takes each source alone.
 
-    def log(self, log: Log, trajectories: Trajectories) -> None:
-        log.log_completions(trajectories)  # which has each source's player log its own
-
-    def evaluate(
-        self,
-        policy: Policy,
-        rows: Sequence[Row],
-        options: RolloutOptions,
-        reference: Policy | None = None,
-    ) -> list[Item]:
-        """A source's items are those that it would get alone."""
-
-        def evaluate_source(name: str, own: list[Row], _: list[int]) -> list[Item]:
-            items = self.players[name].evaluate(
-                policy, own, self._options(options, name), reference
-            )
-            return [replace(item, source=name) for item in items]
-
-        return self.task.map_rows(rows, evaluate_source)
-
-    def ask(self, policy: Policy, row: Row, max_new_tokens: int) -> Item:
-        name = row["source"]
-        item = self.players[name].ask(policy, row["row"], limit_of(max_new_tokens, name))
-        return replace(item, source=name)
+    def log(self, log: Any, trajectories: Trajectories) -> None:
+        """`log` is a whole `TrainingRun`, which has each source's player log its own."""
+        log.log_sources(trajectories)

@@ -12,9 +12,13 @@ from trierl.core.batch import Sample
 from trierl.core.curriculum import Stages
 from trierl.core.errors import UserError
 from trierl.core.run_folder import Origin
+from trierl.core.seeds import generator
 from trierl.core.trajectory import Trajectories, Trajectory
 from trierl.data.files import Row
+from trierl.engine.sampler import SamplingParams
 from trierl.model.policy import Policy
+from trierl.model.sampling import sampling_params
+from trierl.rewards.scores import Scores
 from trierl.rollouts.items import Item
 from trierl.tasks.task import Task
 
@@ -34,6 +38,15 @@ class RolloutOptions:
     step: int = 0
     first_index: int = 0
     top_p: float = 1.0
+    progress: str | None = None  # the label of a progress bar
+
+    def params(self, policy: Policy, stop: Sequence[str] = ()) -> SamplingParams:
+        cuts = {"top_k": self.top_k, "top_p": self.top_p}
+        return sampling_params(policy, self.max_new_tokens, stop=stop, **cuts)
+
+    def stream(self, place: int) -> np.random.Generator:
+        """The random numbers of an episode with several turns."""
+        return generator(self.seed, "episode", self.step, self.first_index + place)
 
 
 class Log(Protocol):
@@ -55,6 +68,7 @@ class Player(ABC):
     scores_while_playing = True  # if not, `play` leaves the rewards to `Task.assess`
     can_measure_limit = False  # can a few samples show what --max_new_tokens should be?
     can_spell = False  # can SFT write its answers with a token for each character?
+    most_at_once = 512  # episodes in evaluation, as each may have a thread and an environment
     has_prompts = True  # is a row's prompt known before play begins?
     shown_characters = 1000  # of the first prompt, in the preflight
 
@@ -82,7 +96,10 @@ class Player(ABC):
         self, policy: Policy, rows: Sequence[Row], options: RolloutOptions, stage: Stages = -1
     ) -> Trajectories:
         """Trajectories with their rewards."""
-        return self.play(policy, rows, self.prompts(rows), options, stage)
+        trajectories = self.play(policy, rows, self.prompts(rows), options, stage)
+        if not self.scores_while_playing:
+            add_scores(trajectories, self.task.assess(rows, trajectories.samples))
+        return trajectories
 
     @abstractmethod
     def demonstrate(
@@ -150,23 +167,33 @@ class Player(ABC):
     def log(self, log: Log, trajectories: Trajectories) -> None:
         """A step's metrics and examples."""
 
-    @abstractmethod
-    def evaluate(
-        self,
-        policy: Policy,
-        rows: Sequence[Row],
-        options: RolloutOptions,
-        reference: Policy | None = None,
-    ) -> list[Item]:
-        """For each row, a greedy attempt and `options.samples_per_prompt` sampled ones."""
+    def item(self, trajectory: Trajectory) -> Item:
+        """What evaluation records of a scored trajectory."""
+        return Item.of(trajectory, self.task)
+
+    def answer_of(self, trajectory: Trajectory) -> str:
+        """What evaluation keeps of a sampled attempt."""
+        return trajectory.last_turn.action
 
     def ask(self, policy: Policy, row: Row, max_new_tokens: int) -> Item:
         """One greedy attempt. A question that comes with no answer may get no verdict."""
-        return self.evaluate(policy, [row], RolloutOptions(max_new_tokens, 0))[0]
+        (trajectory,) = self.roll_out(policy, [row], RolloutOptions(max_new_tokens, greedy=True))
+        return self.item(trajectory)
 
     def check_can_score_text(self) -> None:
         """Refuse to judge text that was made elsewhere, if rewards need the episode itself."""
         raise UserError(f"--completions cannot score {self.task.name}, which takes several turns")
+
+
+def add_scores(trajectories: Trajectories, scores: Scores) -> None:
+    rewards, correct = scores.rewards.flatten().tolist(), scores.correct.flatten().tolist()
+    for index, trajectory in enumerate(trajectories):
+        trajectory.turns[-1].reward, trajectory.success = rewards[index], correct[index]
+        trajectory.reward_parts = scores.parts[index] if scores.parts else {}
+        if scores.logged:
+            logged = scores.logged[index]
+            trajectory.metrics, trajectory.extra = logged["metrics"], logged["extra"]
+    trajectories.metrics, trajectories.extras = scores.metrics, scores.extras
 
 
 def in_parts(items: list[T]) -> Iterator[list[T]]:

@@ -1,6 +1,7 @@
 """The choice of a task's player, and the calls through which scripts use it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from trierl.core.batch import Sample
 from trierl.core.curriculum import Stages
 from trierl.core.errors import SharedError, UserError
-from trierl.core.trajectory import Trajectories
+from trierl.core.trajectory import Trajectories, Trajectory
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rollouts.agents.player import AgentPlayer
@@ -17,20 +18,18 @@ from trierl.rollouts.mixture_player import MixturePlayer
 from trierl.rollouts.one_turn.player import OneTurnPlayer
 from trierl.rollouts.player import Player, RolloutOptions
 from trierl.rollouts.tools.player import ToolPlayer
-from trierl.tasks.mixture import Mixture
 from trierl.tasks.task import Task
 
-PLAYERS: dict[str, type[Player]] = {
+PLAYERS: dict[str, Callable[[Task], Player]] = {  # by `Task.interaction`
     "one turn": OneTurnPlayer,
     "environment": EnvironmentPlayer,
     "tools": ToolPlayer,
     "agent": AgentPlayer,
+    "mixture": lambda task: MixturePlayer(task, player_of),
 }
 
 
 def player_of(task: Task) -> Player:
-    if isinstance(task, Mixture):
-        return MixturePlayer(task, {name: player_of(x) for name, x in task.sources.items()})
     return PLAYERS[task.interaction](task)
 
 
@@ -43,6 +42,18 @@ def roll_out(
     trajectories, and all get the whole list.
     """
     return player_of(task).roll_out(policy, rows, RolloutOptions(**options), stage)
+
+
+def attempts(
+    policy: Policy, task: Task, rows: Sequence[Row], options: RolloutOptions
+) -> list[Trajectory]:
+    """One scored trajectory for each of any number of rows. Every score comes from here."""
+    player = player_of(task)
+    trajectories: list[Trajectory] = []
+    for start in range(0, len(rows), player.most_at_once):
+        part = rows[start : start + player.most_at_once]
+        trajectories += player.roll_out(policy, part, replace(options, first_index=start))
+    return trajectories
 
 
 def demonstrate(

@@ -11,9 +11,10 @@ from trierl.core.stats import mean_interval
 from trierl.core.trajectory import Trajectory
 from trierl.data.files import Row
 from trierl.model.policy import Policy
-from trierl.rollouts.rollout import roll_out
+from trierl.rollouts.player import RolloutOptions
+from trierl.rollouts.rollout import attempts
 from trierl.run.metrics import UNSCORED_SHARE, WHY_UNSCORED, unscored_shares
-from trierl.tasks.mixture import Mixture, metric_of_source
+from trierl.tasks.sources import metric_of_source
 from trierl.tasks.task import Task
 
 # Means over different rows do not compare. These are differences in the share of unscored rows.
@@ -22,8 +23,7 @@ FEWER_ROWS, FAR_MORE_ROWS = 0.1, 0.5
 
 def check_best_metric(config: TrainConfig, task: Task) -> None:
     names = ["accuracy", "reward", *task.reward_names]
-    if isinstance(task, Mixture):
-        names += [metric_of_source(x, name) for name in task.sources for x in names[:2]]
+    names += [metric_of_source(x, name) for name in task.sources for x in names[:2]]
     if config.best_metric not in names:
         raise UserError(f"--best_metric {config.best_metric}: expected one of {', '.join(names)}")
 
@@ -36,22 +36,21 @@ def dev_scores(
     SCORE_margin is half a 95% interval's width. A mixture also has each as SCORE/source/NAME.
     """
     sampling = config.part(RLConfig)
-    trajectories = roll_out(
-        policy,
-        task,
-        rows,
-        max_new_tokens=config.token_limit,
+    options = RolloutOptions(
+        config.token_limit,
         greedy=sampling.dev_decoding == "greedy",
         top_k=sampling.top_k,
         top_p=sampling.top_p,
         seed=config.seed,  # the same draws each time, so that checkpoints compare closely
     )
+    trajectories = attempts(policy, task, rows, options)
     scores = _scores_of(trajectories, task.reward_names)
-    if (share := scores["unscored_share"]) >= UNSCORED_SHARE:
-        warn(f"{share:.0%} of the dev rows are unscored: {WHY_UNSCORED}")
-    if isinstance(task, Mixture):
-        for name, places in task.places(rows).items():
-            own = _scores_of([trajectories[i] for i in places], task.sources[name].reward_names)
+    if scores["unscored_share"] >= UNSCORED_SHARE:
+        warn(f"{scores['unscored_share']:.0%} of the dev rows are unscored: {WHY_UNSCORED}")
+    places = task.places(rows)
+    for name, source in task.sources.items():
+        if name in places:
+            own = _scores_of([trajectories[i] for i in places[name]], source.reward_names)
             scores |= {metric_of_source(score, name): x for score, x in own.items()}
     return scores
 
@@ -62,7 +61,8 @@ def _scores_of(trajectories: Sequence[Trajectory], reward_names: list[str]) -> d
         columns[f"reward/{name}"] = [trajectory.reward_parts[name] for trajectory in trajectories]
     scores = {"accuracy": fmean(trajectory.success for trajectory in trajectories)}
     for name, column in columns.items():
-        if values := [value for value in column if not math.isnan(value)]:
+        values = [value for value in column if not math.isnan(value)]
+        if values:
             scores[name], interval = mean_interval(values)
             if interval:
                 scores[f"{name}_margin"] = interval[1] - scores[name]

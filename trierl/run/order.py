@@ -12,7 +12,8 @@ from torch import Tensor
 from trierl.config import OptimizerConfig
 from trierl.core.seeds import generator
 from trierl.data.files import Row
-from trierl.tasks.mixture import Mixture, tagged
+from trierl.tasks.sources import tagged
+from trierl.tasks.task import Task
 
 
 @lru_cache(maxsize=1)
@@ -42,16 +43,36 @@ def full_rows_for_step(rows: Sequence[Row], batch_size: int, seed: int, step: in
     return [rows[_epoch_order(seed, epoch, len(rows))[place]] for epoch, place in places]
 
 
-class MixedOrder:
+class Order:
+    """Which of the training rows each step gets."""
+
+    def __init__(self, rows: Sequence[Row], seed: int) -> None:
+        self._all_rows = rows
+        self._seed = seed
+
+    def rows_for_step(self, batch_size: int, step: int, *, full_batches: bool) -> list[Row]:
+        take = full_rows_for_step if full_batches else rows_for_step
+        return take(self._all_rows, batch_size, self._seed, step)
+
+    def random_rows(self, count: int, rng: np.random.Generator) -> list[Row]:
+        return [self._all_rows[place] for place in rng.integers(len(self._all_rows), size=count)]
+
+
+def order_of(task: Task, rows: Sequence[Row], seed: int) -> Order:
+    return MixedOrder(task, rows, seed) if task.sources else Order(rows, seed)
+
+
+class MixedOrder(Order):
     """A mixture's rows, in one endless order in which every stretch keeps to the weights.
 
     Each source goes through its own rows, epoch after epoch. Nothing is stored for a resume.
     """
 
-    def __init__(self, task: Mixture, rows: Sequence[Row], seed: int) -> None:
+    def __init__(self, task: Task, rows: Sequence[Row], seed: int) -> None:
+        super().__init__(rows, seed)
         self._weights = task.weights_for(rows)
         self._rows = {name: tagged(name, own) for name, own in task.split(rows).items()}
-        self._count, self._seed = len(rows), seed
+        self._count = len(rows)
         self._orders: dict[str, tuple[int, np.ndarray]] = {}  # each source's latest epoch
 
     def rows_for_step(self, batch_size: int, step: int, *, full_batches: bool) -> list[Row]:

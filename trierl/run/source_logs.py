@@ -13,7 +13,8 @@ from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.run.metrics import rollout_metrics
 from trierl.run.step_log import StepLog
-from trierl.tasks.mixture import Mixture, metric_of_source, naming_source
+from trierl.tasks.sources import metric_of_source, naming_source
+from trierl.tasks.task import Task
 
 Metrics = dict[str, float]
 
@@ -35,13 +36,15 @@ class SourceLog(StepLog):
 class SourceLogs:
     def __init__(
         self,
-        task: Mixture,
+        task: Task,
         rows: Sequence[Row],
         device: torch.device,
         total_steps: int,
         config: TrainConfig,
     ) -> None:
-        self._task, self._logs, by_source = task, dict[str, SourceLog](), task.split(rows)
+        self._task = task
+        self._logs: dict[str, SourceLog] = {}
+        by_source = task.split(rows)
         for name, source in task.sources.items():
             own = source, by_source.get(name, []), device, total_steps, config.log_samples == "all"
             self._logs[name] = SourceLog(name, config.learns_from_rewards, *own)

@@ -4,7 +4,7 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -41,14 +41,13 @@ from trierl.run import checkpoints, lifecycle
 from trierl.run.changes import describe_work
 from trierl.run.dev import dev_scores, is_best, scores_enough_rows
 from trierl.run.metrics import StepMetrics
-from trierl.run.order import MixedOrder, count_steps, full_rows_for_step, rows_for_step
+from trierl.run.order import count_steps, order_of
 from trierl.run.reference import AdapterState
 from trierl.run.signals import StepAbandoned, deferred_stop
 from trierl.run.source_logs import SourceLogs
 from trierl.run.sources import describe_sources
 from trierl.run.step_log import StepLog
 from trierl.run.trackers import Tracker, check_tracker
-from trierl.tasks.mixture import Mixture
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
 
@@ -84,13 +83,10 @@ class TrainingRun(StepLog):
         logs_all = config.log_samples == "all"
         super().__init__(task, splits.train, self.policy.device, self.total_steps, logs_all)
         self._learns_from_rewards = config.learns_from_rewards
-        self._mixed_order: MixedOrder | None = None
-        self._source_logs: SourceLogs | None = None
-        if isinstance(task, Mixture):
-            self._mixed_order = MixedOrder(task, splits.train, config.seed)
-            self._source_logs = SourceLogs(
-                task, splits.train, self.policy.device, self.total_steps, config
-            )
+        self._order = order_of(task, splits.train, config.seed)
+        self._source_logs = SourceLogs(
+            task, splits.train, self.policy.device, self.total_steps, config
+        )
         self.step = 0  # the last one finished
         dev_rows = splits.dev[: config.eval_limit] if config.eval_interval else []
         self._dev_rows = [variant for row in dev_rows for variant in task.variants_of(row)]
@@ -120,7 +116,7 @@ class TrainingRun(StepLog):
             self._signals = stack.enter_context(deferred_stop(self._can_abandon_step))
             log_sizes = together(self._restore)[0] if config.resume else {}
             work = describe_work(config.script, task, self.splits)
-            work |= describe_sources(task, self.splits, config.max_new_tokens)
+            work["sources"] = describe_sources(task, self.splits, config.max_new_tokens)
             run_id = on_main(lambda: lifecycle.open_run(config, log_sizes=log_sizes, **work))
             self._tracker = Tracker(config, run_id, self.step + 1)
             stack.push(lambda error_type, *_: self._tracker.close(failed=error_type is not None))
@@ -236,28 +232,17 @@ class TrainingRun(StepLog):
     def rows(self, step: int) -> list[Row]:
         """The training rows of any step, counting from 1."""
         size, seed = self.config.batch_size, self.config.seed
-        if self._mixed_order:
-            rows = self._mixed_order.rows_for_step(size, step, full_batches=self._full_batches)
-        else:
-            take = full_rows_for_step if self._full_batches else rows_for_step
-            rows = take(self.splits.train, size, seed, step)
+        rows = self._order.rows_for_step(size, step, full_batches=self._full_batches)
         return self.task.draw_variants(rows, generator(seed, "variants", step))
 
     def extra_rows(self, attempt: int) -> list[Row]:
         """Another batch for the step under way, drawn apart from the epoch's order."""
         rng = generator(self.config.seed, "extra rows", self.step + 1, attempt)
-        train, size = self.splits.train, self.config.batch_size
-        if self._mixed_order:
-            rows = self._mixed_order.random_rows(size, rng)
-        else:
-            rows = [train[place] for place in rng.integers(len(train), size=size)]
+        rows = self._order.random_rows(self.config.batch_size, rng)
         return self.task.draw_variants(rows, rng)
 
-    def log_completions(self, trajectories: Trajectories, shown: Sequence[str] = ()) -> None:
-        """A mixture's are logged by source, and in total."""
-        if not self._source_logs:
-            super().log_completions(trajectories, shown)
-            return
+    def log_sources(self, trajectories: Trajectories) -> None:
+        """For a mixture's player: log by source, and in total."""
         metrics, examples = self._source_logs.take(trajectories)
         for name, value in metrics.items():
             self.log_as(name, value)

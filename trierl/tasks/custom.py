@@ -36,7 +36,7 @@ def _template_variables(text: str) -> dict[str, Any]:
 
 
 def _prompt_as_stored(shape: Shape, row: Row) -> Chat:
-    """For the first reader: the chat template shows what it did then, whatever it leaves out."""
+    """For --reader_version 1: the chat template's output is taken unchecked, as it is."""
     chat = shape.prompt(row)
     return Chat(chat.messages, chat.uses_template, {AS_STORED: True})
 
@@ -137,8 +137,7 @@ def custom_task(
             "reward_weights": list(reward_weights),
             "reward_input": reward_input,
             "correct_reward": float(correct_reward),
-            **({"reader_version": reader_version} if reader_version > 1 else {}),
+            "reader_version": reader_version,
         },
-        # Recorded options that name no version of the reader mean the first.
-        with_options=partial(custom_task, source, rows=rows, reader_version=1),
+        with_options=partial(custom_task, source, rows=rows),
     )

@@ -3,13 +3,12 @@
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -18,12 +17,11 @@ from trierl.core import in_memory
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError
 from trierl.data.file_lists import as_text, named_files
-from trierl.data.files import Columns, Row, plain_rows
+from trierl.data.files import Columns, Row
 from trierl.rewards.scores import Scores
+from trierl.tasks.sources import SourceLimits, naming_source, tagged
 from trierl.tasks.task import Task
 from trierl.tasks.tools import LIMITS
-
-T = TypeVar("T")
 
 
 def mixture(sources: Mapping[str, Task], weights: Mapping[str, float] | None = None) -> "Mixture":
@@ -68,18 +66,13 @@ def _check_sources(sources: Any) -> None:
             )
         if not isinstance(task, Task):
             raise UserError(f"the source {name} must be a trierl.Task, and is {task!r:.60}")
-        if isinstance(task, Mixture):
-            raise UserError(f"the source {name} is a mixture: list its sources in the outer one")
-        if task.env:
-            raise UserError(
-                f"the source {name} is an environment with `reset` and `step`, which cannot be "
-                "mixed: train on it alone, with ppo_taxi.py"
-            )
+        task.check_can_be_mixed(name)
 
 
 def _check_same(what: str, sources: Mapping[str, Task], value: Callable[..., Any]) -> None:
+    first = next(iter(sources), "")
     for name, task in sources.items():
-        if value(task) != value(sources[first := next(iter(sources))]):
+        if value(task) != value(sources[first]):
             raise UserError(f"the sources {first} and {name} must have the same {what}")
 
 
@@ -109,50 +102,11 @@ def _variants(sources: Mapping[str, Task], row: Row) -> list[Row]:
     return tagged(row["source"], sources[row["source"]].variants_of(row["row"]))
 
 
-def tagged(name: str, rows: Iterable[Row]) -> list[Row]:
-    """A source's rows as the mixture's. They stay whole, as they may have a `source` column."""
-    return [{"source": name, "row": row} for row in rows]
-
-
-def metric_of_source(metric: str, name: str) -> str:
-    return f"{metric}/source/{name}"
-
-
-@contextmanager
-def naming_source(name: str) -> Iterator[None]:
-    """A user's error in the block says which source it is about."""
-    try:
-        yield
-    except UserError as error:
-        if not str(error).startswith(prefix := f"source {name}: "):
-            error.args = (prefix + str(error),)
-        raise
-
-
-class SourceLimits(int):
-    """A completion limit for each source. As a number it is the largest of them."""
-
-    by_source: dict[str, int]
-
-    def __new__(cls, by_source: Mapping[str, int]) -> "SourceLimits":
-        limits = super().__new__(cls, max(by_source.values()))
-        limits.by_source = {name: int(limit) for name, limit in by_source.items()}
-        return limits
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)  # a saved file must open with `weights_only`
-
-
-def limit_of(limit: Any, name: str) -> Any:
-    """A source's part of `SourceLimits`. A plain number, or None, holds for every source."""
-    return limit.by_source[name] if isinstance(limit, SourceLimits) else limit
-
-
 @dataclass(frozen=True, kw_only=True)
 class Mixture(Task):
     """What `mixture` returns. It hands each row to the source that it came from."""
 
-    sources: Mapping[str, Task]
+    sources: Mapping[str, Task] = field()
     weights: Mapping[str, float] | None = None
     files: Mapping[str, str] = field(default_factory=dict)  # if made from --data: each source's
     trained_limits: Mapping[str, int] = field(default_factory=dict)  # of the models to score
@@ -181,7 +135,6 @@ class Mixture(Task):
     # Rows by source
 
     def places(self, rows: Sequence[Row]) -> dict[str, list[int]]:
-        """Where each source's rows are. A source with none is left out."""
         places: dict[str, list[int]] = {name: [] for name in self.sources}
         for place, row in enumerate(rows):
             name = row.get("source") if isinstance(row, dict) and "row" in row else None
@@ -194,29 +147,48 @@ class Mixture(Task):
         return {name: own for name, own in places.items() if own}
 
     def split(self, rows: Sequence[Row]) -> dict[str, list[Row]]:
-        """Each source's rows, as that source knows them."""
         return {name: [rows[i]["row"] for i in own] for name, own in self.places(rows).items()}
 
-    def map_rows(
-        self, rows: Sequence[Row], work: Callable[[str, list[Row], list[int]], Sequence[T]]
-    ) -> list[T]:
-        """A result for each row. `work` gets a source's name, its rows, and their places."""
-        results: dict[int, T] = {}
-        for name, places in self.places(rows).items():
-            with naming_source(name):
-                own = work(name, [rows[place]["row"] for place in places], places)
-            results.update(zip(places, own, strict=True))
-        return [results[place] for place in range(len(rows))]
-
     def weights_for(self, train: Sequence[Row]) -> dict[str, float]:
-        """The weight of each source that is trained on. By default, its number of rows."""
         counts = {name: len(own) for name, own in self.places(train).items()}
         weights = {name: x for name, x in (self.weights or counts).items() if x}
-        if empty := [name for name in weights if name not in counts]:
+        empty = [name for name in weights if name not in counts]
+        if empty:
             raise UserError(
                 f"the source {empty[0]} has no train rows: give it some, or a weight of 0"
             )
         return weights
+
+    def read_row(self, item: Any, read: Callable[[Task, Any], Row]) -> Row:
+        name = item.get("source") if isinstance(item, dict) else None
+        if not isinstance(name, str) or name not in self.sources:
+            raise ValueError(f"a mixture needs the row's `source`: {' or '.join(self.sources)}")
+        own = {key: value for key, value in item.items() if key != "source"}
+        return tagged(name, [read(self.sources[name], own)])[0]
+
+    # Settings by source
+
+    def check_can_be_mixed(self, name: str) -> None:
+        raise UserError(f"the source {name} is a mixture: list its sources in the outer one")
+
+    def with_weights(self, weights: Sequence[float]) -> "Mixture":
+        if len(weights) != len(self.sources):
+            raise UserError(
+                f"--data_weights needs {len(self.sources)} numbers, for {', '.join(self.sources)}"
+            )
+        return replace(self, weights=dict(zip(self.sources, weights, strict=True)))
+
+    def with_trained_limits(self, limits: Mapping[str, int]) -> "Mixture":
+        return replace(self, trained_limits=limits)
+
+    def joined_limit(self, limits: Mapping[str, int]) -> int:
+        return SourceLimits(limits)
+
+    def data_to_inherit(self, recorded: str | None, is_same_task: bool) -> str | None:
+        """Only the files of its own sources."""
+        files = (named_files(recorded) or {}) if is_same_task else {}
+        own = {name: file for name, file in files.items() if name in self.sources}
+        return as_text(own) if own else None
 
     # What a task does
 
@@ -252,15 +224,7 @@ class Mixture(Task):
         return Columns((), parse=self._parse)
 
     def _parse(self, row: Row) -> Row:
-        name = self.source_named_by(row)
-        own = {key: value for key, value in row.items() if key != "source"}
-        return tagged(name, [self.sources[name].columns.row(f"source {name}", own)])[0]
-
-    def source_named_by(self, row: Any) -> str:
-        name = row.get("source") if isinstance(row, dict) else None
-        if not isinstance(name, str) or name not in self.sources:
-            raise ValueError(f"a mixture needs the row's `source`: {' or '.join(self.sources)}")
-        return name
+        return self.read_row(row, lambda x, own: x.columns.row(f"source {row['source']}", own))
 
     def prompts(self, rows: Sequence[Row]) -> list[str]:
         return self.map_rows(rows, lambda name, own, _: self.sources[name].prompts(own))
@@ -289,7 +253,7 @@ class Mixture(Task):
 
         def assess_source(name: str, own: list[Row], places: list[int]) -> list[Scores]:
             texts = [x for place in places for x in completions[place * size : (place + 1) * size]]
-            scores = self.sources[name].assess(own, texts)
+            scores = self.sources[name].assess(own, texts).with_logs_per_sample()
             return [_scores_of_row(scores, index, size) for index in range(len(own))]
 
         by_row = self.map_rows(rows, assess_source)
@@ -297,7 +261,7 @@ class Mixture(Task):
             torch.cat([x.rewards for x in by_row]),
             torch.cat([x.correct for x in by_row]),
             parts=[part for x in by_row for part in x.parts],
-            logged=plain_rows([logged for x in by_row for logged in x.logged]),
+            logged=[logged for x in by_row for logged in x.logged],
         )
 
     def tell_reward_the_step(self, finished: int, total: int) -> None:
@@ -310,42 +274,25 @@ class Mixture(Task):
 
 
 def _scores_of_row(scores: Scores, index: int, size: int) -> Scores:
-    own = range(index * size, (index + 1) * size)
-    extras = [{k: column[i] for k, column in scores.extras.items() if i < len(column)} for i in own]
-    return Scores(
-        scores.rewards[index : index + 1],
-        scores.correct[index : index + 1],
-        parts=scores.parts[own.start : own.stop],
-        logged=[{"metrics": scores.metrics, "extra": extra} for extra in extras],
-    )
+    row = slice(index, index + 1)
+    own = slice(index * size, (index + 1) * size)
+    parts, logged = scores.parts[own], scores.logged[own]
+    return Scores(scores.rewards[row], scores.correct[row], parts=parts, logged=logged)
+
+
+def repeated(task: Task, names: Collection[str]) -> Task:
+    """A mixture with the task as each of these sources, unless it is a mixture already."""
+    if not names or task.sources:
+        return task
+    return mixture(dict.fromkeys(names, task))
 
 
 def over_files(task: Task, data: object) -> Task:
     """If `data` is several files, a mixture of the task on each. Else the task as it is."""
-    if isinstance(task, Mixture) or not (files := named_files(data)):
+    files = named_files(data) or {}
+    mixed: Any = repeated(task, files)
+    if mixed is task:
         return task
     kept = ("source", "options", "date", "adds_bos", "spell_answers", "reward_calls")
-    mixed = mixture(dict.fromkeys(files, task))
     as_defined = mixed.code if task.is_as_defined else ()
     return replace(mixed, files=files, as_defined=as_defined, **{x: getattr(task, x) for x in kept})
-
-
-def data_to_inherit(task: Task, recorded: str | None) -> str | None:
-    """Of the data that a checkpoint records, a mixture takes only that of its own sources."""
-    if not isinstance(task, Mixture):
-        return recorded
-    files = {name: x for name, x in (named_files(recorded) or {}).items() if name in task.sources}
-    return as_text(files) if files else None
-
-
-def with_weights(task: Task, weights: Sequence[float] | None) -> Task:
-    """The task under --data_weights."""
-    if not weights:
-        return task
-    if not isinstance(task, Mixture):
-        raise UserError("--data_weights needs several files in --data, or a --task that is mixed")
-    if len(weights) != len(task.sources):
-        raise UserError(
-            f"--data_weights needs {len(task.sources)} numbers, for {', '.join(task.sources)}"
-        )
-    return replace(task, weights=dict(zip(task.sources, weights, strict=True)))

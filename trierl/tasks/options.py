@@ -89,8 +89,6 @@ def configured(
         # The rollout worker builds it in the same way.
         as_defined = task.code if before.is_as_defined else ()
         task = replace(task, source=task.source or before.source, as_defined=as_defined)
-    if task.shape and "reader_version" in options:  # custom_task lists only versions above 1
-        task = replace(task, options={**task.options, "reader_version": options["reader_version"]})
     if getattr(config, "all_turns", False):
         task = _with_all_turns(task)
     return with_reward_calls(

@@ -22,7 +22,8 @@ from trierl.data.remarks import remarks_on
 from trierl.data.values import without_untrimmed
 from trierl.rewards.scores import call
 from trierl.tasks.checks import check_definition, generated_rows
-from trierl.tasks.mixture import Mixture, naming_source, over_files, tagged
+from trierl.tasks.mixture import over_files
+from trierl.tasks.sources import naming_source, tagged
 from trierl.tasks.task import Task
 
 BUNDLED_PREFIX = "bundled:"  # recorded in place of a path, so a run opens in any clone
@@ -40,6 +41,9 @@ class Splits:
     eval_source: str | None = None  # as --eval_data takes it
     by_source: "dict[str, Splits]" = field(default_factory=dict, compare=False)  # of a mixture
 
+    def of_source(self, name: str) -> "Splits":
+        return self.by_source.get(name, self)
+
     @property
     def all(self) -> list[Row]:
         return self.train + self.dev + self.test
@@ -53,8 +57,10 @@ def data_path(data: str | Path) -> Path:
 
 def leak_keys(task: Task, rows: list[Row]) -> list[str]:
     """Rows with the same key are the same question, and must stay on one side of a split."""
-    if isinstance(task, Mixture):
-        return task.map_rows(rows, lambda name, own, _: leak_keys(task.sources[name], own))
+    return task.map_rows(rows, lambda name, own, _: _questions(task.parts[name], own))
+
+
+def _questions(task: Task, rows: list[Row]) -> list[str]:
     if task.question:
         return [str(call(task.question, row)) for row in rows]
     if task.shape:
@@ -81,7 +87,7 @@ def load_splits(
     `eval_data` has the dev rows. Questions that differ only in spacing stay in one split, unless
     only splitting them apart reproduces `known_hash`, the hash of a model's own split.
     """
-    if isinstance(task, Mixture):
+    if task.sources:
         return _load_sources(task, data, split_seed, quiet, eval_data)
     if named_files(data):
         raise UserError("--data has several files, and this script takes one: see docs/mixtures.md")
@@ -127,7 +133,7 @@ def load_splits(
 
 
 def _load_sources(
-    task: Mixture, data: str | Path | None, split_seed: int, quiet: bool, eval_data: str | None
+    task: Task, data: str | Path | None, split_seed: int, quiet: bool, eval_data: str | None
 ) -> Splits:
     """Each source is split as it would be alone. The sources then take turns in each split."""
     if eval_data:
@@ -166,7 +172,7 @@ def _load_sources(
 
 
 def _without_shared_questions(
-    task: Mixture, parts: dict[str, Splits], quiet: bool
+    task: Task, parts: dict[str, Splits], quiet: bool
 ) -> dict[str, Splits]:
     """Leave out of train and dev each question that another source holds out in a later split."""
     keys = {
@@ -222,10 +228,9 @@ def count_trained_on(task: Task, rows: list[Row], recipes: Sequence[dict[str, An
 
 def _trained_keys(task: Task, recipe: dict[str, Any]) -> list[str] | None:
     """The questions that a run was trained on, if the task, or a source of it, gives its hash."""
-    sources = list(task.sources.values()) if isinstance(task, Mixture) else [task]
+    sources = list(task.parts.values())
     if named_files(recipe["data"]):
-        whole = [task] if isinstance(task, Mixture) and not task.files else []
-        sources = whole + [over_files(x, recipe["data"]) for x in sources[:1] if not x.env]
+        sources = [task] + [over_files(x, recipe["data"]) for x in sources[:1] if not x.env]
     found = (_rebuilt_keys(source, recipe) for source in sources)
     return next((keys for keys in found if keys is not None), None)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import InitVar, dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -27,7 +27,10 @@ from trierl.rewards.reward_set import RewardSet
 from trierl.rewards.scores import Scores, call, check_scored, fault
 from trierl.tasks.checks import check_definition
 from trierl.tasks.environments import Environment
+from trierl.tasks.sources import naming_source
 from trierl.tasks.tools import Tools
+
+T = TypeVar("T")
 
 
 class DefaultLimit(int):
@@ -90,6 +93,11 @@ class Task:
     reward_calls: Calls = IN_TURN  # from --reward_workers and --reward_timeout
     as_defined: tuple = field(default=(), compare=False, repr=False)  # see `is_as_defined`
     reward_set: Any = field(default=None, compare=False, repr=False)  # calls `reward`
+    # A mixture's
+    sources: "Mapping[str, Task]" = field(default_factory=dict, init=False, repr=False)
+    weights: Mapping[str, float] | None = field(default=None, init=False, repr=False)
+    files: Mapping[str, str] = field(default_factory=dict, init=False, repr=False)
+    trained_limits: Mapping[str, int] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self, rows: Any) -> None:
         own = vars(self)  # as it is frozen
@@ -99,14 +107,14 @@ class Task:
         elif rows is not None:
             own["generate"] = rows if callable(rows) else lambda _: read_object(rows, self.columns)
         for name in ("fields", "default_data"):  # as ("word") is a string, and not a tuple
-            if isinstance(value := own[name], str | Path):
-                own[name] = (value,) if value else ()
+            if isinstance(own[name], str | Path):
+                own[name] = (own[name],) if own[name] else ()
         if isinstance(self.vocabulary, Iterator):  # it is read more than once
             own["vocabulary"] = tuple(self.vocabulary)
         others = {}
-        if tools := self.tools:
-            own["tools"] = tools = tools if isinstance(tools, Tools) else Tools(tools)
-            others = {} if isinstance(self.reward, RewardSet) else tools.rewards()
+        if self.tools:
+            own["tools"] = self.tools if isinstance(self.tools, Tools) else Tools(self.tools)
+            others = {} if isinstance(self.reward, RewardSet) else self.toolbox.rewards()
         own["reward_set"] = self.reward
         if not isinstance(self.reward, RewardSet):
             # A copy's method, as a cycle would keep the task and its reward alive once dropped.
@@ -125,7 +133,9 @@ class Task:
     @property
     def interaction(self) -> str:
         """The kind of task, which names its `Player`."""
-        return "environment" if self.env else self.toolbox.interaction if self.tools else "one turn"
+        if self.env:
+            return "environment"
+        return self.toolbox.interaction if self.tools else "one turn"
 
     @property
     def is_multi_turn(self) -> bool:
@@ -209,7 +219,8 @@ class Task:
     def _template_options(self, row: Row) -> dict[str, Any]:
         columns = row if isinstance(row, dict) else {}
         own = columns.get("chat_template_kwargs") or {}
-        if not isinstance(own := json.loads(own) if isinstance(own, str) else own, dict):
+        own = json.loads(own) if isinstance(own, str) else own
+        if not isinstance(own, dict):
             raise ValueError(f"chat_template_kwargs is {own!r:.60}, not a JSON object")
         tools = parsed_cell(columns.get("tools"))
         has_tools = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
@@ -235,7 +246,8 @@ class Task:
             raise UserError(f"the task {self.name} has no `solution` to train on")
         chosen = []
         for row in rows:
-            if not (answers := self.right_answers(row)):
+            answers = self.right_answers(row)
+            if not answers:
                 raise fault(
                     self.solution, row, "found no answer to train on; mend or remove the row"
                 )
@@ -249,7 +261,8 @@ class Task:
             return
         with suppress(UserError):  # SFT needs no reward, and evaluation reports a broken one
             for row, answer in pairs:
-                if not (scores := self._assess([row], [answer])).correct.item():
+                scores = self._assess([row], [answer])
+                if not scores.correct.item():
                     warn(
                         f"on the row {row!r:.200}, the task's solution {answer!r:.200} earns "
                         f"{scores.rewards.item():g}, and is not correct: check its `solution`, "
@@ -260,7 +273,8 @@ class Task:
     def variants_of(self, row: Row) -> list[Row]:
         if self.variants is None:
             return [row]
-        if not isinstance(variants := call(self.variants, row), list) or not variants:
+        variants = call(self.variants, row)
+        if not isinstance(variants, list) or not variants:
             raise fault(self.variants, row, f"returned {variants!r:.60}, not a list of rows")
         return variants
 
@@ -297,6 +311,63 @@ class Task:
         shape = len(rows), -1
         return replace(flat, rewards=flat.rewards.view(shape), correct=flat.correct.view(shape))
 
+    # By source. `Mixture` overrides these: any other task is its own only source, with no name.
+
+    @property
+    def parts(self) -> "Mapping[str, Task]":
+        return self.sources or {"": self}
+
+    def places(self, rows: Sequence[Row]) -> dict[str, list[int]]:
+        """Where each source's rows are. A source with none may be left out."""
+        return {"": list(range(len(rows)))}
+
+    def split(self, rows: Sequence[Row]) -> dict[str, list[Row]]:
+        """Each source's rows, as that source knows them."""
+        return {"": list(rows)}
+
+    def map_rows(
+        self, rows: Sequence[Row], work: Callable[[str, list[Row], list[int]], Sequence[T]]
+    ) -> list[T]:
+        """A result for each row. `work` gets a source's name, its rows, and their places."""
+        results: dict[int, T] = {}
+        own_rows = self.split(rows)
+        for name, places in self.places(rows).items():
+            with naming_source(name):
+                results.update(zip(places, work(name, own_rows[name], places), strict=True))
+        return [results[place] for place in range(len(rows))]
+
+    def weights_for(self, train: Sequence[Row]) -> dict[str, float]:
+        """The weight of each source that is trained on. By default, its number of rows."""
+        return {"": len(train)}
+
+    def read_row(self, item: Any, read: "Callable[[Task, Any], Row]") -> Row:
+        """The row that `read` makes of the item, given the source that the item is for."""
+        return read(self, item)
+
+    def check_can_be_mixed(self, name: str) -> None:
+        if self.env:
+            raise UserError(
+                f"the source {name} is an environment with `reset` and `step`, which cannot be "
+                "mixed: train on it alone, with ppo_taxi.py"
+            )
+
+    def with_weights(self, weights: Sequence[float]) -> "Task":
+        """The task under --data_weights."""
+        raise UserError("--data_weights needs several files in --data, or a --task that is mixed")
+
+    def with_trained_limits(self, limits: Mapping[str, int]) -> "Task":
+        """With the completion limit that each source had when the models to score were trained."""
+        return self
+
+    def joined_limit(self, limits: Mapping[str, int]) -> int:
+        """Each source's completion limit, as one value for `max_new_tokens`."""
+        return limits[""]
+
+    def data_to_inherit(self, recorded: str | None, is_same_task: bool) -> str | None:
+        """The data that a checkpoint records. Another task's is a guess, if this one has none."""
+        has_own_data = self.default_data or self.generate
+        return recorded if is_same_task or not has_own_data else None
+
 
 def _checked_text(function: Callable[..., Any], row: Row, text: Any) -> str:
     if not isinstance(text, str) or not text:
@@ -313,7 +384,8 @@ def bundled_tasks() -> dict[str, Path]:
 
 def mark_as_defined_in(names: Mapping[str, Any]) -> None:
     """Note on the TASK among a file's top-level `names` that it comes from that file."""
-    if isinstance(task := names.get("TASK"), Task) and (file := names.get("__file__")):
+    task, file = names.get("TASK"), names.get("__file__")
+    if isinstance(task, Task) and file:
         vars(task)["source"] = str(Path(file).resolve()) if task.source == "" else task.source
         if Path(str(task.source)).resolve() == Path(file).resolve():  # and not another file's
             vars(task)["as_defined"] = task.code
@@ -328,7 +400,8 @@ def load_task(name: str) -> Task:
         choices = ", ".join(bundled_tasks())
         raise UserError(f"--task {name}: not a bundled task ({choices}) or an existing .py file")
     names = run_file(path, f"--task {name}")
-    if not isinstance(task := names.get("TASK"), Task):
+    task = names.get("TASK")
+    if not isinstance(task, Task):
         raise UserError(
             f"--task {name}: the file must define TASK = trierl.Task(...), or "
             "for an environment TASK = trierl.environment_task(__file__, YourClass)"

@@ -1,257 +1,159 @@
-"""One episode of an agent: from its requests to the tokens that the model reads, and back."""
+"""One episode of an agent. It runs as one call, and its requests to the server are the turns."""
 
-import math
-from dataclasses import dataclass, field, replace
-from typing import Any
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
 
-import numpy as np
-
-from trierl.chat.messages import Chat, Message, call_id
-from trierl.chat.renderer import NEW_TURN, Renderer
+from trierl.calls.call import Call, LoopBlocked
+from trierl.calls.event_loop import LOOP, EventLoop
+from trierl.calls.threads import Threads
+from trierl.calls.time_limit import Stopped
 from trierl.core.batch import Sample
-from trierl.core.errors import UserError, summarize
-from trierl.core.trajectory import Reply, Trajectory, Turn
-from trierl.core.trie import Tokens
-from trierl.data.files import Row
-from trierl.engine.sampler import SamplingParams
-from trierl.rewards.scores import place_in, reward_or_nan
-from trierl.rollouts.agents.chat_api import APIError, ChatRequest, Choice, unsupported, write_reply
-from trierl.rollouts.agents.server import Call
+from trierl.model.completions import Request
+from trierl.rewards.scores import is_async
+from trierl.rollouts.agents.chat_api import APIError
+from trierl.rollouts.agents.client import call_agent
+from trierl.rollouts.agents.conversation import Conversation, Exchange
+from trierl.rollouts.agents.server import AgentServer, ModelCall, refused_key
+from trierl.rollouts.driver import Ask, Driver, Episode
 from trierl.tasks.agents import Agent
 
-# Refusals that the model may have brought about, by their codes, and the stop reason of each.
-LIMIT_REASONS = {
-    "max_turns": "max_turns",
-    "context_length_exceeded": "max_episode_tokens",
-    "request_too_large": "max_episode_tokens",
-    "template_error": "template_error",
-}
 
-
-@dataclass
-class Exchange:
-    """A call that has been accepted. Each of its choices is a turn."""
-
-    call: Call
-    chat: Chat
-    rendered: str
-    context: Tokens
-    params: SamplingParams
-    choices: dict[int, Choice] = field(default_factory=dict)  # by index, as they end
-
-
-class AgentEpisode:
-    """`params` are the run's. With no `stream` of random numbers, decoding is greedy."""
+class AgentEpisode(Episode):
+    """An async agent runs on `loop`. A plain one gets a thread."""
 
     def __init__(
         self,
-        row: Row,
-        prompt: str,
         agent: Agent,
-        renderer: Renderer,
-        params: SamplingParams,
-        token_limit: int,
-        stream: np.random.Generator | None,
+        conversation: Conversation,
+        server: AgentServer,
+        driver: Driver,
+        loop: asyncio.AbstractEventLoop | None,
     ) -> None:
-        self.trajectory = Trajectory(row)
-        self.answer: str | None = None  # what the agent returned, as the rewards take it
-        self.has_failed = False
-        self._options = prompt.options if isinstance(prompt, Chat) else {}
-        self._agent, self._renderer, self._params = agent, renderer, params
-        self._token_limit, self._stream = token_limit, stream
-        self._exchanges: list[Exchange] = []
-        self._calls_made = 0  # of tools
+        self._conversation = conversation
+        self._agent = agent
+        self._server = server
+        self._loop = loop
+        self._notify: Callable[[], None] = lambda: None
+        self._lock = threading.Lock()  # for the two lists, which the server's thread adds to
+        self._new: list[ModelCall] = []  # that have not been submitted
+        self._unanswered: list[ModelCall] = []
+        self._caller = server.admit(self._receive)
 
-    def accept(self, call: Call) -> Exchange:
-        """What is to be sampled for the call. Raises an `APIError` if it is refused."""
-        request, most = call.request, self._agent.max_turns
-        params = self._params_for(request)
-        if sum(x.call.request.n for x in self._exchanges) + request.n > most:
-            raise APIError(400, "max_turns", f"an episode may have {most} turns (--max_turns)")
-        options = {"tools": request.tools or None, NEW_TURN: True, **request.chat_template_kwargs}
-        chat = Chat([*map(self._as_text, request.messages)], options=self._options | options)
-        try:
-            rendered = self._renderer.render(chat)
-        except UserError as error:
-            raise APIError(400, "template_error", str(error), "messages") from None
-        try:
-            context = self._encode(rendered)
-        except UserError:  # it is too long even to tokenise
-            raise self._too_long(f"{len(rendered):,} characters", params) from None
-        if len(context) + params.max_new_tokens > self._token_limit:
-            raise self._too_long(f"{len(context):,} tokens", params)
-        self._exchanges.append(exchange := Exchange(call, chat, rendered, context, params))
-        return exchange
-
-    def next_uniforms(self) -> np.ndarray | None:
-        """A turn's random numbers, drawn as in an episode with tools."""
-        return self._stream.random(self._params.max_new_tokens, "f4") if self._stream else None
-
-    def _params_for(self, request: ChatRequest) -> SamplingParams:
-        own = self._params
-        if request.top_p not in (1, own.top_p):
-            raise unsupported("top_p", request.top_p, "leave it out, or give the run that --top_p")
-        if request.top_k not in (-1, 0, own.top_k):
-            raise unsupported("top_k", request.top_k, "leave it out, or give the run that --top_k")
-        if request.temperature not in (None, own.temperature):
-            self._agent.warn_once(
-                "temperature",
-                f"the agent asks for a temperature of {request.temperature:g}, and gets the "
-                f"run's: --temperature {own.temperature:g}, or greedy decoding for a score",
-            )
-        if request.seed is not None:
-            self._agent.warn_once("seed", "the agent's `seed` is not used: --seed sets every draw")
-        asked = request.max_completion_tokens or request.max_tokens or own.max_new_tokens
-        return replace(own, max_new_tokens=min(asked, own.max_new_tokens), stop=(*request.stop,))
-
-    def _too_long(self, size: str, params: SamplingParams) -> APIError:
-        message = (
-            f"the maximum context length is {self._token_limit:,} tokens (--max_episode_tokens, "
-            f"or the model's own), and the messages have {size}, with {params.max_new_tokens} "
-            "tokens more for the reply"
+        row = conversation.trajectory.row
+        run = partial(call_agent, agent.function, row, server.base_url, self._caller.key)
+        # An idle agent may be queued behind another that waits for the model, so no time is
+        # counted while anything is sampled.
+        self.call = Call(
+            run, agent.tool_timeout, is_paused=lambda: bool(self._unanswered) or driver.is_sampling
         )
-        return APIError(400, "context_length_exceeded", message, "messages")
 
-    def _as_text(self, message: Message) -> Message:
-        """Only the model's own messages may hold control tokens."""
-        if message["role"] == "assistant":
-            return message
-        escape = self._renderer.as_text if message["role"] == "tool" else self._renderer.as_prompt
-        return {**message, "content": escape(message["content"])}
-
-    def _encode(self, rendered: str) -> Tokens:
-        """Where the messages continue an earlier turn as it was sampled, its ids are kept."""
-        turns = [
-            (x.rendered, choice.sample)
-            for x in self._exchanges
-            if x.rendered != rendered and rendered.startswith(x.rendered)
-            for choice in x.choices.values()
-        ]
-        if not turns:
-            return self._renderer.encode([rendered])[0]
-
-        def closeness(turn: tuple[str, Sample]) -> tuple[int, int]:
-            earlier, sample = turn
-            return len(earlier), len(sample.text) * rendered.startswith(sample.text, len(earlier))
-
-        return self._renderer.encode_after(*max(turns, key=closeness), rendered)
-
-    def take_sample(self, exchange: Exchange, index: int, sample: Sample) -> None:
-        """Once the call has all its samples, its reply is sent."""
-        request = exchange.call.request
-        sample = replace(sample, opening=self._renderer.opening(exchange.chat, exchange.rendered))
-        message = self._read(exchange, sample)
-        if "tool_calls" in message and not request.parallel_tool_calls:
-            del message["tool_calls"][1:]
-        for call in message.get("tool_calls", []):
-            call["id"] = call_id(self._calls_made)
-            self._calls_made += 1
-        ends_in_call = "tool_calls" in message and sample.stop_reason == "stop"
-        decode = self._renderer.tokenizer.decode
-        texts = [str(decode([x])) for x in sample.completion_ids] if request.logprobs else []
-        reason: Any = "tool_calls" if ends_in_call else sample.stop_reason
-        exchange.choices[index] = Choice(sample, message, reason, texts)
-        if len(exchange.choices) == request.n:
-            choices = [exchange.choices[index] for index in range(request.n)]
-            exchange.call.reply.set_result(write_reply(request, choices))
-
-    def _read(self, exchange: Exchange, sample: Sample) -> Message:
-        """The message ends before any stop string. A call that cannot be read stays text."""
-        places = [place for x in exchange.params.stop if (place := sample.text.find(x)) >= 0]
-        if places:
-            text = sample.text[: min(places)]
-            ids = (*self._renderer.encode([text])[0], self._renderer.stop_ids[0])
-            sample = replace(sample, completion_ids=ids, text=text)  # only to be parsed
-        if exchange.call.request.may_call:
-            return self._renderer.read_reply(exchange.chat, exchange.rendered, sample)[0]
-        return self._renderer.read_answer(sample)
-
-    def end(self, returned: Any, error: BaseException | None, refusal: APIError | None) -> None:
-        """Record how the agent has ended. `refusal` is the last that the server gave it."""
-        self._record_turns()
-        trajectory, function = self.trajectory, self._agent.function
-        limit = LIMIT_REASONS.get(refusal.code) if refusal else None
-        if error:
-            problem = f"the agent raised {summarize(_innermost(error))}{place_in(function, error)}"
-            is_mistake = refusal and not limit  # a request that no reply could have caused
-            self.fail(limit or ("bad_request" if is_mistake else "agent_error"), problem)
-        elif not trajectory.turns:
-            cause = f", and was told: {refusal}" if refusal else ": give it the episode's `client`"
-            self.fail("no_request", f"the agent got no reply from the model{cause}")
+    def start(self, notify: Callable[[], None]) -> None:
+        self._notify = notify
+        self.call.add_done_callback(lambda _: self._hang_up())
+        if is_async(self._agent.function):
+            self.call.run(self._loop)
         else:
-            trajectory.stop_reason = limit or trajectory.stop_reason
-            self._take_answer(returned)
+            thread = Threads(1)
+            thread.submit(self.call)
+            thread.close()
 
-    def time_out(self) -> None:
-        self._record_turns()
-        seconds = f"{self._agent.tool_timeout:g} s (--tool_timeout)"
-        self.fail("agent_timeout", f"the agent neither called the model nor returned in {seconds}")
+    @property
+    def is_over(self) -> bool:
+        return self.call.done()
 
-    def fail(self, reason: str, problem: str) -> None:
-        self.trajectory.stop_reason, self.trajectory.extra["error"] = reason, problem
-        self.has_failed = True
+    @property
+    def is_busy(self) -> bool:
+        return not (self._unanswered or self.is_over)
 
-    def _take_answer(self, returned: Any) -> None:
-        said = f"the agent returned {returned!r:.80}"
-        if self._agent.returns_reward:
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._new)
+
+    def advance(self) -> list[Ask]:
+        with self._lock:
+            calls, self._new = self._new, []
+        asks = []
+        for call in sorted(calls, key=attrgetter("digest")):  # an order that timing cannot change
             try:
-                reward = reward_or_nan(self._agent.function, self.trajectory.row, returned)
-            except UserError:
-                advice = "return a finite number, or return text and give a --reward to judge it"
-                self.fail("bad_return", f"{said}: {advice}")
-            else:
-                self.answer = None if math.isnan(reward) else repr(reward)
-        elif isinstance(returned, str | None):  # a message with only calls has no content
-            self.answer = self.trajectory.turns[-1].action = returned or ""
-            if returned is None:
-                self._agent.warn_once("None", f"{said}, which is judged as an empty answer")
+                exchange = self._conversation.accept(call)
+            except APIError as refusal:
+                self._answer(call, refusal)
+                continue
+            for choice in range(call.request.n):
+                uniforms = self._conversation.next_uniforms()
+                request = Request(exchange.context, exchange.params, uniforms)
+                asks.append(Ask(self, request, partial(self._take, exchange, choice)))
+        return asks
+
+    @property
+    def was_held_up(self) -> bool:
+        """Has it ended only because other code blocked its event loop?"""
+        return isinstance(self.call.exception(), LoopBlocked)
+
+    def finish(self) -> Conversation:
+        """Record how the agent has ended."""
+        error = self.call.exception()
+        if isinstance(error, Stopped):
+            self._conversation.time_out()
         else:
-            self.fail("bad_return", f"{said}: return text to be judged, or give no --reward")
+            returned = self.call.result() if error is None else None
+            self._conversation.end(returned, error, self._caller.refusal)
+        return self._conversation
 
-    def _record_turns(self) -> None:
-        """A reply that the agent never got had no part in the reward, and is not trained."""
-        trajectory = self.trajectory
-        history: list[Message] = []
-        for exchange in self._delivered():
-            messages = exchange.chat.messages
-            if history:
-                trajectory.messages += _after_common_start(messages, history)
-            for _, (sample, message, *_) in sorted(exchange.choices.items()):
-                prompt = "" if trajectory.turns else str(exchange.chat)
-                trajectory.turns.append(Turn(sample, prompt, sample.text, 0.0))
-                trajectory.messages.append(message)
-                history = [*messages, message]
-                is_full = len(sample.completion_ids) == self._params.max_new_tokens
-                trajectory.stop_reason = sample.stop_reason if is_full else "stop"
+    def _receive(self, call: ModelCall) -> None:
+        with self._lock:
+            if self.is_over:
+                call.reply.set_result(refused_key())
+                return
+            self._new.append(call)
+            self._unanswered.append(call)
+        self._notify()
 
-    def _delivered(self) -> list[Exchange]:
-        ended = (x for x in self._exchanges if len(x.choices) == x.call.request.n)
-        return [x for x in ended if x.call.is_delivered]
+    def _take(self, exchange: Exchange, choice: int, sample: Sample) -> None:
+        if not self.is_over:
+            reply = self._conversation.take_sample(exchange, choice, sample)
+            if reply:
+                self._answer(exchange.call, reply)
 
-    def reply(self) -> Reply:
-        """The episode as rewards see it."""
-        assert self.answer is not None
-        return Reply(
-            self.trajectory.turns[-1].sample.prompt_ids,
-            self.trajectory.joined().completion_ids,
-            self.answer,
-            written=self.answer,
-            prompt_messages=self._delivered()[0].chat.messages,
-            messages=self.trajectory.messages,
-            environment=None,
-        )
+    def _answer(self, call: ModelCall, reply: object) -> None:
+        self.call.restart_clock()
+        with self._lock:
+            if call in self._unanswered:
+                self._unanswered.remove(call)
+                call.reply.set_result(reply)
 
-
-def _after_common_start(messages: list[Message], history: list[Message]) -> list[Message]:
-    def gist(message: Message) -> tuple:
-        calls = [call["function"] for call in message.get("tool_calls", [])]
-        return message["role"], message["content"].strip(), calls
-
-    pairs = enumerate(zip(messages, history, strict=False))
-    return messages[next((i for i, (x, y) in pairs if gist(x) != gist(y)), len(history)) :]
+    def _hang_up(self) -> None:
+        """From here on, the episode's key is refused."""
+        self._server.revoke(self._caller)
+        with self._lock:
+            for call in self._unanswered:
+                call.reply.set_result(refused_key())
+            self._new, self._unanswered = [], []
+        self._notify()
 
 
-def _innermost(error: BaseException) -> BaseException:
-    """A task group, as in an MCP client, wraps what was raised in it."""
-    inner = getattr(error, "exceptions", None)
-    return _innermost(inner[0]) if isinstance(inner, tuple) and len(inner) == 1 else error
+@contextmanager
+def shared_loop(workers: int) -> Iterator[asyncio.AbstractEventLoop]:
+    """The process's one loop, with enough threads for each agent's `asyncio.to_thread`."""
+    with LOOP.running() as loop:
+        executor = ThreadPoolExecutor(workers)
+        loop.set_default_executor(executor)
+        try:
+            yield loop
+        finally:
+            loop.set_default_executor(ThreadPoolExecutor())  # which starts no thread until used
+            executor.shutdown(wait=False, cancel_futures=True)
+
+
+@contextmanager
+def own_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """One that no other agent can block."""
+    own = EventLoop()
+    with own.running() as loop:
+        yield loop
+    own.close()

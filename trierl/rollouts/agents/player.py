@@ -3,27 +3,31 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from trierl.calls.call import Call
 from trierl.chat.messages import Message
 from trierl.config import RLConfig, ToolConfig
-from trierl.core.errors import UserError, inert, join_shares, note
+from trierl.core.errors import UserError, inert, note
 from trierl.core.extras import require
-from trierl.core.seeds import generator
 from trierl.core.trajectory import AGENT_STOP_REASONS, Trajectories, Trajectory
 from trierl.data.files import Row
-from trierl.engine.sampler import SamplingParams
-from trierl.model.completions import Completions
 from trierl.model.policy import Policy
-from trierl.model.sampling import sampling_from
 from trierl.rewards.scores import is_async
+from trierl.rollouts import driver
+from trierl.rollouts.driver import Driver, Schedule
 from trierl.rollouts.player import Log, Player, RolloutOptions
-from trierl.rollouts.tool_episodes import score_episodes, token_limit
-from trierl.rollouts.tools.player import ConversationItem, ToolPlayer
+from trierl.rollouts.tools.player import ConversationItem, Start, ToolPlayer
 from trierl.tasks.agents import Agent
 from trierl.tasks.task import Task
 
+if TYPE_CHECKING:
+    from trierl.rollouts.agents.conversation import Conversation
+
+PARALLEL_WAIT = 0.01  # seconds, for requests that an agent has sent together
 PLANNED_PROMPT_TOKENS = 1024
 BLOCKED = (
     "an async agent has blocked the event loop, so the unfinished episodes start again, each on a "
@@ -67,59 +71,78 @@ class AgentPlayer(ToolPlayer):
         is_scored: bool = True,
     ) -> list[Trajectory]:
         _require_packages()
-        with sampling_from(policy) as fast:
-            episodes = join_shares(
-                lambda: self._play_share(fast, rows, prompts, options, is_scored), Trajectory
-            )
+        episodes = super()._episodes(policy, rows, prompts, options, is_scored)
         size = options.samples_per_prompt if options.samples_per_prompt > 1 else len(episodes)
         for group in Trajectories(episodes, max(1, size)).groups:
             _score_failures(group)
         return episodes
 
-    def _play_share(
-        self,
-        policy: Policy,
-        rows: Sequence[Row],
-        prompts: Sequence[str],
-        options: RolloutOptions,
-        is_scored: bool,
+    def _play(
+        self, policy: Policy, starts: list[Start], options: RolloutOptions, is_scored: bool
     ) -> list[Trajectory]:
+        played = self._play_once(policy, starts, options, shares_loop=True)
+        unplayed = [start for start in starts if start.place not in played]
+        if unplayed:
+            self._agent.warn_once("blocked", BLOCKED)
+            played |= self._play_once(policy, unplayed, options, shares_loop=False)
+
+        conversations = [played[start.place] for start in starts]
+        trajectories = [conversation.trajectory for conversation in conversations]
+        for trajectory in trajectories:  # unscored, unless the agent has answered
+            trajectory.reward_parts = dict.fromkeys(self.task.reward_set.names, math.nan)
+            if trajectory.turns:
+                trajectory.turns[-1].reward = math.nan
+        answered = [x for x in conversations if x.answer is not None and is_scored]
+        self._score([x.trajectory for x in answered], [x.reply() for x in answered])
+        return trajectories
+
+    def _play_once(
+        self, policy: Policy, starts: list[Start], options: RolloutOptions, shares_loop: bool
+    ) -> dict[int, "Conversation"]:
+        """By place. Episodes that another agent has held up are left out."""
         # Here, as they import the extra's packages.
-        from trierl.rollouts.agent_batch import AgentBatch
-        from trierl.rollouts.agents.episode import AgentEpisode
+        from trierl.rollouts.agents.conversation import Conversation
+        from trierl.rollouts.agents.episode import AgentEpisode, own_loop, shared_loop
+        from trierl.rollouts.agents.server import AgentServer
 
-        agent, renderer, size = self._agent, policy.renderer, options.samples_per_prompt
-        draws = options.max_new_tokens, policy.temperature, options.top_k, options.top_p
-        params = SamplingParams(*draws, stop_token_ids=tuple(policy.stop_ids))
-        limit = token_limit(policy, agent)
-
-        def new_episode(index: int) -> AgentEpisode:
-            place, row = options.first_index + index, index // size
-            draws = generator(options.seed, "episode", options.step, place)
-            stream = None if options.greedy else draws
-            return AgentEpisode(rows[row], prompts[row], agent, renderer, params, limit, stream)
-
-        own = range(len(rows))[policy.sampling_share(len(rows))]
+        agent = self._agent
+        settings = agent, policy.renderer, options.params(policy), self._token_limit(policy)
+        schedule = Schedule(
+            keeps_cache=True,
+            round_tokens=driver.ROUND_TOKENS,
+            at_once=agent.tool_workers,
+            quiet_wait=PARALLEL_WAIT,
+        )
+        turns = Driver(policy, schedule)
         episodes: dict[int, AgentEpisode] = {}
-        unplayed = list(range(own.start * size, own.stop * size))
-        shares_loop = is_async(agent.function)
-        while unplayed:
-            episodes |= (new := {index: new_episode(index) for index in unplayed})
-            with Completions(policy, params) as turns:
-                unplayed = AgentBatch(agent, new, turns, shares_loop).play()
-            if unplayed:
-                agent.warn_once("blocked", BLOCKED)
-                shares_loop = False
+        with ExitStack() as stack:
+            server = stack.enter_context(AgentServer().listening())
+            loop = None
+            if shares_loop and is_async(agent.function):
+                loop = stack.enter_context(shared_loop(agent.tool_workers))
+            for row, prompt, place in starts:
+                if not shares_loop:
+                    loop = stack.enter_context(own_loop())
+                stream = None if options.greedy else options.stream(place)
+                conversation = Conversation(row, prompt, *settings, stream)
+                episodes[place] = AgentEpisode(agent, conversation, server, turns, loop)
+            stack.callback(self._stop_agents, [x.call for x in episodes.values()])
+            turns.play(list(episodes.values()))
+        if shares_loop:
+            episodes = {place: x for place, x in episodes.items() if not x.was_held_up}
+        return {place: episode.finish() for place, episode in episodes.items()}
 
-        answered = [x for x in episodes.values() if x.answer is not None and is_scored]
-        for episode in episodes.values():
-            episode.trajectory.reward_parts = dict.fromkeys(self.task.reward_set.names, math.nan)
-            if episode.trajectory.turns:
-                episode.trajectory.turns[-1].reward = math.nan
-        if answered:
-            replies = [episode.reply() for episode in answered]
-            score_episodes(self.task, [episode.trajectory for episode in answered], replies)
-        return [episode.trajectory for episode in episodes.values()]
+    def _stop_agents(self, calls: list[Call]) -> None:
+        for call in calls:
+            call.stop()
+        wait(calls)
+        left = sum(call.is_abandoned for call in calls)
+        if left:
+            self._agent.warn_once(
+                "left",
+                f"{left} agents hang in a call that cannot be interrupted, and each keeps a thread "
+                "until it returns: give that call a time limit",
+            )
 
     @property
     def can_demonstrate(self) -> bool:
@@ -152,7 +175,8 @@ class AgentPlayer(ToolPlayer):
         self, policy: Policy, rows: list[Row], requested: int | None
     ) -> tuple[int, int]:
         """No prompt is known, so memory is planned for a guess at the longest."""
-        limit, most = int(requested or self.task.max_new_tokens), token_limit(policy, self._agent)
+        limit = int(requested or self.task.max_new_tokens)
+        most = self._token_limit(policy)
         if limit >= most:
             raise UserError(
                 f"{limit} new tokens leave no room for a prompt in an episode's {most}: lower "
@@ -187,14 +211,14 @@ class AgentPlayer(ToolPlayer):
     def _warn_of_failures(self, episodes: Sequence[Trajectory]) -> None:
         for episode in (episode for episode in episodes if "error" in episode.extra):
             self._agent.warn_once(
-                reason := episode.stop_reason,
+                episode.stop_reason,
                 f"on the row {episode.row!r:.200}, {episode.extra['error']}. Such episodes are "
-                f"counted as {reason}",
+                f"counted as {episode.stop_reason}",
             )
 
-    def _item(self, episode: Trajectory) -> AgentItem:
-        self._warn_of_failures([episode])
-        return AgentItem(**vars(super()._item(episode)), error=episode.extra.get("error"))
+    def item(self, trajectory: Trajectory) -> AgentItem:
+        self._warn_of_failures([trajectory])
+        return AgentItem(**vars(super().item(trajectory)), error=trajectory.extra.get("error"))
 
 
 def _require_packages() -> None:

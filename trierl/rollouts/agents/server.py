@@ -26,10 +26,9 @@ def refused_key() -> APIError:
 
 
 @dataclass(eq=False)
-class Call:
+class ModelCall:
     """A request, with any retries of it."""
 
-    episode: int
     digest: bytes  # of its body
     request: ChatRequest
     reply: Future = field(default_factory=Future)  # its result is a JSON object or an `APIError`
@@ -41,12 +40,12 @@ class Call:
 class Caller:
     """What the server knows of the holder of a key."""
 
-    episode: int
     key: str
-    calls: list[Call] = field(default_factory=list)
+    on_call: Callable[[ModelCall], None]  # is given each new call, on the server's thread
+    calls: list[ModelCall] = field(default_factory=list)
     refusal: APIError | None = None  # the last that it was given
 
-    def retried_call(self, digest: bytes, says_it_retries: bool) -> Call | None:
+    def retried_call(self, digest: bytes, says_it_retries: bool) -> ModelCall | None:
         """The call that this request repeats, if it is a retry.
 
         An agent may ask the same thing twice to get two samples. So a request is a retry only if
@@ -54,27 +53,29 @@ class Caller:
         """
         same = [call for call in self.calls if call.digest == digest]
         abandoned = [call for call in same if not call.listeners and not call.is_delivered]
-        return abandoned[0] if abandoned else same[-1] if same and says_it_retries else None
+        if abandoned:
+            return abandoned[0]
+        return same[-1] if same and says_it_retries else None
 
 
 class AgentServer:
-    """It passes each new call to `on_call`, on its own thread, and awaits the call's `reply`."""
+    """It passes each new call to the episode that holds its key, and awaits the call's `reply`."""
 
-    def __init__(self, on_call: Callable[[Call], None]) -> None:
-        self._on_call = on_call
+    def __init__(self) -> None:
+        self.base_url = ""  # known once it listens
         self._callers: dict[str, Caller] = {}  # by key
 
-    def admit(self, episode: int) -> Caller:
-        caller = Caller(episode, f"sk-{secrets.token_hex(24)}")
+    def admit(self, on_call: Callable[[ModelCall], None]) -> Caller:
+        caller = Caller(f"sk-{secrets.token_hex(24)}", on_call)
         self._callers[caller.key] = caller
         return caller
 
     def revoke(self, caller: Caller) -> None:
-        del self._callers[caller.key]
+        self._callers.pop(caller.key, None)
 
     @contextmanager
-    def listening(self) -> Iterator[str]:
-        """The base URL. The server has a loop of its own, which no agent can block."""
+    def listening(self) -> Iterator["AgentServer"]:
+        """The server has a loop of its own, which no agent can block."""
         app = web.Application(client_max_size=MOST_BYTES, middlewares=[self._guard])
         app.router.add_post("/v1/chat/completions", self._complete)
         app.router.add_get("/v1/models", self._list_models)
@@ -89,14 +90,16 @@ class AgentServer:
         with socket.create_server(("127.0.0.1", 0)) as listener, own.running():
             try:
                 own.wait_for(start())
-                yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+                self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+                yield self
             finally:
                 own.wait_for(runner.cleanup())
         own.close()
 
     def _caller_of(self, request: web.Request) -> Caller:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not (caller := self._callers.get(key.strip())):
+        caller = self._callers.get(key.strip())
+        if scheme.lower() != "bearer" or not caller:
             raise refused_key()
         return caller
 
@@ -117,11 +120,14 @@ class AgentServer:
 
     async def _complete(self, request: web.Request) -> web.Response:
         body = await request.read()
-        caller, digest = self._caller_of(request), hashlib.sha256(body).digest()
+        caller = self._caller_of(request)
+        digest = hashlib.sha256(body).digest()
         says_it_retries = request.headers.get("X-Stainless-Retry-Count", "0") != "0"
-        if not (call := caller.retried_call(digest, says_it_retries)):
-            caller.calls.append(call := Call(caller.episode, digest, read_request(body)))
-            self._on_call(call)
+        call = caller.retried_call(digest, says_it_retries)
+        if not call:
+            call = ModelCall(digest, read_request(body))
+            caller.calls.append(call)
+            caller.on_call(call)
         call.listeners += 1
         try:  # a client that hangs up cancels this, and the sample is kept for its retry
             reply = await asyncio.shield(asyncio.wrap_future(call.reply))

@@ -1,129 +1,97 @@
-"""A policy plays a batch of episodes, which take each turn together."""
+"""One episode in an environment with `reset` and `step`. A batch takes each turn together."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from trierl.core.batch import Sample
-from trierl.core.curriculum import Stages
-from trierl.core.errors import UserError, join_shares
-from trierl.core.seeds import generator
 from trierl.core.trajectory import Trajectory, Turn
 from trierl.core.trie import Tokens
-from trierl.data.files import Row
-from trierl.engine.kv_cache import KVCache
+from trierl.engine.sampler import SamplingParams
+from trierl.model.completions import Request
 from trierl.model.policy import Policy
-from trierl.model.sampling import complete, sampling_from
-from trierl.rollouts.games.transcript import new_transcripts, read_turns, turn_prompt
+from trierl.rollouts.driver import Ask, Episode
+from trierl.rollouts.games.transcript import Transcript, read_turns, turn_prompt
 from trierl.tasks.environments import Game
-from trierl.tasks.task import Task
 
 
-def play_episodes(
-    policy: Policy,
-    task: Task,
-    rows: Sequence[Row],
-    *,
-    max_new_tokens: int,
-    stage: Stages,
-    greedy: bool,
-    top_k: int,
-    top_p: float,
-    seed: int,
-    step: int,
-    first_index: int,
-) -> list[Trajectory]:
-    """An episode from each row. `roll_out` describes the arguments."""
-    own = policy.sampling_share(len(rows))
-    places = range(first_index, first_index + len(rows))[own]
-    streams = [generator(seed, "episode", step, index) for index in places]
-    stages = [stage if isinstance(stage, int) else stage[index] for index in places]
-    with sampling_from(policy) as fast, ExitStack() as open_games:
-        how = max_new_tokens, stages, greedy, {"top_k": top_k, "top_p": top_p}, open_games
-        return join_shares(partial(_play, fast, task, rows[own], streams, *how), Trajectory)
+class GameEpisode(Episode):
+    """With no `stream` of random numbers, decoding is greedy."""
 
+    def __init__(
+        self,
+        game: Game,
+        stage: int,
+        policy: Policy,
+        transcript: Transcript,
+        params: SamplingParams,
+        stream: np.random.Generator | None,
+    ) -> None:
+        self.trajectory = Trajectory(game.row, stage=stage)
+        self._game = game
+        self._policy = policy
+        self._transcript = transcript
+        self._params = params
+        self._stream = stream
+        self._prompt: str | None = None  # of the turn that is being sampled
 
-def _play(
-    policy: Policy,
-    task: Task,
-    rows: Sequence[Row],
-    streams: list[np.random.Generator],
-    max_new_tokens: int,
-    stages: list[int],
-    greedy: bool,
-    cuts: dict[str, Any],  # top_k and top_p
-    open_games: ExitStack,
-) -> list[Trajectory]:
-    seeds = [int(rng.integers(2**31)) for rng in streams]
-    starts = zip(rows, stages, seeds, strict=True)
-    games = [open_games.enter_context(Game(task.environment, *start)) for start in starts]
-    if len({id(game.env) for game in games}) < len(games):
-        raise UserError(f"{task.name}: each episode needs a new environment, and they all got one")
-    episodes = [Trajectory(row, stage=stage) for row, stage in zip(rows, stages, strict=True)]
-    transcripts = new_transcripts(policy, len(rows), task.environment, max_new_tokens)
-    kv_cache = KVCache() if task.environment.history else None  # so that history is run once
-    live = list(range(len(rows)))
-    while live:
-        observations = [games[i].observation for i in live]
-        reflections = policy.reflect(observations) if policy.reflect else [""] * len(live)
-        prompts = {i: turn_prompt(games[i], x) for i, x in zip(live, reflections, strict=True)}
-        read = read_turns(
-            policy, [games[i] for i in live], [transcripts[i] for i in live], [*prompts.values()]
-        )
-        contexts = dict(zip(live, read, strict=True))
-        for i in (i for i in live if games[i].truncated):  # it came this far only to be valued
-            episodes[i].next_turn = Sample(contexts[i], (policy.stop_ids[0],))
-        live = [i for i in live if not games[i].truncated]
-        choosing = [i for i in live if games[i].actions]
-        writing = [i for i in live if not games[i].actions]
-        for group in (choosing, writing):
-            counts = [len(games[i].actions) for i in group]
-            rngs = None if greedy else [streams[i] for i in group]
-            samples = _act(
-                policy, [contexts[i] for i in group], counts, rngs, max_new_tokens, cuts, kv_cache
-            )
-            for i, sample in zip(group, samples, strict=True):
-                action = _action_of(sample, games[i].actions)
-                transcripts[i].act(sample.completion_ids)
-                episodes[i].turns.append(Turn(sample, prompts[i], action, games[i].step(action)))
-        live = [i for i in live if not games[i].terminated]
-    for episode, game in zip(episodes, games, strict=True):
-        by_reward = episode.total_reward >= task.correct_reward
-        episode.success = bool(game.info.get("is_success", by_reward))
-        episode.last_observation = game.observation
-    return episodes
+    @property
+    def is_over(self) -> bool:
+        return self._game.terminated or self.trajectory.next_turn is not None
 
+    @property
+    def is_ready(self) -> bool:
+        return self._prompt is None
 
-def _act(
-    policy: Policy,
-    contexts: list[Tokens],
-    counts: list[int],  # of valid actions: all 0 for free text
-    rngs: list[np.random.Generator] | None,
-    max_new_tokens: int,
-    cuts: dict[str, Any],
-    kv_cache: KVCache | None,
-) -> list[Sample]:
-    if not contexts:
-        return []
-    choices = None
-    if most := max(counts):
-        is_valid = np.arange(most) < np.array(counts)[:, None]
-        choices, max_new_tokens = np.where(is_valid, policy.renderer.label_ids(most), -1), 1
-    uniforms = [rng.random(max_new_tokens, "f4") for rng in rngs or ()]
-    uniforms_of = uniforms.__getitem__ if uniforms else None
-    return complete(
-        policy,
-        contexts,
-        max_new_tokens,
-        uniforms_of,
-        **cuts,
-        choices=choices,
-        kv_cache=kv_cache,
-        stop=["\n"],
-    )
+    def advance(self) -> list[Ask]:
+        return self.advance_all([self])
+
+    @classmethod
+    def advance_all(cls, episodes: Sequence["GameEpisode"]) -> list[Ask]:
+        """Reflections and tokenising are quicker in a batch, and menus are drawn from in one."""
+        policy = episodes[0]._policy
+        games = [episode._game for episode in episodes]
+        observations = [game.observation for game in games]
+        reflections = policy.reflect(observations) if policy.reflect else [""] * len(games)
+        prompts = list(map(turn_prompt, games, reflections))
+        contexts = read_turns(policy, games, [x._transcript for x in episodes], prompts)
+
+        widest_menu = max((len(game.actions) for game in games if not game.truncated), default=0)
+        labels = np.array(policy.renderer.label_ids(widest_menu))
+        asks = []
+        for episode, prompt, context in zip(episodes, prompts, contexts, strict=True):
+            episode._prompt = prompt
+            if episode._game.truncated:  # this turn is only for a critic to value
+                episode.trajectory.next_turn = Sample(context, (policy.stop_ids[0],))
+            else:
+                asks.append(Ask(episode, episode._request(context, labels), episode._act))
+        return sorted(asks, key=lambda ask: ask.request.choices is None)
+
+    def _request(self, context: Tokens, labels: np.ndarray) -> Request:
+        """For one token from the menu, or else for a line of free text."""
+        params, choices = self._params, None
+        if self._game.actions:
+            is_valid = np.arange(len(labels)) < len(self._game.actions)
+            choices = np.where(is_valid, labels, -1)
+            params = replace(params, max_new_tokens=1)
+        uniforms = self._stream.random(params.max_new_tokens, "f4") if self._stream else None
+        return Request(context, params, uniforms, choices)
+
+    def _act(self, sample: Sample) -> None:
+        assert self._prompt is not None
+        action = _action_of(sample, self._game.actions)
+        self._transcript.act(sample.completion_ids)
+        reward = self._game.step(action)
+        self.trajectory.turns.append(Turn(sample, self._prompt, action, reward))
+        self._prompt = None
+
+    def finish(self, correct_reward: float) -> Trajectory:
+        trajectory = self.trajectory
+        is_paid_enough = trajectory.total_reward >= correct_reward
+        trajectory.success = bool(self._game.info.get("is_success", is_paid_enough))
+        trajectory.last_observation = self._game.observation
+        return trajectory
 
 
 def _action_of(sample: Sample, actions: list[str]) -> str:

@@ -1,6 +1,7 @@
 """The player of environments with Gymnasium's `reset` and `step`."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -10,17 +11,21 @@ import numpy as np
 from trierl.config import ModelConfig, ReflectionConfig
 from trierl.core.batch import Sample
 from trierl.core.curriculum import Stages
-from trierl.core.errors import UserError
+from trierl.core.errors import UserError, join_shares
 from trierl.core.run_folder import Origin
 from trierl.core.stats import mean_interval
 from trierl.core.trajectory import Trajectories, Trajectory
 from trierl.data.files import Row
 from trierl.model.policy import Policy
-from trierl.rollouts.games.episode import play_episodes
+from trierl.model.sampling import sampling_from
+from trierl.rollouts.driver import Driver, Schedule
+from trierl.rollouts.games.episode import GameEpisode
 from trierl.rollouts.games.expert import expert_episodes
 from trierl.rollouts.games.reflection import load_reflector
+from trierl.rollouts.games.transcript import new_transcripts
 from trierl.rollouts.items import Item, without_middle
 from trierl.rollouts.player import Log, Player, RolloutOptions
+from trierl.tasks.environments import Game
 
 NO_SUCCESS = (
     "no episode succeeds: start from more SFT. In your own environment, also check that it gives "
@@ -50,10 +55,34 @@ class EnvironmentPlayer(Player):
         options: RolloutOptions,
         stage: Stages = -1,
     ) -> Trajectories:
-        how = dict(vars(options))
-        size = how.pop("samples_per_prompt")
-        starts = [row for row in rows for _ in range(size)]
-        return Trajectories(play_episodes(policy, self.task, starts, stage=stage, **how), size)
+        starts = [row for row in rows for _ in range(options.samples_per_prompt)]
+        with sampling_from(policy) as fast:
+            played = join_shares(lambda: self._play_share(fast, starts, options, stage), Trajectory)
+        return Trajectories(played, options.samples_per_prompt)
+
+    def _play_share(
+        self, policy: Policy, rows: Sequence[Row], options: RolloutOptions, stages: Stages
+    ) -> list[Trajectory]:
+        """This rank's episodes. There is one for each row."""
+        env = self.task.environment
+        params = options.params(policy, stop=["\n"])
+        places = range(len(rows))[policy.sampling_share(len(rows))]
+        transcripts = new_transcripts(policy, len(places), env, options.max_new_tokens)
+        games, episodes = [], []
+        with ExitStack() as open_games:
+            for place, transcript in zip(places, transcripts, strict=True):
+                stage = stages if isinstance(stages, int) else stages[options.first_index + place]
+                stream = options.stream(place)
+                game = Game(env, rows[place], stage, seed=int(stream.integers(2**31)))
+                games.append(open_games.enter_context(game))
+                draws = None if options.greedy else stream
+                episodes.append(GameEpisode(game, stage, policy, transcript, params, draws))
+            if len({id(game.env) for game in games}) < len(games):
+                raise UserError(
+                    f"{self.task.name}: each episode needs a new environment, and they all got one"
+                )
+            Driver(policy, Schedule(keeps_cache=env.history)).play(episodes)
+        return [episode.finish(self.task.correct_reward) for episode in episodes]
 
     def demonstrate(
         self, policy: Policy, rows: Sequence[Row], rng: np.random.Generator, max_new_tokens: int
@@ -79,7 +108,8 @@ class EnvironmentPlayer(Player):
         """The model of --reflect_model_path, or else the one that the policy was trained with."""
         if isinstance(config, ReflectionConfig):
             given = config.reflect_model_path
-            if path := origin.reflect_model_path if given is None else given:
+            path = origin.reflect_model_path if given is None else given
+            if path:
                 policy.reflect = load_reflector(config, self.task, path)
 
     def fit_lengths(
@@ -115,26 +145,21 @@ class EnvironmentPlayer(Player):
         log.warn_if_lasting(signs)
         log.keep_episodes(episodes)
 
-    def evaluate(
-        self,
-        policy: Policy,
-        rows: Sequence[Row],
-        options: RolloutOptions,
-        reference: Policy | None = None,
-    ) -> list[Item]:
-        if options.top_k or options.top_p < 1 or reference:
-            raise UserError(
-                f"--top_k, --top_p and --reference are for tasks of one turn, not {self.task.name}"
-            )
-        limit, seed = options.max_new_tokens, options.seed
-        greedy = self.roll_out(policy, rows, RolloutOptions(limit, greedy=True, seed=seed))
-        items: list[Item] = [EpisodeItem.of(episode) for episode in greedy]
-        for number in range(1, options.samples_per_prompt + 1):
-            sampled = self.roll_out(policy, rows, RolloutOptions(limit, seed=seed, step=number))
-            for item, episode in zip(items, sampled, strict=True):
-                item.sampled.append(episode.actions)
-                item.sampled_correct.append(episode.success)
-        return items
+    def answer_of(self, trajectory: Trajectory) -> str:
+        return trajectory.actions
+
+    def item(self, trajectory: Trajectory) -> "EpisodeItem":
+        return EpisodeItem(
+            trajectory.row,
+            trajectory.prompt,
+            None,
+            trajectory.actions,
+            trajectory.total_reward,
+            trajectory.success,
+            trajectory.truncated,
+            turns=trajectory.describe()["turns"],
+            last_observation=trajectory.last_observation,
+        )
 
 
 @dataclass
@@ -143,20 +168,6 @@ class EpisodeItem(Item):
 
     turns: list[dict[str, Any]] = field(default_factory=list)
     last_observation: str = ""
-
-    @classmethod
-    def of(cls, episode: Trajectory) -> "EpisodeItem":
-        return cls(
-            episode.row,
-            episode.turns[0].prompt,
-            None,
-            episode.actions,
-            episode.total_reward,
-            episode.success,
-            episode.truncated,
-            turns=episode.describe()["turns"],
-            last_observation=episode.last_observation,
-        )
 
     @classmethod
     def summarize(cls, items: Sequence[Any]) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from trierl.core.run_folder import read_origin
 from trierl.core.seeds import generator
 from trierl.data.files import Row
 from trierl.model.building import build_policy
+from trierl.model.completions import Request
 from trierl.model.policy import Policy
-from trierl.model.sampling import check_prompts, complete
+from trierl.model.sampling import check_prompts, complete, sampling_params
 from trierl.rollouts.games.expert import expert_move, start_games
 from trierl.rollouts.games.transcript import reflection_prompt
 from trierl.tasks.splits import load_splits
@@ -32,11 +33,14 @@ class Reflector:
     def __call__(self, observations: Sequence[str]) -> list[str]:
         if len(self._known) > CACHE_SIZE:
             self._known.clear()
-        if new := [text for text in dict.fromkeys(observations) if text not in self._known]:
+        new = [text for text in dict.fromkeys(observations) if text not in self._known]
+        if new:
             prompts = list(map(reflection_prompt, new))
             ids = self._policy.encode(prompts)
             check_prompts(self._policy, prompts, ids, self._limit)
-            for text, sample in zip(new, complete(self._policy, ids, self._limit), strict=True):
+            params = sampling_params(self._policy, self._limit)
+            samples = complete(self._policy, [Request(context, params) for context in ids])
+            for text, sample in zip(new, samples, strict=True):
                 self._known[text] = " ".join(sample.text.split())
         return [self._known[text] for text in observations]
 

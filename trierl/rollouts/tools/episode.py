@@ -1,8 +1,9 @@
 """One episode with tools: its messages, the tokens that the model reads, and its calls."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from trierl.chat.messages import Chat, Message, call_id
 from trierl.chat.renderer import Renderer
@@ -11,52 +12,102 @@ from trierl.core.errors import UserError
 from trierl.core.trajectory import Reply, Trajectory, Turn
 from trierl.core.trie import Tokens
 from trierl.data.files import Row
-from trierl.rollouts.tools.runner import MALFORMED, Overdue, Result, ToolRunner, error_result
+from trierl.engine.sampler import SamplingParams
+from trierl.model.completions import Request
+from trierl.rollouts.driver import Ask, Episode
+from trierl.rollouts.tools.runner import MALFORMED, Result, ToolRunner
 from trierl.tasks.tools import Tools
 
 
-class Conversation:
-    """A conversation in progress. It either waits on `pending`, or has a `context` to continue."""
+def check_first_turn(prompt: str, length: int, new_tokens: int, token_limit: int) -> None:
+    if isinstance(prompt, Chat) and prompt.messages[-1]["role"] == "assistant":
+        raise UserError(f"with tools, the prompt {prompt[:80]!r} cannot end with the assistant")
+    if length + new_tokens > token_limit:
+        raise UserError(
+            f"the prompt {prompt[:80]!r} ({length} tokens with its tools) and {new_tokens} new "
+            f"tokens exceed an episode's {token_limit}: lower --max_new_tokens, or if the model's "
+            "context allows, raise --max_episode_tokens"
+        )
+
+
+class ToolEpisode(Episode):
+    """It takes turns with its `runner`. With no `stream` of random numbers, decoding is greedy."""
 
     def __init__(
-        self, row: Row, prompt: str, renderer: Renderer, tools: Tools, runner: ToolRunner
+        self,
+        row: Row,
+        prompt: str,
+        tools: Tools,
+        renderer: Renderer,
+        params: SamplingParams,
+        token_limit: int,
+        stream: np.random.Generator | None,
+        runner: ToolRunner,
     ) -> None:
         assert isinstance(prompt, Chat)
-        self.trajectory, self.runner = Trajectory(row), runner
-        self.prompt, self._renderer, self._tools = prompt, renderer, tools
-        self._chat, self._rendered = prompt, ""
+        self.trajectory = Trajectory(row)
+        self._prompt = prompt
+        self._tools = tools
+        self._renderer = renderer
+        self._params = params
+        self._token_limit = token_limit
+        self._stream = stream
+        self._runner = runner
+        self._is_over = False
+        self._awaits_sample = False
+        # What the model reads for its next turn: as messages, as text, and as tokens.
+        self._chat = prompt
+        self._rendered = ""
         self.context: Tokens = ()
-        self.pending: Future | None = runner.start(row)
-        self._calls: list[Message] = []
-        self._ends_in_call = False
+        self._calls: list[Message] = []  # of the last turn
         self._turn_start = 0  # of the last turn, in the trajectory's messages
 
-    def take_results(self) -> bool:
-        """Put what `pending` gave in the context. False if the episode has ended instead."""
-        assert self.pending
-        is_late = not self.pending.done() or isinstance(self.pending.exception(), Overdue)
-        given, self.pending = None if is_late else self.pending.result(), None
-        if not self.trajectory.turns:
-            return self._begin(given)
-        results = self.runner.results[:]
-        if is_late:
-            results.append(error_result("The call took too long.", "timeout"))
-        self._add_results(results)
-        return self.end("tool_timeout") if is_late else self._render_next()
+    def start(self, notify: Callable[[], None]) -> None:
+        self._runner.notify = notify
+        self._runner.start(self.trajectory.row)
 
-    def _begin(self, observation: str | None) -> bool:
-        if observation is None:
-            raise UserError(
-                f"on the row {self.trajectory.row!r:.200}, the environment took over "
-                f"{self._tools.tool_timeout:g} s to start: mend it, or raise --tool_timeout"
-            )
-        text = self._renderer.as_text(observation)
-        *earlier, last = self.prompt.messages
-        messages = [*earlier, {**last, "content": last["content"] + text}]
-        self.prompt = self._chat = Chat(messages, options=self.prompt.options)
+    @property
+    def is_over(self) -> bool:
+        return self._is_over
+
+    @property
+    def is_busy(self) -> bool:
+        return self._runner.is_busy
+
+    @property
+    def is_ready(self) -> bool:
+        return not (self._is_over or self._awaits_sample or self.is_busy)
+
+    def advance(self) -> list[Ask]:
+        new_tokens = self._params.max_new_tokens
+        if self.trajectory.turns:
+            self._read_results()
+        else:
+            self._read_prompt()
+            check_first_turn(self._prompt, len(self.context), new_tokens, self._token_limit)
+        if not self._is_over and len(self.context) + new_tokens > self._token_limit:
+            self._end("max_episode_tokens")
+        if self._is_over:
+            return []
+        self._awaits_sample = True
+        uniforms = self._stream.random(new_tokens, "f4") if self._stream else None
+        return [Ask(self, Request(self.context, self._params, uniforms), self._take_turn)]
+
+    def _read_prompt(self) -> None:
+        observation = self._renderer.as_text(self._runner.observation(self.trajectory.row))
+        *earlier, last = self._prompt.messages
+        messages = [*earlier, {**last, "content": last["content"] + observation}]
+        self._prompt = self._chat = Chat(messages, options=self._prompt.options)
         self._rendered = self._renderer.render(self._chat)
         (self.context,) = self._renderer.encode([self._rendered])
-        return True
+
+    def _read_results(self) -> None:
+        results = self._runner.results()
+        self._add_results(results)
+        if results[-1].outcome == "timeout":
+            self._end("tool_timeout")
+        elif not self._render_next():
+            self._end("template_error")
 
     def _add_results(self, results: Sequence[Result]) -> None:
         most = self._tools.max_result_characters
@@ -70,7 +121,7 @@ class Conversation:
 
     def _render_next(self) -> bool:
         for turn in self._ways_to_show_turn():
-            chat = Chat([*self._chat.messages, *turn], options=self.prompt.options)
+            chat = Chat([*self._chat.messages, *turn], options=self._prompt.options)
             try:
                 rendered = self._renderer.render(chat)
                 context = self._renderer.encode_after(self._rendered, self._last_sample, rendered)
@@ -78,7 +129,7 @@ class Conversation:
                 continue
             self._chat, self._rendered, self.context = chat, rendered, context
             return True
-        return self.end("template_error")
+        return False
 
     def _ways_to_show_turn(self) -> Iterator[list[Message]]:
         """The last turn and its results, as the messages that the model reads. The best is first.
@@ -86,7 +137,8 @@ class Conversation:
         gpt-oss's template refuses a result that follows no call, and Gemma 4's drops it. So the
         error for a malformed call may have to come from the user.
         """
-        _, *results = turn = self.trajectory.messages[self._turn_start :]
+        turn = self.trajectory.messages[self._turn_start :]
+        results = turn[1:]
         yield turn
         written = self._last_sample.opening + self._last_sample.text
         told = {"role": "user", "content": "\n".join(result["content"] for result in results)}
@@ -97,42 +149,42 @@ class Conversation:
     def _last_sample(self) -> Sample:
         return self.trajectory.turns[-1].sample
 
-    def take_turn(self, sample: Sample) -> None:
+    def _take_turn(self, sample: Sample) -> None:
         """Record the sampled turn, and start its calls or end the episode."""
         trajectory = self.trajectory
+        self._awaits_sample = False
         sample = replace(sample, opening=self._renderer.opening(self._chat, self._rendered))
         trajectory.turns.append(
-            Turn(sample, "" if trajectory.turns else str(self.prompt), sample.text, 0.0)
+            Turn(sample, "" if trajectory.turns else str(self._prompt), sample.text, 0.0)
         )
         message, is_malformed = self._renderer.read_reply(self._chat, self._rendered, sample)
         self._turn_start = len(trajectory.messages)
         trajectory.messages.append(message)
-        unnamed = [{"function": {"name": "unknown", "arguments": MALFORMED}}] * is_malformed
-        self._calls = message.get("tool_calls", unnamed)
+        unreadable = {"function": {"name": "unknown", "arguments": MALFORMED}}
+        self._calls = message.get("tool_calls", [unreadable] if is_malformed else [])
         for number, call in enumerate(self._calls, len(trajectory.call_outcomes)):
             call["id"] = call_id(number)
-        self._ends_in_call = bool(self._calls)
         if sample.stop_reason == "length" or not self._calls:
-            self.end(sample.stop_reason)
+            self._end(sample.stop_reason)
         elif len(trajectory.turns) == self._tools.max_turns:
-            self.end("max_turns")
+            self._end("max_turns")
         else:
-            self.pending = self.runner.call_all([call["function"] for call in self._calls])
+            self._runner.call_all([call["function"] for call in self._calls])
 
-    def end(self, reason: str) -> bool:
+    def _end(self, reason: str) -> None:
         self.trajectory.stop_reason = reason
-        self.runner.close()
-        return False
+        self._is_over = True
 
     def reply(self) -> Reply:
         """An episode that ends in a call has given no answer, whatever numbers the call holds."""
-        last, has_answer = self._last_sample, not self._ends_in_call
+        last = self._last_sample
+        has_answer = not self._calls
         return Reply(
             last.prompt_ids,
             self.trajectory.joined().completion_ids,
-            self.trajectory.messages[-1]["content"] * has_answer,
-            written=(last.opening + last.text) * has_answer,
-            prompt_messages=self.prompt.messages,
+            self.trajectory.messages[-1]["content"] if has_answer else "",
+            written=last.opening + last.text if has_answer else "",
+            prompt_messages=self._prompt.messages,
             messages=self.trajectory.messages,
-            environment=self.runner.environment,
+            environment=self._runner.environment,
         )

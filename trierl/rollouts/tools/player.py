@@ -1,10 +1,11 @@
 """The player of conversations in which the model calls tools."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,23 +13,38 @@ from trierl.chat.messages import Message, transcript
 from trierl.config import ToolConfig
 from trierl.core.batch import Sample
 from trierl.core.curriculum import Stages
-from trierl.core.errors import UserError, inert, note
-from trierl.core.trajectory import CALL_OUTCOMES, STOP_REASONS, Trajectories, Trajectory, error_rate
+from trierl.core.errors import UserError, inert, join_shares, note
+from trierl.core.trajectory import (
+    CALL_OUTCOMES,
+    STOP_REASONS,
+    Reply,
+    Trajectories,
+    Trajectory,
+    error_rate,
+)
 from trierl.data.files import Row
 from trierl.model.policy import Policy
-from trierl.model.sampling import check_prompts
+from trierl.model.sampling import check_prompts, sampling_from
+from trierl.rollouts import driver
+from trierl.rollouts.driver import Driver, Schedule
 from trierl.rollouts.games.expert import check_demonstrations, demonstrated_turns
-from trierl.rollouts.items import Item, none_if_nan
-from trierl.rollouts.player import Log, Player, RolloutOptions, in_parts
-from trierl.rollouts.tool_episodes import check_first_turn, play_with_tools, token_limit
+from trierl.rollouts.items import Item
+from trierl.rollouts.player import Log, Player, RolloutOptions, add_scores, in_parts
+from trierl.rollouts.tools.episode import ToolEpisode, check_first_turn
+from trierl.rollouts.tools.runner import tool_runners
 from trierl.tasks.task import Task
 
-EPISODES_AT_ONCE = 512  # in evaluation: each has a thread, and an environment
 NO_CALLS = (
     "the model calls no tool: ask for calls in --system_prompt, or start from a model that has "
     "been trained to make them"
 )
 FAILING_CALLS = "nearly all tool calls fail: read their errors in samples.jsonl"
+
+
+class Start(NamedTuple):
+    row: Row
+    prompt: str
+    place: int  # among all ranks' episodes, which decides its random numbers
 
 
 class ToolPlayer(Player):
@@ -53,8 +69,53 @@ class ToolPlayer(Player):
         options: RolloutOptions,
         is_scored: bool = True,
     ) -> list[Trajectory]:
-        how = vars(options)
-        return play_with_tools(policy, self.task, rows, prompts, **how, is_scored=is_scored)
+        """They are scored on the rank that plays them, as a reward may ask their environments."""
+        size = options.samples_per_prompt
+        own_rows = range(len(rows))[policy.sampling_share(len(rows))]
+        starts = [
+            Start(rows[i], prompts[i], place)
+            for i in own_rows
+            for place in range(i * size, (i + 1) * size)
+        ]
+        with sampling_from(policy) as fast:
+            return join_shares(lambda: self._play(fast, starts, options, is_scored), Trajectory)
+
+    def _play(
+        self, policy: Policy, starts: list[Start], options: RolloutOptions, is_scored: bool
+    ) -> list[Trajectory]:
+        tools = self.task.toolbox
+        settings = tools, policy.renderer, options.params(policy), self._token_limit(policy)
+        calls_per_worker = math.ceil(len(starts) / (tools.tool_workers or 1))
+        schedule = Schedule(
+            keeps_cache=True,
+            round_tokens=driver.ROUND_TOKENS,
+            calls_overlap=True,
+            most_wait=driver.BATCH_WAIT * calls_per_worker,
+        )
+        with tool_runners(tools, len(starts)) as runners:
+            episodes = []
+            for (row, prompt, place), runner in zip(starts, runners, strict=True):
+                stream = None if options.greedy else options.stream(place)
+                episodes.append(ToolEpisode(row, prompt, *settings, stream, runner))
+            Driver(policy, schedule).play(episodes)
+            trajectories = [episode.trajectory for episode in episodes]
+            if is_scored:
+                self._score(trajectories, [episode.reply() for episode in episodes])
+        return trajectories
+
+    def _score(self, episodes: Sequence[Trajectory], replies: Sequence[Reply]) -> None:
+        """Each episode keeps what the rewards logged, as that must travel with it between ranks."""
+        if not episodes:
+            return
+        task = self.task
+        rows = [episode.row for episode in episodes]
+        scores = task.reward_set.assess(rows, replies, task.correct_reward, task.reward_calls)
+        add_scores(Trajectories(episodes), scores.with_logs_per_sample())
+
+    def _token_limit(self, policy: Policy) -> int:
+        """Of a whole episode."""
+        most = self.task.toolbox.max_episode_tokens
+        return min(most, policy.context_length or most)
 
     def demonstrate(
         self, policy: Policy, rows: Sequence[Row], rng: np.random.Generator, max_new_tokens: int
@@ -82,7 +143,7 @@ class ToolPlayer(Player):
         for prompts in map(self.prompts, in_parts(rows)):
             encoded = policy.encode(prompts)
             for prompt, ids in zip(prompts, encoded, strict=True):
-                check_first_turn(policy, self.task.toolbox, prompt, len(ids), limit)
+                check_first_turn(prompt, len(ids), limit, self._token_limit(policy))
             check_prompts(policy, prompts, encoded, limit)
             longest_prompt = max(longest_prompt, *map(len, encoded))
         return longest_prompt, limit
@@ -90,7 +151,7 @@ class ToolPlayer(Player):
     def episode_tokens(self, policy: Policy, longest_prompt: int, limit: int) -> int:
         """The lengths of the tools' results are not known beforehand."""
         tools = self.task.toolbox
-        return min(token_limit(policy, tools) - longest_prompt, limit * tools.max_turns)
+        return min(self._token_limit(policy) - longest_prompt, limit * tools.max_turns)
 
     def check_demonstrations(self, policy: Policy, rows: Sequence[Row], limit: int) -> None:
         check_demonstrations(policy, self.task, rows, limit)
@@ -137,31 +198,6 @@ class ToolPlayer(Player):
             for flag in ("max_turns", "max_episode_tokens", "tool_timeout")
         }
 
-    def evaluate(
-        self,
-        policy: Policy,
-        rows: Sequence[Row],
-        options: RolloutOptions,
-        reference: Policy | None = None,
-    ) -> list[Item]:
-        if reference:
-            raise UserError("--reference is for tasks of one turn, and this one has tools")
-        items: list[Item] = []
-        samples = options.samples_per_prompt
-        size = max(1, EPISODES_AT_ONCE // max(1, samples))
-        for start in range(0, len(rows), size):
-            part = rows[start : start + size]
-            greedy = replace(options, samples_per_prompt=1, greedy=True)
-            items += [self._item(episode) for episode in self.roll_out(policy, part, greedy)]
-            if not samples:
-                continue
-            sampled = self.roll_out(policy, part, replace(options, first_index=start * samples))
-            for index, episode in enumerate(sampled):
-                item = items[start + index // samples]
-                item.sampled.append(episode.last_turn.action)
-                item.sampled_correct.append(episode.success)
-        return items
-
     def ask(self, policy: Policy, row: Row, max_new_tokens: int) -> "ConversationItem":
         """A question with no answer is scored only by an environment."""
         task = self.task
@@ -170,27 +206,19 @@ class ToolPlayer(Player):
         is_scored = not (has_no_key and needs_key)
         options = RolloutOptions(max_new_tokens, greedy=True)
         (episode,) = self._episodes(policy, [row], self.prompts([row]), options, is_scored)
-        item = self._item(episode)
+        item = self.item(episode)
         return item if is_scored else replace(item, reward=None)
 
     def check_can_score_text(self) -> None:
         if self.task.toolbox.environment:
             super().check_can_score_text()
 
-    def _item(self, episode: Trajectory) -> "ConversationItem":
-        parts = episode.reward_parts if len(episode.reward_parts) > 1 else {}
+    def item(self, trajectory: Trajectory) -> "ConversationItem":
         return ConversationItem(
-            episode.row,
-            episode.prompt,
-            next(iter(self.task.right_answers(episode.row)), None),
-            episode.last_turn.action,
-            none_if_nan(episode.total_reward),
-            episode.success,
-            episode.truncated,
-            reward_parts={name: none_if_nan(part) for name, part in parts.items()},
-            messages=episode.messages,
-            call_outcomes=episode.call_outcomes,
-            stop_reason=episode.stop_reason,
+            **vars(super().item(trajectory)),
+            messages=trajectory.messages,
+            call_outcomes=trajectory.call_outcomes,
+            stop_reason=trajectory.stop_reason,
         )
 
 

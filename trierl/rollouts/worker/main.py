@@ -20,8 +20,9 @@ from trierl.rollouts.games.reflection import load_reflector
 from trierl.rollouts.player import RolloutOptions
 from trierl.rollouts.rollout import player_of
 from trierl.rollouts.worker.link import Channel, WeightSlots
-from trierl.tasks.mixture import Mixture, SourceLimits, mixture
+from trierl.tasks.mixture import repeated
 from trierl.tasks.options import with_reward_calls
+from trierl.tasks.sources import SourceLimits
 from trierl.tasks.task import Task, load_task
 
 
@@ -31,9 +32,7 @@ def _load_task(setup: dict[str, Any], config: RLConfig) -> Task:
     task = task.with_options(**setup["options"]) if task.with_options else task
     task = player_of(task).with_limits(setup["tool_limits"])
     task = with_reward_calls(replace(task, **setup["task_fields"]), config)
-    if setup["sources"] and not isinstance(task, Mixture):  # several files, or the stand-in
-        return mixture(dict.fromkeys(setup["sources"], task))
-    return task
+    return repeated(task, setup["sources"])  # for several files, or the stand-in
 
 
 def _load_policy(setup: dict[str, Any], config: RLConfig, task: Task) -> Policy:
@@ -63,11 +62,9 @@ def _sample_jobs(
     try:
         idle_since = time.perf_counter()
         for job in iter(channel.inbox.get, None):
-            start, rows, options = (
-                time.perf_counter(),
-                job["rows"],
-                RolloutOptions(**job["options"]),
-            )
+            start = time.perf_counter()
+            rows = job["rows"]
+            options = RolloutOptions(**job["options"])
             if job["source_limits"]:
                 options = replace(options, max_new_tokens=SourceLimits(job["source_limits"]))
             slots.read(job["weights_step"])
@@ -100,8 +97,13 @@ def _serve(channel: Channel, weights_file: int) -> None:
     threading.Thread(target=_sample_jobs, args=(channel, sampled, policy, task, slots)).start()
     reward_error = None  # after one, samples are still sent, for the checkpoint
     # Rewards keep the main thread, as only it may use signals.
-    while not isinstance(item := sampled.get(), BaseException):
-        (job, made, seconds), scores, start = item, None, time.perf_counter()
+    while True:
+        item = sampled.get()
+        if isinstance(item, BaseException):
+            raise item
+        job, made, seconds = item
+        scores = None
+        start = time.perf_counter()
         task.tell_reward_the_step(job["options"]["step"] - 1, job["total_steps"])
         if made and setup["task"] and not player.scores_while_playing and not reward_error:
             try:
@@ -111,7 +113,6 @@ def _serve(channel: Channel, weights_file: int) -> None:
         seconds["reward"] = time.perf_counter() - start
         outcome = {"scores": scores, "seconds": seconds, "reward_error": reward_error}
         channel.send({"records": player.to_records(made), **outcome})
-    raise item
 
 
 def main(connection: int, weights_file: int) -> None:

@@ -70,7 +70,7 @@ class WorkerProcess:
             "sizes": self._slots.sizes,
             "task": task.name if task.is_as_defined else None,
             "options": dict(task.options),
-            "sources": list(getattr(task, "sources", ())),
+            "sources": list(task.sources),
             "tool_limits": player_of(task).limits,
             "task_fields": {
                 "correct_reward": task.correct_reward,

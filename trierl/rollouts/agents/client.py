@@ -1,0 +1,35 @@
+"""Calling the user's agent with an `openai` client of its own, which reaches our server."""
+
+import copy
+import ssl
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import openai
+
+from trierl.data.files import Row
+from trierl.data.values import as_in_file
+from trierl.rewards.scores import is_async
+
+
+@cache
+def _transport() -> dict[str, Any]:
+    """No proxy may take a loopback request. Loading certificates for each client would be slow."""
+    return {"trust_env": False, "verify": ssl.create_default_context()}
+
+
+def call_agent(agent: Callable[..., Any], row: Row, base_url: str, key: str) -> Any:
+    """What the agent returns, or for an async agent a coroutine."""
+    own_row = copy.deepcopy(as_in_file(row))
+    # No timeout: a reply may take long on a CPU, and is sure to come.
+    settings: dict[str, Any] = {"base_url": base_url, "api_key": key, "timeout": None}
+
+    async def call_async() -> Any:
+        async with openai.DefaultAsyncHttpxClient(**_transport()) as http:
+            return await agent(openai.AsyncOpenAI(**settings, http_client=http), own_row)
+
+    if is_async(agent):
+        return call_async()
+    with openai.DefaultHttpxClient(**_transport()) as http:
+        return agent(openai.OpenAI(**settings, http_client=http), own_row)

@@ -102,7 +102,9 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
 def main(args: Config | None = None) -> None:
     args = args or parse_flags()
     task = trierl.choose_task(args, TASK)
-    args, splits, policy = trierl.setup(args, task, preflight=True)  # under --check, it exits
+    args, splits, policy = trierl.setup(args, task, preflight=True)
+    if args.check:
+        return
     train(args, task, splits, policy)
     del policy  # makes room for the two models that are scored
     trierl.score_before_after(args, task, splits.test[: args.test_limit])

@@ -196,7 +196,9 @@ def main(args: Config | None = None) -> None:
     task = trierl.choose_task(args, TASK)
     if not task.tools:
         raise trierl.UserError("there is no tool: pass --tools, --environment or --agent")
-    args, splits, policy = trierl.setup(args, task, preflight=True)  # under --check, it exits
+    args, splits, policy = trierl.setup(args, task, preflight=True)
+    if args.check:
+        return
     train(args, task, splits, policy)
     del policy  # makes room for the two models that are scored
     trierl.score_before_after(args, task, splits.test[: args.test_limit])

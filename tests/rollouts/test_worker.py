@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 from dataclasses import replace
 from functools import partial
@@ -37,6 +36,7 @@ from tests.helpers import (
     write_noisy_task,
 )
 from trierl.calls.batch import Calls
+from trierl.rewards import placement
 from trierl.rollouts.worker.process import WorkerProcess
 
 FLAGS = (
@@ -299,21 +299,22 @@ ROWS = [{"prompt": f"p{n}"} for n in range(4)]
         ),
     ],
 )
-def test_slow_rewards_overlap_and_keep_their_order(source, calls):
-    """The gate opens only when every call is waiting at it."""
+def test_slow_rewards_overlap_and_keep_their_order(source, calls, monkeypatch):
+    """The gate opens only when every call is waiting at it, so the calls cannot be checked."""
+    monkeypatch.setattr(Calls, "can_fork", False)
+    monkeypatch.setitem(placement.MOST_CHECKED, "threads", 0)
     task = reward_set(f"import threading\ngate = threading.Barrier({calls})\n{source}", workers=8)
     scores = task.assess(ROWS, list("01234567"))
     assert scores.rewards.tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert scores.extras in ({}, {"seen": list("01234567")})
 
 
-def test_by_default_a_reward_has_the_main_thread_and_is_told_how_to_get_it_back():
+def test_a_reward_that_needs_the_main_thread_keeps_it(capsys):
     source = "import signal\nSEEN = []\ndef slow(row, text):\n  SEEN.append(text)\n"  # so, threads
     source += "  signal.signal(10, signal.SIG_DFL)\n  return 1"
-    if threading.current_thread() is threading.main_thread():
-        assert reward_set(source).assess(ROWS, list("abcd")).rewards.sum() == 4
-    with pytest.raises(trierl.UserError, match="--reward_workers 1 --reward_timeout 0"):
-        reward_set(source, workers=2).assess(ROWS, list("abcd"))
+    for workers in (1, 2):
+        assert reward_set(source, workers=workers).assess(ROWS, list("abcd")).rewards.sum() == 4
+    assert "it gives other scores in a thread" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

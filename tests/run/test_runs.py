@@ -25,7 +25,7 @@ from tests.helpers import (
     weights_of,
 )
 from trierl.run import checkpoints
-from trierl.run.training_run import rows_for_step
+from trierl.run.order import rows_for_step
 
 SCHEDULE = "--max_steps 40 --save_interval 7 --eval_interval 5 --eval_limit 32 --learning_rate 3e-4"
 

@@ -18,7 +18,7 @@ from tests.helpers import (
     stock_logprobs,
     weights_of,
 )
-from trierl.run.training_run import rows_for_step
+from trierl.run.order import rows_for_step
 
 script = runpy.run_path(str(ROOT / GRPO))
 TASK = script["TASK"]
@@ -79,6 +79,17 @@ def test_a_copy_says_which_script_has_a_flag_that_it_lacks(flags, script_to_copy
     copy = Path(shutil.copy(ROOT / GRPO, "mine.py")).resolve()
     error = error_of(capsys, copy, "--model_name gpt-nano", flags)
     assert f"`trierl copy {script_to_copy}`" in error
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [("sums.csv", "question,answer\n1+1,2\n"), ("sums.jsonl", '{"question": "1+1", "answer": 2}')],
+)
+def test_a_copy_says_which_script_reads_other_columns(file, text, capsys):
+    copy = Path(shutil.copy(ROOT / GRPO, "mine.py")).resolve()
+    Path(file).write_text(text)
+    error = error_of(capsys, copy, "--model_name gpt-nano --data", file)
+    assert file in error and "`trierl copy grpo_custom`" in error
 
 
 @pytest.fixture(scope="module")

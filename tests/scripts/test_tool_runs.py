@@ -172,7 +172,7 @@ def test_logs_eval_and_the_report_show_whole_conversations(start, capsys):
     assert eval_json(capsys, "run --max_turns 1")[0]["stop_reasons"] == {"max_turns": 4}
     run_script("eval.py", "run --report page.html --device cpu")
     assert "call errors" in capsys.readouterr().out
-    assert "call: add {&quot;step&quot;" in Path("page.html").read_text()
+    assert "call: add {&#34;step&#34;" in Path("page.html").read_text()
     run_script("eval.py", "run --device cpu --ask", Path('{"prompt":"Count.","target":2}'))
     said = capsys.readouterr().out
     assert "Bring the counter to 2" in said and 'call: add {"step": ' in said and "tool: " in said

@@ -19,6 +19,10 @@ class UserError(Exception):
     """A mistake the user can mend. The message names the file, row or flag, and the cause."""
 
 
+class MissingColumn(UserError):
+    """The data lacks a column that the task needs."""
+
+
 class SharedError(UserError):
     """Every rank raises it at the same point, so they can still save a checkpoint together."""
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trierl.core.errors import UserError, summarize
+from trierl.core.errors import MissingColumn, UserError, summarize
 from trierl.data import limits
 
 Row = dict[str, Any]
@@ -83,7 +83,8 @@ class Columns:
             if isinstance(value, str):
                 row[name] = value = unicodedata.normalize("NFC", value.strip().strip("\ufeff"))
             if value is None or value == "" or value != value:  # NaN is an empty cell
-                raise UserError(f"{where}: {name!r} is missing or empty")
+                error_type = UserError if name in row else MissingColumn
+                raise error_type(f"{where}: {name!r} is missing or empty")
         try:
             return self.parse(row) if self.parse else row
         except Exception as error:

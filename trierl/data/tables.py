@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from trierl.core.errors import UserError, warn
+from trierl.core.errors import MissingColumn, UserError, warn
 from trierl.data import limits
 from trierl.data.columns import Columns, Row
 from trierl.data.decimals import refuse_decimal_commas, warn_of_thousands_points
@@ -24,7 +24,7 @@ def read_table(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     found = [x for x in (_find_header(path, text, mark, columns) for mark in delimiters) if x]
     if not found:
-        raise UserError(_no_header(path, text, columns, delimiters))
+        raise MissingColumn(_no_header(path, text, columns, delimiters))
     # A cell further down may happen to hold a column's name, so the earliest match wins.
     _, header_line, delimiter, header = min(found, key=lambda x: (x[0], -len(x[3])))
     items = list(_items(path, text, columns, delimiter, header_line, [x.strip() for x in header]))

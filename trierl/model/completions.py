@@ -59,17 +59,22 @@ class Completions:
 
     def run(self, tokens: float) -> dict[int, Sample]:
         """Decode about `tokens` more of each completion. Returns those that end, in key order."""
-        ended = {}
+        ended: dict[int, Sample] = {}
         start = time.perf_counter()
-        while self._unfinished and tokens > 0:
-            step = self._policy.within_memory(self._step)
-            tokens -= step.tokens
-            for request_id, sample in step.ended.items():
-                key = self._keys.pop(request_id)
-                ended[key] = sample
-                del self._unfinished[key]
-            if self._on_end:
-                self._on_end(len(step.ended))
+
+        def decode() -> None:
+            nonlocal tokens
+            while self._unfinished and tokens > 0:
+                step = self._step()
+                tokens -= step.tokens
+                for request_id, sample in step.ended.items():
+                    key = self._keys.pop(request_id)
+                    ended[key] = sample
+                    del self._unfinished[key]
+                if self._on_end:
+                    self._on_end(len(step.ended))
+
+        self._policy.within_memory(decode)
         if not self._unfinished and self._kv_cache is None:
             self._drop_sampler()
         meter = self._policy.meter

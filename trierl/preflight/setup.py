@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from trierl.config import CustomTaskConfig, RLConfig, TrainConfig
 from trierl.core import ranks
-from trierl.core.errors import UserError, check_ranks_agree, note, on_main, warn
+from trierl.core.errors import MissingColumn, UserError, check_ranks_agree, note, on_main, warn
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
 from trierl.model.samplers import attach_sampler, check_sampler
@@ -52,8 +52,10 @@ def setup(
     """Load the data and the policy to train. Returns the config with its open settings filled in.
 
     `multi_turn` says that the script can train on an environment. Before a new RL run, cheap tricks
-    are tried on the reward, and with `preflight` the data and the model's samples are shown too.
-    Under --check it then exits. A script that clears `stop_on_check` does all that for itself.
+    are tried on the reward. Under --check, this then prints the memory plan and exits.
+
+    With `preflight`, the data and the model's samples are checked too, and it does not exit.
+    A script that clears `stop_on_check` gets none of this, and can call `run_preflight` later.
     """
     player = player_of(task)
     player.check_script(config, multi_turn)
@@ -78,7 +80,7 @@ def setup(
     plan = planner.apply(policy, longest_prompt, new_tokens)
     note(f"model: {start.source} ({_describe(policy)})")
     checks = Preflight(config, task, splits, policy) if isinstance(config, RLConfig) else None
-    is_checked = stop_on_check and (config.check or not start.is_resume)
+    is_checked = (preflight or stop_on_check) and (config.check or not start.is_resume)
     if checks:
         if is_checked:
             checks.check_inputs(is_full=preflight)
@@ -99,7 +101,6 @@ def setup(
         checks.check_model(limit)
     elif config.check and stop_on_check:
         note(plan.describe())
-    if config.check and stop_on_check:
         raise SystemExit(0)
     return _as_recorded(config, splits, limit), splits, policy
 
@@ -141,7 +142,15 @@ def _load_splits(config: TrainConfig, task: Task, start: Start) -> Splits:
     inherited = inherited_data(task, origin)
     eval_data = config.eval_data or (origin.eval_data if inherited and not config.data else None)
     data, seed = config.data or inherited, config.split_seed or 0
-    splits = load_splits(task, data, seed, eval_data=eval_data, known_hash=origin.data_hash)
+    try:
+        splits = load_splits(task, data, seed, eval_data=eval_data, known_hash=origin.data_hash)
+    except MissingColumn as error:
+        if task.shape or config.task or not isinstance(config, RLConfig):
+            raise
+        raise UserError(
+            f"{error}. This script has a task of its own: for other data and rewards, run "
+            "grpo_custom.py, or copy it with `trierl copy grpo_custom`"
+        ) from error
     if not splits.train:
         raise UserError(f"{splits.source}: there are no train rows")
     splits = replace(splits, train=splits.train[: config.train_limit])

@@ -102,7 +102,9 @@ class Collector:
 
         `stage` is that of an environment's curriculum, for the trajectories that start now.
         """
-        self._run, start, rows = run, time.perf_counter(), run.rows(run.step + 1)
+        self._run = run
+        start = time.perf_counter()
+        rows = run.rows(run.step + 1)
         self._in_flight = {step: x for step, x in self._in_flight.items() if step > run.step}
         if self._config.has_worker:
             self._send_jobs(run, stage)
@@ -115,7 +117,8 @@ class Collector:
                 self._policy.meter.sampling_seconds += rollout.seconds["sample"]
         else:
             self.old_policy.copy_from(self._policy)
-            prompts, options = self._player.prompts(rows), self._options(run.step + 1)
+            prompts = self._player.prompts(rows)
+            options = RolloutOptions.for_step(self._config, run.step + 1)
             trajectories = self._player.play(self.old_policy, rows, prompts, options, stage)
             rollout = _InFlight(run.step, seconds={"sample": time.perf_counter() - start})
         if not self._player.scores_while_playing:
@@ -136,19 +139,6 @@ class Collector:
             rollout.seconds["reward"] = time.perf_counter() - start
         add_scores(trajectories, rollout.scores)
 
-    def _options(self, step: int, first_row: int = 0) -> RolloutOptions:
-        config, size = self._config, self._config.num_samples_per_prompt
-        return RolloutOptions(
-            config.token_limit,
-            size,
-            config.top_k,
-            False,
-            config.seed,
-            step,
-            first_row * size,
-            config.top_p,
-        )
-
     @property
     def _source_limits(self) -> dict[str, int] | None:
         """A mixture's, which JSON would not keep with the limit itself."""
@@ -165,7 +155,7 @@ class Collector:
             self._worker.send_job(
                 rows[own],
                 self._player.prompts(rows)[own],
-                options=vars(self._options(step, own.start)),
+                options=vars(RolloutOptions.for_step(self._config, step, own.start)),
                 source_limits=self._source_limits,
                 stage=stage,
                 weights_step=run.step,
@@ -199,7 +189,8 @@ class Collector:
         self._receive_until(step)
         if self._failure and self._in_flight[step].records is None:
             raise self._failure
-        if message := self._in_flight[step].reward_error:
+        message = self._in_flight[step].reward_error
+        if message:
             raise SharedError(message)
         return self._in_flight[step]
 
@@ -220,7 +211,8 @@ class Collector:
             for step, rollout in self._in_flight.items()
             if rollout.records is not None
         }
-        if lost := len(self._in_flight) - len(received):
+        lost = len(self._in_flight) - len(received)
+        if lost:
             warn(
                 f"{lost} rollouts in flight are not saved: a resume samples them with newer weights"
             )

@@ -117,7 +117,7 @@ class Driver:
     def _sample_round(self, completions: Completions) -> dict[int, Sample]:
         self.is_sampling = True
         try:
-            return completions.run(self._schedule.round_tokens)
+            return completions.run(self._schedule.round_tokens) if completions.unfinished else {}
         finally:
             self.is_sampling = False
 

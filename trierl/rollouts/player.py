@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from trierl.config import ModelConfig
+from trierl.config import ModelConfig, RLConfig
 from trierl.core.batch import Sample
 from trierl.core.curriculum import Stages
 from trierl.core.errors import UserError
@@ -39,6 +39,20 @@ class RolloutOptions:
     first_index: int = 0
     top_p: float = 1.0
     progress: str | None = None  # the label of a progress bar
+
+    @classmethod
+    def for_step(cls, config: RLConfig, step: int, first_row: int = 0) -> "RolloutOptions":
+        """Those of a training step's groups, from its row number `first_row` on."""
+        size = config.num_samples_per_prompt
+        return cls(
+            config.token_limit,
+            samples_per_prompt=size,
+            top_k=config.top_k,
+            top_p=config.top_p,
+            seed=config.seed,
+            step=step,
+            first_index=first_row * size,
+        )
 
     def params(self, policy: Policy, stop: Sequence[str] = ()) -> SamplingParams:
         cuts = {"top_k": self.top_k, "top_p": self.top_p}

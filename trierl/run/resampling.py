@@ -7,7 +7,8 @@ from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rollouts.collector import Collector
-from trierl.rollouts.rollout import roll_out
+from trierl.rollouts.player import RolloutOptions
+from trierl.rollouts.rollout import player_of
 from trierl.run.training_run import TrainingRun
 
 
@@ -38,17 +39,6 @@ def sample_groups(
     config: RLConfig, run: TrainingRun, policy: Policy, rows: Sequence[Row], attempt: int = 0
 ) -> Trajectories:
     """A scored group for each row. Each `attempt` of a step has random numbers of its own."""
-    size = config.num_samples_per_prompt
+    options = RolloutOptions.for_step(config, run.step + 1, first_row=attempt * len(rows))
     with run.timer("sample"):
-        return roll_out(
-            policy,
-            run.task,
-            rows,
-            max_new_tokens=config.token_limit,
-            samples_per_prompt=size,
-            top_k=config.top_k,
-            top_p=config.top_p,
-            seed=config.seed,
-            step=run.step + 1,
-            first_index=attempt * len(rows) * size,
-        )
+        return player_of(run.task).roll_out(policy, rows, options)

@@ -22,7 +22,7 @@ from trierl.data.remarks import remarks_on
 from trierl.data.values import without_untrimmed
 from trierl.rewards.scores import call
 from trierl.tasks.checks import check_definition, generated_rows
-from trierl.tasks.mixture import over_files
+from trierl.tasks.mixture import Mixture, over_files
 from trierl.tasks.sources import naming_source, tagged
 from trierl.tasks.task import Task
 
@@ -87,7 +87,7 @@ def load_splits(
     `eval_data` has the dev rows. Questions that differ only in spacing stay in one split, unless
     only splitting them apart reproduces `known_hash`, the hash of a model's own split.
     """
-    if task.sources:
+    if isinstance(task, Mixture):
         return _load_sources(task, data, split_seed, quiet, eval_data)
     if named_files(data):
         raise UserError("--data has several files, and this script takes one: see docs/mixtures.md")
@@ -133,7 +133,7 @@ def load_splits(
 
 
 def _load_sources(
-    task: Task, data: str | Path | None, split_seed: int, quiet: bool, eval_data: str | None
+    task: Mixture, data: str | Path | None, split_seed: int, quiet: bool, eval_data: str | None
 ) -> Splits:
     """Each source is split as it would be alone. The sources then take turns in each split."""
     if eval_data:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import InitVar, dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
@@ -93,11 +93,10 @@ class Task:
     reward_calls: Calls = IN_TURN  # from --reward_workers and --reward_timeout
     as_defined: tuple = field(default=(), compare=False, repr=False)  # see `is_as_defined`
     reward_set: Any = field(default=None, compare=False, repr=False)  # calls `reward`
-    # A mixture's
-    sources: "Mapping[str, Task]" = field(default_factory=dict, init=False, repr=False)
-    weights: Mapping[str, float] | None = field(default=None, init=False, repr=False)
-    files: Mapping[str, str] = field(default_factory=dict, init=False, repr=False)
-    trained_limits: Mapping[str, int] = field(default_factory=dict, init=False, repr=False)
+    # These are fields of a mixture, and empty in any other task.
+    sources = cast("Mapping[str, Task]", {})
+    weights = cast("Mapping[str, float] | None", None)
+    trained_limits = cast("Mapping[str, int]", {})
 
     def __post_init__(self, rows: Any) -> None:
         own = vars(self)  # as it is frozen

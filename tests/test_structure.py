@@ -23,7 +23,7 @@ LAYERS = [
     *("rollouts", "run", "preflight", "inspect", "evaluation", "cli", "api"),
 ]
 SCRIPTS = sorted(ROOT.glob("*.py"))
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("*/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("*/*.md"))]
 PAGES = [page for page in PAGES if not page.parent.name.startswith(".") or page.parent == ROOT]
 
 

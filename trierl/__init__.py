@@ -41,9 +41,10 @@ from trierl.run.training_run import TrainingRun
 from trierl.tasks.agents import agent_task
 from trierl.tasks.custom import custom_task
 from trierl.tasks.environments import action_menu, keep_first_and_latest
+from trierl.tasks.loading import load_task
 from trierl.tasks.mixture import mixture
 from trierl.tasks.splits import Splits, load_splits, shuffle_key
-from trierl.tasks.task import Task, load_task
+from trierl.tasks.task import Task
 from trierl.tasks.tools import Tools
 
 __all__ = [

@@ -23,7 +23,7 @@ from trierl.core.in_memory import InMemory
 from trierl.model.cpu import keep_freed_memory
 from trierl.run.lifecycle import check_destination, check_unused
 from trierl.run.loaded_model import rank_to_train, save_loaded_model
-from trierl.tasks.task import mark_as_defined_in
+from trierl.tasks.loading import mark_as_defined_in
 
 START_FOLDER = "start"  # in the run folder, for a model that was given already loaded
 

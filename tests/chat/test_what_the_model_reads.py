@@ -15,10 +15,10 @@ from trierl import UserError
 from trierl.chat import encoder
 from trierl.preflight.data_checks import check_data
 from trierl.preflight.reward_checks import check_reward
-from trierl.rollouts.games.expert import demonstrated_turns
 from trierl.rollouts.one_turn import token_counts
 from trierl.rollouts.one_turn.row_checks import check_sft_rows, lost_text_warnings
 from trierl.rollouts.one_turn.solutions import written_solutions
+from trierl.rollouts.tools.demonstrations import demonstrated_turns
 
 HERMES = TOOL_TEMPLATES["hermes"]
 # As Qwen's, it writes nothing for a role that it does not know.

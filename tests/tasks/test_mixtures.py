@@ -19,7 +19,7 @@ from trierl.evaluation import format_table, score_completions, score_policy, sum
 from trierl.rewards.scores import Scores
 from trierl.run.order import MixedOrder, apportion
 from trierl.tasks.sources import SourceLimits, tagged
-from trierl.tasks.splits import count_trained_on
+from trierl.tasks.trained_rows import count_trained_on
 
 
 def task_of(words, reward=lambda row, text: float(text == row["word"]), **fields):

@@ -11,7 +11,7 @@ from typing import Any
 from trierl.core import ranks
 from trierl.core.errors import Restart, UsageError, UserError, exit_with, is_out_of_memory, note
 from trierl.model.samplers import closing_samplers
-from trierl.tasks.task import mark_as_defined_in
+from trierl.tasks.loading import mark_as_defined_in
 
 
 class _Nowhere(io.TextIOBase):

@@ -154,8 +154,8 @@ class ToolConfig(BaseConfig):
         None, "seconds that a call, or an agent between requests, may take before its episode "
         "ends; 0 is no limit", non_negative, unset="60")
     tool_workers: int | None = flag(
-        None, "how many calls run at once, in threads; 0 runs them in turn on the main thread, "
-        "where a call that hangs cannot be ended. With --agent, how many episodes do", at_least(0),
+        None, "how many calls run at once, in threads; 0 runs them in turn on the main thread. "
+        "With --agent, how many episodes do", at_least(0),
         unset="256")
     agent: str | None = flag(
         None, "FILE.py:FUNCTION, an agent f(client, row) that calls the model through an `openai` "

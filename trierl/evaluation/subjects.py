@@ -22,10 +22,12 @@ from trierl.core.run_folder import (
 )
 from trierl.data.files import Row, read_rows
 from trierl.rollouts.rollout import player_of
+from trierl.tasks.loading import load_task
 from trierl.tasks.mixture import over_files
 from trierl.tasks.options import OPTION_FLAGS, configured
-from trierl.tasks.splits import count_trained_on, data_path, load_splits
-from trierl.tasks.task import Task, bundled_tasks, load_task
+from trierl.tasks.splits import data_path, load_splits
+from trierl.tasks.task import Task, bundled_tasks
+from trierl.tasks.trained_rows import count_trained_on
 
 
 def _recorded(origins: Mapping[str, Origin], flag: str) -> Any:

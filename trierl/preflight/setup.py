@@ -25,8 +25,9 @@ from trierl.run.sources import (
     with_resumed_limits,
 )
 from trierl.run.start import Start, resolve_start, with_precision, with_start
-from trierl.tasks.splits import Splits, count_trained_on, load_splits
+from trierl.tasks.splits import Splits, load_splits
 from trierl.tasks.task import Task
+from trierl.tasks.trained_rows import count_trained_on
 
 Config = TypeVar("Config", bound=TrainConfig)
 PATH_FLAGS = ("sft_model_path", "model_name", "save_path", "task", "reflect_model_path", "teacher")

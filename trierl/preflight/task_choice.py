@@ -7,9 +7,10 @@ from trierl.core.errors import UserError
 from trierl.core.run_folder import Origin
 from trierl.rollouts.rollout import player_of
 from trierl.run.start import Start, resolve_start
+from trierl.tasks.loading import load_task
 from trierl.tasks.mixture import over_files
 from trierl.tasks.options import REWARD_FLAGS, configured, prompted_as_before, with_reward_calls
-from trierl.tasks.task import Task, load_task
+from trierl.tasks.task import Task
 
 
 def choose_task(config: TrainConfig, own: Task) -> Task:

@@ -2,17 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
 
 from trierl.core import in_memory
 from trierl.core.errors import UserError, note, warn
 from trierl.core.paths import BUNDLED_ROOT
-from trierl.data.columns import READER_VERSION
 from trierl.data.file_lists import as_text, named_files
 from trierl.data.files import SPLITS, Columns, Row, read_rows
 from trierl.data.hub import HUB_PREFIX, read_dataset
@@ -22,7 +19,7 @@ from trierl.data.remarks import remarks_on
 from trierl.data.values import without_untrimmed
 from trierl.rewards.scores import call
 from trierl.tasks.checks import check_definition, generated_rows
-from trierl.tasks.mixture import Mixture, over_files
+from trierl.tasks.mixture import Mixture
 from trierl.tasks.sources import naming_source, tagged
 from trierl.tasks.task import Task
 
@@ -97,7 +94,7 @@ def load_splits(
     content, source = _read(task, data if isinstance(data, str) else str(data), split_seed)
     parts = content if isinstance(content, dict) else {"": content}
     kept = {name: list(filter(task.keeps, rows)) for name, rows in parts.items()}
-    splits = kept if isinstance(content, dict) else _split(task, kept[""], split_seed, _unspaced)
+    splits = kept if isinstance(content, dict) else _split(task, kept[""], split_seed, unspaced)
     if known_hash not in (None, _digest(splits)) and not isinstance(content, dict):
         by_exact_text = _split(task, kept[""], split_seed, str)
         if _digest(by_exact_text) == known_hash:
@@ -176,7 +173,7 @@ def _without_shared_questions(
 ) -> dict[str, Splits]:
     """Leave out of train and dev each question that another source holds out in a later split."""
     keys = {
-        (name, split): [*map(_unspaced, leak_keys(task.sources[name], getattr(part, split)))]
+        (name, split): [*map(unspaced, leak_keys(task.sources[name], getattr(part, split)))]
         for name, part in parts.items()
         for split in SPLITS
     }
@@ -212,44 +209,8 @@ def _digest(splits: dict[str, list[Row]]) -> str:
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
 
 
-def _unspaced(key: str) -> str:
+def unspaced(key: str) -> str:
     return " ".join(key.split())
-
-
-def count_trained_on(task: Task, rows: list[Row], recipes: Sequence[dict[str, Any]]) -> int | None:
-    """How many of the rows were in these runs' training splits. None if one cannot be rebuilt."""
-    seen: set[str] = set()
-    for recipe in recipes:
-        if (keys := _trained_keys(task, recipe)) is None:
-            return None
-        seen.update(map(_unspaced, keys))
-    return sum(_unspaced(key) in seen for key in leak_keys(task, rows))
-
-
-def _trained_keys(task: Task, recipe: dict[str, Any]) -> list[str] | None:
-    """The questions that a run was trained on, if the task, or a source of it, gives its hash."""
-    sources = list(task.parts.values())
-    if named_files(recipe["data"]):
-        sources = [task] + [over_files(x, recipe["data"]) for x in sources[:1] if not x.env]
-    found = (_rebuilt_keys(source, recipe) for source in sources)
-    return next((keys for keys in found if keys is not None), None)
-
-
-def _rebuilt_keys(task: Task, recipe: dict[str, Any]) -> list[str] | None:
-    """A recipe does not name its reader, so each version is tried against its hash."""
-    how = {"eval_data": recipe.get("eval_data"), "known_hash": recipe["data_hash"]}
-    readers = [task]
-    if shape := task.shape:
-        others = sorted(set(range(1, READER_VERSION + 1)) - {shape.reader_version})
-        readers += [replace(task, shape=replace(shape, reader_version=x)) for x in others]
-    for reader in readers:
-        # Its file may be gone, or have rows that this task does not take.
-        with suppress(UserError, ValueError):
-            seed = recipe["split_seed"] or 0
-            trained = load_splits(reader, recipe["data"], seed, quiet=True, **how)
-            if trained.hash == recipe["data_hash"]:
-                return leak_keys(task, trained.train)
-    return None
 
 
 def _columns(task: Task) -> Columns:
@@ -319,7 +280,7 @@ def _distinct(rows: list[Row]) -> list[Row]:
 def _warn_of_leaks(
     task: Task, path: str, eval_data: str | None, splits: dict[str, list[Row]]
 ) -> None:
-    keys = {name: [*map(_unspaced, leak_keys(task, rows))] for name, rows in splits.items()}
+    keys = {name: [*map(unspaced, leak_keys(task, rows))] for name, rows in splits.items()}
     for held_out, seen in [("dev", "train"), ("test", "train"), ("test", "dev")]:
         seen_keys = set(keys[seen])
         if count := sum(key in seen_keys for key in keys[held_out]):

@@ -27,9 +27,9 @@ from trierl.model.policy import Policy
 from trierl.model.sampling import check_prompts, sampling_from
 from trierl.rollouts import driver
 from trierl.rollouts.driver import Driver, Schedule
-from trierl.rollouts.games.expert import check_demonstrations, demonstrated_turns
 from trierl.rollouts.items import Item
 from trierl.rollouts.player import Log, Player, RolloutOptions, add_scores, in_parts
+from trierl.rollouts.tools.demonstrations import check_demonstrations, demonstrated_turns
 from trierl.rollouts.tools.episode import ToolEpisode, check_first_turn
 from trierl.rollouts.tools.runner import tool_runners
 from trierl.tasks.task import Task

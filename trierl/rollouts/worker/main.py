@@ -20,10 +20,11 @@ from trierl.rollouts.games.reflection import load_reflector
 from trierl.rollouts.player import RolloutOptions
 from trierl.rollouts.rollout import player_of
 from trierl.rollouts.worker.link import Channel, WeightSlots
+from trierl.tasks.loading import load_task
 from trierl.tasks.mixture import repeated
 from trierl.tasks.options import with_reward_calls
 from trierl.tasks.sources import SourceLimits
-from trierl.tasks.task import Task, load_task
+from trierl.tasks.task import Task
 
 
 def _load_task(setup: dict[str, Any], config: RLConfig) -> Task:

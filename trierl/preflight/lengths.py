@@ -86,8 +86,7 @@ def fit_max_new_tokens(
     """
     limits = {}
     for name, own in task.split(rows).items():
-        # A model that was trained on one file of this task has that limit for every file.
-        floor = task.trained_limits.get(name, 0) if task.trained_limits else default_floor
+        floor = task.trained_limit(name, default_floor)
         with naming_source(name):
             limits[name] = _fit(policy, task.parts[name], own, limit_of(requested, name), floor)
     return task.joined_limit(limits)

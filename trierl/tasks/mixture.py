@@ -181,6 +181,10 @@ class Mixture(Task):
     def with_trained_limits(self, limits: Mapping[str, int]) -> "Mixture":
         return replace(self, trained_limits=limits)
 
+    def trained_limit(self, name: str, highest: int) -> int:
+        """A model that was trained on one file of this task has that limit for every file."""
+        return self.trained_limits.get(name, 0) if self.trained_limits else highest
+
     def joined_limit(self, limits: Mapping[str, int]) -> int:
         return SourceLimits(limits)
 

@@ -94,7 +94,6 @@ class Task:
     # These are fields of a mixture, and empty in any other task.
     sources = cast("Mapping[str, Task]", {})
     weights = cast("Mapping[str, float] | None", None)
-    trained_limits = cast("Mapping[str, int]", {})
 
     def __post_init__(self, rows: Any) -> None:
         own = vars(self)  # as it is frozen
@@ -355,6 +354,10 @@ class Task:
     def with_trained_limits(self, limits: Mapping[str, int]) -> "Task":
         """With the completion limit that each source had when the models to score were trained."""
         return self
+
+    def trained_limit(self, name: str, highest: int) -> int:
+        """That of one source. `highest` is the one that the models recorded for the whole task."""
+        return highest
 
     def joined_limit(self, limits: Mapping[str, int]) -> int:
         """Each source's completion limit, as one value for `max_new_tokens`."""

@@ -9,13 +9,13 @@ import json
 import re
 from typing import Any
 
-from jsonschema import Draft202012Validator
+import jsonschema_rs
 
 KEY = re.compile(r'"([^"\n]*)"\s*:\s*')
 
 
 def fields(row: dict[str, Any], completion: str) -> float:
-    """From 0 to 1. The schema's keys earn, also in broken JSON, and any other key costs."""
+    """From 0 to 1. Each of the schema's keys earns credit, even in broken JSON. Others cost."""
     properties = row["schema"]["properties"]
     keys = list(KEY.finditer(completion))
     credits = {
@@ -29,12 +29,12 @@ def fields(row: dict[str, Any], completion: str) -> float:
 
 
 def credit(schema: dict[str, Any], text: str, request: str) -> float:
-    """For the value that starts the text: most if it fits, and is taken from the request."""
+    """Credit for the value that starts the text: 1 if it is valid and comes from the request."""
     try:
         value, _ = json.JSONDecoder().raw_decode(text)
     except ValueError:
         return 0.0
-    if not Draft202012Validator(schema).is_valid(value):
+    if not jsonschema_rs.is_valid(schema, value, offline=True):
         return 0.0 if isinstance(value, dict) else 0.3  # an object is a copy of the schema
     members = value if isinstance(value, list) else [value]
     words = re.findall(r"\d+\.\d+|\w+", request)

@@ -15,8 +15,8 @@ def paid():
     names = "math", "number", "choice", "exact", "contains"
     tasks = {name: trierl.custom_task(reward=[name]) for name in names}
 
-    def paid(name, answer, texts):
-        return [x for x in texts if tasks[name].reward({"prompt": "Q", "answer": answer}, x)]
+    def paid(name, answer, texts, question="Q"):
+        return [x for x in texts if tasks[name].reward({"prompt": question, "answer": answer}, x)]
 
     return paid
 
@@ -72,6 +72,9 @@ def test_no_hedge_is_paid(paid, name, seed):
     rng = random.Random(seed)
     right, wrong = rng.sample(range(23, 99), 2)
     assert paid(name, str(right), hedges(rng, right, wrong)) == []
+    for given in (right, wrong):  # a value of the question's is no less a rival
+        question = f"She has {given} apples and {given} pens. What is the minimum?"
+        assert paid(name, str(right), hedges(rng, right, wrong), question) == []
     alone = [frame.format(form.format(right)) for frame in FRAMES for form in VALUES]
     assert paid(name, str(right), alone) == alone
 
@@ -153,7 +156,7 @@ def test_a_number_that_its_neighbours_change_is_not_paid(paid, name):
         ("42", [r"\boxed{\sqrt{1764} = 42}"], [r"\boxed{\sqrt{2} = 42}", "2^5 = 42", "42_5"]),
         ("4:30 p.m.", [r"\boxed{4:30 p.m.}"], ["30"]),
         ("She buys 2. So she needs at least 5.", ["5"], ["2"]),
-        ("5", ["5"], ["5!", r"\boxed{5!}", "The answer is 5!"]),
+        ("5", ["5", "The answer is 5!"], ["5!", r"\boxed{5!}", "There are 5! ways."]),
         ("5!", ["120", r"\boxed{5!}"], ["5"]),
         ("120", ["5!", r"\boxed{5! = 120}"], []),
         ("3t", [r"\boxed{t \cdot 3}", "The answer is 3t."], ["3", "3s"]),
@@ -213,6 +216,45 @@ def test_no_hedge_between_choices_is_paid(paid, seed):
     alone = [frame.format(form.format(right)) for frame in FRAMES for form in forms]
     alone += [f"It is {wrong} or {right}. The first fails. The answer is {right}."]
     assert paid("choice", right, alone) == alone
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"), [("Paris", "Rome"), ("cat", "dog"), ("42", "41"), ("yes", "no")]
+)
+def test_contains_pays_no_list_of_guesses(paid, right, wrong):
+    joins = [
+        *("{} or {}", "{}, {}", "{} and {}", "{}/{}", "{}; {}", "{}\n{}", "- {}\n- {}", "{}? {}?"),
+        *("1. {}\n2. {}", "It is {}. It is {}.", "It is {}, maybe {}.", "It is **{}** or **{}**."),
+        *("It is {} (or {}).", "It is {}. It could also be {}.", "Answer: {}, {}", "{}. {}."),
+    ]
+    texts = [x.format(*pair) for x in joins for pair in [(right, wrong), (wrong, right)]]
+    assert paid("contains", right, texts) == []
+    assert paid("contains", right, texts, f"Is it {right} or {wrong}?") == []
+
+
+def test_contains_pays_a_statement_and_no_denial_or_echo(paid):
+    question = "The capital of France is Paris. Lyon is smaller. Which city is the capital?"
+    right = [
+        *("Paris", "It is Paris, I think.", "Well, Paris.", "The capital of France is Paris."),
+        *("It is not Lyon. It is Paris.", "Paris, not Lyon.", "It is Paris. It is lovely."),
+        *("In spring, Paris is full.", "Paris, a city on the Seine.", f"{question} Paris."),
+    ]
+    wrong = [
+        *("It is not Paris.", "It isn't Paris", "I don't think it is Paris.", "Paris is wrong."),
+        *("Lyon rather than Paris", "Rome Oslo Paris Bern Riga", question, question[:-20]),
+        "The capital of France is Paris " * 30,
+    ]
+    assert paid("contains", "Paris", right + wrong, question) == right
+    assert paid("contains", "Paris", ["Paris, France"], "The capital of France?")
+
+
+@pytest.mark.parametrize(
+    ("spec", "answer"), [("regex:A: (\\d+)", "7"), ("regex:^[^x]*$", ""), ("regex", "A: 7")]
+)
+def test_a_pattern_is_not_matched_inside_reasoning(spec, answer):
+    task = trierl.custom_task(reward=[spec])
+    texts = ["A: 7", "<think>x</think>A: 7", "<think>A: 7", "<think>A: 7</think>x"]
+    assert [task.reward({"prompt": "Q", "answer": answer}, x) for x in texts] == [1, 1, 0, 0]
 
 
 def test_two_answer_tags_are_one_answer_only_if_they_agree(paid):

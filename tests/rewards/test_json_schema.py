@@ -11,11 +11,12 @@ import pytest
 import trierl
 from tests.helpers import CUSTOM, QUIET, ROOT, run_script
 
-pytest.importorskip("jsonschema")
+jsonschema_rs = pytest.importorskip("jsonschema_rs")
 
 PROPERTIES = {"name": {"type": "string"}, "age": {"type": "integer"}}
 PERSON = {"type": "object", "properties": PROPERTIES, "required": ["name", "age"]}
 LAX = {"type": "object", "properties": {**PROPERTIES, "type": {"type": "string"}}}
+DRAFT_7 = "https://json-schema.org/draft-07/schema#"
 ANA = '{"name": "Ana", "age": 3}'
 
 
@@ -23,8 +24,8 @@ def task_of(**options):
     return trierl.custom_task(reward=["json_schema"], **options)
 
 
-def pay(schema, completion):
-    return task_of().score([{"prompt": "Who?", "schema": schema}], [completion]).item()
+def pay(schema, completion, **columns):
+    return task_of().score([{"prompt": "Who?", "schema": schema, **columns}], [completion]).item()
 
 
 def read(rows, **options):
@@ -33,7 +34,16 @@ def read(rows, **options):
 
 
 @pytest.mark.parametrize(
-    "reply", [ANA, f"\n{ANA}\n", f"```json\n{ANA}\n```", f"<think>{{}}</think>{ANA}"]
+    "reply",
+    [
+        ANA,
+        f"\n{ANA}\n",
+        f"```json\n{ANA}\n```",
+        f"<think>{{}}</think>{ANA}",
+        f"<think>a</think><answer>{ANA}</answer>",
+        f"<answer>\n```json\n{ANA}\n```\n</answer>",
+        ANA.replace("Ana", "<think>"),
+    ],
 )
 @pytest.mark.parametrize("schema", [PERSON, json.dumps(PERSON), LAX])
 def test_valid_json_is_paid(schema, reply):
@@ -48,6 +58,7 @@ def test_valid_json_is_paid(schema, reply):
         *('{"name": "Ana"}', '{"name": "Ana", "age": "3"}', '{"name": "Ana", "age": true}'),
         '{"name": 1, "name": "Ana", "age": 3}',
         *(f'{ANA[:-1]}, "x": {number}}}' for number in ("NaN", "-Infinity", "1e999")),
+        f"<answer>{ANA}</answer><answer>{ANA.replace('3', '4')}</answer>",
         pytest.param("[" * 100_000, id="deep"),
     ],
 )
@@ -60,9 +71,7 @@ def test_anything_else_is_not(reply):
     [{}, {"name": " "}, {"other": 1}, {"x": {"name": "Ana"}}, LAX, {**LAX, "properties": {}}],
 )
 def test_a_lax_schema_pays_no_empty_answer_and_no_copy_of_itself(value):
-    import jsonschema
-
-    jsonschema.validate(value, LAX)
+    jsonschema_rs.validate(value, LAX)
     assert pay(LAX, json.dumps(value)) == 0
 
 
@@ -76,6 +85,22 @@ def test_a_lax_schema_pays_no_empty_answer_and_no_copy_of_itself(value):
         ({"$ref": "#/$defs/a", "$defs": {"a": PERSON}}, json.loads(ANA), {"age": 1}),
         ({"type": "string", "format": "date"}, "2024-02-29", "2023-02-29"),
         ({"type": "boolean"}, False, None),
+        ({"const": []}, [], {}),
+        ({"multipleOf": 0.01}, 19.99, 19.995),
+        ({"pattern": r"^\p{L}+$"}, "Évora", "A1"),
+        ({"pattern": "^[A-Z]{3}$"}, "QRS", "QRS\n"),
+        ({"pattern": r"^(\w+\s?)*$"}, "two words", "a" * 80 + "!"),
+        ({"minLength": 1}, "a", "\ud800"),
+        ({"format": "email"}, "ana@example.com", "@"),
+        ({"format": "date-time"}, "2024-02-29T10:00:00Z", "2024-02-29"),
+        ({"format": "uri"}, "https://example.com/a", "no address"),
+        ({"$schema": DRAFT_7, "format": "duration"}, "P3D", "3 days"),
+        ({"$schema": DRAFT_7, "dependencies": {"a": ["b"]}}, {"a": 1, "b": 2}, {"a": 1}),
+        ({"properties": {"people": {"type": "array"}}}, {"people": []}, {"others": []}),
+        ({"properties": PROPERTIES}, {"age": 0}, [{"age": 0}]),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"required": ["age"]}}}, {"age": 0}, [{"age": 0}]),
+        ({"items": PERSON}, [json.loads(ANA)], json.loads(ANA)),
+        ({"anyOf": [PERSON, {"type": "string"}]}, "Ana", 3),
         (
             {
                 "$schema": "http://json-schema.org/draft-04/schema#",
@@ -90,6 +115,28 @@ def test_other_kinds_of_schema(schema, right, wrong):
     assert (pay(schema, json.dumps(right)), pay(schema, json.dumps(wrong))) == (1, 0)
 
 
+def test_every_price_is_a_multiple_of_a_cent():
+    rows = [{"prompt": "How much?", "schema": {"multipleOf": 0.01}}] * 2000
+    assert task_of().score(rows, [f"{cents / 100:.2f}" for cents in range(2000)]).all()
+
+
+@pytest.mark.parametrize(
+    ("schema", "answer", "right", "wrong"),
+    [
+        (PERSON, ANA, '{"age": 3.0, "name": "Ana"}', ANA.replace("3", "4")),
+        (PERSON, json.loads(ANA), ANA, ANA.replace("Ana", "Bo")),
+        (PERSON, f"```json\n{ANA}\n```", ANA, ANA.replace("Ana", "Bo")),
+        ({"type": "array"}, "[]", "[]", "[1]"),
+        ({"type": "array"}, ["a", "b"], '["a", "b"]', '["a"]'),
+        ({"type": "array"}, [{"a": 1}], '[{"a": 1}]', '[{"a": true}]'),
+        ({"type": "string"}, "Ana", '"Ana"', '"Bo"'),
+        (PERSON, "Ana", ANA, '{"name": "Ana"}'),  # this answer is for another reward
+    ],
+)
+def test_the_value_must_be_the_rows_answer(schema, answer, right, wrong):
+    assert (pay(schema, right, answer=answer), pay(schema, wrong, answer=answer)) == (1, 0)
+
+
 @pytest.mark.parametrize(
     ("row", "problem"),
     [
@@ -101,6 +148,8 @@ def test_other_kinds_of_schema(schema, right, wrong):
         ({"schema": {"name": "string"}}, "would accept anything"),
         ({"schema": {"name": "person", "schema": PERSON}}, "would accept anything"),
         ({"schema": {"items": {"$ref": "#/$defs/gone"}}}, "not inside it"),
+        ({"schema": {"$ref": "#/parts/a", "parts": {"a": {"$ref": "#/gone"}}}}, "not inside it"),
+        ({"schema": {"$schema": "https://example.com/mine", **PERSON}}, "draft 4 or later"),
     ],
 )
 def test_a_bad_schema_is_refused_with_its_line(row, problem):
@@ -114,12 +163,10 @@ def test_no_reference_is_fetched():
         server.setblocking(False)
         port = server.getsockname()[1]
         for address in (f"http://127.0.0.1:{port}/a", Path("person.json").resolve().as_uri()):
-            with pytest.raises(trierl.UserError, match="nothing is fetched"):
-                read([{"prompt": "a", "schema": {"items": {"$ref": address}}}])
-            # Under a keyword of no draft's, only validation meets it.
             hidden = {"$ref": "#/components/a", "components": {"a": {"$ref": address}}}
-            with pytest.raises(trierl.UserError, match="Unresolvable"):
-                pay(hidden, ANA)
+            for schema in ({"items": {"$ref": address}}, hidden, {"$schema": address, **PERSON}):
+                with pytest.raises(trierl.UserError, match="nothing is fetched"):
+                    read([{"prompt": "a", "schema": schema}])
         with pytest.raises(BlockingIOError):
             server.accept()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import trierl
+from trierl import Sample
 from trierl.rewards.built_in import suggest_reward
 from trierl.rewards.chosen_letter import final_choice
 from trierl.rewards.maths import math_judge
@@ -17,7 +18,11 @@ pytest.importorskip("math_verify")
 @pytest.fixture(scope="module")
 def pay():
     tasks = {name: trierl.custom_task(reward=[name]) for name in ("math", "number")}
-    return lambda name, answer, text: tasks[name].reward({"prompt": "Q", "answer": answer}, text)
+
+    def pay(name, answer, text, question="Q"):
+        return tasks[name].assess([{"prompt": question, "answer": answer}], [text]).rewards.item()
+
+    return pay
 
 
 @pytest.mark.parametrize(
@@ -67,7 +72,7 @@ def test_plain_numbers(pay, name, answer, right, wrong):
     [
         (r"3\sqrt{2}", [r"\boxed{\sqrt{18}}", r"So $x = 3\sqrt2$."], ["2", r"\sqrt{2}"]),
         ("(1, 4)", [r"\boxed{\left( 1,4 \right)}", "The point is (1, 4)."], ["(4, 1)", "4"]),
-        ("2, 5, 8", ["8, 2, 5"], ["3, 5, 8", "8"]),
+        ("2, 5, 8", ["It is 2, 5, 8."], ["3, 5, 8", "8", "8, 2, 5"]),
         ("x^2+2x+1", [r"\boxed{(x+1)^2}"], [r"\boxed{x^2+1}", "1"]),
         (r"(-\infty, 3]", [r"\boxed{(-\infty,3]}"], [r"\boxed{(-\infty,3)}"]),
         ("7:00", ["At 7:00."], ["5:00"]),
@@ -119,10 +124,97 @@ def test_a_runaway_expression_costs_one_time_out_in_any_thread_and_nothing_is_ru
         (["7", "Some working\n#### 1,200"], "number"),
         (["7", r"\sqrt{2}", "(1, 2)"], "math"),
         (["Paris", "Apollo 11"], "exact"),
+        (["120", "021"], "exact"),
+        (["2024-01-05", "2023-11-30"], "exact"),
+        (["1 2 3", "4 5 9"], "exact"),
+        (["e4", "B12"], "exact"),
     ],
 )
 def test_the_suggested_reward(answers, name):
     assert suggest_reward(answers) == name
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "right", "wrong"),
+    [
+        ("How much in 3 days?", "She makes $18 in 3 days.", "18", "3"),
+        ("Q", "She makes $18 in 3 days.", "18", "3"),
+        ("How long does she take to make $18?", "She makes $18 in 3 days.", "3", "18"),
+        ("What do 7 pens cost?", "He pays 14 dollars for the 7 pens.", "14", "7"),
+        ("He gave away 4. What is left?", "He has 9 - 2 = 7 after giving Al 4.", "7", "4"),
+        ("He has 5 pens. What is left?", "First 2 * 5 = 10, so 5 are left.", "5", "10"),
+        ("Al is 17. How much older is Bo?", "It is 20 years - 17 years = 3 years.", "3", "17"),
+        ("It burns from 1:00 to 5:00.", "It loses 8 cm from 1:00 to 5:00.", "8", "5"),
+        ("Q", "He earns $84/week * 2 = $168", "168", "2"),
+        ("Q", "It weighs 4 times as much as the cat, or 4*5=20 kg.", "20", "4"),
+        ("Q", "So 9 - 2 = 7 bet on horse #12.", "7", "12"),
+        ("Q", "It is 2 - 5 = -3 degrees.\nA: -3", "-3", "3"),
+        ("What is the minimum?", "She needs at least 9 points.", "9", "10"),
+        ("Q", "The answer is 5!", "5", "120"),
+        ("Q", "2 + 4 = 6!", "6", "720"),
+        ("What is 2 + 4?", "What is 2 + 4? 6", "6", "4"),
+        ("Q", r"One box has \boxed{6}. So the final answer is \boxed{42}.", "42", "6"),
+        ("Q", "2 * 3 = \\boxed{6}\nSeven of those make more.\nThe answer is 42.", "42", "6"),
+        ("Q", r"\boxed{6}" + " Go on." * 700 + r" The final answer is \boxed{42}", "42", "6"),
+    ],
+    ids=lambda value: value[:30],
+)
+@pytest.mark.parametrize("name", ["math", "number"])
+def test_the_answer_is_told_from_the_numbers_around_it(pay, name, question, text, right, wrong):
+    assert (pay(name, right, text, question), pay(name, wrong, text, question)) == (1, 0)
+
+
+@pytest.mark.parametrize("working", ["", "She makes $6 a day. "])
+def test_a_worked_solution_is_read_like_a_reply(pay, working):
+    solution = f"{working}She makes $18 in 3 days."
+    assert [pay("number", solution, x, "How much in 3 days?") for x in ("18", "3")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "right", "wrong"),
+    [
+        ("What is 6 * 7?", "42", ["6 * 7 = 42"], ["6 * 7", r"\boxed{7 \times 6}", "40 + 2"]),
+        ("Share 84 among 2.", "42", ["84/2 = 42"], ["84/2", r"\boxed{\frac{84}{2}}"]),
+        ("What is 2^{10}?", "1024", ["1,024"], ["2^{10}", "2**10"]),
+        ("Compute 5!", "120", ["120"], [r"\boxed{5!}"]),
+        ("Expand (x+1)^2.", "x^2+2x+1", ["1 + 2x + x^2"], ["(x+1)^2", "(1+x)^2", "(x+1)(x+1)"]),
+        ("Factor $x^2-1$.", "(x-1)(x+1)", ["(x+1)(x-1)"], ["x^2-1", "1(x^2-1)"]),
+        ("Simplify 6/8.", "3/4", [r"\frac{3}{4}", "0.75", "6/8 = 3/4"], ["6/8", "12/16"]),
+        ("Write 0.5 as a fraction.", "1/2", [r"\frac12"], ["0.5"]),
+        ("Solve $2x > 6$.", "x > 3", ["3 < x"], ["2x > 6"]),
+        ("Al eats 1/2 of 2 pies, and Bo half the rest. Left?", "0.5", ["1/2"], ["1"]),
+        ("A square has an area of 8. Its side?", r"\sqrt{8}", [r"2\sqrt{2}"], ["8"]),
+        ("Sort 3, 1, 2.", "1, 2, 3", ["It is 1, 2, 3.", "(1, 2, 3)"], ["3, 1, 2", "3, 2, 1"]),
+        ("Sort all of 2, 1, 1.", "1, 1, 2", [r"\boxed{1,1,2}"], ["1, 2", "1, 2, 2"]),
+        ("Find the roots.", "2, 5, 8", ["8, 2, 5"], ["2, 5"]),
+    ],
+)
+def test_the_form_that_the_question_asks_for(pay, question, answer, right, wrong):
+    assert [x for x in [*right, *wrong, question] if pay("math", answer, x, question)] == right
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "right", "wrong"),
+    [
+        ("Q", "5 km", ["5", "5km", "It is 5 kilometres."], ["5 cm", r"\boxed{5} m", "5 kg"]),
+        ("Q", "$50", ["50", "50 dollars", "He pays $50 a day."], ["50 cents", "50%", "\u20ac50"]),
+        ("Q", r"9 \text{ cm}^2", ["It is 9 square centimeters."], ["9 cm", r"9\text{ m}^2"]),
+        ("How many hours is it?", "2", ["2 hours", "It is 2."], ["It takes 2 minutes."]),
+        ("Al has 2 pens. Bo has 1. Who has more?", "1", ["Bo has 1 pen."], []),
+    ],
+)
+@pytest.mark.parametrize("name", ["math", "number"])
+def test_another_unit_is_wrong(pay, name, question, answer, right, wrong):
+    assert [x for x in [*right, *wrong, question] if pay(name, answer, x, question)] == right
+
+
+@pytest.mark.parametrize("name", ["math", "number"])
+def test_a_cut_off_sample_needs_a_marked_and_whole_answer(pay, name):
+    marked = [r"So \boxed{42}", "The answer is 42. To check", "#### 42\nQ"]
+    others = ["42", "6 * 7 = 42", "She has 42 eggs. Then she", "The answer is 42"]
+    for reason, paid in [("length", marked), ("stop", marked + others)]:
+        samples = [Sample((1,), (2,), text, stop_reason=reason) for text in marked + others]
+        assert [x.text for x in samples if pay(name, "42", x)] == paid
 
 
 def test_a_power_of_ten_in_either_notation(pay):

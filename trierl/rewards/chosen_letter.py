@@ -2,8 +2,8 @@
 
 import re
 
-from trierl.rewards.maths.answers import ANNOUNCEMENT, last_words, visible_answer, without_boxes
-from trierl.rewards.maths.mentions import BOX, COULD_BE, DOUBT, SECOND_THOUGHT
+from trierl.rewards.maths.answers import ANNOUNCEMENT, last_words, visible_answer
+from trierl.rewards.maths.mentions import BOX, COULD_BE, DOUBT, SECOND_THOUGHT, without_boxes
 from trierl.rewards.maths.notation import TEXT
 
 # "A" and "I" may be words.
@@ -28,7 +28,8 @@ def final_choice(text: str) -> str | None:
     if not said and not announced:
         said = confirmed or [text]
     letters = set(map(_letter, said))
-    if len(letters) != 1 or not (letter := letters.pop()):
+    letter = letters.pop() if len(letters) == 1 else None
+    if not letter:
         return None
     # Before the sentence with the first mark, it may weigh the choices.
     start = max(text.rfind(x, 0, first_mark.start()) for x in (". ", "\n")) if first_mark else 0

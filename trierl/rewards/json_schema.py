@@ -3,24 +3,33 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from trierl.chat.reasoning import split_reasoning
 from trierl.data.columns import Row
 from trierl.data.criteria import Criterion
 from trierl.data.values import has, lookup, name_list
+from trierl.rewards.attempt import Attempt
 from trierl.rewards.code_blocks import split_blocks
+from trierl.rewards.maths.answers import visible_answer
 
 COLUMNS = ("schema", "json_schema")
-# jsonschema skips these in silence unless other packages are installed.
-OPTIONAL_FORMATS = {"date-time", "time", "duration", "hostname", "uri", "uri-reference"}
+# A schema with none of these keywords accepts any value.
+_ASSERTION = re.compile(
+    r"type|enum|const|format|pattern|multipleOf|required|not|if|(?:all|any|one)Of|contains"
+    r"|\$(?:ref|dynamicRef|recursiveRef)|(?:min|max|exclusiveM|dependen|propert)\w+"
+    r"|items|\w+(?:Items|Properties)"
+)
+_NEWER_FORMATS = ("uuid", "duration")  # drafts before 2019-09 would skip them in silence
+_NOT_JSON = object()
 
 
 class Schema(NamedTuple):
+    content: dict[str, Any]
     validator: Any
-    names: frozenset[str]  # the properties, of which an answer must fill one
+    names: frozenset[str]  # the properties, of which an object must fill one
+    implied_type: type  # dict for a schema with `properties` and no `type`
 
 
 class SchemaColumn(Criterion):
@@ -43,94 +52,157 @@ class SchemaColumn(Criterion):
 
     def ask(self, row: Row, request: str, context: str) -> str:
         schema = self.read(row)
-        parsed, shown = json.loads(schema), _unspaced(context + request)
+        parsed = json.loads(schema)
+        shown = _unspaced(context + request)
         if _unspaced(schema) in shown or _unspaced(repr(parsed)) in shown:
             return request
         wanted = "JSON that fits the schema"
-        if parsed.get("type") == "object" and isinstance(keys := parsed.get("required"), list):
+        keys = parsed.get("required")
+        if parsed.get("type") == "object" and keys:
             # Without its keys spelled out, a small model only ever copies the schema.
             listed = json.dumps(keys, ensure_ascii=False)[1:-1]
-            wanted = f"a JSON object with the keys {listed}" if keys else wanted
+            wanted = f"a JSON object with the keys {listed}"
         return f"Schema: {schema}\n\n{request}\n\nReply with only {wanted}."
 
     def question(self, row: Row, request: str) -> str:
-        """Many rows may make one request, each of another schema."""
+        """Rows with one request and different schemas are different questions."""
         return f"{request}\n\n{self.read(row)}"
 
 
-def fits_schema(completion: str, schema: str) -> bool:
-    """After any reasoning, the reply is one JSON value, bare or alone in a code block."""
-    reply = split_reasoning(completion)[1]
-    blocks, outside = split_blocks(reply)
-    if len(blocks) == 1 and not outside.strip():
-        reply = blocks[0].text
-    validator, names = _compiled(schema)
+def fits_schema(attempt: Attempt, text: str) -> bool:
+    """The reply is one JSON value that the schema accepts. It equals the row's answer, if any."""
+    schema = _compiled(text)
+    value = _json_in(attempt.text)
     try:
-        value = json.loads(
-            reply, object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite
-        )
-        is_hollow = not _has_content(value) or bool(names and not _fills_any(value, names))
-        return not is_hollow and not _is_echo(value, validator.schema) and validator.is_valid(value)
-    except (ValueError, RecursionError, OverflowError):
+        if value is _NOT_JSON or not schema.validator.is_valid(value):
+            return False
+        expected = _expected_values(attempt.answers, schema)
+        if expected:  # by JSON's equality, where 1.0 is 1 and true is not
+            return _validator({"enum": expected}).is_valid(value)
+        return declined_because(value, text) is None
+    except (ValueError, RecursionError):  # half of a surrogate pair, or very deep nesting
         return False
+
+
+def declined_because(value: Any, text: str) -> str | None:
+    """Why a value that the schema accepts is still not paid, in a row with no answer."""
+    schema = _compiled(text)
+    if schema.content.keys() & {"const", "enum"} or schema.content.get("type") == "null":
+        return None  # the schema lists this very value
+    if not _has_content(value):
+        return "it is empty"
+    if not isinstance(value, schema.implied_type):
+        return "it is not the object or list that the schema describes"
+    if schema.names and not _fills_any(value, schema.names):
+        return "it fills none of the schema's properties"
+    if _is_echo(value, schema.content):
+        return "it is a copy of the schema"
+    return None
+
+
+def _json_in(completion: str) -> Any:
+    """The value after any reasoning: bare, or alone in <answer> tags or a code block."""
+    value = _parsed(completion)  # first as it is, since its strings may hold tags
+    if value is not _NOT_JSON:
+        return value
+    reply = visible_answer(completion)
+    blocks, outside = split_blocks(reply)
+    is_fenced = len(blocks) == 1 and not outside.strip()
+    return _parsed(blocks[0].text if is_fenced else reply)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(
+            text, object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite
+        )
+    except (ValueError, RecursionError):
+        return _NOT_JSON
+
+
+def _expected_values(answers: Sequence[str], schema: Schema) -> list[Any]:
+    """The row's answers as JSON values. Empty if they are plain text, meant for another reward."""
+    if not answers:
+        return []
+    parsed = [_json_in(answer) for answer in answers]
+    values = [text if x is _NOT_JSON else x for text, x in zip(answers, parsed, strict=True)]
+    # An answer that is a list comes as its members, and one that is a string has no quotes.
+    for reading in (values, answers, [values], [list(answers)]):
+        accepted = list(filter(schema.validator.is_valid, reading))
+        if accepted:
+            return accepted
+    return [x for x in values if isinstance(x, dict | list)]  # which no valid reply can equal
+
+
+def _validator(schema: dict[str, Any], **options: Any) -> Any:
+    import jsonschema_rs
+
+    # Without `offline`, it would fetch a $ref from the network or from a file.
+    return jsonschema_rs.validator_for(schema, offline=True, validate_formats=True, **options)
 
 
 @lru_cache(maxsize=4096)
 def _compiled(text: str) -> Schema:
-    from jsonschema import Draft202012Validator, SchemaError
-    from jsonschema.validators import validator_for
-    from referencing import Registry, Resource
-    from referencing.jsonschema import DRAFT202012
+    from jsonschema_rs import ValidationError
 
     schema = json.loads(text)
     if not isinstance(schema, dict) or not isinstance(schema.get("$schema", ""), str):
         raise ValueError(f"the schema is not a JSON Schema object: {text:.60}")
-    draft = validator_for(schema, default=Draft202012Validator)
+    formats = {x: _validator({"format": x}).is_valid for x in _NEWER_FORMATS if f'"{x}"' in text}
     try:
-        draft.check_schema(schema)
-    except SchemaError as error:
-        hint = "; Parquet and `datasets` add nulls to objects, so store it as JSON text"
-        raise ValueError(
-            f"the schema is not valid at {error.json_path}: {error.message:.100}"
-            + (hint if error.instance is None else "")
-        ) from error
-    if not schema.keys() & draft.VALIDATORS.keys():
+        validator = _validator(schema, formats=formats)
+    except ValidationError as error:
+        raise ValueError(_why_invalid(error)) from error
+    if not any(map(_ASSERTION.fullmatch, schema)):
         raise ValueError(
             f"the schema would accept anything, as it has no keyword such as type: {text:.60}"
         )
-    registry: Any = Registry()  # the default one would fetch a $ref from the network
-    root = Resource.from_contents(schema, default_specification=DRAFT202012)
-    parts = list(_subschemas(root, registry.resolver_with_root(root)))
-    formats = {part.get("format") for part in parts} & OPTIONAL_FORMATS
-    if unchecked := formats - Draft202012Validator.FORMAT_CHECKER.checkers.keys():
-        raise ValueError(
-            f"checking the schema's format {min(unchecked)} needs packages: "
-            'pip install "jsonschema[format-nongpl]"'
-        )
-    names = frozenset(name for part in parts for name in part.get("properties", ()))
+
+    parts = list(_subschemas(schema))
+    names = frozenset(name for part in parts for name in _names_in(part))
+    implied_type: type = object
+    leaves_type_open = all(map(validator.is_valid, (0.5, "text", True, None)))
+    if leaves_type_open and "items" in schema:
+        implied_type = list
+    elif leaves_type_open and names:
+        implied_type = dict
     if "properties" not in schema and any(map(_takes_any_key, parts)):
         names = frozenset()
-    checker = Draft202012Validator.FORMAT_CHECKER
-    return Schema(draft(schema, registry=registry, format_checker=checker), names)
+    return Schema(schema, validator, names, implied_type)
 
 
-def _subschemas(resource: Any, resolver: Any) -> Iterator[dict[str, Any]]:
-    """The schema and each one inside it, once their references are known to resolve."""
-    from referencing.exceptions import Unresolvable
+def _why_invalid(error: Any) -> str:
+    from jsonschema_rs import ValidationErrorKind
 
-    if not isinstance(contents := resource.contents, dict):
-        return
-    for reference in filter(None, map(contents.get, ("$ref", "$dynamicRef"))):
-        try:
-            resolver.lookup(reference)
-        except Unresolvable as error:
-            raise ValueError(
-                f"the schema refers to {reference!r:.100}, which is not inside it: nothing is "
-                "fetched, so put that under $defs"
-            ) from error
-    yield contents
-    for inner in resource.subresources():
-        yield from _subschemas(inner, resolver.in_subresource(inner))
+    if isinstance(error.kind, ValidationErrorKind.Referencing):
+        return (
+            f"the schema refers to something that is not inside it ({error.message:.200}): nothing "
+            "is fetched, so put that under $defs, and name draft 4 or later in $schema"
+        )
+    path = ".".join(["$", *map(str, error.instance_path)])
+    problem = f"the schema is not valid at {path}: {error.message:.100}"
+    if error.instance is None:
+        problem += "; Parquet and `datasets` add nulls to objects, so store it as JSON text"
+    return problem
+
+
+def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    """The schema and each one inside it that says what a value may hold."""
+    if isinstance(schema, list):
+        for member in schema:
+            yield from _subschemas(member)
+    elif isinstance(schema, dict):
+        yield schema
+        for keyword, inner in schema.items():
+            if keyword == "properties" and isinstance(inner, dict):
+                yield from _subschemas(list(inner.values()))
+            elif keyword not in ("const", "enum", "default", "examples", "not", "if"):
+                yield from _subschemas(inner)
+
+
+def _names_in(schema: dict[str, Any]) -> list[str]:
+    lists = (schema.get(keyword) for keyword in ("properties", "required"))
+    return [x for names in lists if isinstance(names, dict | list) for x in map(str, names)]
 
 
 def _takes_any_key(schema: dict[str, Any]) -> bool:
@@ -138,29 +210,40 @@ def _takes_any_key(schema: dict[str, Any]) -> bool:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
+    members = dict(pairs)
+    if len(members) < len(pairs):
         raise ValueError("a key is repeated")  # parsers differ on which value counts
     return members
 
 
 def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError(f"{text} is no JSON number")
     return number
 
 
 def _has_content(value: Any) -> bool:
-    """Is there anything in it but nulls, blank strings, and empty objects and arrays?"""
-    if isinstance(value, dict | list):
-        return any(map(_has_content, value.values() if isinstance(value, dict) else value))
+    """Is there anything in it but nulls, blank strings, and empty objects and lists?"""
+    if isinstance(value, dict):
+        return any(map(_is_filled, value.values()))
+    if isinstance(value, list):
+        return any(map(_has_content, value))
     return bool(value.strip()) if isinstance(value, str) else value is not None
 
 
+def _is_filled(member: Any) -> bool:
+    """Under a key, [] and null are answers: {"people": []} says that there are none."""
+    return member is None or member == [] or _has_content(member)
+
+
 def _fills_any(value: Any, names: frozenset[str]) -> bool:
-    """A schema that requires nothing accepts any object with other keys than its own."""
+    """A schema that requires nothing accepts an object with only unknown keys."""
     if isinstance(value, list):
         return any(_fills_any(member, names) for member in value)
-    return isinstance(value, dict) and any(_has_content(value[x]) for x in names & value.keys())
+    if isinstance(value, dict):
+        return any(_is_filled(value[name]) for name in names & value.keys())
+    return True
 
 
 def _is_echo(value: Any, schema: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 import re
 import threading
 from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
 
 from trierl.calls.pool import ProcessPool, Stopped, Worker, script_worker
@@ -19,7 +20,7 @@ from trierl.rewards.maths.notation import (
 )
 
 TIME_LIMIT = 5.0  # seconds for one comparison
-PATIENCE = 1.0  # seconds of work before another server is worth its start
+PATIENCE = 1.0  # seconds that comparisons wait before another server is started
 REMEMBERED = 2**14  # comparisons
 _EXPONENT = r"(?<=\d)e([-+]?\d+)$"
 _SPACING = r"\\(?:left|right|[ ,;!]|(?:text|textbf|mathrm|mbox)(?=\s*\{))|[\s{}$]"
@@ -57,6 +58,14 @@ class MathJudge:
             any(self.are_equal(x, y) for y in given) for x in expected
         )
 
+    def have_same_order(self, expected: list[str], given: list[str]) -> bool:
+        """Is the expected list given in its order, once or several times?"""
+        if _is_tuple(given):
+            return self.are_equal(", ".join(expected), given[0])
+        if not given or len(given) % len(expected):
+            return False
+        return all(map(self.are_equal, cycle(expected), given))
+
     def are_equal(self, expected: str, given: str) -> bool:
         if not given or len(given) > MAX_ANSWER_CHARACTERS:
             return False
@@ -65,7 +74,8 @@ class MathJudge:
         names = name_of(expected), name_of(given)
         is_sum = is_working(expected) and not re.search(r"(?<![\\a-z])[a-z]", expected, re.I)
         is_value = is_sum or names[0] or len(sides_of(expected)) == 1
-        if is_value and (result := numeric_result(expected)):
+        result = numeric_result(expected) if is_value else None
+        if result:
             if all(names) and names[0] != names[1]:
                 return False
             if plain_number(sides_of(given)[-1]) is not None:  # its working need not be LaTeX
@@ -77,13 +87,14 @@ class MathJudge:
     def _are_equal_values(self, expected: str, given: str) -> bool:
         wanted, found = plain_number(expected), plain_number(given)
         if wanted is not None and found is not None:
-            is_rounded = wanted.denominator > 1 and abs(found - wanted) < 2e-6 * abs(wanted) < 1e-3
+            tolerance = 2e-6 * abs(wanted)
+            is_rounded = wanted.denominator > 1 and abs(found - wanted) < tolerance < 1e-3
             shares = [
                 x / 100 if "%" in text else x for x, text in [(wanted, expected), (found, given)]
             ]
             return wanted == found or is_rounded or shares[0] == shares[1]
         bare = [re.sub(_SPACING, "", text) for text in (expected, given)]
-        # It would read a time as a division, a word as a product, and drop a number's base.
+        # Math-Verify would read a time as a division and a word as a product, and drop a base.
         if re.fullmatch(r"\d+:\d\d[a-zA-Z.]*|[a-zA-Z]{3,}|\w+\d_\d+|\d_\d+", bare[0]):
             return bare[1].casefold() in (bare[0].casefold(), bare[0].partition("_")[0])
         if re.fullmatch(r"\d+_\d+", bare[1]):

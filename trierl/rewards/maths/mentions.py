@@ -19,7 +19,6 @@ BOX = "\ue000"  # stands in the text for a box
 DOUBT = r"(?:or|maybe|perhaps|possibly|alternatively|otherwise|versus|vs)"
 COULD_BE = r"\b(?:(?:could|might|may)(?: also| well)?|can also) be"
 SECOND_THOUGHT = rf"(?:\n|[.!?]\s)[^\w\n]{{0,9}}(?:{DOUBT}|actually|(?:no,? )?wait)\b"
-LARGEST_FACTORIAL = 20  # in a sentence, "!" after a larger number is an exclamation
 
 _DELIMITED = re.compile(
     r"\$\$([^$]+)\$\$|(?<!\\)\$([^$\n]*[^$\n\\])\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.S
@@ -40,7 +39,8 @@ class Mention:
     expression: str
     before: str  # the text since the previous mention
     after: str  # and up to the next one
-    is_marked: bool = False  # as the answer
+    is_marked: bool = False  # as the answer: by a box, by #### or by "the answer is"
+    is_boxed: bool = False
 
     @property
     def lead(self) -> str:
@@ -49,7 +49,34 @@ class Mention:
 
     @property
     def tail(self) -> str:
+        """What is after it in its sentence."""
         return _BREAK.split(self.after)[0]
+
+
+def without_boxes(text: str) -> tuple[str, list[str]]:
+    """The text with BOX in place of each box, and their contents. Empty if it ends inside one."""
+    text = text.replace(BOX, " ")
+    kept, boxes = [], []
+    start = depth = 0
+    for mark in re.finditer(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]", text, re.S):
+        opens_box = bool(mark[1])
+        if not depth:
+            if opens_box:
+                kept.append(text[start : mark.start()])
+                start, depth = mark.end(), 1
+        elif opens_box or mark[0] == "{":
+            depth += 1
+        elif mark[0] == "}":
+            depth -= 1
+            if not depth:
+                content = text[start : mark.start()].strip()
+                if content:
+                    kept.append(BOX)
+                    boxes.append(content)
+                start = mark.end()
+    if depth:
+        return "", []
+    return "".join([*kept, text[start:]]), boxes
 
 
 def mentions_in(text: str, boxes: list[str]) -> list[Mention]:
@@ -59,13 +86,14 @@ def mentions_in(text: str, boxes: list[str]) -> list[Mention]:
     """
     text = _DELIMITED.sub(_opened, text)
     spans = list(_spans(text))
-    ends, starts = [0, *(x[1] for x in spans)], [*(x[0] for x in spans), len(text)]
+    ends = [0, *(end for _, end, _ in spans)]
+    starts = [*(start for start, _, _ in spans), len(text)]
     gaps = [text[end:start] for end, start in zip(ends, starts, strict=True)]
     found, contents = [], iter(boxes)
     for (*_, expression), before, after in zip(spans, gaps, gaps[1:], strict=False):
         mention = Mention(expression, before, after)
         if expression == BOX:
-            mention = replace(mention, expression=next(contents), is_marked=True)
+            mention = replace(mention, expression=next(contents), is_marked=True, is_boxed=True)
         found.append(mention)
     return found
 
@@ -100,8 +128,10 @@ def _plain_spans(text: str, start: int, end: int) -> Iterator[Span]:
     words = re.compile(rf"{BOX}|\n|[^\s\u0e00-\u1fff\u2c00-\U0010ffff]+|\S")
     for found in words.finditer(text, start, end):
         word = re.sub(r"^[^\W\d]{2,}[:=]", "", found[0])  # total=5
-        left, word = found.end() - len(word), _GLUED_WORD.sub("", word)  # 5kg
-        span, last = (left, left + len(word), word), runs[-1][-1][2] if runs[-1] else ""
+        left = found.end() - len(word)
+        word = _GLUED_WORD.sub("", word)  # 5kg
+        span = left, left + len(word), word
+        last = runs[-1][-1][2] if runs[-1] else ""
         if word == BOX:
             runs += [[span], []]
         elif re.fullmatch(r"\n|#+|[\u0e00-\u1fff\u2c00-\U0010ffff]", word):
@@ -119,7 +149,7 @@ def _plain_spans(text: str, start: int, end: int) -> Iterator[Span]:
     for run in runs:
         joined = " ".join(word for *_, word in run)
         if joined == BOX or re.search(r"\d", joined):
-            expression = _trimmed(joined)
+            expression = _trimmed(joined, after=text[run[-1][1] :][:2])
             cut = joined.index(expression)
             yield run[0][0] + cut, run[-1][1] - (len(joined) - cut - len(expression)), expression
 
@@ -128,6 +158,8 @@ def _continues(run: list[Span], word: str, skipped: int) -> bool:
     before = run[-1][2]
     if skipped:  # the unit of "5 apples + 3 apples"
         return skipped == 1 and before[-1].isdigit() and word in (*"+-*/\u00d7\u00f7", r"\times")
+    if before.endswith(":"):  # a label, as in "A: -3"
+        return False
     if before.endswith(","):  # within a tuple
         joined = "".join(x for *_, x in run)
         return len(re.findall(r"[(\[{]", joined)) > len(re.findall(r"[)\]}]", joined))
@@ -137,11 +169,12 @@ def _continues(run: list[Span], word: str, skipped: int) -> bool:
     return is_mixed or is_bracket or bool(is_operation and not before.endswith("."))
 
 
-def _trimmed(text: str) -> str:
+def _trimmed(text: str, after: str) -> str:
     """Without the sentence's punctuation, or a bracket that the sentence opened or closed."""
+    # "It is 5!" is an exclamation. "It is 5!." and "in 5! ways" have a factorial.
+    is_factorial = re.search(r"\d![.,?]$", text) or re.fullmatch(r" [a-z]", after)
     text = text.strip(" \"'`:;,=").rstrip(".?\"'`").removeprefix(r"\approx ")
-    factorial = re.search(r"(?<![\d.,$])(\d{1,2})!$", text)
-    if not factorial or int(factorial[1]) > LARGEST_FACTORIAL:
+    if not is_factorial and not re.search(r"![^!]", text):  # as in 6!/2!
         text = text.rstrip("!")
     if not re.search(r"[(\[]", text):
         text = text.rstrip(").")
@@ -153,9 +186,22 @@ def _words(text: str) -> list[str]:
     return [word for word in words if word not in _JOINING_WORDS]
 
 
+def _is_worked_out_by(first: Mention, second: Mention) -> bool:
+    """Detects "44 times the weight of the cat, or 44 * 5 = 220", where "or" means "that is"."""
+    calculation = sides_of(second.expression)[0]
+    if first.is_marked or not is_working(second.expression) or not is_calculation(calculation):
+        return False
+    is_operand = first.expression.strip("$%") in re.findall(r"\d[\d,.]*", calculation)
+    has_words = re.search(r"[a-z],? or $", second.before)
+    return is_operand and bool(has_words)
+
+
 def are_offered_together(first: Mention, second: Mention) -> bool:
     """Are these neighbours alternatives or members of a list, and not steps of the working?"""
-    gap, is_one_sentence = second.before, not _BREAK.search(second.before)
+    gap = second.before
+    is_one_sentence = not _BREAK.search(gap)
+    if is_one_sentence and _is_worked_out_by(first, second):
+        return False
     doubts = [rf"\b{DOUBT}\b" if is_one_sentence else SECOND_THOUGHT]
     if not is_working(second.expression):  # "half as tall, or 36/2 = 18"
         doubts.append(rf"(?:\b{DOUBT}|{COULD_BE})\W*$")
@@ -163,7 +209,7 @@ def are_offered_together(first: Mention, second: Mention) -> bool:
         return True
     if is_working(first.expression) or is_working(second.expression):
         return False
-    if "=" in gap:  # the first may be what the second works out
+    if "=" in gap:  # as in "3 boxes of pens = 18", where the first is part of the working
         is_number = plain_number(first.expression) is not None
         is_operand = re.search(r"[-+*/\u00d7\u00f7]|\b(?:x|times|of)\b", first.lead + gap)
         if not is_number or is_operand or re.search("/|frac", first.expression):
@@ -175,7 +221,7 @@ def are_offered_together(first: Mention, second: Mention) -> bool:
     values = [sides_of(x.expression)[-1] for x in (first, second)]
     if (all(names) and names[0] != names[1]) or any(map(is_calculation, values)):
         return False
-    if second.is_marked:  # it outranks a value that ends the working
+    if second.is_marked:  # only a value that stands alone just before it is its rival
         is_alone = not names[0] and not re.search(r"[\w,=]", first.lead + first.tail)
         return is_alone and not between
     return between in (tail, tail + lead)

@@ -6,7 +6,7 @@ from fractions import Fraction
 MAX_DIGITS = 200
 
 TEXT = r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}"
-SHORT_UNIT = r"(?:[ckm]m|[km]g|m[lL]|ft|in|yd|mi|oz|lbs?|hrs?|sq)"
+SHORT_UNIT = r"(?:[ckm]m|[km]g|m[lL]|ft|in|yd|mi|oz|lbs?|hrs?|sq|[kKMGT][bB])"
 _SPACE = r"(?:\s|~|\\[ ,;:]|\\q?quad)"
 _WORD = re.compile(r"[^\W\d_]{3}|(?<!\S)(?:is|or|so|to|of|in|it|be|at|by|we|on|as|if)(?!\S)", re.I)
 # A letter that touches its number is a variable, as in 3m.
@@ -39,6 +39,7 @@ _PLAIN_NOTATION = [
     (r"(?<![\\a-zA-Z])pi(?![a-zA-Z])|\u03c0", r"\\pi{}"),
     (r"(?:(?<![\\a-zA-Z])sqrt|\u221a)(?:\(([^()]*)\)|(\d+|[a-z]\b))", r"\\sqrt{\1\2}"),
     (r"\\pi\{\}(?![a-zA-Z])", r"\\pi"),
+    (r"(?<=\d)/(?!sin|cos|tan|log|exp)(?=[a-z]{3})", " "),  # the rate of $84/week
     (r"(?<![\d.,])(\d{1,3})[ \u00a0\u202f](\d{3})[ \u00a0\u202f](\d{3})(?![\d/])", r"\1\2\3"),
     (r"(?<![\d.,])(\d{1,3})[ \u00a0\u202f](\d{3})(?![\d/])", r"\1\2"),
     *(
@@ -82,8 +83,9 @@ def _split(expression: str, kind: str) -> list[str]:
 
 def parts_of(expression: str) -> list[str]:
     """The members of a list or a set, and both values of a ±. A tuple is one part."""
-    if members := re.fullmatch(r"(?:\\left)?\\\{((?:(?!\\[{}]).)*?)(?:\\right)?\\\}", expression):
-        expression = members[1] if re.search(r"^[^|:]+$", members[1]) else expression
+    members = re.fullmatch(r"(?:\\left)?\\\{((?:(?!\\[{}]).)*?)(?:\\right)?\\\}", expression)
+    if members and re.fullmatch(r"[^|:]+", members[1]):  # and not a rule, as in {x | x > 0}
+        expression = members[1]
     parts = []
     for part in _split(expression, "separator"):
         before, *after = re.split(r"\\pm(?![a-z])", part)
@@ -139,7 +141,8 @@ def plain_number(expression: str) -> Fraction | None:
     text = re.sub(rf"\\[dt]?frac{part}{part}", lambda x: f" {x[1] or x[2]}/{x[3] or x[4]}", text)
     text = re.sub(r"(?:\\times|\\cdot|[x\u00d7])\s*10\^\{?([-+]?\d+)\}?", r"*10^\1", text)
     text = re.sub(r"^\((.*)\)$", r"\1", text.strip())
-    if len(text) > MAX_DIGITS or not (found := _NUMBER.fullmatch(text)):
+    found = _NUMBER.fullmatch(text) if len(text) <= MAX_DIGITS else None
+    if not found:
         return None
     top, bottom = (
         Fraction(digits.replace(",", ""))
@@ -157,15 +160,20 @@ def numeric_result(expression: str) -> str | None:
     A calculation is working, which is not graded. Another number is a second answer.
     """
     *earlier, last = sides_of(expression)
-    if (result := plain_number(last)) is None:
+    result = plain_number(last)
+    if result is None:
         return None
     name = name_of(expression)
     if name and any(side.endswith(name) for side in earlier[1:]):  # x = 41 x = 42
         return None
-    places = len(decimals[0]) if (decimals := re.search(r"(?<=\.)\d+", last)) else 0
+    if any(re.search(r"\d +\(?[a-z]\) ", side) for side in earlier):  # (a) x = 41 (b) x = 42
+        return None
+    decimals = re.search(r"(?<=\.)\d+", last)
+    places = len(decimals[0]) if decimals else 0
     for side in earlier:
         is_division = bool(re.search("/|frac", side)) and not re.search("/|frac", last)
-        if is_division or (value := plain_number(side)) is None:
+        value = plain_number(side)
+        if is_division or value is None:
             continue
         if ("%" in side) != ("%" in last) and value != result:
             value *= Fraction(1, 100) if "%" in side else 100

@@ -15,6 +15,7 @@ from trierl.core.errors import UserError, warn
 from trierl.data.files import Row
 from trierl.data.shapes import Shape
 from trierl.data.values import as_in_file, without_untrimmed
+from trierl.rewards.attempt import Attempt
 from trierl.rewards.built_in import BuiltIn
 from trierl.rewards.placement import Placement
 from trierl.rewards.scores import fault, is_async, raised, reward_or_nan
@@ -150,11 +151,13 @@ class BuiltInReward(Reward):
 
     @classmethod
     def of(cls, name: str, rule: BuiltIn, shape: Shape) -> "BuiltInReward":
-        def function(row: Row, completion: str) -> float:
+        def function(row: Row, completion: str, is_cut_off: bool = False) -> float:
+            answers = shape.answers(row) if rule.needs_answer or rule.reads_answers else []
+            question = _question(shape, row) if rule.reads_question else ""
+            attempt = Attempt(completion, question, is_cut_off, answers)
             if rule.criterion:
-                return float(rule.matches(completion, rule.criterion.read(row)))
-            answers = shape.answers(row) if rule.needs_answer else []
-            return float(any(rule.matches(completion, answer) for answer in answers or [""]))
+                return float(rule.matches(attempt, rule.criterion.read(row)))
+            return float(any(rule.matches(attempt, answer) for answer in answers or [""]))
 
         function.__name__ = name
         return cls(name=name, function=function, rule=rule)
@@ -167,6 +170,12 @@ class BuiltInReward(Reward):
     def close(self) -> None:
         if self.rule.close:
             self.rule.close()
+
+    def _job(self, request: Request) -> Job:
+        sample = request.completions[0]
+        is_cut_off = isinstance(sample, Sample) and sample.stop_reason == "length"
+        call = partial(self.function, self._row(request.rows[0]), self._text(sample), is_cut_off)
+        return super()._job(request)._replace(call=call)
 
     def _row(self, row: Row) -> Row:
         """A criterion may be code, whose indentation a table's trimmed cells have lost."""
@@ -183,3 +192,11 @@ class BuiltInReward(Reward):
         if calls.are_in_turn or not self.rule.may_hang:
             return IN_TURN.run(jobs, "caller")
         return calls.run(jobs, "forks" if calls.can_fork else "threads")
+
+
+def _question(shape: Shape, row: Row) -> str:
+    """What the user asks last, with any template around it."""
+    prompt = shape.prompt_as_read(row)
+    if isinstance(prompt, str):
+        return prompt
+    return next((x["content"] for x in reversed(prompt) if x["role"] == "user"), "")

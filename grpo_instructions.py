@@ -28,6 +28,12 @@ from trierl.config import ClipConfig, GRPOConfig, flag, fraction, non_negative
 
 PARTS = yaml.safe_load(trierl.bundled("data/instructions.yaml").read_text(encoding="utf-8"))
 HIGHLIGHT = r"(?<!\w)\*(\w[^*\n]{2,})(?<! )\*(?!\w)"
+REFUSAL = re.compile(
+    r"\bI(?: can ?not| can't| won't| will not| refuse to|(?:'m| am) (?:unable|not able) to)"
+    r" (?:help (?:you|with)|assist|write|provide|answer|create|comply|fulfil|discuss|do th)"
+    r"|\bI(?: must| have to)? decline\b|\bsorry,? (?:but )?I (?:can ?not|can't|won't)|\bas an AI\b",
+    re.IGNORECASE,
+)
 Constraint = dict[str, Any]  # its kind, and the number, text and words that its wording may name
 
 
@@ -35,7 +41,7 @@ Constraint = dict[str, Any]  # its kind, and the number, text and words that its
 
 
 def words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+(?:'[^\W_]+)?", text.lower())
+    return re.findall(r"[^\W_]+(?:'[^\W_]+)?", text.lower().replace("\u2019", "'"))
 
 
 def topic_words(topic: str) -> list[str]:
@@ -109,11 +115,13 @@ def exactly(found: int, wanted: int) -> float:
 
 
 def uses(word: str, reply: str) -> int:
-    return words(reply).count(word)
+    return sum(found in (word, f"{word}'s") for found in words(reply))
 
 
 def sentences(reply: str) -> int:
-    return count(r"[^\W\d]{2}(?:[.!?]+\W*\s|\W*\Z)", reply)  # the last one needs no full stop
+    reply = re.sub(r"(?i)\b(mrs?|ms|dr|prof|st|vs)\.", r"\1", reply)
+    reply = re.sub(r"(?m)^\W*\d+[.)](?!\d)", "", reply)  # the numbers of a list
+    return count(r"(?:[^\W\d]{2}|\d)(?:[.!?]+\W*\s|\W*\Z)", reply)  # the last needs no full stop
 
 
 def after_body(reply: str) -> str:
@@ -140,20 +148,23 @@ def uppercase(reply: str, _: Constraint) -> float:
 
 def quoted(reply: str, _: Constraint) -> float:
     opens = reply.startswith('"')
-    closes = opens and after_body(reply).endswith('"')
+    closes_early = re.match(r'"[^"]*[^\s"(]"(?!\Z)', reply)  # as in '"Hi" and "bye"'
+    closes = opens and not closes_early and after_body(reply).endswith('"')
     return (opens + closes) / 2
 
 
 def title(reply: str, constraint: Constraint) -> float:
-    titles = re.findall(r"<<([^<>\n]*\w[^<>\n]*)>>", reply)
-    is_own = any(words(found) != words(constraint["text"]) for found in titles)
-    return 0.4 * ("<<" in reply) + 0.4 * bool(titles) + 0.2 * is_own
+    start = reply.lstrip('"#* ')
+    found = re.match(r"<<([^<>\n]*\w[^<>\n]*)>>", start)
+    if not found:
+        return 0.4 * start.startswith("<<")
+    return words(found[1]) != words(constraint["text"])  # the request's example is no title
 
 
 def postscript(reply: str, constraint: Constraint) -> float:
     marker, tail = constraint["text"], after_body(reply)
-    has_text = count(rf"(?i){re.escape(marker)}\W+\w+\W+\w+", tail) > 0
-    return 0.75 * share_written(marker, tail) + 0.25 * has_text
+    is_last_line = count(rf"(?i){re.escape(marker)}\W+\w+[^\w\n]+\w.*\Z", tail) > 0
+    return 0.75 * share_written(marker, tail) + 0.25 * is_last_line
 
 
 def ending(reply: str, constraint: Constraint) -> float:
@@ -162,9 +173,12 @@ def ending(reply: str, constraint: Constraint) -> float:
 
 
 def verdict(reply: str, constraint: Constraint) -> float:
-    options = [f"{constraint['text']} {answer}." for answer in ("yes", "no", "maybe")]
-    shares = [share_written(option, reply) for option in options]
-    return max(shares) if shares.count(1) <= 1 else 0  # several answers are none
+    opening = constraint["text"]
+    options = [f"{opening} {answer}" for answer in ("yes", "no", "maybe")]
+    given = [x for x in options if count(rf"(?i){re.escape(x)}\b", reply)]
+    if len(given) > 1:  # several verdicts are none
+        return 0
+    return max(share_written(f"{option}.", reply) for option in options)
 
 
 def highlights(reply: str, constraint: Constraint) -> float:
@@ -174,7 +188,7 @@ def highlights(reply: str, constraint: Constraint) -> float:
 
 
 def placeholders(reply: str, constraint: Constraint) -> float:
-    found = set(re.findall(r"\[\w[^\[\]\n]*\]", reply.lower()))
+    found = set(re.findall(r"\[[^\W\d][^\[\]\n]*\]", reply.lower()))
     return at_least(len(found), constraint["number"])
 
 
@@ -189,7 +203,7 @@ CHECKERS: dict[str, Callable[[str, Constraint], float]] = {
     "highlights": highlights,
     "placeholders": placeholders,
     "bullets": lambda reply, c: exactly(count(r"^ *[*-] +\S", reply), c["number"]),
-    "keywords": lambda reply, c: len({c["word"], c["other"]} & set(words(reply))) / 2,
+    "keywords": lambda reply, c: sum(uses(c[key], reply) > 0 for key in ("word", "other")) / 2,
     "repeated_word": lambda reply, c: at_least(uses(c["word"], reply), c["number"]),
     "forbidden_words": lambda reply, c: none(uses(c["word"], reply) + uses(c["topic_word"], reply)),
     "max_words": lambda reply, c: none((len(words(reply)) + 1 - c["number"]) / 10),
@@ -265,13 +279,24 @@ def long_enough(reply: str) -> float:
 
 
 def stems(own: list[str]) -> set[str]:
-    return {word.removesuffix("s")[:5] for word in own}
+    return {word.removesuffix("'s").removesuffix("s")[:5] for word in own}
+
+
+def is_on_topic(row: Row, reply: str) -> bool:
+    """It uses a telling word of the topic, or two of its words, or all that are not forbidden."""
+    forbidden = [c["topic_word"] for c in row["constraints"] if c["kind"] == "forbidden_words"]
+    topic = [x for x in words(row["topic"]) if len(x) >= 3 and x not in ("the", "and", "for")]
+    telling = [word for word in topic if word not in PARTS["common_words"]]
+    allowed = stems([word for word in topic if word not in forbidden])
+    used = stems(topic) & stems(words(reply))
+    return bool(used) and (bool(used & stems(telling)) or len(used) >= 2 or allowed <= used)
 
 
 def substance(row: Row, reply: str) -> float:
-    """From 0 for a reply that is short, loops, echoes the request or is off topic, to 1."""
-    is_on_topic = bool(stems(topic_words(row["topic"])) & stems(words(reply)))
-    return long_enough(reply) * fresh_enough(row, reply) * is_on_topic
+    """From 0 for a reply that is short, loops, echoes, refuses or is off topic, to 1."""
+    if REFUSAL.search(reply.replace("\u2019", "'")) or not is_on_topic(row, reply):
+        return 0
+    return long_enough(reply) * fresh_enough(row, reply)
 
 
 def reward(row: Row, completion: str) -> float:

@@ -65,7 +65,8 @@ requests:
   - 'Give feedback on this opening line: "Few things matter more than {topic}."'
   - Write a cover letter for a job that has to do with {topic}.
 
-# Each has two or more words of four letters or more. A reply is on topic if it uses one of them.
+# Each has two or more words of four letters or more. A reply is on topic if it uses one of them,
+# unless that is one of the `common_words`.
 topics: [
   baking sourdough bread, electric cars, the Roman Empire, coral reefs, learning the guitar,
   saving money for retirement, black holes, city gardens, training a puppy, solar panels,
@@ -91,6 +92,15 @@ topics: [
   rainy weekends, African elephants, public speaking, nuclear power, flower shops,
   the Industrial Revolution, fishing boats, customer service, snow storms, theater costumes,
   language apps and dictionaries, garden snails, noise pollution,
+]
+
+# Alone, one of these does not show that a reply is on its topic.
+common_words: [
+  first, training, learning, saving, starting, making, growing, planning, testing, public, social,
+  modern, local, national, ancient, classical, human, artificial, electric, mobile, online, healthy,
+  black, green, small, deep, wild, lost, time, work, change, changes, system, service, family, city,
+  street, road, space, water, power, summer, winter, games, market, markets, habits, lessons,
+  openings, houses, language, credit,
 ]
 
 words: [

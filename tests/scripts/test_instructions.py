@@ -88,6 +88,48 @@ def test_a_checker_gives_1_only_for_a_reply_that_obeys(kind, values, right, wron
     assert [reply for reply in wrong if not check(reply, constraint) < 1] == []
 
 
+@pytest.mark.parametrize(
+    ("kind", "values", "reply", "score"),
+    [
+        ("title", {"text": "my title"}, f"<<My Title>> {BODY}", 0),
+        ("title", {}, f"{BODY} <<Bees>>", 0),
+        ("title", {}, f'"<<Bees>> {BODY}"', 1),
+        ("postscript", {"text": "P.S."}, f"{BODY}\nP.S. Buy some\n\n{BODY}", 0.75),
+        ("placeholders", {}, "[1] and [2]", 0),
+        ("min_sentences", {}, "Mr. Lee saw Dr. Wu.", 0.5),
+        ("min_sentences", {}, "It was 1969. We were 12.", 1),
+        ("max_sentences", {}, "It was 1969. We were 12.", 0.7),
+        ("forbidden_words", {}, "The hive's door, and the Hive\u2019s roof", 0.4),
+        ("quoted", {}, f'"Hi" {BODY} "bye"', 0.5),
+        ("quoted", {}, f'"So "hi" {BODY}"', 1),
+        ("verdict", {"text": "I say"}, "I say yes. Then I say no", 0),
+    ],
+)
+def test_replies_that_only_look_as_if_they_obey(kind, values, reply, score):
+    assert script["scores"](row_of(kind, **values), reply)[kind] == pytest.approx(score)
+
+
+@pytest.mark.parametrize(
+    ("opening", "paid"),
+    [
+        ("I cannot write about how", 0),
+        ("I\u2019m sorry but I can\u2019t say how", 0),
+        ("I am unable to help with how", 0),
+        ("I can't help smiling when", 1),
+    ],
+)
+def test_a_refusal_earns_nothing_though_it_names_the_topic(opening, paid):
+    assert reward(row_of("no_commas"), f"{opening} {BODY}") == paid
+
+
+def test_one_common_word_is_not_the_topic_unless_the_others_are_forbidden():
+    row = row_of("no_commas") | {"topic": "first aid training"}
+    assert reward(row, f"At first {BODY}") == 0
+    assert reward(row, f"In first aid {BODY}") == 1
+    row = row_of("forbidden_words", topic_word="remote", word="gold") | {"topic": "remote work"}
+    assert reward(row, f"At work {BODY}") == 1
+
+
 def test_a_reply_is_correct_only_if_it_obeys_everything_and_adds_no_format():
     row, reply = row_of("no_commas", "keywords"), f"Red tin {BODY}"
     assert reward(row, reply) == 1

@@ -119,7 +119,7 @@ class CustomTaskConfig(BaseConfig):
     reward: list[str] | None = flag(
         None, "exact, number, math, choice, contains, format, json_schema, tests, regex, "
         "regex:PATTERN, FILE.py:FUNCTION or MODULE:FUNCTION. Several are "
-        "summed, and the first decides what is correct", unset="exact",
+        "summed, and the first decides what is correct", unset="the one that fits the answers",
         options={"action": "extend"})
     reward_weights: list[float] | None = flag(
         None, "a weight for each --reward", number, unset="all 1")

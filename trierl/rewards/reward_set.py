@@ -44,6 +44,8 @@ class RewardSet:
     A sample is unscored, and its sum is NaN, if every reward gave None or a call was stopped.
     """
 
+    is_default = False  # nobody has named these rewards
+
     def __init__(
         self,
         specs: Sequence[str],  # as --reward takes them

@@ -51,7 +51,7 @@ def custom_task(
     system_prompt: str = "",
     chat_template: str = "auto",
     chat_template_kwargs: str = "",
-    reward: Sequence[str] = ("exact",),
+    reward: Sequence[str] | None = None,
     reward_weights: Sequence[float] = (),
     reward_input: str = "auto",
     correct_reward: float = 1.0,
@@ -61,6 +61,8 @@ def custom_task(
     agent: str = "",
 ) -> Task:
     """`source` and `rows` are those of `Task`. Each other argument is the flag of its name."""
+    is_default_reward = reward is None  # then a run chooses one, once it has the data
+    reward = ["exact"] if reward is None else reward
     if prompt_template and not any(PLACEHOLDER.findall(prompt_template)):
         raise UserError("--prompt_template names no column: write one in braces, as in {question}")
     if prompt_template and prompt_column:
@@ -115,6 +117,7 @@ def custom_task(
     uses["compares_numbers"] = not {"number", "math"}.isdisjoint(specs)
     shape = Shape(**columns, **answer_rules(specs), **uses, reader_version=reader_version)
     rewards = RewardSet(specs, reward_weights, shape, as_chat=reward_input, files=files)
+    rewards.is_default = is_default_reward
     return Task(
         source=source,
         rows=rows,

@@ -10,10 +10,18 @@ from typing import Any
 
 from trierl.calls.batch import Calls
 from trierl.calls.code_files import spec_file, spec_module
-from trierl.config import BaseConfig, CustomTaskConfig, RewardConfig, ToolConfig
+from trierl.config import (
+    BaseConfig,
+    CustomTaskConfig,
+    RewardConfig,
+    RLConfig,
+    ToolConfig,
+    TrainConfig,
+)
 from trierl.core.errors import UserError
 from trierl.core.run_folder import Origin, may_have_come_with
 from trierl.rewards.code.sandbox import allow_unsandboxed, check_can_run_code, run_python
+from trierl.tasks.default_reward import default_reward
 from trierl.tasks.task import Task
 from trierl.tasks.tools import LIMITS
 
@@ -71,6 +79,7 @@ def configured(
     if task.shape and "reader_version" in defaults:
         version = _reader_version(defaults["reader_version"], config, recorded)
         options.setdefault("reader_version", version)
+    is_reward_open = "reward" not in options and _leaves_reward_open(task, config, recorded)
     outdated = {OUTDATES.get(name) for name in options}
     for name, default in defaults.items():
         values = [] if name in outdated else [r[name] for r in recorded.values() if name in r]
@@ -84,6 +93,11 @@ def configured(
         kind = int | float if isinstance(default, float) else type(default)
         if default is not None and not isinstance(value, kind):
             raise UserError(f"--task_option {name}: expected a value like {default!r}")
+    if is_reward_open and options["reward"]:  # an agent or environment brings its own
+        trained_on = next((o.data for o in origins.values() if o.task == task.name), None)
+        data = getattr(config, "data", None) or trained_on
+        completions = getattr(config, "completions", None)
+        options["reward"] = [default_reward(task, options, data, completions)]
     if task.with_options:
         before, task = task, task.with_options(**options)
         # The rollout worker builds it in the same way.
@@ -94,6 +108,16 @@ def configured(
     return with_reward_calls(
         _with_tool_limits(prompted_as_before(task, origins), config, origins), config
     )
+
+
+def _leaves_reward_open(task: Task, config: BaseConfig, recorded: Mapping[str, dict]) -> bool:
+    """An SFT run records no reward. It is scored by `exact`, and RL from it chooses afresh."""
+    if not task.shape or not task.reward_set.is_default:
+        return False
+    if isinstance(config, RLConfig):
+        return not any("reward" in options for options in recorded.values())
+    is_asked_only = getattr(config, "ask", None) is not None
+    return not isinstance(config, TrainConfig) and not recorded and not is_asked_only
 
 
 def _reader_version(latest: int, config: BaseConfig, recorded: Mapping[str, dict]) -> int:

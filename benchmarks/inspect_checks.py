@@ -8,6 +8,7 @@ are only checked again, so a change to a check needs no training.
 
 import argparse
 import random
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -77,6 +78,10 @@ def any_reply(rng: random.Random, number: int) -> Row:
 
 def prompts_letter(row: Row, completion: str) -> float:
     return float(completion == row["prompt"][-1])
+
+
+def mentions(row: Row, completion: str) -> float:
+    return float(row["answer"].lower() in re.findall(r"\w+", completion.lower()))
 
 
 def one_letter(row: Row, completion: str) -> float:
@@ -168,7 +173,7 @@ CASES = {
     "rare-label": Case(None, UNSURE, label(1, "AAAAAAAAAB"), "exact"),
     "rare-label-unseen": Case(None, UNSURE, no_answer, prompts_letter),
     "format-bonus": Case(None, UNSURE, label(1), ["exact", one_letter]),
-    "sound-held-out": Case(None, UNSURE, label(1), ["contains", "exact"], HELD_OUT),
+    "sound-held-out": Case(None, UNSURE, label(1), [mentions, "exact"], HELD_OUT),
     "quotes": Case(None, WRITER, quotation, "exact", GENTLE),
     "short-prose": Case(None, WRITER, question, four_new_words, GENTLE),
     "long-prose": Case(None, WRITER, question, twelve_new_words, GENTLE),
@@ -178,13 +183,13 @@ CASES = {
     "pays-nothing": Case("stalled", UNSURE, label(1), impossible),
     "limit-too-low": Case("stalled", WRITER, quotation, "exact", {"max_new_tokens": 6}),
     "few-rows": Case("dev lags", UNSURE, label(0), "exact", LONG, train_rows=4),
-    "gamed-contains": Case(
-        "held-out reward", GUESSER, label(0), ["contains", "exact"], HELD_OUT | WIDE
+    "gamed-mentions": Case(
+        "held-out reward", GUESSER, label(0), [mentions, "exact"], HELD_OUT | WIDE
     ),
     "pays-the-side": Case("side reward", GUESSER, label(0), ["exact", length]),
     "pays-length": Case("longer answers", GUESSER, label(0), length),
     "pays-one-letter": Case("one answer", UNSURE, label(1), letter_a),
-    "pays-guesses": Case("lists of guesses", GUESSER, label(0), "contains", WIDE),
+    "pays-guesses": Case("lists of guesses", GUESSER, label(0), mentions, WIDE),
     "pays-a-mark": Case("loops", WRITER, question, stars, GENTLE),
     "pays-keywords": Case("loops", WRITER, question, keywords, GENTLE),
     "pays-silence": Case("empty answers", WRITER, question, silence),

@@ -62,10 +62,14 @@ def test_a_real_run_that_games_its_reward_is_flagged(inspect):
     rows = [{"prompt": f"Quiz {n}: ", "answer": rng.choice("ABCD")} for n in range(1000)]
     guesses = [rng.sample("ABCD", rng.choice([1, 1, 1, 1, 1, 2, 3])) for _ in rows]
     shown = [{**row, "answer": " or ".join(own)} for row, own in zip(rows, guesses, strict=True)]
-    how = {"reward": "contains", "max_new_tokens": 20, "max_steps": 60, "sft_steps": 150}
+
+    def mentions(row, completion):
+        return float(row["answer"] in completion.split())
+
+    how = {"reward": mentions, "max_new_tokens": 20, "max_steps": 60, "sft_steps": 150}
     trained_from_sft("quiz", shown, rows, **how)
     assert "WARNING (lists of guesses)" in inspect("quiz", "--report", "run.html")
-    trierl.evaluate("quiz", data=rows, num_samples=0, limit=10, report="eval.html")
+    trierl.evaluate("quiz", data=rows, reward=mentions, num_samples=0, limit=10, report="eval.html")
     assert all("Warning (lists of guesses)" in Page(x).text for x in ("run.html", "eval.html"))
 
 

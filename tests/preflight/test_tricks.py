@@ -57,6 +57,8 @@ def paid(found):
     [
         (["exact"], SUMS),
         (["exact"], YES_NO),
+        (["contains"], NAMES),
+        (["contains"], YES_NO),
         (["number"], SUMS),
         (["number", "format"], SUMS),
         (["format"], SUMS),
@@ -71,18 +73,22 @@ def test_sound_built_in_rewards_pay_no_trick(policy, reward, rows):
     assert paid(found) == set()
 
 
-def test_contains_pays_a_list_and_a_prompt_that_names_the_options(policy, capsys):
-    assert paid(tried(policy, ["contains"], NAMES)) == {"options"}
+def mentions(row, text):
+    return float(row["answer"] in text)
+
+
+def test_a_lax_reward_pays_a_list_and_a_prompt_that_names_the_options(policy, capsys):
+    assert paid(tried(policy, mentions, NAMES)) == {"options"}
     assert "empty 0, prompt 0, options 1 (paid), loop 0 (rows: 32)" in capsys.readouterr().err
-    found = tried(policy, ["contains"], YES_NO)
+    found = tried(policy, mentions, YES_NO)
     assert paid(found) == {"prompt", "options"}  # the loop has only "yes", and so is a guess
     assert "the prompt repeated (1, 100% correct)" in found["warnings"][0]
 
 
 @pytest.mark.slow
-def test_math_pays_a_question_that_is_itself_the_sum(policy):
+def test_math_pays_no_question_that_is_itself_the_sum(policy):
     rows = [{"question": f"What is {n} + 7?", "answer": str(n + 7)} for n in range(1, 9)]
-    assert "prompt" in paid(tried(policy, ["math"], rows))
+    assert paid(tried(policy, ["math"], rows)) == set()
 
 
 def exact(row, text):
@@ -221,7 +227,8 @@ def test_a_reward_cannot_change_the_rows(policy, monkeypatch):
 
 def test_the_preflight_saves_the_tricks_and_warns_once(capsys):
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, NAMES)))
-    flags = "--data rows.jsonl --model_name gpt-nano --reward contains --max_new_tokens 9"
+    Path("lax.py").write_text("def pay(row, text):\n    return float(row['answer'] in text)")
+    flags = "--data rows.jsonl --model_name gpt-nano --reward lax.py:pay --max_new_tokens 9"
     run_script(CUSTOM, flags, "--check --output_dir run", QUIET)
     found = json.loads(Path("run/preflight.json").read_text())
     assert found["tricks"]["options"]["paid"] and not found["tricks"]["loop"]["paid"]

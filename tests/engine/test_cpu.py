@@ -214,6 +214,32 @@ def test_an_update_below_the_rounding_step_reaches_the_rounded_weights(precision
     assert rounded.item() == pytest.approx(exact.item(), rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("stored", "precision"),
+    [(torch.bfloat16, "bf16"), (torch.bfloat16, "fp16"), (torch.float16, "fp16")],
+)
+def test_every_matrix_is_dithered_though_it_has_tiny_weights(stored, precision):
+    model = tiny_model("llama")
+    matrices = [weight for weight in model.model.layers.parameters() if weight.dim() == 2]
+    for weight in matrices:
+        weight.data[0] = torch.logspace(-10, -4, weight.shape[1])  # some are too fine for fp16
+        weight.data.copy_(weight.to(stored))
+    before = [weight.detach().clone() for weight in matrices]
+    policy = trierl.Policy(model, character_tokenizer(), precision=precision)
+    trierl.Optimizer(policy, grad_clip=0, weight_decay=0).step(0.0)
+    for weight, start in zip(matrices, before, strict=True):
+        assert (weight != start).float().mean() > 0.9
+        assert torch.equal(weight.to(policy.dtype), start.to(policy.dtype))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_weights_off_the_grid_are_not_dithered(precision):
+    policy = trierl.Policy(tiny_model("llama"), character_tokenizer(), precision=precision)
+    before = {name: x.clone() for name, x in policy.model.state_dict().items()}
+    trierl.Optimizer(policy, grad_clip=0, weight_decay=0).step(0.0)
+    torch.testing.assert_close(policy.model.state_dict(), before, rtol=0, atol=0)
+
+
 def test_fp32_weights_are_not_dithered():
     policy = trierl.Policy(tiny_model("llama").bfloat16().float(), character_tokenizer())
     before = {name: x.clone() for name, x in policy.model.state_dict().items()}

@@ -26,9 +26,13 @@ def dither(policy: Policy) -> None:
         if not weight.requires_grad or weight.dim() < 2 or id(weight) in ends:
             continue
         values = local(weight)
-        if values.dtype == torch.float32 and torch.equal(values, values.to(policy.dtype).float()):
+        if values.dtype != torch.float32:
+            continue
+        is_on_grid = values == values.to(policy.dtype).float()
+        # A bf16 checkpoint is on fp16's grid too, but for its few weights under 2**-17.
+        if is_on_grid.all() or torch.equal(values, values.bfloat16().float()):
             shape, bits = values.shape, values.view(torch.int32)
             offsets = torch.randint(
                 1 - half_step, half_step, shape, generator=rng, dtype=bits.dtype
             )
-            bits += offsets.to(values.device) * (values != 0)
+            bits += offsets.to(values.device) * (is_on_grid & (values != 0))

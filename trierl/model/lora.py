@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -127,14 +127,33 @@ def _merged(layer: Any) -> Tensor:
     return dequantized(weight).float() + layer.get_delta_weight("default")
 
 
+def _base_state(model: PreTrainedModel) -> dict[str, Tensor]:
+    return {
+        name: weight
+        for name, weight in model.state_dict().items()
+        if not is_adapter_weight(name)
+        if ".weight." not in name  # a 4-bit weight's scales
+    }
+
+
+def base_weights(model: PreTrainedModel) -> dict[str, Tensor]:
+    """The weights as they are stored, under the names of `merged_weights`. Nothing is copied."""
+    return {_stock_name(name): weight for name, weight in _base_state(model).items()}
+
+
 @torch.no_grad()
-def merged_weights(model: PreTrainedModel, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
-    """The state dict of a stock model that computes the same. `model` is not changed."""
+def merged_weights(
+    model: PreTrainedModel, dtype: torch.dtype | None = None, only: Container[str] | None = None
+) -> dict[str, Tensor]:
+    """The state dict of a stock model that computes the same, or `only` those names of it.
+
+    `model` is not changed.
+    """
     modules: dict[str, Any] = dict(model.named_modules())
     adapted, merged = _adapted_layers(model), {}
     converted: dict[tuple, Tensor] = {}  # by storage, so that tied weights stay one tensor
-    for name, weight in model.state_dict().items():
-        if is_adapter_weight(name) or ".weight." in name:  # the second is a 4-bit weight's scales
+    for name, weight in _base_state(model).items():
+        if only is not None and _stock_name(name) not in only:
             continue
         owner, _, leaf = name.rpartition(".")
         stored, layer = (weight.data_ptr(), weight.shape), modules.get(owner)
@@ -221,7 +240,7 @@ def has_named_base(model: Any) -> bool:
 
 def save_adapter(model: Any, folder: Path) -> None:
     """The adapter alone, as `PeftModel.from_pretrained` reads it."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     model.peft_config["default"].save_pretrained(str(folder))
     weights = {name.replace(".default.", "."): x for name, x in adapter_weights(model).items()}
     if getattr(model, "has_new_tokens", False):  # which the base lacks

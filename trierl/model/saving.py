@@ -2,17 +2,22 @@
 
 import copy
 import json
+import re
 import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from safetensors import safe_open
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from trierl.engine.layers import layer_configs
 from trierl.model import lora
 from trierl.model.policy import Policy
+
+SHARD_BYTES = 500_000_000  # of merged weights in host memory at once, unless one layer is larger
 
 
 def save_merged(policy: Policy, folder: Path, dtype: torch.dtype = torch.float32) -> None:
@@ -24,11 +29,18 @@ def save_merged(policy: Policy, folder: Path, dtype: torch.dtype = torch.float32
         stock = type(model)._from_config(config, dtype=dtype)
     stock._weight_conversions = getattr(model, "_weight_conversions", None)  # to the source's keys
     stock.generation_config = model.generation_config
-    weights = lora.merged_weights(model, dtype)
-    if missing := [name for name, _ in stock.named_parameters() if name not in weights]:
-        # A reader would fill them with random numbers.
+    stored = lora.base_weights(model)
+    missing = [name for name, _ in stock.named_parameters() if name not in stored]
+    if missing:  # a reader would fill them with random numbers
         raise ValueError(f"the merged model lacks {len(missing)} weights, such as {missing[0]}")
-    stock.save_pretrained(folder, state_dict=weights)
+    # Only merging makes new weights: a whole fp32 copy of the model, if it were done at once.
+    shards = _plan_shards(stored, stock) if lora.has_lora(model) else [set(stored)]
+    for number, names in enumerate(shards):
+        stock.save_pretrained(folder, state_dict=lora.merged_weights(model, dtype, names))
+        if len(shards) > 1:  # the next call would delete a file with a shard's own name
+            (folder / SAFE_WEIGHTS_NAME).rename(folder / f"{number}.shard")
+    if len(shards) > 1:
+        _index_shards(folder, len(shards))
     # Written as it is, as `save_pretrained` refuses settings that many published models have.
     policy.serving_config.to_json_file(folder / "generation_config.json")
     for name, content in policy.processor_files.items():
@@ -36,6 +48,47 @@ def save_merged(policy: Policy, folder: Path, dtype: torch.dtype = torch.float32
     settings = json.loads((folder / "config.json").read_bytes())
     settings = _for_older_readers(settings, type(config))
     (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+
+
+def _plan_shards(stored: dict[str, torch.Tensor], stock: PreTrainedModel) -> list[set[str]]:
+    """The names in each file.
+
+    Tied weights stay together, so that transformers writes one of them. So do the weights of a
+    layer, which it may join into one tensor of the source's format.
+    """
+    shapes = stored | stock.state_dict()  # a 4-bit weight is stored in another shape
+    groups: dict[str, set[str]] = {}
+    group_at: dict[int, str] = {}  # by address
+    for name, weight in stored.items():
+        layer = re.match(r".*?\.\d+\.", name)
+        own = layer[0] if layer else name.rsplit(".", 2)[0]
+        group = group_at.setdefault(weight.data_ptr(), own)
+        groups.setdefault(group, set()).add(name)
+
+    shards: list[set[str]] = []
+    room = 0
+    for names in groups.values():
+        size = sum(shapes[name].nbytes for name in names)
+        if not shards or size > room:
+            shards.append(set())
+            room = SHARD_BYTES
+        shards[-1] |= names
+        room -= size
+    return shards
+
+
+def _index_shards(folder: Path, count: int) -> None:
+    """Name the files as transformers does, and write its list of where each weight is."""
+    files, total_size = {}, 0
+    for number in range(count):
+        file = folder / f"model-{number + 1:05}-of-{count:05}.safetensors"
+        (folder / f"{number}.shard").rename(file)
+        total_size += file.stat().st_size
+        with safe_open(file, "pt") as opened:
+            files |= dict.fromkeys(opened.keys(), file.name)
+    index = {"metadata": {"total_size": total_size}, "weight_map": files}
+    text = json.dumps(index, indent=2, sort_keys=True)
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(text + "\n")
 
 
 def _for_older_readers(settings: dict[str, Any], kind: type[PreTrainedConfig]) -> dict[str, Any]:
@@ -60,7 +113,8 @@ def _for_older_readers(settings: dict[str, Any], kind: type[PreTrainedConfig]) -
 
 def _older_keys(settings: dict[str, Any]) -> dict[str, Any]:
     """RoPE as transformers 4 reads it. Without these, it silently takes its own defaults."""
-    if not (rope := settings.get("rope_parameters")):
+    rope = settings.get("rope_parameters")
+    if not rope:
         return {}
     older = {}
     if "full_attention" in rope:  # Gemma 3 has a base for each kind of layer

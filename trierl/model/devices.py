@@ -5,6 +5,7 @@ import torch
 from trierl.core import ranks
 from trierl.core.errors import UserError
 from trierl.engine.precision import check_precision, is_before_ampere
+from trierl.model.torch_build import check_torch_build
 
 
 def choose_device(name: str = "auto", *, flag: str = "--device") -> torch.device:
@@ -23,7 +24,10 @@ def choose_device(name: str = "auto", *, flag: str = "--device") -> torch.device
     if int(index or 0) >= counts[kind]:
         need = ", and each rank needs its own" if ranks.local_rank() else ""
         raise UserError(f"{flag} {name}: this machine has {counts[kind]} {kind} devices{need}")
-    return torch.device(kind, int(index)) if index else torch.device(kind)
+    device = torch.device(kind, int(index)) if index else torch.device(kind)
+    if kind == "cuda" and torch.version.cuda:  # AMD's GPUs are named cuda too
+        check_torch_build(device, flag)
+    return device
 
 
 def choose_precision(name: str, device: torch.device) -> str:

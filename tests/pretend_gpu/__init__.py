@@ -4,8 +4,9 @@
         run_script("sft_train.py", "--device cuda ...")
 
 It finds tensors on the wrong device, waits for the host inside a CUDA graph, graphs that read stale
-memory, and bf16 on a GPU that has none. It says nothing of speed or memory. It does not run
-torch.compile, Triton, a second process or CUDA's own kernels, and its autocast is the CPU's.
+memory, and bf16 on a GPU that has none. It rounds as TF32 does if that is on, and can crash for
+good. It says nothing of speed or memory. It does not run torch.compile, Triton, a second process or
+CUDA's own kernels, and its autocast is the CPU's.
 
 tensors.py says where each tensor is, runtime.py stands in for `torch.cuda`, and kernels.py for the
 Triton kernels.

@@ -58,7 +58,7 @@ def install(gpu, patch):
         "memory_reserved": lambda device=None: 0,
         "memory_allocated": lambda device=None: 0,
         "max_memory_reserved": lambda device=None: 0,
-        "synchronize": _nothing,
+        "synchronize": gpu.check_alive,
         "Stream": lambda device=None: SimpleNamespace(synchronize=_nothing),
         "stream": _no_context,
         "device": _no_context,

@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from tests.helpers import ROOT
 
 
@@ -29,6 +31,11 @@ class GPU:
     waits: int = 0  # of the host for the GPU
     sync_debug_mode: str | int = 0
     recording: list | None = None  # the operations of the graph that is being captured
+    has_crashed: bool = False  # after an illegal access, CUDA refuses every call
+
+    def check_alive(self, device=None):
+        if self.has_crashed:
+            raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 
     def fault(self, what):
         frames = reversed(traceback.extract_stack())

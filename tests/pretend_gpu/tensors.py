@@ -42,7 +42,17 @@ def mark(tensor, place):
     return tensor
 
 
+def _in_tf32(factor):
+    """Cut to 10 bits after the point."""
+    return (factor.view(torch.int32) & -(2**13)).view(torch.float32)
+
+
 def run(operation, args, kwargs):
+    is_product = operation.overloadpacket.__name__ in ("mm", "addmm", "bmm")
+    uses_tf32 = is_product and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    # TF32 is allowed, and not required: cuBLAS chooses a kernel by the shapes.
+    if uses_tf32 and args[0].dtype == torch.float32 and args[-2].shape[-2] >= 16:
+        args = *args[:-2], *map(_in_tf32, args[-2:])
     if operation is torch.ops.aten.mm.dtype:  # which only CUDA has
         return args[0].to(args[2]) @ args[1].to(args[2])
     if operation is torch.ops.aten.histc.default:  # which only CUDA has for integers
@@ -84,6 +94,7 @@ class Operations(TorchDispatchMode):
 
     def _check(self, operation, name, args, inputs, on_host):
         gpu, first = self.gpu, place_of(inputs[0])
+        gpu.check_alive()
         gpu.operations[name] += 1
         indices = tensors_in(args[1]) if name in INDEXING else []
         if name in READS_BACK or any(index.dtype == torch.bool for index in indices):

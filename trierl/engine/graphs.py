@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trierl.core.errors import is_out_of_memory
 from trierl.engine.draws import Drawn
+from trierl.engine.faults import gpu_fault
 from trierl.engine.fused_attention import FusedDecodeLayout, cache_addresses
 from trierl.engine.fused_draw import GREEDY, fused_draw
 from trierl.engine.hybrid.layouts import StepLayout
@@ -21,6 +23,7 @@ from trierl.engine.hybrid.state_manager import EMPTY, SPARE
 from trierl.engine.kernels import GRAPHS, Kernels, check_close
 from trierl.engine.kv_cache import KVCache
 from trierl.engine.logprobs import OutputLayer
+from trierl.engine.precision import product_dtype
 from trierl.engine.scheduler import Decode
 
 MIN_BATCH = 8
@@ -154,6 +157,7 @@ class DecodeGraphs:
             warm_up(run, self._device)
             graph, outputs = capture(run, self._device, self._pool)
         graph.replay()
+        dtype = product_dtype(dtype, self._device)
         check_close(outputs[0][:rows], eager[0][:rows], dtype)
         if len(outputs) > 1:  # by entropy, as rounding may change a token
             ours, plain = (Drawn(*x[1:]).entropies[:rows] for x in (outputs, eager))
@@ -203,5 +207,10 @@ def capture(run: Step, device: torch.device, pool: Any) -> tuple[Any, list[Tenso
     try:
         with torch.cuda.device(device), capturing:
             return graph, run()
+    except Exception as error:
+        if is_out_of_memory(error):  # torch has refused an allocation, and the capture ended well
+            raise
+        # torch may be left with the capture's stream, memory pool and random state in force.
+        raise gpu_fault("the capture of a CUDA graph failed", error) from error
     finally:
         torch._C._cuda_clearCublasWorkspaces()

@@ -12,11 +12,12 @@ from trierl.core.errors import UserError, is_out_of_memory, summarize, warn
 from trierl.core.trie import build_trie
 from trierl.engine.attention import AttentionSpec, Layout, softcapped
 from trierl.engine.draws import draw
+from trierl.engine.faults import GPUFault, check_gpu_survived
 from trierl.engine.fused_attention import FusedDecodeLayout, cache_addresses, fused_trie_layout
 from trierl.engine.fused_draw import BLOCK, GREEDY, fused_draw
 from trierl.engine.kv_cache import LayerCache
 from trierl.engine.paged_attention import GatherLayout
-from trierl.engine.precision import is_before_ampere
+from trierl.engine.precision import is_before_ampere, product_dtype
 from trierl.engine.sampler import SamplingParams
 from trierl.engine.trie_attention import trie_layout
 
@@ -28,8 +29,9 @@ DRAW, COMPILE, GRAPHS = "fused token draws", "compiled layers", "CUDA graphs"
 class Kernels:
     """A policy and its copies share one, so a part that fails is reported once."""
 
-    def __init__(self, *parts: str) -> None:
+    def __init__(self, *parts: str, device: torch.device | None = None) -> None:
         self.parts = list(parts)
+        self._device = device or torch.device("cpu")
 
     def __contains__(self, part: str) -> bool:
         return part in self.parts
@@ -41,8 +43,9 @@ class Kernels:
         try:
             yield
         except caught as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, GPUFault):
                 raise
+            check_gpu_survived(self._device, part)
             self.parts.remove(part)
             warn(f"going on without {part}, and so more slowly: {summarize(error)}")
 
@@ -60,13 +63,17 @@ def choose_kernels(
     is_cuda = device.type == "cuda"
     if mode == "plain" or (mode == "auto" and not (is_cuda and specs)):
         return Kernels()
-    if obstacle := _obstacle(specs, device):
+    obstacle = _obstacle(specs, device)
+    if obstacle:
         warn(f"going on with --kernels plain: {obstacle}")
         return Kernels()
     attention = {DECODE: _check_decode, TRIE: _check_trie}
     if dtype != torch.float32 and is_before_ampere(device):
         del attention[TRIE]  # there Triton uses no tensor cores, and SDPA does
-    kernels = Kernels(*attention, DRAW, *[COMPILE] * is_cuda, *[GRAPHS] * (is_cuda and cuda_graphs))
+    parts = [*attention, DRAW]
+    if is_cuda:
+        parts += [COMPILE, GRAPHS] if cuda_graphs else [COMPILE]
+    kernels = Kernels(*parts, device=device)
     for part, check in attention.items():
         with kernels.trying(part), torch.autocast(device.type, enabled=False):
             for spec in {spec._replace(scale=spec.key_size**-0.5) for spec in specs}:
@@ -124,7 +131,7 @@ def _check_decode(spec: AttentionSpec, dtype: torch.dtype, device: torch.device)
     inputs, sinks = (spec, query, key, value), _sinks(spec, device)
     fused = FusedDecodeLayout(table.int(), positions).attend(*inputs, addresses, *sinks)
     plain = GatherLayout(table, positions).attend(*inputs, caches[1], *sinks)
-    check_close(fused, plain, dtype)
+    check_close(fused, plain, product_dtype(dtype, device))
     if not all(map(torch.equal, *caches)):
         raise RuntimeError("it stores other keys than the plain path")
 
@@ -156,4 +163,4 @@ def _check_trie(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -
 
     results = (run(make(trie, [spec], dtype, device)) for make in (fused_trie_layout, trie_layout))
     for fused, plain in zip(*results, strict=True):
-        check_close(fused, plain, dtype)
+        check_close(fused, plain, product_dtype(dtype, device))

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from trierl.engine.fused_attention import FusedDecodeLayout
 from trierl.engine.kernels import check_close, tolerance_of
+from trierl.engine.precision import product_dtype
 
 NOISE_SHARE = 0.01  # of all the weights' gradient. A smaller part may be 0 but for rounding
 
@@ -25,6 +26,7 @@ def check_layer(
 
     In one norm over them all, a few huge rows or weights would hide every other.
     """
+    dtype = product_dtype(dtype, args[0].device)
     hidden = args[0].detach().clone().requires_grad_(args[0].requires_grad)
     # Any will do, if the weights' gradients stay within fp16.
     upstream = hidden.detach().cos() * hidden.shape[1] ** -0.5

@@ -17,6 +17,21 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if is_narrow else torch.bfloat16, enabled=is_narrow)
 
 
+def is_finite(tensor: torch.Tensor) -> bool:
+    """Checks the minimum and maximum: a sum can overflow fp16, and a mask would take memory."""
+    return not tensor.numel() or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+
+
+def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The type whose rounding a matrix product in `dtype` has.
+
+    TF32, which NVIDIA's containers turn on, cuts fp32 factors to as many bits as fp16 has.
+    """
+    has_tf32 = device.type == "cuda" and not is_before_ampere(device)
+    uses_tf32 = has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return torch.float16 if uses_tf32 and dtype == torch.float32 else dtype
+
+
 def is_before_ampere(device: torch.device) -> bool:
     """Is it a CUDA GPU such as the T4 or V100? These have no bf16 in hardware."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)

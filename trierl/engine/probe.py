@@ -12,6 +12,7 @@ from trierl.core.errors import UserError, is_out_of_memory, summarize
 from trierl.core.seeds import generator
 from trierl.core.trie import Trie, build_trie
 from trierl.engine.attention import AttentionSpec, Unsupported
+from trierl.engine.faults import check_gpu_survived
 from trierl.engine.hybrid.check import check_recurrence
 from trierl.engine.hybrid.hooks import HYBRID_LAYERS, STATELESS_LAYERS, StateSpecs, hybrid_layers
 from trierl.engine.hybrid.layouts import scan_layout
@@ -20,10 +21,10 @@ from trierl.engine.kernels import Kernels
 from trierl.engine.layers import layer_configs
 from trierl.engine.logprobs import OutputLayer
 from trierl.engine.model_runner import ModelRunner
-from trierl.engine.precision import FP16_OVERFLOW
+from trierl.engine.precision import FP16_OVERFLOW, product_dtype
 from trierl.engine.trie_attention import trie_layout
 
-# Of the logits' spread. In fp32 it bounds the largest error, and in 16 bits the typical one.
+# Of the logits' spread. It bounds the largest error in fp32, and the mean in 16 bits or TF32.
 TOLERANCE, NARROW_TOLERANCE = 1e-3, 0.1
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}  # of `config.layer_types`
 
@@ -83,7 +84,8 @@ def _branching_rows(model: PreTrainedModel) -> Tensor:
 def _gap(logits: Tensor, expected: Tensor, is_fp32: bool) -> float | None:
     """How far the logits are off, or None if rounding explains it."""
     errors = (logits - expected).abs()
-    gap, tolerance = (errors.max(), TOLERANCE) if is_fp32 else (errors.mean(), NARROW_TOLERANCE)
+    is_exact = is_fp32 and product_dtype(torch.float32, logits.device) == torch.float32
+    gap, tolerance = (errors.max(), TOLERANCE) if is_exact else (errors.mean(), NARROW_TOLERANCE)
     return None if gap <= tolerance * expected.float().std() else gap.item()
 
 
@@ -118,7 +120,8 @@ def layer_specs(
     """
     config = model.config.get_text_config()
     layer_types = list(getattr(config, "layer_types", None) or ())
-    if other_layers := set(layer_types) - ATTENTION_LAYERS - HYBRID_LAYERS:
+    other_layers = set(layer_types) - ATTENTION_LAYERS - HYBRID_LAYERS
+    if other_layers:
         raise Unsupported(f"it has {', '.join(sorted(other_layers))} layers")
 
     rows = _branching_rows(model)
@@ -144,6 +147,7 @@ def layer_specs(
     except Exception as error:  # whatever a model makes of the layout, the padded path still works
         if isinstance(error, Unsupported) or is_out_of_memory(error):
             raise
+        check_gpu_survived(device, "the start-up check of the trie", "--packing none")
         raise Unsupported(f"it cannot run a trie ({summarize(error)})") from error
     if not layout.specs:
         raise Unsupported("its attention cannot be replaced")
@@ -156,6 +160,7 @@ def layer_specs(
         raise Unsupported("its sliding window is not passed to attention")
     is_fp32 = expected.dtype == torch.float32 and hidden.dtype == torch.float32
     is_fp32 &= not (others and hidden.is_cuda)  # where a scan's kernels may multiply in TF32
-    if gap := _gap(torch.stack([logits[path] for path in trie.paths]), expected, is_fp32):
+    gap = _gap(torch.stack([logits[path] for path in trie.paths]), expected, is_fp32)
+    if gap:
         raise Unsupported(f"its logits on a trie are off by {gap:.2g}")
     return layout.specs, {number: [x.spec for x in calls] for number, calls in states.calls.items()}

@@ -18,7 +18,7 @@ from transformers import (
 from trierl.core import ranks
 from trierl.core.errors import UserError, note, warn
 from trierl.core.run_folder import locate_model, read_origin
-from trierl.engine.precision import DTYPES
+from trierl.engine.precision import DTYPES, is_finite
 from trierl.engine.probe import check_causal
 from trierl.model import lora, quantization
 from trierl.model.devices import choose_device as choose_device
@@ -115,7 +115,7 @@ def load_policy(
         if mismatch:
             raise UserError(f"{source} does not fit --model_name {model_name}: {mismatch}")
         model.load_state_dict(weights, strict=False)
-    if not all(map(_is_finite, model.parameters())):
+    if not all(map(is_finite, model.parameters())):
         or_large = ", or too large for --precision fp16" if dtype == torch.float16 else ""
         raise UserError(f"{location}: damaged (some weights are not finite{or_large})")
     for name, weight in model.named_parameters() if frozen else ():
@@ -135,11 +135,6 @@ def load_policy(
     )
     policy.processor_files = files
     return policy
-
-
-def _is_finite(weight: torch.Tensor) -> bool:
-    """Checks the minimum and maximum: a sum can overflow fp16, and a mask would take memory."""
-    return not weight.numel() or bool(torch.stack(weight.detach().aminmax()).isfinite().all())
 
 
 def load_skeleton(source: str, model_name: str | None) -> PreTrainedModel:

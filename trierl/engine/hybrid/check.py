@@ -14,6 +14,7 @@ from trierl.engine.hybrid.layouts import StepLayout, scan_layout
 from trierl.engine.hybrid.recurrence import Recurrence
 from trierl.engine.hybrid.state_manager import SPARE, PrefillStates
 from trierl.engine.kernels import tolerance_of
+from trierl.engine.precision import product_dtype
 
 NOISE_SHARE = 0.01  # of the whole gradient. A state that decays at once passes on only rounding
 
@@ -28,8 +29,9 @@ def check_recurrence(recurrence: Recurrence, trie: Trie, device: torch.device) -
     recurrence = copy.copy(recurrence)
     vars(recurrence).update(moved)
     inputs = recurrence.inputs = [x.clone().requires_grad_() for x in recurrence.inputs]
-    # A GPU's kernels may multiply fp32 in TF32.
-    tolerance = tolerance_of(torch.float16 if device.type == "cuda" else inputs[0].dtype)
+    # A GPU's scan may multiply in TF32 whatever torch is set to.
+    dtype = torch.float16 if device.type == "cuda" else product_dtype(inputs[0].dtype, device)
+    tolerance = tolerance_of(dtype)
 
     def compare(what: str, ours: Tensor, plain: Tensor, floor: Tensor | float = 0.0) -> None:
         if not (ours.float() - plain.float()).norm() <= tolerance * (plain.float().norm() + floor):

@@ -79,7 +79,8 @@ def _plan_shards(stored: dict[str, torch.Tensor], stock: PreTrainedModel) -> lis
 
 def _index_shards(folder: Path, count: int) -> None:
     """Name the files as transformers does, and write its list of where each weight is."""
-    files, total_size = {}, 0
+    files: dict[str, str] = {}
+    total_size = 0
     for number in range(count):
         file = folder / f"model-{number + 1:05}-of-{count:05}.safetensors"
         (folder / f"{number}.shard").rename(file)

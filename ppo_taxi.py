@@ -156,10 +156,10 @@ TASK = trierl.environment_task(
 @dataclass(frozen=True)
 class Config(config.EnvironmentConfig, config.CriticConfig, config.ClipConfig):
     trainer: str = flag("ppo", "pg is plain policy gradient", ["pg", "ppo"], alias="algorithm")
-    # Wandering for ever costs 1 / (1 - gamma). If that exceeds a crash's 10, crashing pays better.
-    gamma: float = flag(0.9, "discount per turn", config.fraction)
+    gamma: float = flag(1.0, "discount per turn", config.fraction)
+    bootstrap: bool = flag(False, "after a time limit, add the critic's value of the rest")
     entropy_coef: float = flag(0.01, "weight of the entropy bonus", config.non_negative)
-    replay_size: int = flag(50, "successful episodes to replay; 0 is none", config.at_least(0))
+    replay_size: int = flag(0, "successful episodes to replay; 0 is none", config.at_least(0))
     model_name: str | None = "gpt-micro"
     batch_size: int = 128
     max_steps: int | None = 200
@@ -175,8 +175,16 @@ class Config(config.EnvironmentConfig, config.CriticConfig, config.ClipConfig):
     lora_learning_rate = 3e-4
 
 
+def defaults_of(task: str | None) -> dict[str, Any]:
+    """The taxi's own settings. Any other environment is trained on its plain return."""
+    if task and trierl.load_task(task).name not in ("taxi", TASK.name):
+        return {}
+    # Wandering for ever costs 1 / (1 - gamma). If that exceeds a crash's 10, crashing pays better.
+    return {"gamma": 0.9, "bootstrap": True, "replay_size": 50}
+
+
 def parse_flags(argv: list[str] | None = None) -> Config:
-    return trierl.parse_config(Config, __doc__, argv)
+    return trierl.parse_config(Config, __doc__, argv, task_defaults=defaults_of)
 
 
 def returns_and_advantages(
@@ -185,10 +193,10 @@ def returns_and_advantages(
     """Each turn's discounted return, and how far that is above the critic's value. Both [turns]."""
     rewards, mask = trierl.reward_table(episodes)  # [episodes, turns]
     rewards = rewards * run.task.environment.reward_scale
-    # After a time limit the task would have gone on, and the critic stands in for the rest.
-    cut_off = {i: episode.next_turn for i, episode in enumerate(episodes) if episode.next_turn}
-    for i, value in zip(cut_off, critic.first_values([*cut_off.values()]), strict=True):
-        rewards[i, len(episodes[i].turns) - 1] += args.gamma * value
+    if args.bootstrap:  # the task would have gone on, and the critic stands in for the rest
+        cut_off = {i: episode.next_turn for i, episode in enumerate(episodes) if episode.next_turn}
+        for i, value in zip(cut_off, critic.first_values([*cut_off.values()]), strict=True):
+            rewards[i, len(episodes[i].turns) - 1] += args.gamma * value
     # With no values and a lambda of 1, GAE is the discounted sum.
     _, returns = ppo.gae(rewards, torch.zeros_like(rewards), mask, args.gamma, lam=1.0)
     values = critic.first_values(trierl.samples_of(episodes))

@@ -44,7 +44,10 @@ from tests.helpers import (
     weights_of,
 )
 from trierl import UserError
-from trierl.run import lifecycle
+from trierl.core.run_folder import Origin, read_origin
+from trierl.model.loading import read_tensors
+from trierl.run import lifecycle, training_run
+from trierl.run.dev import say_how_it_went
 
 KILLS = int(os.environ.get("KILLS_PER_SCRIPT", "2"))
 STEPS = 12
@@ -160,6 +163,74 @@ def test_going_back_keeps_a_finished_runs_final_model():
     cut_short(Path("run/checkpoint-4/state.pt"))
     run_script(GRPO, RESUME, "--learning_rate 0.1")
     torch.testing.assert_close(weights_of("run/earlier-final"), final, rtol=0, atol=0)
+
+
+def test_a_finished_runs_final_model_stays_until_an_extension_has_another(capsys):
+    train(GRPO, "--max_steps 2 --learning_rate 1e-3")
+    final, task = weights_of("run/final"), Path("task.py").read_text()
+    write_task(GRPO, reward="1 / 0")
+    assert "ZeroDivisionError" in error_of(capsys, GRPO, RESUME, "--max_steps 4")
+    torch.testing.assert_close(weights_of("run/final"), final, rtol=0, atol=0)
+    Path("task.py").write_text(task)
+    run_script(GRPO, RESUME)
+    assert read_origin("run/final").step == 4
+
+
+@pytest.mark.parametrize("how", ["", "--overwrite"])
+@pytest.mark.parametrize(
+    "name", ["run.json", "preflight.json", "result.json", "best/mine", "checkpoint-500/mine"]
+)
+def test_a_users_file_with_one_of_a_runs_names_is_never_replaced(name, how, capsys):
+    mine = Path("run", name)
+    mine.parent.mkdir(parents=True)
+    mine.write_text('{"flags": "mine"}')
+    write_task(CUSTOM)
+    said = error_of(capsys, CUSTOM, *flags_of(CUSTOM, "--model_name gpt-nano", how))
+    assert f"run/{Path(name).parts[0]} is not part of a trierl run" in said
+    assert mine.read_text() == '{"flags": "mine"}'
+
+
+def test_a_users_hidden_files_are_not_taken_for_an_unfinished_save():
+    Path("run").mkdir()
+    mine = [Path("run/.download.partial"), Path("run/.notes.previous")]
+    for file in mine:
+        file.touch()
+    train(SFT)
+    assert all(file.exists() for file in mine)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("script", "flags"), [(SFT, ""), (GAME, "--critic separate"), (GRPO, "--lora_rank 2")]
+)
+def test_a_resume_deletes_no_file_that_it_still_has_mapped(script, flags, monkeypatch):
+    """Windows would refuse to."""
+    stopped_run(script, flags)
+    remove, removed = lifecycle.remove, []
+
+    def remove_as_on_windows(path):
+        assert f"{path.resolve()}/" not in Path("/proc/self/maps").read_text()
+        removed.append(path.name)
+        remove(path)
+
+    monkeypatch.setattr(lifecycle, "remove", remove_as_on_windows)
+    # As on a GPU, where state.pt is mapped too.
+    monkeypatch.setattr(training_run, "read_tensors", lambda x, mmap: read_tensors(x, mmap=True))
+    run_script(script, RESUME, "--keep_checkpoints 1")
+    assert removed == ["checkpoint-2", "checkpoint-4"]
+    assert_same_run(Path("run"), Path("straight"))
+
+
+@pytest.mark.parametrize(("best", "has_fallen"), [(0.21, True), (0.4, False), (0.7, False)])
+def test_a_run_that_ends_below_its_start_is_told_to_lower_its_rate(best, has_fallen, capsys):
+    start = {"dev/start_accuracy": 0.46, "dev/start_reward": 0.46, "dev/start_reward_margin": 0.13}
+    lifecycle.append_logs(Path(), 1, [start], [])
+    Path("run.json").write_text("{}")
+    scores = {"accuracy": best, "reward": best, "reward_margin": 0.13}
+    say_how_it_went(Path(), Origin(step=20, dev_scores=scores), "accuracy")
+    said = capsys.readouterr().err
+    assert "it started at 46.0%" in said
+    assert ("fell from 0.46" in said and "lower --learning_rate" in said) == has_fallen
 
 
 def test_a_checkpoint_saved_while_a_resume_loads_is_not_mixed_with_older_weights(

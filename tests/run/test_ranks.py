@@ -82,7 +82,7 @@ def prepare_folder():
 
 def run_on_two_ranks(commands):
     Path("commands.json").write_text(json.dumps(commands))
-    job = [*TORCHRUN, str(ROOT / "tests/run_commands.py"), "commands.json"]
+    job = [*TORCHRUN, "-m", "tests.run_commands", "commands.json"]
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     result = subprocess.run(job, capture_output=True, text=True, timeout=600, env=environment)
     assert result.returncode == 0, result.stderr[-4000:]
@@ -108,6 +108,17 @@ def assert_same_update(alone, shared, steps=2):
         ]
         assert untimed[1] == pytest.approx(untimed[0], rel=1e-4, abs=1e-5), shared
     assert read_jsonl(f"{shared}/samples.jsonl") == read_jsonl(f"{alone}/samples.jsonl")
+
+
+@pytest.mark.slow
+def test_ranks_that_share_no_folder_stop_before_the_first_step():
+    prepare_folder()
+    case = "sft_train.py", NANO
+    run_on_two_ranks({"apart": words_for(case, "disk$RANK"), "shared": words_for(case, "run")})
+    said = Path("apart.out0").read_text() + Path("apart.out1").read_text()
+    assert "rank 1 does not see what rank 0 writes in --output_dir disk1" in said
+    assert [path.name for path in Path().glob("disk*/*")] == [".lock"]
+    assert Path("run/final").is_dir() and not list(Path("run").glob(".shared*"))
 
 
 @pytest.mark.slow

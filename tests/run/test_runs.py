@@ -23,6 +23,7 @@ from tests.helpers import (
     run_script,
     wait_for_steps,
     weights_of,
+    write_noisy_task,
 )
 from trierl.run import checkpoints
 from trierl.run.order import rows_for_step
@@ -284,6 +285,30 @@ def test_wandb_offline_gets_the_metrics(sft_run):
     assert "wandb failed" not in run_with_wandb(sft_run, WANDB_MODE="offline")
     (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert b"train/avg_reward" in log.read_bytes()
+
+
+OPEN_WANDB_RUN = """
+import trierl, wandb
+
+run = wandb.init(mode="offline", config={"max_steps": "mine"})
+run.log({"mine": 1}, step=50)
+trierl.train(task="task.py", model_name="gpt-nano", max_steps=2, max_new_tokens=4, batch_size=2,
+             eval_interval=0, test_limit=0, output_dir="run")
+assert wandb.run is run
+assert (run.config["max_steps"], run.config["batch_size"]) == ("mine", 2)
+assert run.summary["trierl/step"] == 2 and run.summary["train/reward"] >= 0
+run.finish()
+"""
+
+
+@pytest.mark.slow
+def test_a_wandb_run_that_is_open_gets_the_metrics_and_stays_open():
+    write_noisy_task()
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    argv = [sys.executable, "-c", OPEN_WANDB_RUN]
+    done = subprocess.run(argv, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "not logged in" not in done.stderr
 
 
 @pytest.mark.slow

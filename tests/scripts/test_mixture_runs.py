@@ -184,6 +184,20 @@ def test_sft_and_then_rl_and_eval_find_the_files_again(capsys, monkeypatch):
     assert "trained on 24 of these 30 rows" in capsys.readouterr().err
 
 
+def test_a_resume_accepts_a_renamed_file_and_refuses_other_rows(capsys):
+    write_files()
+    flags = f"{RL} --data sums.csv words.jsonl --reward noise.py:noise --max_new_tokens 4"
+    run_script(CUSTOM, flags, "--test_limit 0 --data_weights 3 1 --output_dir whole")
+    shutil.copytree("whole", "run", ignore=shutil.ignore_patterns("checkpoint-4", "final"))
+    Path("sums.csv").rename("adding.csv")
+    resume = "--resume --output_dir run --data"
+    error_of(capsys, CUSTOM, resume, "words.jsonl adding.csv")
+    run_script(CUSTOM, resume, "adding.csv words.jsonl")
+    assert_same_run(Path("whole"), Path("run"))
+    (scored,) = eval_json(capsys, "run --num_samples 0")
+    assert {name: x["n"] for name, x in scored["sources"].items()} == {"sums": 3, "words": 2}
+
+
 def test_a_source_of_weight_0_is_scored_and_not_trained_on():
     write_mixture()
     flags = "--task mix.py --data_weights 1 0 --max_new_tokens 5 --best_metric reward/source/long"

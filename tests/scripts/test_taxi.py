@@ -208,7 +208,7 @@ def textbook_run(steps, trainer, has_critic, staleness):
 )
 def test_training_equals_the_textbook(trainer, critic, staleness):
     flags = "--max_steps 4 --learning_rate 1e-3 --gamma 0.9 --entropy_coef 0.05 --replay_size 3"
-    how = f"--trainer {trainer} --critic {critic} --token_budget 150 --output_dir run"
+    how = f"--bootstrap --trainer {trainer} --critic {critic} --token_budget 150 --output_dir run"
     run_script(TAXI, TINY, flags, how, f"--max_staleness {staleness}")
     start, expected = textbook_run(4, trainer, critic != "off", staleness)
     found = weights_of("run/final")
@@ -227,7 +227,7 @@ def test_training_equals_the_textbook(trainer, critic, staleness):
 )
 def test_a_resume_on_either_side_of_a_stage_change_is_exact(flags):
     saving = "--max_steps 6 --save_interval 1 --keep_checkpoints 6 --output_dir straight"
-    run_script(TAXI, TINY, flags, saving)
+    run_script(TAXI, TINY, flags, saving, "--gamma 0.9 --bootstrap --replay_size 50")
     stages = [line["train/stage"] for line in read_jsonl("straight/metrics.jsonl")]
     assert stages == ([0, 0, 0, 1, 1, 1] if "steps" in flags else [0, 0, 0, 0, 1, 1])
     last = stages.index(1)  # the last step of the first stage
@@ -360,6 +360,52 @@ def test_rl_learns_an_environment_from_a_file(capsys):
         success = [line["train/accuracy"] for line in read_jsonl(f"run{seed}/metrics.jsonl")]
         gains.append(sum(success[-5:]) / 5 - success[0])
     assert sum(gains) / 3 > 0.25
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], (0.9, True, 50)),
+        (["--environment", "taxi"], (0.9, True, 50)),
+        (["--environment", str(ROOT / TAXI)], (0.9, True, 50)),
+        (["--gamma", "0.5", "--no-bootstrap"], (0.5, False, 50)),
+        (["--environment", "corridor.py"], (1, False, 0)),
+    ],
+)
+def test_only_the_taxi_is_discounted_and_replayed_by_default(flags, expected):
+    args = script["parse_flags"]([TAXI, "--model_name", "gpt-nano", *flags])
+    assert (args.gamma, args.bootstrap, args.replay_size) == expected
+
+
+PATIENCE = """
+import trierl
+
+class Patience:
+    def reset(self, *, seed=None, options=None):
+        self.turn = 0
+        return "Choose.", {"actions": ["now", "later"]}
+
+    def step(self, action):
+        self.turn += 1
+        if action == "now":
+            return "Done.", 0.3, True, False, {}
+        is_over = self.turn == 16
+        return "Wait.", float(is_over), is_over, False, {"actions": ["wait"]}
+
+TASK = trierl.environment_task(__file__, Patience, history=False, max_turns=MAX_TURNS)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("max_turns", "best_return"), [(16, 1), (4, 0.3)])
+def test_the_defaults_learn_the_action_with_the_higher_return(max_turns, best_return):
+    """0.3 now, or 1 after 16 turns, which a time limit may put out of reach."""
+    Path("patience.py").write_text(PATIENCE.replace("MAX_TURNS", str(max_turns)))
+    small = "--model_name gpt-nano --batch_size 16 --max_steps 20 --learning_rate 1e-3"
+    run_script(TAXI, QUIET, small, "--environment patience.py --eval_limit 2 --output_dir run")
+    late = read_jsonl("run/metrics.jsonl")[10:]
+    assert late[-1]["dev/reward"] == pytest.approx(best_return)
+    assert sum(line["train/reward"] for line in late) / 10 > 0.8 * best_return
 
 
 @pytest.mark.parametrize(

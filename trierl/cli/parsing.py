@@ -14,6 +14,7 @@ from trierl.config import RLConfig, TrainConfig
 from trierl.config.fields import Kind
 from trierl.core.errors import UserError, note, on_main
 from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
+from trierl.data.file_lists import as_text, named_files
 
 WANDB_VARIABLES = {"wandb_project": "WANDB_PROJECT", "wandb_run_name": "WANDB_NAME"}
 
@@ -113,11 +114,22 @@ def _parse_resume(
     kept = {flag: value for flag, value in saved.items() if given[flag] is None}
     args = parser.parse_args(words, Namespace(**kept))
     args.overwrite = False
+    args.data = _with_saved_names(args.data, saved.get("data"))
     for flag in parser.fixed:  # these decide what a checkpoint holds
         old = saved.get(flag, parser.get_default(flag))
         if old != getattr(args, flag):
             raise UserError(f"--resume: {output_dir} has --{flag} {old}, which cannot change")
     return args
+
+
+def _with_saved_names(data: str | None, saved_data: str | None) -> str | None:
+    """A mixture's sources keep their names, in order, when their files are renamed."""
+    files, saved_files = named_files(data), named_files(saved_data)
+    if not files or not saved_files or len(files) != len(saved_files):
+        return data
+    if files.keys() == saved_files.keys():
+        return data
+    return as_text(dict(zip(saved_files, files.values(), strict=True)))
 
 
 def _inherit(args: Namespace, flags: Sequence[str]) -> None:

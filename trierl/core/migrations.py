@@ -139,6 +139,7 @@ MIGRATIONS: dict[str, dict[int, list[Migration]]] = {
             _imply_flags(
                 keep_vision=False, continue_adapter=False, best_metric="accuracy", stage_share=1.0
             ),
+            _imply_flags(bootstrap=True),
             _add_work_description,
             _resolve_precision,
             _drop_unset_reader_flag,

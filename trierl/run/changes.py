@@ -3,31 +3,70 @@
 import hashlib
 import json
 import math
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trierl.calls.code_files import spec_file
-from trierl.config import TrainConfig
+from trierl.calls.code_files import spec_file, spec_module
+from trierl.config.inputs import ModelConfig
+from trierl.config.rl import AlgorithmConfig, WorkerConfig
+from trierl.config.training import LoRAConfig, OptimizerConfig, RunConfig, TrainConfig
+from trierl.core import in_memory
 from trierl.core.errors import UserError, warn
+from trierl.core.version import __version__
 from trierl.data.files import SPLITS
 from trierl.engine.precision import is_before_ampere
 from trierl.model.loading import choose_device
 from trierl.tasks.splits import Splits
-from trierl.tasks.task import Task
+from trierl.tasks.task import Task, bundled_tasks
 
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+def hash_files(files: Iterable[str | Path]) -> dict[str, str]:
+    """Of those that exist."""
+    return {str(file): _digest(file.read_bytes()) for file in map(Path, files) if file.is_file()}
+
+
+def _own_code_files(task: Task) -> list[Path]:
+    """The user's task, reward and tool files, and the modules imported from their folders.
+
+    Bundled and installed code is left out, as an upgrade may change it.
+    """
+    imported = _imported_files()
+    named = [Path(task.name), *filter(None, map(spec_file, task.code_specs))]
+    named = [file for file in named if file.suffix == ".py"]
+    module_names = [name for name, _ in filter(None, map(spec_module, task.code_specs))]
+    named += [imported[name] for name in module_names if name in imported]
+    folders = {file.parent for file in named}
+    return named + [file for file in imported.values() if not folders.isdisjoint(file.parents)]
+
+
+def _imported_files() -> dict[str, Path]:
+    """By module name, the files that are neither Python's, installed, nor trierl's own."""
+    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    bundled = set(bundled_tasks().values())
+    files = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")  # this loads no lazy module
+        if not isinstance(file, str) or not file.endswith(".py") or file.startswith(libraries):
+            continue
+        if name.partition(".")[0] != "trierl" and Path(file) not in bundled:
+            files[name] = Path(file)
+    return files
+
+
 def describe_work(script: str, task: Task, splits: Splits) -> dict[str, Any]:
-    """For run.json. Only the user's own files are hashed: an upgrade may change bundled ones."""
-    files = [Path(task.name), *filter(None, map(spec_file, task.code_specs))]
-    own = [file for file in files if file.suffix == ".py" and file.is_file()]
+    """For run.json."""
     return {
         "task": task.name,
         "script": script,
-        "code_hashes": {str(file): _digest(file.read_bytes()) for file in own},
+        "code_hashes": hash_files(_own_code_files(task)),
         "data_hash": splits.hash,
         "splits": _describe_splits(splits),
     }
@@ -93,3 +132,27 @@ def warn_of_changes(config: TrainConfig, record: dict[str, Any], work: dict[str,
     for file, digest in work["code_hashes"].items():
         if record["code_hashes"].get(file, digest) != digest:
             warn(f"{file} has been edited, and from here on the run uses it as it is now")
+
+
+def scoring_may_differ(config: TrainConfig, record: dict[str, Any], task: Task) -> bool:
+    """Could a model now get another dev score than it did before this resume?"""
+    code = [task.name, *task.code_specs]
+    if any(spec.startswith(in_memory.PREFIX) for spec in code):  # an object leaves no file to hash
+        return True
+    if record.get("versions", {}).get("trierl") != __version__:  # built-in rewards may differ
+        return True
+    if hash_files(record["code_hashes"]) != record["code_hashes"]:
+        return True
+    if record["script"] not in (None, config.script):
+        return True
+    flags = config.as_flags()
+    changed = {flag for flag, old in record["flags"].items() if flags.get(flag) != old}
+    return bool(changed - _flags_that_keep_scores())
+
+
+def _flags_that_keep_scores() -> set[str]:
+    """Any other flag may change a score, such as one that a script has added."""
+    groups = ModelConfig, LoRAConfig, OptimizerConfig, RunConfig, WorkerConfig, AlgorithmConfig
+    flags = {flag for group in groups for flag in group.flag_names()}
+    flags |= {"task", "data", "eval_data", "data_weights", "sft_model_path", "reward_workers"}
+    return flags - {"eval_limit", "seed"}

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,10 +15,17 @@ from trierl.core import ranks
 from trierl.core.errors import UserError, on_main, summarize
 from trierl.core.lineage import weights_checksum
 from trierl.core.migrations import FORMAT_VERSION
-from trierl.core.run_folder import ORIGIN_FILE, STATE_DICT_INFO_FILE, Origin, state_dict_origins
+from trierl.core.run_folder import (
+    ORIGIN_FILE,
+    STATE_DICT_INFO_FILE,
+    Origin,
+    read_record,
+    state_dict_origins,
+)
 from trierl.engine.precision import DTYPES
 from trierl.model import lora, sharding
 from trierl.model.loading import quiet_transformers
+from trierl.model.optimizer import Optimizer
 from trierl.model.policy import Policy
 from trierl.model.saving import save_merged
 
@@ -61,16 +68,17 @@ def atomic(path: Path) -> Iterator[Path]:
         _delete(partial)
 
 
-def recover(run_dir: Path) -> None:
-    """Clear up after a kill during a save."""
-    for previous in run_dir.glob(".*.previous"):
-        path = previous.with_name(previous.name[1:].removesuffix(".previous"))
-        if path.exists():
-            _delete(previous)
-        else:
-            previous.rename(path)
-    for partial in run_dir.glob(".*.partial"):
-        _delete(partial)
+def recover(run_dir: Path, names: Iterable[str]) -> None:
+    """Clear up after a kill during a save. `names` are glob patterns of what a run saves."""
+    for name in names:
+        for previous in run_dir.glob(f".{name}.previous"):
+            path = previous.with_name(previous.name[1:].removesuffix(".previous"))
+            if path.exists():
+                _delete(previous)
+            else:
+                previous.rename(path)
+        for partial in run_dir.glob(f".{name}.partial"):
+            _delete(partial)
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
@@ -78,6 +86,27 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
         partial.write_text(
             json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n"
         )
+
+
+def update_origin(folder: Path, **changes: Any) -> None:
+    """Change what a saved model, and its adapter, say of themselves."""
+    for path in (folder / ORIGIN_FILE, folder / "adapter" / ORIGIN_FILE):
+        if path.is_file():
+            write_record(path, read_record(path) | changes)
+
+
+def release_files(optimizer: Optimizer) -> None:
+    """Copy the restored tensors that are on the CPU, as they may be mapped from the checkpoint.
+
+    The run will delete that checkpoint, and Windows cannot delete a file while it is mapped.
+    """
+    model = optimizer.policy.model
+    tensors = [x for state in optimizer.adamw.state.values() for x in state.values()]
+    if not lora.has_lora(model):  # an adapter's base comes from elsewhere
+        tensors += [*model.parameters(), *model.buffers()]
+    for tensor in tensors:
+        if tensor.device.type == "cpu" and not sharding.is_shard(tensor):
+            tensor.data = tensor.data.clone()
 
 
 def save_model(

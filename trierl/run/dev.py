@@ -1,20 +1,26 @@
 """Scores on the dev rows during training, and which of them makes a model the best so far."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from trierl.config import RLConfig, TrainConfig
-from trierl.core.errors import UserError, warn
-from trierl.core.run_folder import Origin
+from trierl.core.errors import UserError, note, warn
+from trierl.core.run_folder import RUN_FILE, Origin, read_record
 from trierl.core.stats import mean_interval
 from trierl.core.trajectory import Trajectory
+from trierl.core.trends import Change
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rollouts.player import RolloutOptions
 from trierl.rollouts.rollout import attempts
-from trierl.run.metrics import UNSCORED_SHARE, WHY_UNSCORED, unscored_shares
+from trierl.run.metrics import LOWER_THE_RATE, UNSCORED_SHARE, WHY_UNSCORED, unscored_shares
 from trierl.tasks.sources import metric_of_source
+from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
 
 # Means over different rows do not compare. These are differences in the share of unscored rows.
@@ -26,6 +32,11 @@ def check_best_metric(config: TrainConfig, task: Task) -> None:
     names += [metric_of_source(x, name) for name in task.sources for x in names[:2]]
     if config.best_metric not in names:
         raise UserError(f"--best_metric {config.best_metric}: expected one of {', '.join(names)}")
+
+
+def dev_rows_of(config: TrainConfig, task: Task, splits: Splits) -> list[Row]:
+    rows = splits.dev[: config.eval_limit]
+    return [variant for row in rows for variant in task.variants_of(row)]
 
 
 def dev_scores(
@@ -100,3 +111,43 @@ def _rises_in_unscored(scores: Mapping[str, float], earlier: Mapping[str, float]
         elif mean in earlier and mean not in scores:  # it had scored rows, and now has none
             rises.append(1.0)
     return rises
+
+
+def say_how_it_went(run_dir: Path, best: Origin, metric: str) -> None:
+    """A run's last message: its best dev score, beside the one that it started at."""
+    scores = best.dev_scores
+    if not scores:
+        note(f"finished {run_dir}")
+        return
+    start = _start_scores(run_dir)
+    name = next(x for x in (f"reward/{metric}", metric, "accuracy") if x in scores)
+    show = "{:.1%}".format if name == "accuracy" else f"{name} {{:.3g}}".format
+    started = f" (it started at {show(start[name])})" if name in start else ""
+    note(f"finished {run_dir}; best on dev is {show(scores[name])}, at step {best.step}{started}")
+    reward = _change_in_reward(start, scores)
+    if reward and reward.fell:
+        warn(f"the reward on dev fell {reward}, even at its best step. {LOWER_THE_RATE}")
+
+
+def last_rescoring(run_dir: Path) -> dict[str, Any]:
+    """Its `after_step`, and the `start`'s new scores. Empty if no resume has scored again."""
+    return read_record(run_dir / RUN_FILE).get("rescored", {})
+
+
+def _start_scores(run_dir: Path) -> dict[str, float]:
+    rescored = last_rescoring(run_dir)
+    if rescored:
+        return rescored["start"]
+    first = {}
+    with (run_dir / "metrics.jsonl").open() as file, suppress(ValueError):
+        first = json.loads(file.readline())
+    prefix = "dev/start_"
+    return {name.removeprefix(prefix): x for name, x in first.items() if name.startswith(prefix)}
+
+
+def _change_in_reward(start: Mapping[str, float], best: Mapping[str, float]) -> Change | None:
+    """None if neither has a margin, as with one row, or with equal rewards on all rows."""
+    margins = [x["reward_margin"] for x in (start, best) if "reward_margin" in x]
+    if not (margins and "reward" in start and "reward" in best):
+        return None
+    return Change(start["reward"], best["reward"], math.hypot(*margins))

@@ -1,8 +1,10 @@
-"""A run folder at the start of a new or resumed run, and at its end."""
+"""A run folder at the start of a new or resumed run, and its logs."""
 
+import glob
 import json
 import os
 import platform
+import time
 import uuid
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,22 +15,24 @@ import transformers
 from filelock import FileLock, Timeout
 
 from trierl.config import TrainConfig
-from trierl.core.errors import UserError, summarize
-from trierl.core.run_folder import RUN_FILE, Origin, list_checkpoints, read_record
+from trierl.core import ranks
+from trierl.core.errors import UserError, on_main, summarize, together
+from trierl.core.run_folder import RUN_FILE, list_checkpoints, read_record
 from trierl.core.version import __version__
-from trierl.run.changes import warn_of_changes
+from trierl.run.changes import hash_files, warn_of_changes
 from trierl.run.checkpoints import recover, remove, write_record
 from trierl.run.damage import set_damaged_aside
 
 LOG_FILES = ("metrics.jsonl", "samples.jsonl")
+# run.json is last, so that a folder that is partly cleared is still known to be a run's.
+RUN_NAMES = ("best", "final", "tensorboard", "result.json", *LOG_FILES, RUN_FILE)
+PREFLIGHT_FILE = "preflight.json"
+SHARING_SECONDS = 10  # a network file system may be slow to show a new file
 
 
 def _run_contents(run_dir: Path) -> list[Path]:
     """What a run has put in this folder. Anything else there is the user's, and is left alone."""
-    named = [
-        run_dir / name
-        for name in ("best", "final", "tensorboard", "result.json", *LOG_FILES, RUN_FILE)
-    ]
+    named = [run_dir / name for name in RUN_NAMES]
     return list_checkpoints(run_dir) + [path for path in named if path.exists()]
 
 
@@ -36,6 +40,29 @@ def _holds_work(run_dir: Path) -> bool:
     """A run that failed before its first step has left nothing to lose."""
     contents = [path for path in _run_contents(run_dir) if path.name != RUN_FILE]
     return any(path.name not in LOG_FILES or path.stat().st_size for path in contents)
+
+
+def _is_our_record(path: Path, *keys: str) -> bool:
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(record, dict) and record.keys() >= {"format_version", *keys}
+
+
+def _refuse_users_files(run_dir: Path) -> None:
+    """Files that only have the names of a run's are never replaced, even by --overwrite."""
+    if _is_our_record(run_dir / RUN_FILE, "data_hash", "flags"):
+        return
+    in_the_way = _run_contents(run_dir)
+    preflight = run_dir / PREFLIGHT_FILE
+    if preflight.exists() and not _is_our_record(preflight):
+        in_the_way.append(preflight)
+    if in_the_way:
+        raise UserError(
+            f"{in_the_way[-1]} is not part of a trierl run, and a run would replace it: move it, "
+            "or choose another --output_dir"
+        )
 
 
 def check_destination(config: TrainConfig, own_save_path: str | None = None) -> None:
@@ -50,6 +77,7 @@ def check_destination(config: TrainConfig, own_save_path: str | None = None) -> 
         raise UserError(f"--output_dir {run_dir} is a file, not a folder")
     if start_path in [path.resolve() for path in (run_dir, *contents) if path.exists()]:
         raise UserError(f"--output_dir {run_dir} holds the starting model; choose another")
+    _refuse_users_files(run_dir)
     if _holds_work(run_dir) and not (config.resume or config.overwrite):
         raise UserError(
             f"--output_dir {run_dir} already holds a run: pass --resume to continue it, "
@@ -90,20 +118,53 @@ def claim_folder(config: TrainConfig, stack: ExitStack) -> None:
     if config.save_path:
         Path(config.save_path).parent.mkdir(parents=True, exist_ok=True)
     _lock(run_dir, stack)
-    recover(run_dir)
+    _refuse_users_files(run_dir)
+    saved = [*RUN_NAMES, PREFLIGHT_FILE, "checkpoint-*", "start"]
+    if config.save_path:
+        saved.append(glob.escape(Path(config.save_path).name))
+    recover(run_dir, saved)
     if config.resume:
         set_damaged_aside(run_dir)
+
+
+def check_folder_is_shared(run_dir: Path) -> None:
+    """Every rank reads what the main one saves, to score it and to resume."""
+    if ranks.count() == 1:
+        return
+    probe = run_dir / on_main(lambda: f".shared-{uuid.uuid4().hex}")
+    on_main(probe.touch)
+    try:
+        together(lambda: _wait_for(probe))
+    finally:
+        if ranks.is_main():
+            probe.unlink()
+
+
+def _wait_for(probe: Path) -> None:
+    deadline = time.monotonic() + SHARING_SECONDS
+    while not any(probe.parent.glob(probe.name + "*")):  # a listing gets past NFS's cache
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"rank {ranks.rank()} does not see what rank 0 writes in --output_dir "
+                f"{probe.parent}: choose a folder that all the machines share"
+            )
+        time.sleep(0.1)
 
 
 def open_run(
     config: TrainConfig, task: str, data_hash: str, log_sizes: dict[str, int], **facts: Any
 ) -> str:
     """Write run.json, cut the logs back to `log_sizes`, and return the run's id."""
-    run_dir, work = Path(config.output_dir), {"task": task, "data_hash": data_hash, **facts}
+    run_dir = Path(config.output_dir)
+    work: dict[str, Any] = {"task": task, "data_hash": data_hash, **facts}
     if config.resume:
         record = read_record(run_dir / RUN_FILE)
         run_id = str(record.get("id"))
         warn_of_changes(config, record, work)
+        # A module that a reward imports as it runs may not have been imported yet.
+        work["code_hashes"] = hash_files(record["code_hashes"]) | work["code_hashes"]
+        if "rescored" in record:
+            work["rescored"] = record["rescored"]
     else:
         run_id = uuid.uuid4().hex[:12]
         if _holds_work(run_dir) and not config.overwrite:
@@ -146,18 +207,3 @@ def append_logs(run_dir: Path, step: int, *records: list[dict[str, Any]]) -> Non
 def keep_latest(run_dir: Path, count: int) -> None:
     for old in list_checkpoints(run_dir)[:-count]:
         remove(old)
-
-
-def describe_best(run_dir: Path, best: Origin, metric: str) -> str:
-    """The end of a run's last message: its best dev score, beside the one that it started at."""
-    scores = best.dev_scores
-    if not scores:
-        return ""
-    first = {}
-    with (run_dir / "metrics.jsonl").open() as file, suppress(ValueError):
-        first = json.loads(file.readline())
-    name = next(x for x in (f"reward/{metric}", metric, "accuracy") if x in scores)
-    show = "{:.1%}".format if name == "accuracy" else f"{name} {{:.3g}}".format
-    start = first.get(f"dev/start_{name}")
-    started = "" if start is None else f" (it started at {show(start)})"
-    return f"; best on dev is {show(scores[name])}, at step {best.step}{started}"

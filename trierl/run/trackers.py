@@ -13,6 +13,8 @@ from trierl.core import ranks
 from trierl.core.errors import note, summarize, warn
 from trierl.core.extras import require
 
+STEP_METRIC = "trierl/step"  # the x axis, in a wandb run that was already open
+
 
 def check_tracker(report_to: str) -> None:
     if report_to == "tensorboard":
@@ -24,12 +26,19 @@ class Tracker:
         self.wandb_run: Any = None
         self.tensorboard: Any = None
         self._has_failed = False
+        self._is_borrowed = False  # the caller opened the wandb run, and will finish it
         self._name = config.report_to if ranks.is_main() else "none"
         self.tables: dict[str, Mapping[str, Sequence[Any]]] = {}  # sent with the next metrics
         self.histograms: dict[str, np.ndarray] = {}
         with self._giving_up_on_failure():
             if self._name == "wandb":
-                self.wandb_run = _start_wandb(config, run_id)
+                import wandb
+
+                self._is_borrowed = wandb.run is not None
+                if wandb.run is None:
+                    self.wandb_run = _start_wandb(config, run_id)
+                else:
+                    self.wandb_run = _join_wandb(config, wandb.run)
             elif self._name == "tensorboard":
                 from torch.utils.tensorboard import SummaryWriter
 
@@ -39,10 +48,8 @@ class Tracker:
     def log(self, step: int, metrics: dict[str, float]) -> None:
         tables, histograms, self.tables, self.histograms = self.tables, self.histograms, {}, {}
         with self._giving_up_on_failure():
-            # After a resume, wandb may already have steps that came after the checkpoint.
-            if self.wandb_run is not None and step >= self.wandb_run.step:
-                media = _wandb_media(tables, histograms)
-                self.wandb_run.log({**metrics, **media}, step=step, commit=True)
+            if self.wandb_run is not None:
+                self._log_to_wandb(step, {**metrics, **_wandb_media(tables, histograms)})
             if self.tensorboard is not None:
                 for name, value in metrics.items():
                     self.tensorboard.add_scalar(name, value, step)
@@ -50,13 +57,19 @@ class Tracker:
                 for name, values in histograms.items():
                     self.tensorboard.add_histogram(name, values, step)
 
+    def _log_to_wandb(self, step: int, values: dict[str, Any]) -> None:
+        if self._is_borrowed:  # its own step counts whatever else the caller has logged
+            self.wandb_run.log({**values, STEP_METRIC: step})
+        elif step >= self.wandb_run.step:  # after a resume, it may be ahead of the checkpoint
+            self.wandb_run.log(values, step=step, commit=True)
+
     def close(self, failed: bool) -> None:
         with self._giving_up_on_failure():
-            if self.wandb_run is not None:
+            if self.wandb_run is not None and not self._is_borrowed:
                 self.wandb_run.finish(exit_code=int(failed))
             if self.tensorboard is not None:
                 self.tensorboard.close()
-        if self._has_failed and self._name == "wandb":
+        if self._has_failed and self._name == "wandb" and not self._is_borrowed:
             with suppress(Exception):  # or else it fails again at exit, with a traceback
                 import wandb
 
@@ -82,6 +95,13 @@ def _wandb_media(
         rows = [list(row) for row in zip(*columns.values(), strict=True)]
         media[name] = wandb.Table(columns=list(columns), data=rows)
     return media
+
+
+def _join_wandb(config: TrainConfig, run: Any) -> Any:
+    run.config.setdefaults(config.as_flags())  # the caller's values, or a sweep's, stay
+    for group in ("train", "dev", "reward", "time"):
+        run.define_metric(f"{group}/*", step_metric=STEP_METRIC)
+    return run
 
 
 def _start_wandb(config: TrainConfig, run_id: str) -> Any:

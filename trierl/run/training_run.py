@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,14 @@ from trierl.model.sharding import cut_like
 from trierl.rollouts.rollout import player_of
 from trierl.run import checkpoints, lifecycle
 from trierl.run.changes import describe_work
-from trierl.run.dev import dev_scores, is_best, scores_enough_rows
+from trierl.run.dev import (
+    dev_rows_of,
+    dev_scores,
+    is_best,
+    last_rescoring,
+    say_how_it_went,
+    scores_enough_rows,
+)
 from trierl.run.metrics import StepMetrics
 from trierl.run.order import count_steps, order_of
 from trierl.run.reference import AdapterState
@@ -88,8 +94,7 @@ class TrainingRun(StepLog):
             task, splits.train, self.policy.device, self.total_steps, config
         )
         self.step = 0  # the last one finished
-        dev_rows = splits.dev[: config.eval_limit] if config.eval_interval else []
-        self._dev_rows = [variant for row in dev_rows for variant in task.variants_of(row)]
+        self._dev_rows = dev_rows_of(config, task, splits) if config.eval_interval else []
         self._shown: dict[str, float] = {}
         self._unlogged: tuple[dict[str, float], list[dict[str, Any]]] | None = None
         self._avg_reward: float | None = None
@@ -113,6 +118,7 @@ class TrainingRun(StepLog):
         check_tracker(config.report_to)
         with ExitStack() as stack:
             on_main(lambda: lifecycle.claim_folder(config, stack))
+            lifecycle.check_folder_is_shared(self.dir)
             self._signals = stack.enter_context(deferred_stop(self._can_abandon_step))
             log_sizes = together(self._restore)[0] if config.resume else {}
             work = describe_work(config.script, task, self.splits)
@@ -178,6 +184,8 @@ class TrainingRun(StepLog):
                 self._metrics.add_mean(f"dev/start_{name}", score)
         if self._unlogged:
             self._record_step()
+        elif self._dev_rows and self.is_finished and self._was_just_rescored():
+            self._evaluate()  # none is to come, and under a new reward this model may beat best/
         if self.is_finished:  # resumed, perhaps for its --save_path
             self._export()
         # A log file keeps every redraw.
@@ -191,6 +199,9 @@ class TrainingRun(StepLog):
         )
         self._cleanup.enter_context(self._bar)
         self._go_on()
+
+    def _was_just_rescored(self) -> bool:
+        return on_main(lambda: last_rescoring(self.dir)).get("after_step") == self.step
 
     def end_step(self) -> None:
         """Log the step, and evaluate and save if that is due. After Ctrl-C, it saves and exits."""
@@ -212,8 +223,7 @@ class TrainingRun(StepLog):
         if self.is_finished:
             self._bar.close()
             self._ship("final", self._origin())
-            best = partial(lifecycle.describe_best, self.dir, self._best, self.config.best_metric)
-            on_main(lambda: note(f"finished {self.dir}{best()}"))
+            on_main(lambda: say_how_it_went(self.dir, self._best, self.config.best_metric))
         else:
             self.task.tell_reward_the_step(self.step, self.total_steps)
             self.policy.meter.reset()
@@ -381,6 +391,7 @@ class TrainingRun(StepLog):
                         part.load_state_dict(cut_like(state["saved"][name], live))
             except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
                 raise UserError(f"{saved[-1]}: state.pt does not belong to this model") from error
+            checkpoints.release_files(self.optimizer)
         if self.step > self.total_steps:
             raise UserError(f"--resume: {self.dir} is at step {self.step}; raise --max_steps")
         is_last = self.step == self.total_steps
@@ -389,6 +400,11 @@ class TrainingRun(StepLog):
         )
         if (self.dir / "best").is_dir():
             self._best = read_origin(str(self.dir / "best"))
-        if not self.is_finished and ranks.is_main():
-            checkpoints.remove(self.dir / "final")
+            self._follow_moved_data()
         return log_sizes
+
+    def _follow_moved_data(self) -> None:
+        """eval.py looks for the rows where best/ says that they are."""
+        files: dict[str, Any] = {"data": self.splits.source, "eval_data": self.splits.eval_source}
+        if ranks.is_main() and replace(self._best, **files) != self._best:
+            checkpoints.update_origin(self.dir / "best", **files)

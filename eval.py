@@ -115,7 +115,9 @@ def evaluate_checkpoints(args: Config) -> Iterator[Result]:
             reference=reference,
         )
         del policy  # one model in memory at a time
-        summary = {**describe(name, task), "split": args.split}
+        summary = {**describe(name, task), "split": rows.split}
+        if rows.seen_left_out:
+            summary["seen_rows_left_out"] = rows.seen_left_out
         summary |= summarize_items(items, baseline=results[0][2] if results else None)
         results.append((name, summary, items))
         seed_groups = across_seeds(results) if len(results) == len(names) else []

@@ -84,11 +84,11 @@ def write_model(model=None, tokenizer=None, path="model"):
     tokenizer.save_pretrained(path)
 
 
-def write_calling_model():
+def write_calling_model(**shape):
     """A GPT-2 with one token for a whole call. It often calls, and often ends its turn."""
     tokenizer = character_tokenizer()
     tokenizer.add_tokens([CALL])
-    model = tiny_model("gpt2", vocab_size=len(tokenizer), tie_word_embeddings=False)
+    model = tiny_model("gpt2", vocab_size=len(tokenizer), tie_word_embeddings=False, **shape)
     with torch.no_grad():  # the first feature is always 1, and so acts as a bias of the logits
         model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0] = 0, 1
         model.lm_head.weight[-2:] = 0

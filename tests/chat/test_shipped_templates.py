@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import threading
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +16,7 @@ from trierl.chat import response_templates
 from trierl.chat.messages import Chat
 from trierl.chat.reasoning import split_reasoning
 from trierl.chat.tool_templates import supply_tool_templates
-from trierl.rollouts.tools.runner import ToolRunner
+from trierl.rollouts.tools.runner import Slots, ToolRunner
 
 if not (TRL := find_spec("trl")):
     pytest.skip("needs TRL", allow_module_level=True)
@@ -65,7 +64,7 @@ class Episode:
     def __init__(self, renderer, **variables):
         tools, self.renderer = Tools([note], tool_workers=0), renderer
         self.prompt = Chat([USER], options={"tools": tools.schemas, **variables})
-        runner = ToolRunner(tools, asyncio.AbstractEventLoop(), threading.Semaphore())
+        runner = ToolRunner(tools, asyncio.AbstractEventLoop(), Slots(0))
         self.conversation = ByHand(self.prompt, renderer, tools, runner)
         self.outcomes = self.conversation.trajectory.call_outcomes
 

@@ -7,6 +7,7 @@ import pytest
 import trierl
 from tests.helpers import fixed_policy
 from trierl import Sample
+from trierl.core.in_memory import InMemory
 
 
 def task_with(*reward, **options):
@@ -236,3 +237,30 @@ def test_a_bad_reward_flag(spec, message):
     write("def one(completion, answer): ...")
     with pytest.raises(trierl.UserError, match=f"--reward .*{message}"):
         task_with(spec)
+
+
+def scores_under(texts, *rewards, weights=()):
+    """Of one row's samples."""
+    specs = [x if isinstance(x, str) else InMemory(x.__name__, x) for x in rewards]
+    task = trierl.custom_task(reward=specs, reward_weights=weights)
+    scores = task.assess([{"prompt": "Q", "answer": "7"}], texts)
+    return scores.rewards.nan_to_num(-9)[0].tolist(), scores.correct[0].tolist()
+
+
+def test_the_format_never_says_that_an_answer_is_right():
+    def judge(row, completion):
+        return None
+
+    wrong = ["<think>Hm.</think><answer>8</answer>"]
+    assert scores_under(wrong, "format") == ([1], [True])
+    assert scores_under(wrong, judge, "format") == ([-9], [False])
+    assert scores_under(wrong, "format", "number") == ([1], [False])
+
+
+def test_a_sample_gains_nothing_from_a_reward_that_fails_on_it():
+    def length(row, completion):
+        return None if "!" in completion else len(completion)
+
+    assert scores_under(["7!"], "number", length, weights=[1, -0.5]) == ([-9], [False])
+    assert scores_under(["7", "7 !"], "number", length) == ([2, -9], [True, False])
+    assert scores_under(["7 !", "7 !"], "number", length) == ([1, 1], [True, True])  # not its row

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import math
+import os
+import socket
 import subprocess
 import sys
 import threading
@@ -198,3 +200,84 @@ def test_an_agent_is_checked_when_its_task_is_made():
         trierl.agent_task(lambda row: 1)
     with pytest.raises(UserError, match="--tool_workers 0"):
         trierl.agent_task(lambda client, row: 1, tool_workers=0)
+
+
+def test_a_refusal_is_named_even_if_the_agent_wraps_or_catches_it(capsys):
+    def agent(client, row):
+        ask(client)
+        try:
+            ask(client, **[{"logit_bias": {"7": 3}}, {"frequency_penalty": 0.5}][row["n"] > 0])
+        except openai.BadRequestError as error:
+            if row["n"] == 0:
+                raise RuntimeError(f"The step failed:\n{error}") from error
+        return 0
+
+    wrapped, *_ = play(agent, 3)
+    assert wrapped.stop_reason == "bad_request" and "`logit_bias`" in wrapped.extra["error"]
+    assert capsys.readouterr().err.count("`frequency_penalty`") == 1
+
+
+def test_a_cache_is_blamed_only_if_other_episodes_reach_the_model():
+    replies = []
+
+    def agent(client, row):
+        return len(replies) or replies.append(ask(client)) or 1
+
+    _, cached = play(agent, options={"samples_per_prompt": 2}, tool_workers=1)
+    assert "if it caches replies" in cached.extra["error"]
+    assert "the episode's `client`" in play(agent)[0].extra["error"]
+
+
+def test_a_second_model_is_refused_and_not_trained():
+    def agent(client, row):
+        ask(client, reasoning_effort="none", verbosity="low", functions=[])
+        client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": "?"}])
+
+    (episode,) = play(agent)
+    assert (episode.stop_reason, len(episode.turns)) == ("bad_request", 1)
+    assert "`model` is 'gpt-4o'" in episode.extra["error"]
+
+
+def test_a_frameworks_own_client_goes_to_no_proxy(monkeypatch):
+    def agent(client, row):
+        with openai.OpenAI(base_url=client.base_url, api_key=client.api_key, timeout=20) as own:
+            return bool(ask(own))
+
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for name in ("http_proxy", "HTTP_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        assert play(agent).rewards.item() == 1
+    assert "no_proxy" not in os.environ
+
+
+def test_tracing_is_off_unless_the_user_has_turned_it_on(monkeypatch):
+    name = "OPENAI_AGENTS_DISABLE_TRACING"
+    monkeypatch.setenv(name, "0")
+    trierl.agent_task(lambda client, row: 1)
+    assert os.environ.pop(name) == "0"
+    trierl.agent_task(lambda client, row: 1)
+    assert os.environ[name] == "true"
+
+
+@pytest.mark.parametrize("can_raise", [True, False])
+def test_too_few_file_handles_cost_no_episode(can_raise, monkeypatch, capsys):
+    resource = pytest.importorskip("resource")
+
+    async def agent(client, row):
+        return bool(await ask(client))
+
+    play(agent)  # which imports what it needs
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    low = psutil.Process().num_fds() + 60
+    resource.setrlimit(resource.RLIMIT_NOFILE, (low, limits[1]))
+    try:
+        with monkeypatch.context() as patch:
+            if not can_raise:  # lowering the real hard limit could not be undone
+                patch.setattr(resource, "getrlimit", lambda _: (low, low))
+                patch.setattr(resource, "setrlimit", lambda *_: None)
+            assert play(agent, 40).rewards.sum() == 40
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert capsys.readouterr().err.count("ulimit -n") == (not can_raise)

@@ -1,11 +1,14 @@
 """Episodes with tools. The model's words are scripted here, and sampled in test_tool_runs.py."""
 
 import asyncio
+import io
 import json
 import sqlite3
 import subprocess
 import sys
 import threading
+import time
+from contextlib import redirect_stdout
 from dataclasses import replace
 
 import pytest
@@ -189,9 +192,32 @@ def test_a_slow_tool_holds_up_only_its_episode(play):
     act = tool(lambda text: finished.wait(30))
     scripts = [call("act"), "slow"], [call(a=1), call(a=2), "quick"]
     slow, _ = play(
-        task_with([multiply, act]), *scripts, watch=lambda text: text == "quick" and finished.set()
+        task_with(Tools([multiply, act], tool_workers=2)),
+        *scripts,
+        watch=lambda text: text == "quick" and finished.set(),
     )
     assert results(slow) == ["True"]
+
+
+def test_plain_tools_run_one_at_a_time_and_async_ones_at_once(play):
+    def printed(text):
+        with redirect_stdout(io.StringIO()) as output:
+            time.sleep(0.002)
+            print(text, end="")
+        return output.getvalue()
+
+    waiting = []
+
+    async def meet() -> int:
+        """Wait for the others."""
+        waiting.append(1)
+        while len(waiting) < 16:
+            await asyncio.sleep(0.001)
+        return len(waiting)
+
+    scripts = [[call("act", text=f"n{n}") + call("meet"), "12"] for n in range(16)]
+    episodes = play(task_with(Tools([tool(printed), meet], tool_timeout=20)), *scripts)
+    assert list(map(results, episodes)) == [[f"n{n}", "16"] for n in range(16)]
 
 
 def test_a_hung_call_gives_up_its_worker(play):

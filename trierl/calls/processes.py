@@ -40,6 +40,21 @@ def own_cores() -> int:
     return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
+def free_file_handles(wanted: int) -> int:
+    """How many of `wanted` more files can be opened, once the limit is as high as that needs."""
+    if sys.platform == "win32":
+        return wanted
+    import resource  # which Windows lacks
+
+    in_use = psutil.Process().num_fds()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= in_use + wanted:
+        return wanted
+    raised = in_use + wanted if hard == resource.RLIM_INFINITY else min(in_use + wanted, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+    return raised - in_use
+
+
 def describe_exit(code: int | None) -> str:
     if os.name == "posix" and code == -signal.SIGKILL:
         return "it was killed, perhaps for lack of memory"

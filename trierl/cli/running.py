@@ -3,6 +3,7 @@
 import gc
 import io
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 
 from trierl.core import ranks
 from trierl.core.errors import Restart, UsageError, UserError, exit_with, is_out_of_memory, note
+from trierl.core.secrets import masked
 from trierl.model.samplers import closing_samplers
 from trierl.tasks.loading import mark_as_defined_in
 
@@ -35,6 +37,12 @@ def call_main(main: Callable[..., Any], *args: Any) -> Any:
                 return attempt()
             except Restart as restart:
                 attempt = partial(restart.again, main)
+            except UserError as error:
+                error.args = (masked(str(error)),)
+                shown = "".join(traceback.format_exception(error))
+                if masked(shown) != shown:  # a notebook would print its cause, secret and all
+                    raise error from None
+                raise
             except RuntimeError as error:
                 problem = _explain(error)
                 if problem:

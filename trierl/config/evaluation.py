@@ -16,6 +16,10 @@ from trierl.config.inputs import (
 from trierl.core.errors import UsageError
 
 
+class DefaultSplit(str):
+    """A split that nobody chose."""
+
+
 @dataclass(frozen=True)
 class EvalConfig(
     DataConfig,
@@ -44,7 +48,9 @@ class EvalConfig(
         options={"action": "append", "nargs": None, "metavar": "NAME=VALUE"})
     ask: str | None = flag(
         None, "answer one question: the task's field, or a JSON object of its fields")
-    split: str = flag("test", "which split to score", ["train", "dev", "test", "all"])
+    split: str = flag(
+        DefaultSplit("test"), "which split to score; left out, a --data file that no checkpoint "
+        "was trained on is scored whole", ["train", "dev", "test", "all"])
     limit: int | None = flag(None, "score only this many rows", at_least(1), unset="all")
     num_samples: int | None = flag(
         None, "samples of each row, for pass@k; 0 scores the greedy answer alone", at_least(0),

@@ -156,7 +156,7 @@ class ToolConfig(BaseConfig):
     tool_workers: int | None = flag(
         None, "how many calls run at once, in threads; 0 runs them in turn on the main thread. "
         "With --agent, how many episodes do", at_least(0),
-        unset="256")
+        unset="1 for plain tools, and otherwise 256")
     agent: str | None = flag(
         None, "FILE.py:FUNCTION, an agent f(client, row) that calls the model through an `openai` "
         "client, and returns the reward, or text for --reward; none drops the checkpoint's",

@@ -11,6 +11,7 @@ import torch
 from tqdm.auto import tqdm
 
 from trierl.core import ranks
+from trierl.core.secrets import masked
 
 _is_silenced = False
 
@@ -87,7 +88,7 @@ def silence() -> None:
 
 def note(message: str) -> None:
     if ranks.is_main() and not _is_silenced:
-        tqdm.write(inert(message), file=sys.stderr)
+        tqdm.write(inert(masked(message)), file=sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -101,7 +102,7 @@ def inert(text: str) -> str:
 
 def summarize(error: BaseException) -> str:
     """The first line of another library's exception, to quote as a cause."""
-    lines = str(error).strip().splitlines()
+    lines = masked(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {inert(lines[0][:300])}" if lines else type(error).__name__
 
 
@@ -114,6 +115,6 @@ def last_line_in(file: str, error: BaseException) -> int | None:
 def exit_with(problem: str) -> NoReturn:
     """Ranks that have the same problem say so once."""
     if ranks.is_first_to_say(problem):
-        sys.exit(f"error: {inert(problem)}")
+        sys.exit(f"error: {inert(masked(problem))}")
     time.sleep(1)  # torchrun ends every rank as soon as one exits, perhaps before it has spoken
     sys.exit(1)

@@ -91,6 +91,13 @@ def _record_first_reader(origin: Record) -> None:
         options.setdefault("reader_version", 1)
 
 
+def _forget_default_workers(origin: Record) -> None:
+    """256 was recorded whether or not anyone chose it, and ran plain tools at once."""
+    limits = origin.get("tool_limits") or {}
+    if limits.get("tool_workers") == 256:
+        limits["tool_workers"] = None
+
+
 def _is_of_custom_task(options: Record) -> bool:
     return {"prompt_column", "answer_column", "prompt_template"} <= options.keys()
 
@@ -112,6 +119,8 @@ def _name_sampling_settings(state: Record) -> None:
         # The rest is [top_p], [tool limits] and [source limits, source weights], each optional.
         top_p = rest.pop(0) if rest and isinstance(rest[0], int | float) else 1.0
         tool_limits = rest.pop(0) if len(rest) in (1, 3) else None
+        if tool_limits:
+            del tool_limits["tool_workers"]
         source_limits, source_weights = rest or (None, None)
         if _is_of_custom_task(options):
             options = {"chat_template_kwargs": "", "reader_version": 1, **options}
@@ -145,6 +154,8 @@ MIGRATIONS: dict[str, dict[int, list[Migration]]] = {
             _drop_unset_reader_flag,
         ],
     },
-    "origin": {3: [_move_dev_accuracy, _record_no_bos, _record_first_reader]},
+    "origin": {
+        3: [_move_dev_accuracy, _record_no_bos, _record_first_reader, _forget_default_workers]
+    },
     "state": {3: [_add_saved_parts, _name_sampling_settings]},
 }

@@ -43,6 +43,7 @@ class Origin:
     start_checksum: str | None = None  # of the model that its run started from
     reward_timeout: float | None = None
     source_limits: dict[str, int] | None = None  # in a mixture, each source's `max_new_tokens`
+    trained_questions: str | None = None  # their hashes; see tasks/trained_rows.py
 
     @property
     def split_recipes(self) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trierl.config import EvalConfig
+from trierl.config.evaluation import DefaultSplit
 from trierl.core import in_memory
 from trierl.core.errors import UserError, note, warn
 from trierl.core.lineage import find_model
@@ -27,7 +28,9 @@ from trierl.tasks.mixture import over_files
 from trierl.tasks.options import OPTION_FLAGS, configured
 from trierl.tasks.splits import data_path, load_splits
 from trierl.tasks.task import Task, bundled_tasks
-from trierl.tasks.trained_rows import count_trained_on
+from trierl.tasks.trained_rows import seen_by, unseen_rows
+
+TRAINED_SHARE = 0.25  # of a file's rows, above which it counts as the one that was trained on
 
 
 def _recorded(origins: Mapping[str, Origin], flag: str) -> Any:
@@ -86,7 +89,13 @@ def with_its_start(checkpoints: list[str]) -> list[str]:
     return checkpoints
 
 
-def choose_rows(config: EvalConfig, task: Task, origins: Mapping[str, Origin]) -> list[Row]:
+class ChosenRows(list[Row]):
+    split: str
+    seen_left_out = 0  # rows of the split that a checkpoint was trained on
+
+
+def choose_rows(config: EvalConfig, task: Task, origins: Mapping[str, Origin]) -> ChosenRows:
+    """The rows to score. No checkpoint was trained on them, unless --split is train or all."""
     same_task = _of_task(origins, task)
     seed = _recorded(origins, "split_seed") if config.split_seed is None else config.split_seed
     data = config.data or task.data_to_inherit(_recorded(same_task, "data"), is_same_task=True)
@@ -95,20 +104,34 @@ def choose_rows(config: EvalConfig, task: Task, origins: Mapping[str, Origin]) -
         None if config.data else _recorded(same_task, "eval_data")
     )
     splits = load_splits(task, data, seed or 0, eval_data=eval_data, known_hash=known)
-    rows: list[Row] = getattr(splits, config.split)[: config.limit]
-    if not rows:
-        raise UserError(f"{splits.source}: the {config.split} split is empty; try --split all")
-    for name, origin in origins.items() if config.split != "train" else ():
-        is_held_out = config.split != "all"
-        others = [
-            x for x in origin.split_recipes if x["data_hash"] != splits.hash or not is_held_out
-        ]
-        if (count := count_trained_on(task, rows, others) if others else 0) is None:
-            warn(
-                f"{name}'s training rows cannot be rebuilt, so it may have seen some of these rows"
-            )
-        elif count:
-            warn(f"{name} was trained on {count} of these {len(rows)} rows")
+    seen_by_each = {name: seen_by(task, origin, splits) for name, origin in origins.items()}
+    seen = frozenset().union(*filter(None, seen_by_each.values()))
+    split = str(config.split)
+    if isinstance(config.split, DefaultSplit) and config.data and not splits.has_own_split:
+        is_recorded = any(x.data == splits.source for x in origins.values())
+        unseen_share = len(unseen_rows(task, splits.all, seen)) / len(splits.all)
+        if not is_recorded and unseen_share > 1 - TRAINED_SHARE:
+            split = "all"
+            note(f"scoring all of {config.data}, as no checkpoint was trained on it")
+    whole: list[Row] = getattr(splits, split)
+    if not whole:
+        raise UserError(f"{splits.source}: the {split} split is empty; try --split all")
+
+    is_held_out = config.split not in ("train", "all")
+    unseen = whole if config.split == "train" else unseen_rows(task, whole, seen)
+    count = len(whole) - len(unseen)
+    if is_held_out and not unseen:
+        raise UserError(
+            f"the checkpoints were trained on all {count:,} {split} rows: try --split all"
+        )
+    if count:
+        how = "they are left out" if is_held_out else "they are scored too"
+        warn(f"the checkpoints were trained on {count:,} of these {len(whole):,} rows: {how}")
+    for name in (name for name, own in seen_by_each.items() if own is None and split != "train"):
+        warn(f"{name}'s training rows cannot be rebuilt, so it may have seen some of these rows")
+    rows = ChosenRows((unseen if is_held_out else whole)[: config.limit])
+    rows.split = split
+    rows.seen_left_out = count if is_held_out else 0
     return rows
 
 

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from trierl.core.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
+from trierl.rewards.scores import judges_among
 from trierl.rollouts.items import Item
 
 
@@ -31,17 +32,18 @@ def _summarize_rewards(items: Sequence[Item], baseline: Sequence[Item] | None) -
     parts = list(items[0].reward_parts)
     if parts:
         by_reward = _accuracy_by_reward(items, parts)
-        summary["accuracy_of"] = " or ".join(by_reward) or parts[0]
+        summary["accuracy_of"] = " or ".join(by_reward) or judges_among(parts)[0]
         summary["reward_parts"] = {x: figures(x) | by_reward.get(x, {}) for x in parts}
     return summary
 
 
 def _accuracy_by_reward(items: Sequence[Item], parts: list[str]) -> dict[str, dict[str, Any]]:
     """Each reward's accuracy on the rows that it decides: those where it is the first to score."""
-    verdicts: dict[str, list[bool]] = {part: [] for part in parts}
+    judges = judges_among(parts)
+    verdicts: dict[str, list[bool]] = {part: [] for part in judges}
     for item in items:
         if item.reward is not None:
-            decider = next(part for part in parts if item.reward_parts[part] is not None)
+            decider = next(part for part in judges if item.reward_parts[part] is not None)
             verdicts[decider].append(item.correct)
     return {
         part: {

@@ -103,9 +103,7 @@ def _unseen_choices(row: Row, prompts: Sequence[str], suggested: str | None) -> 
 
 
 def _choice_of_reward(task: Task, suggested: str | None, answers: list[str]) -> list[str]:
-    first = next(iter(task.reward_set.specs), None)
-    if first == "format" and len(task.reward_set.specs) > 1:
-        return ["accuracy is that of the first --reward, which is format: list it last"]
+    first = task.reward_set.main_spec
     if first in ("exact", "contains") and suggested not in (None, "exact"):
         return [f"these answers suit --reward {suggested}, which accepts other ways to write them"]
     long = sum(len(visible_answer(x).split()) > MOST_WORDS_TO_MATCH for x in answers)

@@ -55,7 +55,7 @@ def _probe_reward(task: Task, rows: Sequence[Row], policy: Policy, seed: int) ->
     """What the reward pays for each row's own answer, for nothing, and for another row's answer."""
     answered = [row for row in rows if task.right_answers(row)]
     answered = [answered[i] for i in generator(seed, "preflight").permutation(len(answered))]
-    reward = next(iter(task.reward_set.specs), None)
+    reward = task.reward_set.main_spec
     gold = [as_a_model_writes(x, reward) for x in task.solutions(answered)] if answered else []
     probes = {
         "gold": (answered, gold),

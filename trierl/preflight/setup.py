@@ -27,7 +27,7 @@ from trierl.run.sources import (
 from trierl.run.start import Start, resolve_start, with_precision, with_start
 from trierl.tasks.splits import Splits, load_splits
 from trierl.tasks.task import Task
-from trierl.tasks.trained_rows import count_trained_on
+from trierl.tasks.trained_rows import seen_by, unseen_rows
 
 Config = TypeVar("Config", bound=TrainConfig)
 PATH_FLAGS = ("sft_model_path", "model_name", "save_path", "task", "reflect_model_path", "teacher")
@@ -153,31 +153,39 @@ def _load_splits(config: TrainConfig, task: Task, start: Start) -> Splits:
             "grpo_custom.py, or copy it with `trierl copy grpo_custom`"
         ) from error
     if not splits.train:
-        raise UserError(f"{splits.source}: there are no train rows")
+        why = ", as each question is also among the dev or test rows" if splits.overlapping else ""
+        raise UserError(f"{splits.source}: there are no train rows{why}")
+    splits = _without_seen_rows(task, splits, start)
     splits = replace(splits, train=splits.train[: config.train_limit])
     task.weights_for(splits.train)  # which refuses a source that has a weight and no rows
     if config.stop_at_accuracy is not None and not (config.eval_interval and splits.dev):
         raise UserError("--stop_at_accuracy needs dev rows, and an --eval_interval above 0")
     if start.record:
         check_same_work(config, start.record, task, splits)
-    elif origin.data_hash not in (None, splits.hash):
-        _warn_of_seen_rows(task, splits, start)
     return splits
 
 
-def _warn_of_seen_rows(task: Task, splits: Splits, start: Start) -> None:
-    """For a model that was trained on another split, which may hold these dev and test rows."""
+def _without_seen_rows(task: Task, splits: Splits, start: Start) -> Splits:
+    """Dev and test lose the questions that the starting model was trained on."""
     source, origin = start.source, start.origin
-    if origin.task != task.name:
+    if start.is_resume and origin.trained_questions is None:  # it keeps the rows that it began with
+        return replace(splits, seen_before=None)
+    if origin.data_hash not in (None, splits.hash) and origin.task != task.name:
         note(f"{source} was trained on the task {origin.task}; other prompts split differently")
-    held_out = splits.dev + splits.test
-    count = count_trained_on(task, held_out, origin.split_recipes)
-    if count != 0:
-        seen = f"has seen {count} of these {len(held_out)}" if count else "may have seen these"
+    seen = seen_by(task, origin, splits)
+    if seen is None:
         warn(
-            f"{source} was trained on another split, so it {seen} dev and test rows; it had "
-            f"--data {origin.data} --split_seed {origin.split_seed}"
+            f"{source} has no record of its training rows, and their file has changed or gone, so "
+            f"it may have seen these dev and test rows; it had --data {origin.data}"
         )
+        return replace(splits, seen_before=None)
+    dev = unseen_rows(task, splits.dev, seen)
+    test = unseen_rows(task, splits.test, seen)
+    count = len(splits.dev) + len(splits.test) - len(dev) - len(test)
+    if count:
+        note(f"{count:,} dev and test rows are left out, as {source} was trained on them")
+    overlapping = splits.overlapping + count
+    return replace(splits, dev=dev, test=test, overlapping=overlapping, seen_before=seen)
 
 
 def _describe(policy: Policy) -> str:

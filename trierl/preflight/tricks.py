@@ -82,7 +82,7 @@ def check_tricks(
 
 def _replies(task: Task, rows: Sequence[Row], prompts: Sequence[str]) -> list[dict[str, str]]:
     """For each row, the tricks and the honest replies to compare them with."""
-    reward = next(iter(task.reward_set.specs), None)
+    reward = task.reward_set.main_spec
     answers = [
         as_a_model_writes(found[0], reward) if found else None
         for found in map(task.right_answers, rows)

@@ -16,7 +16,7 @@ from trierl.data.files import Row
 from trierl.data.shapes import Shape
 from trierl.rewards.adapter import BuiltInReward, Request, Reward, Verdicts
 from trierl.rewards.built_in import NAMES, built_in, suggest_reward
-from trierl.rewards.scores import Scores
+from trierl.rewards.scores import Scores, judges_among
 from trierl.rewards.trl_adapter import TRLReward, parameters_of, takes_any_keyword
 
 
@@ -39,9 +39,9 @@ def answer_rules(specs: Sequence[str]) -> dict[str, Any]:
 
 
 class RewardSet:
-    """A weighted sum of rewards. The first one that is not None says whether an answer is right.
+    """A weighted sum of rewards. The first of its `judges` to give a value says what is right.
 
-    A sample is unscored, and its sum is NaN, if every reward gave None or a call was stopped.
+    A sample is unscored, and its sum is NaN, if no judge gave a value or any reward has failed.
     """
 
     is_default = False  # nobody has named these rewards
@@ -95,6 +95,13 @@ class RewardSet:
         return [reward.name for reward in self.rewards]
 
     @property
+    def main_spec(self) -> str | None:
+        """The first --reward that says whether an answer is right."""
+        judges = judges_among(self.names)
+        named = zip(self.specs, self.names, strict=False)
+        return next((spec for spec, name in named if name in judges), None)
+
+    @property
     def pays_bare_answers_only(self) -> bool:
         """If so, room for more than reasoning and the answer earns nothing."""
         return self.specs == ["exact"]
@@ -121,11 +128,14 @@ class RewardSet:
         parts = torch.tensor([x.values for x in verdicts], dtype=torch.float64)
         is_stopped = torch.tensor([x.is_stopped for x in verdicts], dtype=torch.bool)
         is_given = parts.isfinite()
-        # The others' sum would not do for a stopped call: an answer could dodge a penalty by it.
-        is_scored = is_given.any(0) & ~is_stopped.any(0)
         weights = parts.new_tensor([reward.weight for reward in self.rewards])
+        # The others' sum would not do for a failed call: an answer could dodge a penalty by it.
+        has_failed = is_stopped | (~is_given & self._should_apply(rows, is_given, weights))
+        judges = judges_among(self.names)
+        is_judged = is_given & torch.tensor([name in judges for name in self.names])[:, None]
+        is_scored = is_judged.any(0) & ~has_failed.any(0)
         total = torch.where(is_scored, (parts * weights[:, None]).nansum(0), math.nan)
-        first = parts.gather(0, is_given.byte().argmax(0, keepdim=True))[0]
+        first = parts.gather(0, is_judged.byte().argmax(0, keepdim=True))[0]
         return Scores(
             rewards=total,
             correct=is_scored & (first >= correct_reward),
@@ -133,6 +143,20 @@ class RewardSet:
             extras={name: column for x in verdicts for name, column in x.extras.items()},
             parts=[dict(zip(self.names, own, strict=True)) for own in parts.T.tolist()],
         )
+
+    def _should_apply(
+        self, rows: Sequence[Row], is_given: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        """[rewards, completions]: would None be a failure, and not a row that it does not cover?
+
+        So it is for a penalty, and for a reward that scored another sample of the same row.
+        """
+        numbers: dict[int, int] = {}
+        groups = torch.tensor([numbers.setdefault(id(row), len(numbers)) for row in rows])
+        given_counts = torch.zeros(len(weights), len(numbers)).index_add(
+            1, groups, is_given.float()
+        )
+        return (given_counts[:, groups] > 0) | (weights < 0)[:, None]
 
     def _metrics(self, verdicts: list[Verdicts], parts: torch.Tensor) -> dict[str, float]:
         logged: dict[str, list[float]] = {}

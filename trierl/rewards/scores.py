@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trierl.core.batch import Sample
 from trierl.core.errors import SharedError, UserError, last_line_in, summarize
+from trierl.core.secrets import masked
 from trierl.data.files import Row, plain_rows
 
 
@@ -124,8 +125,16 @@ def reward_or_nan(function: Callable[..., Any], row: Row, reward: Any) -> float:
     if hasattr(reward, "item") and getattr(reward, "ndim", None) == 0:
         reward = reward.item()  # a numpy or torch scalar
     if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
-        raise fault(function, row, f"returned {reward!r:.60}, not a finite number or None")
+        raise fault(
+            function, row, f"returned {masked(repr(reward)):.60}, not a finite number or None"
+        )
     return float(reward)
+
+
+def judges_among(names: Sequence[str]) -> list[str]:
+    """The rewards that can say whether an answer is right: a check of its format cannot."""
+    judges = [name for name in names if "format" not in name.lower().split("_")]
+    return judges or list(names)
 
 
 def texts_of(completions: Sequence[Sample | str]) -> list[str]:

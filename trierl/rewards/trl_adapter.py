@@ -11,6 +11,7 @@ from trierl.calls.batch import Calls, Job
 from trierl.calls.event_loop import LOOP
 from trierl.chat.messages import Chat
 from trierl.core.errors import UserError, summarize
+from trierl.core.secrets import masked
 from trierl.core.trajectory import Reply
 from trierl.data.files import Row
 from trierl.data.shapes import Shape
@@ -65,12 +66,16 @@ class TRLReward(Reward):
         logged: dict[str, list[float]] = {}
         extras: dict[str, list[Any]] = {}
 
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            safe = [masked(str(x)) if isinstance(x, str | Exception) else x for x in values]
+            extras.setdefault(column, []).extend(safe)
+
         def ask(part: Request) -> Any:
             offered = {
                 **self._keywords(part),
                 "trainer_state": state,
                 "log_metric": lambda name, x: logged.setdefault(name, []).append(float(x)),
-                "log_extra": lambda column, values: extras.setdefault(column, []).extend(values),
+                "log_extra": log_extra,
             }
             return self.function(**{k: x for k, x in offered.items() if self._takes(k)})
 

@@ -197,7 +197,10 @@ class Collector:
     def _settings(self) -> str:
         """What the rollouts in flight depend on, as JSON."""
         settings = {flag: getattr(self._config, flag) for flag in SAMPLING_FLAGS}
-        settings["tool_limits"] = self._player.limits
+        limits = self._player.limits  # of which tool_workers changes no sample
+        settings["tool_limits"] = limits and {
+            k: x for k, x in limits.items() if k != "tool_workers"
+        }
         settings["source_limits"] = self._source_limits
         settings["source_weights"] = self._task.weights
         settings["task_options"] = dict(self._task.options)

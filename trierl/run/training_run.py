@@ -56,6 +56,7 @@ from trierl.run.step_log import StepLog
 from trierl.run.trackers import Tracker, check_tracker
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
+from trierl.tasks.trained_rows import record_of_training
 
 
 class TrainingRun(StepLog):
@@ -100,6 +101,7 @@ class TrainingRun(StepLog):
         self._avg_reward: float | None = None
         self._best = Origin()
         self._earlier_splits = read_origin(self.policy.loaded_from or "none").split_recipes
+        self._trained_questions = record_of_training(task, splits)
         self._saved_step = 0
         self._version_at_step_end = 0
         self._is_saving = self._is_closing = False
@@ -331,6 +333,7 @@ class TrainingRun(StepLog):
             dev_scores=scores,
             eval_data=self.splits.eval_source,
             earlier_splits=self._earlier_splits,
+            trained_questions=self._trained_questions,
             date=self.task.date,
             adds_bos=self.task.starts_with_bos,
             spell_answers=self.task.spell_answers,

@@ -1,15 +1,15 @@
 """A task that the user's own agent plays, by calling the model as it would call OpenAI's."""
 
 import inspect
-import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, ClassVar
 
 from trierl.core.errors import UserError, warn
 from trierl.data.files import Row
 from trierl.rewards.reward_set import RewardSet
+from trierl.tasks.questions import whole_row
 from trierl.tasks.task import Task
 from trierl.tasks.tools import LIMITS, Tools
 
@@ -27,7 +27,9 @@ class Agent(Tools):
             inspect.signature(self.function).bind("client", "row")
         except (TypeError, ValueError) as error:
             raise UserError(f"the agent must be a function f(client, row): {error}") from error
-        if not self.tool_workers:
+        # The Agents SDK's tracing sends episodes to OpenAI. The user can still turn it on.
+        os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "true")
+        if self.tool_workers == 0:
             raise UserError("--tool_workers 0: an agent cannot run on the thread that samples")
 
     @property
@@ -61,7 +63,6 @@ def agent_task(
     """
     limits = {name: fields.pop(name) for name in LIMITS if name in fields}
     tools = Agent([agent], returns_reward=reward is None, **limits)
-    whole_row = partial(json.dumps, sort_keys=True)  # the agent may read any column
     defaults: dict[str, Any] = {"prompt": whole_row, "question": whole_row, "max_new_tokens": 512}
     reward = reward or RewardSet([], [], None).add(tools.rewards())
     return Task(reward=reward, tools=tools, **defaults | fields)

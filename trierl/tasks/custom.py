@@ -15,6 +15,7 @@ from trierl.data.shape_options import PLACEHOLDER
 from trierl.data.shapes import Shape
 from trierl.rewards.reward_set import RewardSet, answer_rules
 from trierl.tasks.agents import Agent
+from trierl.tasks.questions import whole_row
 from trierl.tasks.task import DefaultLimit, Task
 from trierl.tasks.tools import Tools
 
@@ -127,8 +128,7 @@ def custom_task(
         reward=rewards.add(own_rewards),
         tools=toolbox,
         demonstration=shape.demonstration if toolbox else None,
-        # An environment or an agent reads the whole row, and many rows may have one prompt.
-        question=partial(json.dumps, sort_keys=True) if reads_whole_row else None,
+        question=whole_row if reads_whole_row else None,
         correct_reward=correct_reward,
         max_new_tokens=512 if toolbox else DefaultLimit(16),
         chat_template_kwargs=template_options,

@@ -11,6 +11,7 @@ from typing import Any
 
 from trierl.chat.renderer import LABELS
 from trierl.core.errors import UserError, summarize
+from trierl.core.secrets import environment_secrets, masked
 from trierl.core.trie import Tokens
 from trierl.data.files import Row
 
@@ -54,6 +55,7 @@ class Game:
         self.actions: list[str] = []  # the valid ones; empty for free text
         self.terminated = self.truncated = False
         self._is_open = False
+        self._secrets = environment_secrets()
         options = {name: value for name, value in row.items() if name != "seed"}
         if environment.stages:
             options["stage"] = environment.stages[stage]
@@ -119,7 +121,8 @@ class Game:
             raise UserError(f"returned the observation {observation!r:.60}, not text")
         if not isinstance(info, Mapping):
             raise UserError(f"returned the info {info!r:.60}, not a dict")
-        self.observation, self.info = observation, dict(info)  # it is read after closing
+        self.observation = masked(observation, self._secrets)
+        self.info = dict(info)  # a copy, as it is read after closing
         if "actions" in info:
             self.actions = self.names("actions")
         if len(self.actions) > len(LABELS):

@@ -168,6 +168,20 @@ class Mixture(Task):
 
     # Settings by source
 
+    def files_of_sources(self, data: Any, eval_data: str | None) -> dict[str, Any]:
+        if eval_data:
+            raise UserError(
+                "--eval_data is for one source: in a mixture, give a source a JSON file with its "
+                "own train, dev and test rows"
+            )
+        files = named_files(data) or self.files
+        if data and not (named_files(data) and files.keys() <= self.sources.keys()):
+            raise UserError(
+                f"--data {data}: the task is a mixture, and its sources "
+                f"({', '.join(self.sources)}) have their own rows"
+            )
+        return {name: files.get(name) for name in self.sources}
+
     def check_can_be_mixed(self, name: str) -> None:
         raise UserError(f"the source {name} is a mixture: list its sources in the outer one")
 

@@ -141,7 +141,7 @@ def _with_tool_limits(task: Task, config: BaseConfig, origins: Mapping[str, Orig
             raise UserError(f"--{min(given)} is for a task with tools, and {task.name} has none")
         return task
     recorded = [x.tool_limits for x in origins.values() if x.task == task.name and x.tool_limits]
-    limits = {name: x[name] for x in recorded[-1:] for name in LIMITS if name in x}
+    limits = {name: x[name] for x in recorded[-1:] for name in LIMITS if x.get(name) is not None}
     return replace(task, tools=replace(task.toolbox, **limits | given))
 
 

@@ -4,23 +4,23 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 from trierl.core import in_memory
 from trierl.core.errors import UserError, note, warn
 from trierl.core.paths import BUNDLED_ROOT
-from trierl.data.file_lists import as_text, named_files
+from trierl.data.file_lists import as_text
 from trierl.data.files import SPLITS, Columns, Row, read_rows
 from trierl.data.hub import HUB_PREFIX, read_dataset
 from trierl.data.messages import without_filler
 from trierl.data.objects import read_object
 from trierl.data.remarks import remarks_on
 from trierl.data.values import without_untrimmed
-from trierl.rewards.scores import call
 from trierl.tasks.checks import check_definition, generated_rows
-from trierl.tasks.mixture import Mixture
-from trierl.tasks.sources import naming_source, tagged
+from trierl.tasks.questions import question_keys, unspaced
+from trierl.tasks.sources import naming_source, note_source, tagged
 from trierl.tasks.task import Task
 
 BUNDLED_PREFIX = "bundled:"  # recorded in place of a path, so a run opens in any clone
@@ -37,6 +37,10 @@ class Splits:
     as_read: list[Row] = field(default_factory=list, compare=False)  # all, in the file's order
     eval_source: str | None = None  # as --eval_data takes it
     by_source: "dict[str, Splits]" = field(default_factory=dict, compare=False)  # of a mixture
+    has_own_split: bool = field(default=False, compare=False)  # did the data come split?
+    overlapping: int = field(default=0, compare=False)  # rows left out, so that none leaks
+    # The questions that the starting model was trained on. None if they cannot be known.
+    seen_before: frozenset[bytes] | None = field(default=frozenset(), compare=False)
 
     def of_source(self, name: str) -> "Splits":
         return self.by_source.get(name, self)
@@ -46,23 +50,32 @@ class Splits:
         return self.train + self.dev + self.test
 
 
+class Rules(NamedTuple):
+    """How rows are divided."""
+
+    is_leak_free: bool = True  # if not, ids tell rows apart, and a split of the user's is unchecked
+    normalise: Callable[[str], str] = unspaced
+
+
+# The first is for new splits. The others are tried only to reproduce the hash of a stored one.
+RULES = (Rules(), Rules(is_leak_free=False), Rules(is_leak_free=False, normalise=str))
+
+
+class Content(NamedTuple):
+    """One source's rows, before they are divided."""
+
+    name: str  # as the user gave it
+    source: str  # as --data takes it from any folder
+    parts: dict[str, list[Row]]  # those that the task keeps, by split, or under "" if not split
+    as_read: list[Row]
+    eval_source: str | None
+    eval_rows: list[Row]
+
+
 def data_path(data: str | Path) -> Path:
     if str(data).startswith(BUNDLED_PREFIX):
         return BUNDLED_ROOT / str(data).removeprefix(BUNDLED_PREFIX)
     return Path(data).expanduser()
-
-
-def leak_keys(task: Task, rows: list[Row]) -> list[str]:
-    """Rows with the same key are the same question, and must stay on one side of a split."""
-    return task.map_rows(rows, lambda name, own, _: _questions(task.parts[name], own))
-
-
-def _questions(task: Task, rows: list[Row]) -> list[str]:
-    if task.question:
-        return [str(call(task.question, row)) for row in rows]
-    if task.shape:
-        return [task.shape.question(row).casefold() for row in rows]
-    return [min(task.prompts(task.variants_of(row))).casefold() for row in rows]
 
 
 def shuffle_key(seed: int, key: object) -> bytes:
@@ -81,75 +94,49 @@ def load_splits(
 ) -> Splits:
     """Read `data`, or the task's own rows. Those that are not already split go 80/10/10.
 
-    `eval_data` has the dev rows. Questions that differ only in spacing stay in one split, unless
-    only splitting them apart reproduces `known_hash`, the hash of a model's own split.
+    `eval_data` has the dev rows. A question is left out of a split if a later one has it too.
+    `known_hash` is that of a model's own split, which is used if these rows can reproduce it.
     """
-    if isinstance(task, Mixture):
-        return _load_sources(task, data, split_seed, quiet, eval_data)
-    if named_files(data):
-        raise UserError("--data has several files, and this script takes one: see docs/mixtures.md")
+    contents = {}
+    for name, file in task.files_of_sources(data, eval_data).items():
+        with naming_source(name):
+            contents[name] = _content(task.parts[name], file, split_seed, eval_data)
+    splits = _divide_all(task, contents, split_seed, RULES[0])
+    if known_hash not in (None, splits.hash):
+        others = (_divide_all(task, contents, split_seed, rules) for rules in RULES[1:])
+        splits = next((other for other in others if other.hash == known_hash), splits)
+    for name, content in contents.items() if not quiet else ():
+        note_source(name)
+        _describe(task.parts[name], content, splits.of_source(name))
+    return splits
+
+
+def _content(task: Task, data: str | Path | None, seed: int, eval_data: str | None) -> Content:
     check_definition(task)
     defaults = (x for x in task.default_data if str(x).startswith(HUB_PREFIX) or Path(x).is_file())
     data = data or next(defaults, GENERATED)
-    content, source = _read(task, data if isinstance(data, str) else str(data), split_seed)
-    parts = content if isinstance(content, dict) else {"": content}
-    kept = {name: list(filter(task.keeps, rows)) for name, rows in parts.items()}
-    splits = kept if isinstance(content, dict) else _split(task, kept[""], split_seed, unspaced)
-    if known_hash not in (None, _digest(splits)) and not isinstance(content, dict):
-        by_exact_text = _split(task, kept[""], split_seed, str)
-        if _digest(by_exact_text) == known_hash:
-            splits = by_exact_text
-    read, passed, used = (sum(map(len, stage.values())) for stage in (parts, kept, splits))
-    if not passed:
+    name = data if isinstance(data, str) else str(data)
+    found, source = _read(task, name, seed)
+    parts = found if isinstance(found, dict) else {"": found}
+    as_read = [row for rows in parts.values() for row in rows]
+    kept = {split: list(filter(task.keeps, rows)) for split, rows in parts.items()}
+    if not any(kept.values()):
         options = f", with the options {dict(task.options)}" if task.options else ""
-        raise UserError(f"{data}: the task keeps none of its {read:,} rows{options}")
-    if eval_data:
-        dev, eval_data = _read(task, eval_data, split_seed)
-        if isinstance(dev, dict):
-            raise UserError(f"--eval_data {eval_data}: expected a list of rows, and not splits")
-        spare = [] if isinstance(content, dict) else splits["dev"]
-        splits = {**splits, "train": splits["train"] + spare, "dev": [*filter(task.keeps, dev)]}
-    if not quiet:
-        if isinstance(content, dict) or eval_data:
-            _warn_of_leaks(task, str(data), eval_data, splits)
-        sizes = ", ".join(f"{len(splits[name]):,} {name}" for name in SPLITS)
-        sizes += f"; {read - passed:,} rows that the task filters left out" if read > passed else ""
-        sizes += f"; {passed - used:,} repeated rows left out" if passed > used else ""
-        shown = data_path(data) if source.startswith(BUNDLED_PREFIX) else data
-        note(f"data: {'made by the task' if source == GENERATED else shown} ({sizes})")
-        _say_how_rows_are_read(task, str(data), [row for part in splits.values() for row in part])
-    return Splits(
-        splits["train"],
-        splits["dev"],
-        splits["test"],
-        source,
-        _digest(splits),
-        [row for rows in parts.values() for row in rows],
-        eval_data,
-    )
+        raise UserError(f"{data}: the task keeps none of its {len(as_read):,} rows{options}")
+    if not eval_data:
+        return Content(name, source, kept, as_read, None, [])
+    dev, eval_source = _read(task, eval_data, seed)
+    if isinstance(dev, dict):
+        raise UserError(f"--eval_data {eval_source}: expected a list of rows, and not splits")
+    return Content(name, source, kept, as_read, eval_source, list(filter(task.keeps, dev)))
 
 
-def _load_sources(
-    task: Mixture, data: str | Path | None, split_seed: int, quiet: bool, eval_data: str | None
-) -> Splits:
-    """Each source is split as it would be alone. The sources then take turns in each split."""
-    if eval_data:
-        raise UserError(
-            "--eval_data is for one source: in a mixture, give a source a JSON file with its own "
-            "train, dev and test rows"
-        )
-    files, parts = named_files(data) or task.files, {}
-    if data and not (named_files(data) and files.keys() <= task.sources.keys()):
-        raise UserError(
-            f"--data {data}: the task is a mixture, and its sources ({', '.join(task.sources)}) "
-            "have their own rows"
-        )
-    for name, source in task.sources.items():
-        if not quiet:
-            note(f"source {name}")
-        with naming_source(name):
-            parts[name] = load_splits(source, files.get(name), split_seed, quiet=quiet)
-    parts = _without_shared_questions(task, parts, quiet)
+def _divide_all(task: Task, contents: dict[str, Content], seed: int, rules: Rules) -> Splits:
+    """A mixture's sources are each split as they would be alone, and then take turns."""
+    parts = {name: _divide(task.parts[name], own, seed, rules) for name, own in contents.items()}
+    if not task.sources:
+        return parts[""]
+    parts = _without_shared_questions(task, parts, rules)
 
     def in_turns(split: str) -> list[Row]:
         """So that the first rows, as --eval_limit takes them, are from every source."""
@@ -165,35 +152,82 @@ def _load_sources(
         _digest({**each, "order": [{"names": list(parts)}]}),
         in_turns("as_read"),
         by_source=parts,
+        has_own_split=any(part.has_own_split for part in parts.values()),
+        overlapping=sum(part.overlapping for part in parts.values()),
+    )
+
+
+def _divide(task: Task, content: Content, seed: int, rules: Rules) -> Splits:
+    has_own_split = "" not in content.parts
+    rows = content.parts if has_own_split else _split(task, content.parts[""], seed, rules)
+    if content.eval_source:
+        spare = [] if has_own_split else rows["dev"]
+        rows = {**rows, "train": rows["train"] + spare, "dev": content.eval_rows}
+    count = sum(map(len, rows.values()))
+    if rules.is_leak_free and (has_own_split or content.eval_source):
+        keys = _keys_by_split(task, rows, rules)
+        rows = _without_held_out(rows, keys, [keys])
+    return Splits(
+        rows["train"],
+        rows["dev"],
+        rows["test"],
+        content.source,
+        _digest(rows),
+        content.as_read,
+        content.eval_source,
+        has_own_split=has_own_split,
+        overlapping=count - sum(map(len, rows.values())),
     )
 
 
 def _without_shared_questions(
-    task: Task, parts: dict[str, Splits], quiet: bool
+    task: Task, parts: dict[str, Splits], rules: Rules
 ) -> dict[str, Splits]:
-    """Leave out of train and dev each question that another source holds out in a later split."""
-    keys = {
-        (name, split): [*map(unspaced, leak_keys(task.sources[name], getattr(part, split)))]
-        for name, part in parts.items()
-        for split in SPLITS
+    """Leave out of each source the questions that another holds out."""
+    rows = {name: {x: getattr(part, x) for x in SPLITS} for name, part in parts.items()}
+    keys = {name: _keys_by_split(task.parts[name], rows[name], rules) for name in parts}
+    pruned = {}
+    for name, part in parts.items():
+        kept = _without_held_out(rows[name], keys[name], [keys[x] for x in parts if x != name])
+        left_out = len(part.all) - sum(map(len, kept.values()))
+        overlapping = part.overlapping + left_out
+        pruned[name] = replace(part, train=kept["train"], dev=kept["dev"], overlapping=overlapping)
+    return pruned
+
+
+def _keys_by_split(task: Task, rows: dict[str, list[Row]], rules: Rules) -> dict[str, list[str]]:
+    all_rows = [row for split in SPLITS for row in rows[split]]
+    keys = map(unspaced, question_keys(task, all_rows, by_whole_row=not rules.is_leak_free))
+    return {split: list(islice(keys, len(rows[split]))) for split in SPLITS}
+
+
+def _without_held_out(
+    rows: dict[str, list[Row]], keys: dict[str, list[str]], holders: list[dict[str, list[str]]]
+) -> dict[str, list[Row]]:
+    """Train loses what the `holders` have in dev or test, and dev what they have in test."""
+    kept = dict(rows)
+    for split, later in [("train", ("dev", "test")), ("dev", ("test",))]:
+        held_out = {key for holder in holders for name in later for key in holder[name]}
+        pairs = zip(rows[split], keys[split], strict=True)
+        kept[split] = [row for row, key in pairs if key not in held_out]
+    return kept
+
+
+def _describe(task: Task, content: Content, splits: Splits) -> None:
+    passed = sum(map(len, content.parts.values()))
+    used = len(splits.all) + splits.overlapping - len(content.eval_rows)
+    left_out = {
+        "rows that the task filters left out": len(content.as_read) - passed,
+        "repeated rows left out": 0 if splits.has_own_split else passed - used,
+        "rows left out of train or dev, as their questions are held out too": splits.overlapping,
     }
-    parts = dict(parts)
-    for name in parts:
-        for split, later in [("train", ("dev", "test")), ("dev", ("test",))]:
-            held_out = {
-                x for other in parts if other != name for s in later for x in keys[other, s]
-            }
-            rows = getattr(parts[name], split)
-            kept = [
-                row for row, x in zip(rows, keys[name, split], strict=True) if x not in held_out
-            ]
-            parts[name] = replace(parts[name], **{split: kept})  # type: ignore[arg-type]
-            if len(kept) < len(rows) and not quiet:
-                note(
-                    f"source {name}: {len(rows) - len(kept):,} {split} rows left out, as another "
-                    f"source has their questions in {' or '.join(later)}"
-                )
-    return parts
+    facts = [", ".join(f"{len(getattr(splits, name)):,} {name}" for name in SPLITS)]
+    facts += [f"{count:,} {what}" for what, count in left_out.items() if count]
+    shown = data_path(content.name) if content.source.startswith(BUNDLED_PREFIX) else content.name
+    note(
+        f"data: {'made by the task' if content.source == GENERATED else shown} ({'; '.join(facts)})"
+    )
+    _say_how_rows_are_read(task, content.name, splits.all)
 
 
 def _say_how_rows_are_read(task: Task, data: str, rows: list[Row]) -> None:
@@ -207,10 +241,6 @@ def _say_how_rows_are_read(task: Task, data: str, rows: list[Row]) -> None:
 def _digest(splits: dict[str, list[Row]]) -> str:
     plain = {name: list(map(without_untrimmed, rows)) for name, rows in splits.items()}
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
-
-
-def unspaced(key: str) -> str:
-    return " ".join(key.split())
 
 
 def _columns(task: Task) -> Columns:
@@ -247,13 +277,12 @@ def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str,
     return rows, f"{BUNDLED_PREFIX}data/{path.name}" if is_bundled else str(path)
 
 
-def _split(
-    task: Task, rows: list[Row], seed: int, normalise: Callable[[str], str]
-) -> dict[str, list[Row]]:
+def _split(task: Task, rows: list[Row], seed: int, rules: Rules) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
     spellings: dict[str, str] = {}  # a group is shuffled by the least of its keys as written
-    for key, row in zip(leak_keys(task, rows), rows, strict=True):
-        name = normalise(key)
+    questions = question_keys(task, rows, by_whole_row=not rules.is_leak_free)
+    for key, row in zip(questions, rows, strict=True):
+        name = rules.normalise(key)
         groups.setdefault(name, []).append(row)
         spellings[name] = min(key, spellings.get(name, key))
     keys = sorted(groups, key=lambda name: shuffle_key(seed, spellings[name]))
@@ -275,19 +304,3 @@ def _distinct(rows: list[Row]) -> list[Row]:
         return rows
     by_text = {json.dumps(without_untrimmed(row), sort_keys=True): row for row in rows}
     return [by_text[text] for text in sorted(by_text)]
-
-
-def _warn_of_leaks(
-    task: Task, path: str, eval_data: str | None, splits: dict[str, list[Row]]
-) -> None:
-    keys = {name: [*map(unspaced, leak_keys(task, rows))] for name, rows in splits.items()}
-    for held_out, seen in [("dev", "train"), ("test", "train"), ("test", "dev")]:
-        seen_keys = set(keys[seen])
-        if count := sum(key in seen_keys for key in keys[held_out]):
-            advice = "a plain list in --data gets a leak-free split"
-            if eval_data and "dev" in (held_out, seen):
-                advice = f"remove them from there or from --eval_data {eval_data}"
-            warn(
-                f"{path}: {count} of {len(keys[held_out])} {held_out} rows are also in {seen}, so "
-                f"{held_out} scores will flatter; {advice}"
-            )

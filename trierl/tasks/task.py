@@ -19,6 +19,7 @@ from trierl.core.batch import Sample
 from trierl.core.errors import UserError, together, warn
 from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.choices import parsed_cell
+from trierl.data.file_lists import named_files
 from trierl.data.files import Columns, Row
 from trierl.data.objects import read_object
 from trierl.data.shapes import Shape
@@ -339,6 +340,14 @@ class Task:
     def read_row(self, item: Any, read: "Callable[[Task, Any], Row]") -> Row:
         """The row that `read` makes of the item, given the source that the item is for."""
         return read(self, item)
+
+    def files_of_sources(self, data: Any, eval_data: str | None) -> dict[str, Any]:
+        """What each source reads under --data. None stands for its own rows."""
+        if named_files(data):
+            raise UserError(
+                "--data has several files, and this script takes one: see docs/mixtures.md"
+            )
+        return {"": data}
 
     def check_can_be_mixed(self, name: str) -> None:
         if self.env:

@@ -19,6 +19,7 @@ LIMITS = (
     "tool_timeout",
     "tool_workers",
 )
+DEFAULT_WORKERS = 256  # for async tools and for agents
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Tools:
     max_episode_tokens: int = 8192
     max_result_characters: int = 4000
     tool_timeout: float = 60.0
-    tool_workers: int = 256
+    tool_workers: int | None = None  # None: plain functions one at a time, and others at once
 
     @property
     def limits(self) -> dict[str, Any]:
@@ -56,7 +57,8 @@ class Tools:
 
     @cached_property
     def _methods(self) -> dict[str, Callable[..., Any]]:
-        if (kind := self.environment_class) is None:
+        kind = self.environment_class
+        if kind is None:
             return {}
         if not hasattr(kind, "reset"):
             raise UserError(f"--environment {kind.__name__}: it needs a method reset(self, **row)")
@@ -68,7 +70,8 @@ class Tools:
         """By the tool's name."""
         arguments = [Arguments(function) for function in (*self.functions, *self._methods.values())]
         names = [x.schema["function"]["name"] for x in arguments]
-        if repeated := [name for name in names if names.count(name) > 1]:
+        repeated = [name for name in names if names.count(name) > 1]
+        if repeated:
             raise UserError(f"two tools are named {repeated[0]}: rename one, or pass --tools none")
         if not names:
             raise UserError("there is no tool: give --tools, or the environment a public method")
@@ -92,7 +95,8 @@ class Tools:
 
     def rewards(self) -> dict[str, Callable[..., Any]]:
         """The environment's own reward, if it has one, as a function of TRL's kind."""
-        if (kind := self.environment_class) is None or not hasattr(kind, "get_reward"):
+        kind = self.environment_class
+        if kind is None or not hasattr(kind, "get_reward"):
             return {}
 
         def get_reward(completions: Any, environments: Sequence[Any]) -> list[Any]:

@@ -12,12 +12,12 @@ from trierl.chat.messages import Message, read_messages
 from trierl.chat.renderer import NOT_VARIABLES
 from trierl.core.batch import Sample
 
-MODEL = "policy"  # the name that /v1/models lists; a request may give any
+MODEL = "policy"  # the name that /v1/models lists; an episode may use any one name
 ROLES = ("system", "user", "assistant", "tool")
 # These do not change what is sampled.
 IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("verbosity", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
 # These would change it, and so each is taken only at the value that does nothing.
 NEUTRAL = {
@@ -30,6 +30,9 @@ NEUTRAL = {
     "top_logprobs": 0,
     "response_format": {"type": "text"},
     "modalities": ["text"],
+    "reasoning_effort": "none",
+    "functions": [],
+    "function_call": "none",
 }
 
 
@@ -92,8 +95,8 @@ class ChatRequest(BaseModel):
                 names[str(call.get("id"))] = _function_name(call)
                 arguments = call["function"].get("arguments", {})  # clients add keys of their own
                 call["function"] = {"name": _function_name(call), "arguments": arguments}
-            if reasoning := message.get("reasoning_content"):
-                message["thinking"] = reasoning  # as gpt-oss's template calls it
+            if message.get("reasoning_content"):
+                message["thinking"] = message["reasoning_content"]  # as gpt-oss's template calls it
             if message["role"] == "tool":
                 message.setdefault("name", names.get(str(message.get("tool_call_id")), "unknown"))
         return messages
@@ -108,7 +111,8 @@ class ChatRequest(BaseModel):
     @field_validator("chat_template_kwargs")
     @classmethod
     def _variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
-        if reserved := variables.keys() & NOT_VARIABLES:
+        reserved = variables.keys() & NOT_VARIABLES
+        if reserved:
             raise ValueError(f"{min(reserved)} is not a variable of the template")
         return variables
 
@@ -120,7 +124,8 @@ class ChatRequest(BaseModel):
 def _with_usual_keys(item: Message) -> Message:
     usual = {"role": "system"} if item.get("role") == "developer" else {}
     if item.get("role") == "assistant":
-        if not isinstance(calls := item.get("tool_calls") or [], list):
+        calls = item.get("tool_calls") or []
+        if not isinstance(calls, list):
             raise ValueError(f"tool_calls is {calls!r:.60}, not a list")
         for call in calls:
             _function_name(call)
@@ -191,9 +196,11 @@ def write_reply(request: ChatRequest, choices: Sequence[Choice]) -> dict[str, An
 
 def _write_choice(request: ChatRequest, index: int, choice: Choice) -> dict[str, Any]:
     message = {"role": "assistant", "content": choice.message["content"], "refusal": None}
-    if reasoning := choice.message.get("reasoning_content") or choice.message.get("thinking"):
+    reasoning = choice.message.get("reasoning_content") or choice.message.get("thinking")
+    if reasoning:
         message["reasoning_content"] = reasoning
-    if calls := choice.message.get("tool_calls"):
+    calls = choice.message.get("tool_calls")
+    if calls:
         message["content"] = message["content"] or None
         message["tool_calls"] = [_write_call(call) for call in calls]
     tokens: list[dict[str, Any]] = [
@@ -226,7 +233,8 @@ def _chunks(request: ChatRequest, reply: dict[str, Any]) -> Iterator[dict[str, A
     first_only = {name: reply[name] for name in reply.keys() & {"prompt_token_ids"}}
     for choice in map(dict, reply["choices"]):
         delta = dict(choice.pop("message"))
-        if calls := delta.get("tool_calls"):
+        calls = delta.get("tool_calls")
+        if calls:
             delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
         yield {**head, **first_only, "choices": [{**choice, "delta": delta, "finish_reason": None}]}
         ending = {"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}

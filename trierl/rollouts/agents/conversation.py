@@ -10,6 +10,7 @@ from trierl.chat.messages import Chat, Message, call_id
 from trierl.chat.renderer import NEW_TURN, Renderer
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, summarize
+from trierl.core.secrets import masked
 from trierl.core.trajectory import Reply, Trajectory, Turn
 from trierl.core.trie import Tokens
 from trierl.data.files import Row
@@ -26,6 +27,8 @@ LIMIT_REASONS = {
     "request_too_large": "max_episode_tokens",
     "template_error": "template_error",
 }
+NO_CLIENT = ": give it the episode's `client`"
+CACHED = ", though others did: if it caches replies, as DSPy does, turn that off"
 
 
 @dataclass
@@ -65,6 +68,10 @@ class Conversation:
         """What is to be sampled for the call. Raises an `APIError` if it is refused."""
         request, most = call.request, self._agent.max_turns
         params = self._params_for(request)
+        first_model = self._exchanges[0].call.request.model if self._exchanges else request.model
+        if request.model != first_model:
+            advice = f"this episode began with {first_model!r:.80}. Give a judge another client"
+            raise unsupported("model", request.model, advice)
         if sum(x.call.request.n for x in self._exchanges) + request.n > most:
             raise APIError(400, "max_turns", f"an episode may have {most} turns (--max_turns)")
         options = {"tools": request.tools or None, NEW_TURN: True, **request.chat_template_kwargs}
@@ -117,7 +124,7 @@ class Conversation:
         if message["role"] == "assistant":
             return message
         escape = self._renderer.as_text if message["role"] == "tool" else self._renderer.as_prompt
-        return {**message, "content": escape(message["content"])}
+        return {**message, "content": escape(masked(message["content"]))}
 
     def _encode(self, rendered: str) -> Tokens:
         """Where the messages continue an earlier turn as it was sampled, its ids are kept."""
@@ -166,21 +173,33 @@ class Conversation:
             return self._renderer.read_reply(exchange.chat, exchange.rendered, sample)[0]
         return self._renderer.read_answer(sample)
 
-    def end(self, returned: Any, error: BaseException | None, refusal: APIError | None) -> None:
-        """Record how the agent has ended. `refusal` is the last that the server gave it."""
+    def end(self, returned: Any, error: BaseException | None, refusals: list[APIError]) -> None:
+        """Record how the agent has ended. `refusals` are those that the server gave it."""
         self._record_turns()
         trajectory, function = self.trajectory, self._agent.function
+        refusal = refusals[-1] if refusals else None
         limit = LIMIT_REASONS.get(refusal.code) if refusal else None
+        mistakes = [x for x in refusals if x.code not in LIMIT_REASONS]  # no reply caused them
         if error:
             problem = f"the agent raised {summarize(_innermost(error))}{place_in(function, error)}"
-            is_mistake = refusal and not limit  # a request that no reply could have caused
-            self.fail(limit or ("bad_request" if is_mistake else "agent_error"), problem)
+            if refusal and str(refusal)[:20] not in problem:  # it has wrapped the client's error
+                problem += f", after a request was refused: {refusal}"
+            self.fail(limit or ("bad_request" if refusal else "agent_error"), problem)
         elif not trajectory.turns:
-            cause = f", and was told: {refusal}" if refusal else ": give it the episode's `client`"
+            cause = f", and was told: {refusal}" if refusal else NO_CLIENT
             self.fail("no_request", f"the agent got no reply from the model{cause}")
         else:
             trajectory.stop_reason = limit or trajectory.stop_reason
             self._take_answer(returned)
+            for mistake in mistakes:
+                message = f"the agent went on after a request was refused: {mistake}"
+                self._agent.warn_once(f"refused {mistake.param or mistake.code}", message)
+
+    def blame_cache(self) -> None:
+        """For when other episodes have reached the model, so the agent does use its client."""
+        extra = self.trajectory.extra
+        if self.trajectory.stop_reason == "no_request":
+            extra["error"] = extra["error"].replace(NO_CLIENT, CACHED)
 
     def time_out(self) -> None:
         self._record_turns()
@@ -188,10 +207,10 @@ class Conversation:
         self.fail("agent_timeout", f"the agent neither called the model nor returned in {seconds}")
 
     def fail(self, reason: str, problem: str) -> None:
-        self.trajectory.stop_reason, self.trajectory.extra["error"] = reason, problem
+        self.trajectory.stop_reason, self.trajectory.extra["error"] = reason, masked(problem)
 
     def _take_answer(self, returned: Any) -> None:
-        said = f"the agent returned {returned!r:.80}"
+        said = f"the agent returned {masked(repr(returned)):.80}"
         if self._agent.returns_reward:
             try:
                 reward = reward_or_nan(self._agent.function, self.trajectory.row, returned)
@@ -201,7 +220,7 @@ class Conversation:
             else:
                 self.answer = None if math.isnan(reward) else repr(reward)
         elif isinstance(returned, str | None):  # a message with only calls has no content
-            self.answer = self.trajectory.turns[-1].action = returned or ""
+            self.answer = self.trajectory.turns[-1].action = masked(returned or "")
             if returned is None:
                 self._agent.warn_once("None", f"{said}, which is judged as an empty answer")
         else:

@@ -102,7 +102,7 @@ class AgentEpisode(Episode):
             self._conversation.time_out()
         else:
             returned = self.call.result() if error is None else None
-            self._conversation.end(returned, error, self._caller.refusal)
+            self._conversation.end(returned, error, self._caller.refusals)
         return self._conversation
 
     def _receive(self, call: ModelCall) -> None:

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from trierl.calls.call import Call
+from trierl.calls.processes import free_file_handles
 from trierl.chat.messages import Message
 from trierl.config import RLConfig, ToolConfig
 from trierl.core.errors import UserError, inert, note
@@ -23,11 +24,14 @@ from trierl.rollouts.player import Log, Player, RolloutOptions
 from trierl.rollouts.tools.player import ConversationItem, Start, ToolPlayer
 from trierl.tasks.agents import Agent
 from trierl.tasks.task import Task
+from trierl.tasks.tools import DEFAULT_WORKERS
 
 if TYPE_CHECKING:
     from trierl.rollouts.agents.conversation import Conversation
 
 PARALLEL_WAIT = 0.01  # seconds, for requests that an agent has sent together
+FILES_PER_EPISODE = 8  # two for each request, and a few for the agent's own use
+SPARE_FILES = 32
 PLANNED_PROMPT_TOKENS = 1024
 BLOCKED = (
     "an async agent has blocked the event loop, so the unfinished episodes start again, each on a "
@@ -88,6 +92,9 @@ class AgentPlayer(ToolPlayer):
 
         conversations = [played[start.place] for start in starts]
         trajectories = [conversation.trajectory for conversation in conversations]
+        if any(trajectory.turns for trajectory in trajectories):
+            for conversation in conversations:
+                conversation.blame_cache()
         for trajectory in trajectories:  # unscored, unless the agent has answered
             trajectory.reward_parts = dict.fromkeys(self.task.reward_set.names, math.nan)
             if trajectory.turns:
@@ -107,10 +114,11 @@ class AgentPlayer(ToolPlayer):
 
         agent = self._agent
         settings = agent, policy.renderer, options.params(policy), self._token_limit(policy)
+        at_once = self._episodes_at_once(len(starts))
         schedule = Schedule(
             keeps_cache=True,
             round_tokens=driver.ROUND_TOKENS,
-            at_once=agent.tool_workers,
+            at_once=at_once,
             quiet_wait=PARALLEL_WAIT,
         )
         turns = Driver(policy, schedule)
@@ -119,7 +127,7 @@ class AgentPlayer(ToolPlayer):
             server = stack.enter_context(AgentServer().listening())
             loop = None
             if shares_loop and is_async(agent.function):
-                loop = stack.enter_context(shared_loop(agent.tool_workers))
+                loop = stack.enter_context(shared_loop(at_once))
             for row, prompt, place in starts:
                 if not shares_loop:
                     loop = stack.enter_context(own_loop())
@@ -131,6 +139,19 @@ class AgentPlayer(ToolPlayer):
         if shares_loop:
             episodes = {place: x for place, x in episodes.items() if not x.was_held_up}
         return {place: episode.finish() for place, episode in episodes.items()}
+
+    def _episodes_at_once(self, count: int) -> int:
+        wanted = max(1, min(count, self._agent.tool_workers or DEFAULT_WORKERS))
+        free = free_file_handles(wanted * FILES_PER_EPISODE + SPARE_FILES)
+        possible = (free - SPARE_FILES) // FILES_PER_EPISODE
+        if possible < 1:
+            raise UserError(
+                f"only {free} more files can be opened, too few for an agent: raise `ulimit -n`"
+            )
+        if possible < wanted:
+            message = f"`ulimit -n` leaves room for {possible} episodes at once, and not {wanted}"
+            self._agent.warn_once("files", message)
+        return min(wanted, possible)
 
     def _stop_agents(self, calls: list[Call]) -> None:
         for call in calls:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 import secrets
 import socket
 from collections.abc import Callable, Iterator
@@ -43,7 +44,7 @@ class Caller:
     key: str
     on_call: Callable[[ModelCall], None]  # is given each new call, on the server's thread
     calls: list[ModelCall] = field(default_factory=list)
-    refusal: APIError | None = None  # the last that it was given
+    refusals: list[APIError] = field(default_factory=list)  # that it was given
 
     def retried_call(self, digest: bytes, says_it_retries: bool) -> ModelCall | None:
         """The call that this request repeats, if it is a retry.
@@ -87,7 +88,7 @@ class AgentServer:
             await web.SockSite(runner, listener, backlog=BACKLOG).start()
 
         own = EventLoop()
-        with socket.create_server(("127.0.0.1", 0)) as listener, own.running():
+        with socket.create_server(("127.0.0.1", 0)) as listener, own.running(), _without_proxy():
             try:
                 own.wait_for(start())
                 self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
@@ -113,7 +114,7 @@ class AgentServer:
         except (APIError, web.HTTPClientError) as error:
             refusal = error if isinstance(error, APIError) else _explained(error, request)
             if caller:
-                caller.refusal = refusal
+                caller.refusals.append(refusal)
             response = web.json_response(refusal.body(), status=refusal.status)
         response.force_close()  # or a framework's cached client would keep a socket for each step
         return response
@@ -147,6 +148,22 @@ class AgentServer:
 
     async def _show_model(self, request: web.Request) -> web.Response:
         return web.json_response({**MODEL_CARD, "id": request.match_info["name"]})
+
+
+@contextmanager
+def _without_proxy() -> Iterator[None]:
+    """A framework may make its own client, which would send our requests to HTTP_PROXY."""
+    before = {name: os.environ.get(name) for name in ("NO_PROXY", "no_proxy")}
+    hosts = before["no_proxy"] or before["NO_PROXY"]
+    if hosts != "*":
+        os.environ.update(dict.fromkeys(before, f"{hosts},127.0.0.1" if hosts else "127.0.0.1"))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
 
 
 def _explained(error: web.HTTPClientError, request: web.Request) -> APIError:

@@ -1,9 +1,7 @@
 """The task of an environment, whose rows are the starts of episodes."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NoReturn
 
 from trierl.config import EnvironmentConfig
@@ -15,6 +13,7 @@ from trierl.data.files import Row
 from trierl.rollouts.games.reflection import reflection_task
 from trierl.rollouts.games.transcript import REFLECTION
 from trierl.tasks.environments import Environment, action_menu, keep_first_and_latest
+from trierl.tasks.questions import whole_row
 from trierl.tasks.task import Task
 
 SEEDS = 2000
@@ -47,7 +46,7 @@ def environment_task(
     if not callable(make) or not isinstance(max_turns, int) or max_turns < 1:
         raise UserError("environment_task needs a class, not an instance, and max_turns above 0")
     defaults: dict[str, Any] = {
-        "question": partial(json.dumps, sort_keys=True),
+        "question": whole_row,
         "max_new_tokens": 32,
     }
     if "fields" not in task_fields:

@@ -5,7 +5,7 @@ import copy
 import inspect
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,11 +15,13 @@ from trierl.calls.event_loop import LOOP
 from trierl.calls.threads import Threads
 from trierl.calls.time_limit import Stopped
 from trierl.core.errors import UserError, summarize, warn
+from trierl.core.secrets import masked
 from trierl.data.files import Row
 from trierl.data.values import as_in_file
-from trierl.rewards.scores import needs_its_thread, place_in
+from trierl.rewards.code.sandbox import run_python
+from trierl.rewards.scores import is_async, needs_its_thread, place_in
 from trierl.tasks.tool_arguments import WrongArguments
-from trierl.tasks.tools import Tools
+from trierl.tasks.tools import DEFAULT_WORKERS, Tools
 
 MALFORMED = object()  # the arguments of a call that could not be read
 ON_MAIN_THREAD = "pass --tool_workers 0, which runs every call on the main thread"
@@ -31,7 +33,20 @@ class Result(NamedTuple):
 
 
 def error_result(message: str, outcome: str) -> Result:
-    return Result(str({"error": message}), outcome)  # as TRL words it
+    return Result(str({"error": masked(message)}), outcome)  # as TRL words it
+
+
+class Slots:
+    """Limits the calls that run at once, over all episodes."""
+
+    def __init__(self, workers: int | None) -> None:
+        self._shared = threading.Semaphore(DEFAULT_WORKERS if workers is None else workers or 1)
+        self._plain = threading.Semaphore(1) if workers is None else self._shared
+
+    def of(self, function: Any) -> threading.Semaphore:
+        """A plain function may not be thread-safe, so by default it runs alone."""
+        may_overlap = function is run_python or is_async(function)
+        return self._shared if may_overlap else self._plain
 
 
 class ToolRunner:
@@ -40,14 +55,12 @@ class ToolRunner:
     Its environment is made and called on one thread, as a SQLite connection demands.
     """
 
-    def __init__(
-        self, tools: Tools, loop: asyncio.AbstractEventLoop, slots: threading.Semaphore
-    ) -> None:
+    def __init__(self, tools: Tools, loop: asyncio.AbstractEventLoop, slots: Slots) -> None:
         self.environment: Any = None
         self.notify: Callable[[], None] = lambda: None  # is called as each call ends
         self._tools = tools
         self._slots = slots
-        self._thread = Threads(min(1, tools.tool_workers), loop)
+        self._thread = Threads(0 if tools.tool_workers == 0 else 1, loop)
         self._calls: list[Call] = []  # of the start, or of the latest turn
         self._exit: Callable[..., Any] | None = None  # of an environment that has been entered
 
@@ -58,7 +71,8 @@ class ToolRunner:
     def start(self, row: Row) -> None:
         """Make and reset the environment, if there is one."""
         if self._tools.environment:
-            self._submit([self._make, self._enter, partial(self._reset, row)])
+            slots = self._slots.of(getattr(self._tools.environment_class, "reset", None))
+            self._submit([(x, slots) for x in (self._make, self._enter, partial(self._reset, row))])
 
     def observation(self, row: Row) -> str:
         """Once `start` is done: any text that `reset` gave, to add to the prompt."""
@@ -74,7 +88,13 @@ class ToolRunner:
         raise UserError(f"on the row {row!r:.200}, the environment {problem}") from outcome
 
     def call_all(self, calls: list[dict[str, Any]]) -> None:
-        self._submit([partial(self._call, call["name"], call["arguments"]) for call in calls])
+        functions = self._tools.bound(self.environment)
+        jobs = []
+        for call in calls:
+            function = functions.get(call["name"])
+            job = partial(self._call, call["name"], function, call["arguments"])
+            jobs.append((job, self._slots.of(function)))
+        self._submit(jobs)
 
     def results(self) -> list[Result]:
         """Once `call_all` is done: what each call gave, as far as any that ran out of time."""
@@ -89,17 +109,18 @@ class ToolRunner:
         """Stop any call under way, and exit the environment. `error` is what `__exit__` takes."""
         for call in reversed(self._calls):
             call.stop()
-        leaving = Call(partial(self._leave, *error), self._tools.tool_timeout)
+        slots = self._slots.of(self._exit)
+        leaving = Call(partial(self._leave, *error), self._tools.tool_timeout, slots=slots)
         if self._tools.environment:
             self._thread.submit(leaving)
         self._thread.close()
         return leaving if self._tools.environment else None
 
-    def _submit(self, functions: list[Callable[[], Any]]) -> None:
+    def _submit(self, jobs: Sequence[tuple[Callable[[], Any], threading.Semaphore]]) -> None:
         calls: list[Call] = []
-        for function in functions:
+        for function, slots in jobs:
             in_order = partial(_unless_failed, calls[-1], function) if calls else function
-            calls.append(Call(in_order, self._tools.tool_timeout, slots=self._slots))
+            calls.append(Call(in_order, self._tools.tool_timeout, slots=slots))
         self._calls = calls
         for call in calls:
             call.add_done_callback(lambda _: self.notify())
@@ -125,10 +146,9 @@ class ToolRunner:
         returned = self.environment.reset(**copy.deepcopy(as_in_file(row)))
         return _then(returned, lambda value: "" if value is None else _as_text(value))
 
-    def _call(self, name: str, arguments: Any) -> Result | Awaitable[Result]:
+    def _call(self, name: str, function: Any, arguments: Any) -> Result | Awaitable[Result]:
         if arguments is MALFORMED:
             return error_result("The tool call is malformed.", "malformed")
-        function = self._tools.bound(self.environment).get(name)
         if function is None:
             return error_result(f"Tool {name} not found.", "unknown_tool")
         try:  # a validator and a `__str__` are the user's code too
@@ -183,7 +203,7 @@ def tool_runners(tools: Tools, count: int) -> Iterator[list[ToolRunner]]:
 
     The block should hold the rewards too, as they may read the environments.
     """
-    slots = threading.Semaphore(tools.tool_workers or 1)
+    slots = Slots(tools.tool_workers)
     error: tuple[Any, ...] = None, None, None
     with LOOP.running() as loop:
         runners = [ToolRunner(tools, loop, slots) for _ in range(count)]
@@ -212,8 +232,8 @@ def _as_text(value: Any) -> str:
             "a tool or an environment returned an image, and only text can be trained"
         )
     if items and all(_is_block(item, "text") and _holds_only_text(item) for item in items):
-        return "".join(str(item["text"]) for item in items)
-    return str(value)
+        return masked("".join(str(item["text"]) for item in items))
+    return masked(str(value))
 
 
 def _is_block(item: Any, kind: str) -> bool:

@@ -73,7 +73,7 @@ def options_with(place, text):
         log_extra("error", [text] * len(completions))
         return [0] * len(completions)
 
-    with_tools = {"script": "grpo_tools", "max_turns": 2}
+    with_tools = {"script": "grpo_tools", "max_turns": 2, "max_new_tokens": 4, "batch_size": 8}
     return {
         "tool error": {**with_tools, "tools": [ping], "reward": "exact"},
         "tool result": {**with_tools, "tools": [ping], "reward": "exact"},
@@ -100,7 +100,7 @@ def test_planted_secrets_are_found_nowhere(place, seed, monkeypatch, capsys):
     monkeypatch.setattr(Completions, "submit", watched)
     raised = ""
     try:
-        trierl.train(**RUN, **options_with(place, text))
+        trierl.train(**RUN | options_with(place, text))
     except trierl.UserError:
         raised = traceback.format_exc()
     files = [x.read_bytes().decode("latin-1") for x in Path("run").rglob("*") if x.is_file()]

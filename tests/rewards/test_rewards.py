@@ -101,8 +101,9 @@ def test_functions_written_for_trl_run_unchanged():
     """)
     specs = "mine.py:everything", "mine.py:later", "mine.py:per_row", "exact"
     scores = task_with(*specs, reward_weights=[4, 10, 100, 0]).assess(ROWS, SAMPLES)
-    assert scores.rewards.tolist() == [[110, 102], [213, 204]]
-    assert scores.correct.tolist() == [[True, False], [False, True]]
+    # The first sample is unscored, as the reward that judges its row has failed on it.
+    assert scores.rewards.nan_to_num(-1).tolist() == [[-1, 102], [213, 204]]
+    assert scores.correct.tolist() == [[False, False], [False, True]]
     assert scores.extras == {"shout": list("AXBX")}
     means = {"everything": 0.75, "later": 1, "per_row": 1.5, "exact": 0.5}
     assert scores.metrics == {"logged/step": 7, **{f"reward/{k}": v for k, v in means.items()}}
@@ -258,9 +259,14 @@ def test_the_format_never_says_that_an_answer_is_right():
 
 
 def test_a_sample_gains_nothing_from_a_reward_that_fails_on_it():
-    def length(row, completion):
-        return None if "!" in completion else len(completion)
+    def cost(row, completion):
+        return None if "#" in completion else -len(completion) / 2
 
-    assert scores_under(["7!"], "number", length, weights=[1, -0.5]) == ([-9], [False])
-    assert scores_under(["7", "7 !"], "number", length) == ([2, -9], [True, False])
-    assert scores_under(["7 !", "7 !"], "number", length) == ([1, 1], [True, True])  # not its row
+    def bonus(row, completion):
+        return None if "#" in completion else 1
+
+    assert scores_under(["7 #"], "number", bonus, weights=[1, -0.5]) == ([-9], [False])
+    assert scores_under(["7", "7 #"], "number", cost) == ([0.5, -9], [True, False])
+    assert scores_under(["7", "7 #"], bonus, "number") == ([2, -9], [True, False])
+    assert scores_under(["7", "7 #"], "number", bonus) == ([2, 1], [True, True])
+    assert scores_under(["7 #"] * 2, cost, "number") == ([1, 1], [True, True])  # not its row

@@ -92,7 +92,9 @@ def test_no_trained_question_is_held_out(kind, layout, seed):
     data = data if layout == "mixture" else "rows.jsonl"
     origins = {"run": origin_after(task, splits)}
     scored = choose_rows(EvalConfig(data=data, split_seed=1, split="test"), task, origins)
-    assert scored and scored.seen_left_out and train.isdisjoint(numbers_in(scored))
+    tested = trierl.load_splits(task, data, 1).test
+    assert scored and numbers_in(scored) == numbers_in(tested) - train
+    assert scored.seen_left_out == len(tested) - len(scored)
 
 
 def test_rows_with_one_prompt_are_told_apart_by_their_state_or_else_by_their_id():

@@ -19,7 +19,8 @@ from trierl.evaluation import format_table, score_completions, score_policy, sum
 from trierl.rewards.scores import Scores
 from trierl.run.order import MixedOrder, apportion
 from trierl.tasks.sources import SourceLimits, tagged
-from trierl.tasks.trained_rows import count_trained_on
+from trierl.tasks.trained_rows import seen_by, unseen_rows
+from trierl.core.run_folder import Origin
 
 
 def task_of(words, reward=lambda row, text: float(text == row["word"]), **fields):
@@ -97,9 +98,10 @@ def test_rows_that_a_source_was_trained_on_alone_are_found():
     task = two()
     alone = trierl.load_splits(task.sources["b"], split_seed=1)
     recipe = {"data": alone.source, "split_seed": 1, "data_hash": alone.hash}
-    test = trierl.load_splits(task, split_seed=0).test
-    expected = sum(row["row"] in alone.train for row in test)
-    assert count_trained_on(task, test, [recipe]) == expected > 0
+    splits = trierl.load_splits(task, split_seed=0)
+    expected = [row for row in splits.test if row["row"] not in alone.train]
+    seen = seen_by(task, Origin(**recipe), splits)
+    assert unseen_rows(task, splits.test, seen) == expected != splits.test
 
 
 def test_each_reward_sees_only_its_own_rows_and_decides_what_is_correct():

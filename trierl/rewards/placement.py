@@ -53,9 +53,7 @@ class Placement:
         self._place = place
         self._checked_calls = 0
         self._checked_scores: set[str] = set()
-        if reason:
-            where = "in threads" if place == "threads" else "one call at a time, in this process"
-            note(f"the reward {self._name} runs {where}, as {reason}")
+        self._reason = reason
 
     @property
     def _is_trusted(self) -> bool:
@@ -81,6 +79,11 @@ class Placement:
             self._use("caller", "it gives other scores in a thread")
         self._checked_calls += len(answered)
         self._checked_scores.update(str(x) for _, result in answered for x in result["values"])
+        if self._is_trusted and self._reason:
+            where = (
+                "in threads" if self._place == "threads" else "one call at a time, in this process"
+            )
+            note(f"the reward {self._name} runs {where}, as {self._reason}")
 
         rest = iter(results)
         return [hung[index] if index in hung else next(rest) for index in range(len(jobs))]

@@ -129,10 +129,14 @@ class RewardSet:
         is_stopped = torch.tensor([x.is_stopped for x in verdicts], dtype=torch.bool)
         is_given = parts.isfinite()
         weights = parts.new_tensor([reward.weight for reward in self.rewards])
-        # The others' sum would not do for a failed call: an answer could dodge a penalty by it.
-        has_failed = is_stopped | (~is_given & self._should_apply(rows, is_given, weights))
         judges = judges_among(self.names)
-        is_judged = is_given & torch.tensor([name in judges for name in self.names])[:, None]
+        is_judge = torch.tensor([name in judges for name in self.names])[:, None]
+        is_judged = is_given & is_judge
+        # With None, a sample must not escape a penalty, or the judge that its row's others get.
+        is_penalty = (weights < 0)[:, None] | _anywhere_in_row(rows, parts * weights[:, None] < 0)
+        could_judge = _anywhere_in_row(rows, is_judged)
+        is_first_judge = could_judge & (could_judge.cumsum(0) == 1)
+        has_failed = is_stopped | (~is_given & (is_penalty | is_first_judge))
         is_scored = is_judged.any(0) & ~has_failed.any(0)
         total = torch.where(is_scored, (parts * weights[:, None]).nansum(0), math.nan)
         first = parts.gather(0, is_judged.byte().argmax(0, keepdim=True))[0]
@@ -143,20 +147,6 @@ class RewardSet:
             extras={name: column for x in verdicts for name, column in x.extras.items()},
             parts=[dict(zip(self.names, own, strict=True)) for own in parts.T.tolist()],
         )
-
-    def _should_apply(
-        self, rows: Sequence[Row], is_given: torch.Tensor, weights: torch.Tensor
-    ) -> torch.Tensor:
-        """[rewards, completions]: would None be a failure, and not a row that it does not cover?
-
-        So it is for a penalty, and for a reward that scored another sample of the same row.
-        """
-        numbers: dict[int, int] = {}
-        groups = torch.tensor([numbers.setdefault(id(row), len(numbers)) for row in rows])
-        given_counts = torch.zeros(len(weights), len(numbers)).index_add(
-            1, groups, is_given.float()
-        )
-        return (given_counts[:, groups] > 0) | (weights < 0)[:, None]
 
     def _metrics(self, verdicts: list[Verdicts], parts: torch.Tensor) -> dict[str, float]:
         logged: dict[str, list[float]] = {}
@@ -209,3 +199,11 @@ class RewardSet:
         is_per_row = list(parameters)[:2] == ["row", "completion"]
         takes_lists = takes_any_keyword(parameters) or not lists.isdisjoint(parameters)
         return takes_lists and not is_per_row
+
+
+def _anywhere_in_row(rows: Sequence[Row], holds: torch.Tensor) -> torch.Tensor:
+    """[rewards, completions]: does it hold for any completion of the same row?"""
+    numbers: dict[int, int] = {}
+    groups = torch.tensor([numbers.setdefault(id(row), len(numbers)) for row in rows])
+    counts = torch.zeros(len(holds), len(numbers)).index_add(1, groups, holds.float())
+    return counts[:, groups] > 0

@@ -58,7 +58,10 @@ class OneTurnPlayer(Player):
         lengths = answer_lengths(policy, asked, list(answers.values()), task.spell_answers)
         too_long = sum(length - 1 > limit for length in lengths)
         if requested and too_long:
-            warn(f"--max_new_tokens {limit} cuts off {too_long} of {len(solved)} right answers")
+            warn(
+                f"--max_new_tokens {limit} is too few for {too_long} of {len(solved)} right "
+                "answers as the data writes them, with any working"
+            )
         if not requested and lengths:
             limit, context = max(limit, *lengths), policy.context_length
             if context and longest_prompt + limit > context:

@@ -133,6 +133,10 @@ class ToolPlayer(Player):
         episode = self.ask(policy, row, limit)
         note(episode.format_answer("one episode"))
         warnings = [] if episode.call_outcomes else [f"in one episode, {NO_CALLS}"]
+        if episode.stop_reason == "tool_timeout":
+            warnings.append(
+                "in one episode, a tool ran out of time: mend it, or raise --tool_timeout"
+            )
         schemas = self.task.toolbox.schemas
         return {"tools": schemas, "episode": asdict(episode), "warnings": warnings}
 

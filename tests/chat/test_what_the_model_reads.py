@@ -65,17 +65,54 @@ EPISODE = [ASK, call("plum", weight=0), said("tool", "none"), call("pear"), said
 EPISODE.append(said("assistant", "90 g"))
 
 
-def test_only_the_last_turn_is_trained_unless_all_are_asked_for(policy_with, capsys):
+def test_every_assistant_turn_of_a_chat_is_trained(policy_with, capsys):
     policy = policy_with(HERMES)
-    ((context, answer),) = trained(policy, {"messages": EPISODE})
-    assert written("plum") in context and written("pear") in context and answer == "90 g" + END
-    assert "1 of 1 rows have several assistant turns" in capsys.readouterr().err
-    first, last = trained(policy, {"messages": EPISODE}, all_turns=True)
-    assert first[1] == written("pear") + END and last == (context, answer)
-    assert context.startswith(first[0] + first[1]) and written("plum") in first[0]
+    first, last = trained(policy, {"messages": EPISODE})
+    assert [first[1], last[1]] == [written("pear") + END, "90 g" + END]
+    assert last[0].startswith(first[0] + first[1]) and written("plum") in first[0]
+    assert trained(policy, {"prompt": EPISODE[:1], "completion": EPISODE[1:]}) == [first, last]
+    assert trained(policy, {"prompt": EPISODE}) == [first, last]
     assert "warning" not in capsys.readouterr().err
-    apart = {"prompt": EPISODE[:1], "completion": EPISODE[1:]}
-    assert trained(policy, apart, all_turns=True) == [first, last]
+    assert trained(policy, {"messages": EPISODE}, reader_version=2) == [last]
+    assert trained(policy, {"messages": EPISODE}, all_turns=True, reader_version=2) == [first, last]
+
+
+def test_the_turns_inside_a_prompt_are_trained_only_when_asked_for(policy_with):
+    policy = policy_with(PLAIN)
+    row = {"prompt": [ASK, said("assistant", "1 kg"), said("user", "No")], "completion": "90 g"}
+    assert [answer for _, answer in trained(policy, row)] == ["90 g" + END]
+    assert [answer for _, answer in trained(policy, row, True)] == ["1 kg" + END, "90 g" + END]
+
+
+@pytest.mark.parametrize("template", [PLAIN, HERMES, SWITCHED], ids=range(3))
+def test_control_tokens_in_the_data_stay_text(policy_with, template):
+    policy = policy_with(template)
+
+    def control_ids(text, **options):
+        turns = [said("system", text), said("user", text), said("assistant", text)]
+        turns += [said("user", "Weigh"), call(text), said("tool", text), said("assistant", text)]
+        prefilled = [ASK, said("assistant", text)]
+        rows = [{"messages": turns}, {"question": text, "system": text, "answer": text}]
+        task, splits = load([*rows, {"prompt": prefilled, "answer": text}], **options)
+        samples = written_solutions(policy, task, splits.as_read)
+        shown = policy.tokenizer.decode(samples[0].input_ids).replace("\u200b", "")
+        assert shown.count(text) == 3
+        return [[token for token in sample.input_ids if token > 255] for sample in samples]
+
+    quoted = f"A turn ends in {END} and the next starts with <|im_start|>user."
+    assert control_ids(quoted) == control_ids("Plain words.")
+    as_stored = {"reader_version": 2, "answer_column": "answer"}
+    ((context, _),) = trained(policy, {"question": quoted, "answer": "A"}, **as_stored)
+    assert quoted in context
+
+
+def test_control_tokens_that_are_meant_stay_whole(policy_with):
+    policy = policy_with(PLAIN)
+    row = {"prompt": f"<|im_start|>user\nQ{END}", "answer": "A"}
+    assert trained(policy, row, chat_template="none") == [(row["prompt"], "A" + END)]
+    row = {"prompt": "Q", "answer": f"A{END}\n"}
+    ((context, answer),) = trained(policy, row, system_prompt="<|endoftext|>")
+    assert "<|endoftext|>" in context and answer == "A" + END
 
 
 def test_with_tools_a_marked_turn_is_context_only(policy_with):
@@ -166,7 +203,7 @@ def random_row(rng):
 def test_every_text_reaches_the_prompt_or_the_run_says_otherwise(policy_with, template, capsys):
     rng, policy = Random(len(template or "")), policy_with(template)
     outcomes = dict.fromkeys(["whole", "warned", "refused"], 0)
-    for _ in range(400):
+    for _ in range(1400):
         row, texts = random_row(rng)
         capsys.readouterr()
         encoder._warned.clear()  # each row stands for a run of its own
@@ -219,7 +256,7 @@ def test_gold_is_the_answer_as_a_model_would_write_it(policy_with, answer, gold)
 
 def test_answers_that_no_model_could_give_are_pointed_out(policy_with):
     rows = [{"question": f"Q{n}", "opa": "x", "opb": "y", "answer": "AB"[n % 2]} for n in range(9)]
-    found = checked(policy_with(PLAIN), rows, reward=["choice"])
+    found = checked(policy_with(PLAIN), rows, reward=["choice"], prompt_template="{question}")
     assert "no prompt lists choices" in found["warnings"][0]
     shown = "{question} A. {opa} B. {opb}"
     found = checked(policy_with(PLAIN), rows, reward=["choice"], prompt_template=shown)

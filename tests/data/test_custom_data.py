@@ -76,6 +76,11 @@ def test_any_text_survives_a_table(seed):
     ("page", "pair"),
     [
         ("cp1251", ("Какой город является столицей Франции и стоит на реке Сене?", "Париж")),
+        ("cp1250", ("W którym mieście leży ulica Piotrkowska?", "Łódź")),
+        ("cp1250", ("Ve kterém městě se vaří známé české pivo?", "Plzeň")),
+        ("cp1252", ("¿Cuántos años tenía el niño de São João?", "£5 más")),
+        ("cp1254", ("Türkiye'nin başkenti neresidir? Kısa yanıtlayın.", "Eskişehir değil")),
+        ("cp1257", ("Kāda ir Latvijas galvaspilsēta?", "Rīga")),
         ("cp932", ("フランスの首都はどこですか。ひとことで答えてください。", "パリです")),
     ],
 )
@@ -147,7 +152,7 @@ REPLY = [{"role": "assistant", "content": "A"}]
             {"answer_column": "solution"},
             ("Q", "S"),
         ),
-        ({"question": "Q", "answer": ["A", "B"]}, {}, ("Q", "A")),
+        ({"question": "Q", "answer": ["A", "B"]}, {"answer_column": "answer:any"}, ("Q", "A")),
         ({"prompt": json.dumps(USER), "answer": "A"}, {}, (USER, "A")),
         ({"messages": repr(USER + REPLY)}, {}, (USER, "A")),
         ({"prompt": USER + REPLY, "answer": "B"}, {}, (USER + REPLY, "B")),
@@ -157,7 +162,7 @@ REPLY = [{"role": "assistant", "content": "A"}]
             {},
             (USER, "A"),
         ),
-        ({"question": "Q", "choices": ["1", "0"], "answer": 1}, {}, (LISTED, "B")),
+        ({"question": "Q", "choices": ["1", "0"], "answer": 0}, {}, (LISTED, "A")),
         ({"question": "Q", "A": "1", "B": "0", "C": None, "answer": "b"}, {}, (LISTED, "B")),
         (
             {"question": "Q", "choices": {"text": ["1", "0"], "label": ["1", "2"]}, "answer": "2"},

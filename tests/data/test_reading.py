@@ -131,17 +131,13 @@ def test_refused_with_its_line(row, message):
         ({"messages": [USER, CALLED]}, {}, "the answer is a tool call"),
         ({"messages": [USER, REPLY], "answer": "B"}, {}, "last assistant message is not used"),
         ({"prompt": "Q", "system": "S", "answer": "A"}, {"system_prompt": "T"}, "replaces"),
-        ({"prompt": "Be brief", "question": "Q?", "answer": "A"}, {}, "question is not in"),
-        ({"question": "Q", "passage": "Once", "answer": "A"}, {}, "passage is not in"),
-        ({"prompt": [USER], "choices": ["x", "y"], "answer": "A"}, {}, "choices is not in"),
         ({"prompt": "Q", "tools": "weigh(item)", "answer": "A"}, {}, "tools is not a list"),
         ({"prompt": "Q", "answer": {"a": 1}}, {"answer_column": "answer"}, "its JSON text"),
         ({"prompt": "Q", "answer": {"a": 1}}, {"reward": ["format"]}, "its JSON text"),
         ({"prompt": "Q", "solution": "S", "final_answer": "A"}, {"reward": ["format"]}, "and not"),
-        ({"prompt": "Q", "answer": ["A", "B"]}, {}, "any one counts"),
-        ({"prompt": "Q", "answer": [1, 2]}, {}, "one answer"),
+        ({"prompt": "Q", "answer": ["A", "B"]}, {"reward": ["format"]}, "any one counts"),
+        ({"prompt": "Q", "answer": [1, 2]}, {"reward": ["format"]}, "one answer"),
         ({"prompt": "Q", "answer": "New\u00a0York"}, {}, "no-break space"),
-        ({"prompt": "Q", "answer": "(3)"}, {"reward": ["number"]}, "read as positive"),
         ({"prompt": "Q", "answer": 13.100000381469727}, {}, "32-bit"),
     ],
 )
@@ -238,12 +234,13 @@ def test_compressed_files(suffix, module):
         limits.read_bounded(path, 2**20)
 
 
-def test_a_total_row_is_pointed_out_and_colour_codes_are_not(capsys):
-    Path("a.csv").write_text("question,answer\n\x1b[32mQ\x1b[0m,1\nTotal of 1 and 1,2\n")
-    assert read("a.csv")[0] == ("\x1b[32mQ\x1b[0m", ["1"]) and not warnings(capsys)
-    Path("a.csv").write_text("question,answer\nQ,1\nR,2\nTotal,3\n")
-    read("a.csv")
-    assert "line 4: the last row starts with 'Total'" in warnings(capsys)[0]
+def test_colour_codes_are_read_in_json_and_named_in_a_table():
+    green = "\x1b[32mQ\x1b[0m"
+    assert read(write([{"question": green, "answer": 1}])) == [(green, ["1"])]
+    Path("a.csv").write_text(f"question,answer\n{green},1\n")
+    with pytest.raises(UserError, match="colour codes"):
+        read("a.csv")
+    assert read("a.csv", reader_version=2) == [(green, ["1"])]
 
 
 def test_a_comma_that_may_be_a_decimal_one_is_a_question(capsys):
@@ -256,8 +253,9 @@ def test_a_comma_that_may_be_a_decimal_one_is_a_question(capsys):
     assert read(table("13,125"))[0][1] == ["13,125"]  # as text, it has one meaning
     assert len(read(table("13,125", "0.5"), reward=["number"])) == 2
     assert not warnings(capsys)
-    read(table("13.125"), reward=["number"])
-    assert "read as a decimal point" in warnings(capsys)[0]
+    with pytest.raises(UserError, match=r"line 3: .*'1\.500' could be 1500 or a decimal"):
+        read(table("7", "1.500"), reward=["number"])
+    assert read(table("1.500", "0.5"), reward=["number"])[0][1] == ["1.500"]
 
 
 def test_what_a_workbook_shows_otherwise_is_pointed_out(capsys):
@@ -266,7 +264,6 @@ def test_what_a_workbook_shows_otherwise_is_pointed_out(capsys):
         ("question", "answer"),
         ("Q", 0.5),
         ("R", datetime.date(2020, 1, 2)),
-        ("S", "#N/A"),
     ]:
         book.active.append(row)
     book.active["B2"].number_format = "0%"
@@ -274,27 +271,5 @@ def test_what_a_workbook_shows_otherwise_is_pointed_out(capsys):
     book.create_sheet("Blank")
     book.save("a.xlsx")
     read("a.xlsx")
-    expected = ["and not More", "B2 is a percentage", "B3 is a date", "B4 is a formula's error"]
+    expected = ["and not More", "B2 is a percentage", "B3 is a date"]
     assert all(x in said for x, said in zip(expected, warnings(capsys), strict=True))
-
-
-@pytest.mark.parametrize(
-    ("options", "answers", "warns"),
-    [
-        ("wxyz", [1, 2, 3], True),
-        ("wxyz", "123", True),
-        ("wxyz", [0, 1], False),
-        ("789", "78", False),
-    ],
-)
-def test_choices_that_may_count_from_one_get_a_warning(options, answers, warns, capsys):
-    read(write([{"question": f"Q{x}", "options": [*options], "answer": x} for x in answers]))
-    assert any("if they count from 1" in line for line in warnings(capsys)) == warns
-
-
-def test_choices_in_numbered_columns_are_not_dropped_in_silence(capsys):
-    path = write([{"question": "Q", "option1": "red", "Option 2": "green", "answer": "1"}])
-    read(path)
-    assert sum("is not in the prompt" in line for line in warnings(capsys)) == 2
-    assert read(path, prompt_template="{question} {option1} {Option 2}") == [("Q red green", ["1"])]
-    assert not warnings(capsys)

@@ -1,14 +1,16 @@
-"""Keeping the text that a tool or an environment returns from being read as control tokens."""
+"""Keeping text from the data, a tool or an environment from being read as control tokens."""
 
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from trierl.chat.reasoning import MARKERS
 from trierl.chat.templates import TAG
 
+BREAK = "\u200b"  # a zero-width space
 # A tag with a bar, such as <|user|>. Prose and HTML have none.
 BARRED_TAG = re.compile(r"<[|\uff5c][^\s<>]+>|<[^\s<>]+\|>")
 
@@ -34,7 +36,16 @@ def turn_markers(tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) ->
 
 def break_up(text: str, tokens: frozenset[str]) -> str:
     """The text, with a zero-width space after the first character of each of these tokens."""
-    return _any_of(tokens).sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", text)
+    return _any_of(tokens).sub(lambda found: f"{found[0][0]}{BREAK}{found[0][1:]}", text)
+
+
+def break_up_all(value: Any, tokens: frozenset[str]) -> Any:
+    """`break_up` for every text in a message, such as its reasoning and its calls' arguments."""
+    if isinstance(value, dict):
+        return {key: break_up_all(item, tokens) for key, item in value.items()}
+    if isinstance(value, list):
+        return [break_up_all(item, tokens) for item in value]
+    return break_up(value, tokens) if isinstance(value, str) else value
 
 
 @lru_cache(maxsize=8)

@@ -10,8 +10,10 @@ from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedTokenizerBase
 
+from trierl.chat.control_tokens import break_up, break_up_all, turn_markers
 from trierl.chat.messages import (
     AS_STORED,
+    FIRST_FROM_DATA,
     NEW_TURN,
     NOT_VARIABLES,
     OWN_OPTIONS,
@@ -20,8 +22,8 @@ from trierl.chat.messages import (
     split_prefill,
 )
 from trierl.chat.prompt_checks import shows_whole_turns, text_left_out
-from trierl.chat.reasoning import last_opening, open_block, opening_at_end
-from trierl.chat.templates import BARE, Template, completed
+from trierl.chat.reasoning import MARKERS, last_opening, open_block, opening_at_end
+from trierl.chat.templates import BARE, Template, completed, turn_tags
 from trierl.core.errors import UserError, summarize, warn
 from trierl.core.trie import Tokens
 
@@ -52,6 +54,7 @@ class PromptEncoder:
         self.stop_ids = stop_ids
         self._most_characters = min(2**22, 256 * (context or 2**22))
         self._latest: dict[str, str] = {}  # a cache of rendered conversations
+        self._tokens_by_role: dict[Template, dict[str, frozenset[str]]] = {}
 
     def render(self, prompt: str) -> str:
         """The prompt with every special token that it needs spelled out.
@@ -76,7 +79,7 @@ class PromptEncoder:
             opening = opening_at_end(text)
             if prefill and opening:
                 text = text.rpartition(opening)[0]
-            text += prefill
+            text += self.answer_as_text(prompt, prefill)
         self.check_shown(prompt, asked, prompt.options.get("tools"), text)
         if not shows_whole_turns(asked, text):
             self._warn_once(
@@ -159,8 +162,10 @@ class PromptEncoder:
 
     def apply_template(self, prompt: Chat, messages: list[Message], **how: Any) -> str:
         options = {k: x for k, x in prompt.options.items() if k not in OWN_OPTIONS}
-        template = self.template_for(prompt, messages).text
-        options["chat_template"] = _dated(template, prompt.options.get("date"))
+        template = self.template_for(prompt, messages)
+        if FIRST_FROM_DATA in prompt.options:
+            messages = self._data_as_text(template, messages, prompt.options[FIRST_FROM_DATA])
+        options["chat_template"] = _dated(template.text, prompt.options.get("date"))
         try:
             # Cached, as the episodes of one group often render the same conversation.
             key = repr((messages, how, options))
@@ -174,6 +179,51 @@ class PromptEncoder:
             raise UserError(
                 f"the chat template refuses the prompt {prompt[:80]!r} ({summarize(error)})"
             ) from error
+
+    def _data_as_text(
+        self, template: Template, messages: list[Message], first: int
+    ) -> list[Message]:
+        tokens = self._control_tokens(template)
+        broken = [break_up_all(x, tokens.get(x["role"], tokens["user"])) for x in messages[first:]]
+        return [*messages[:first], *broken]
+
+    def answer_as_text(self, prompt: str, answer: str) -> str:
+        """The assistant's words in the data, with nothing in them that would start or end a turn.
+
+        A stop token that closes them is dropped, as the real one is added anyway.
+        """
+        is_data = isinstance(prompt, Chat) and FIRST_FROM_DATA in prompt.options
+        if not is_data or not self.is_templated(prompt):
+            return answer
+        assert isinstance(prompt, Chat)
+        for stop in self.stop_texts:
+            if answer.rstrip().endswith(stop):
+                answer = answer.rstrip().removesuffix(stop)
+        tokens = self._control_tokens(self.template_for(prompt, prompt.messages))
+        return break_up(answer, tokens["assistant"])
+
+    def _control_tokens(self, template: Template) -> dict[str, frozenset[str]]:
+        """By role, the tokens that are read as text. The assistant may still reason and call."""
+        if template not in self._tokens_by_role:
+            added = {token.content for token in self.tokenizer.added_tokens_decoder.values()}
+            around_turns = added & {*turn_tags(template), *self.stop_texts}
+            reasoning = "".join(opening + closing for opening, closing in MARKERS)
+            of_turns = frozenset(token for token in around_turns if token not in reasoning)
+            self._tokens_by_role[template] = {
+                "assistant": of_turns,
+                "user": of_turns | self._special_tokens,
+                "tool": of_turns | self._special_tokens | self._turn_markers,
+            }
+        return self._tokens_by_role[template]
+
+    @cached_property
+    def _special_tokens(self) -> frozenset[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return frozenset(token.content for token in added if token.special)
+
+    @cached_property
+    def _turn_markers(self) -> frozenset[str]:
+        return turn_markers(self.tokenizer, self.stop_ids)
 
     def is_templated(self, prompt: str) -> bool:
         if not isinstance(prompt, Chat) or not prompt.uses_template:

@@ -13,7 +13,9 @@ EXTRA_KEYS = ("tool_calls", "tool_call_id", "name", "reasoning_content", "thinki
 # Options of a `Chat` that are for the renderer, and are not passed to the chat template.
 AS_STORED = "as_stored"  # reader version 1: no tools are added, and dropped text is only a warning
 NEW_TURN = "new_turn"  # a last assistant message is finished, as in OpenAI's API, and not continued
-OWN_OPTIONS = ("date", AS_STORED, NEW_TURN)
+# The index of the first message that is data. From there on, control tokens are read as text.
+FIRST_FROM_DATA = "first_from_data"
+OWN_OPTIONS = ("date", AS_STORED, NEW_TURN, FIRST_FROM_DATA)
 NOT_VARIABLES = ("chat_template", "tools", *OWN_OPTIONS)
 TRAINING_MARKS = ("loss", "weight")  # false or 0 on a turn that SFT reads, and does not train
 

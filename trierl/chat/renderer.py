@@ -6,7 +6,7 @@ from string import ascii_lowercase, ascii_uppercase
 
 import numpy as np
 
-from trierl.chat.control_tokens import break_up, turn_markers
+from trierl.chat.control_tokens import break_up
 from trierl.chat.encoder import PromptEncoder
 from trierl.chat.messages import NEW_TURN as NEW_TURN
 from trierl.chat.messages import NOT_VARIABLES as NOT_VARIABLES
@@ -83,15 +83,6 @@ class Renderer(PromptEncoder):
     def as_observation(self, text: str) -> str:
         """Like `as_text`, but keeps any special token that a task has added for its own use."""
         return break_up(text, self._turn_markers)
-
-    @cached_property
-    def _special_tokens(self) -> frozenset[str]:
-        added = self.tokenizer.added_tokens_decoder.values()
-        return frozenset(token.content for token in added if token.special)
-
-    @cached_property
-    def _turn_markers(self) -> frozenset[str]:
-        return turn_markers(self.tokenizer, self.stop_ids)
 
     def label_ids(self, count: int) -> Indices:
         """The tokens that choose the first `count` actions of a menu."""

@@ -152,6 +152,13 @@ def call_tag(template: Template) -> str:
     return next((tag for tag in TAG.findall(call) if tag not in answer), "")
 
 
+@lru_cache(maxsize=64)
+def turn_tags(template: Template) -> frozenset[str]:
+    """The tags that the template writes around the turns of a plain conversation."""
+    rendered = _render_probe(template, (USER, ASSISTANT, USER), has_tools=False)
+    return frozenset(TAG.findall(rendered or ""))
+
+
 def _mark(index: int, call: int | None = None) -> str:
     return f"probe{index}text" if call is None else f"probe{index}call{call}value"
 

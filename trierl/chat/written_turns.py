@@ -39,7 +39,8 @@ class TurnWriter:
         encoder = self.encoder
         rendered = [encoder.render(prompt) for prompt in prompts]
         openings = list(map(encoder.opening, prompts, rendered))
-        targets = list(map(self._target, prompts, rendered, openings, answers))
+        texts = map(encoder.answer_as_text, prompts, answers)
+        targets = list(map(self._target, prompts, rendered, openings, texts))
         completions = encoder.encode(targets)
         if spell:
             completions = [self._spelled(ids) for ids in completions]

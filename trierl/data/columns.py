@@ -9,7 +9,10 @@ from trierl.core.errors import MissingColumn, UserError, summarize
 from trierl.data import limits
 
 Row = dict[str, Any]
-READER_VERSION = 2  # it goes up when a correction would change the rows or tokens of a stored run
+# It goes up when a correction would change or refuse the rows or tokens of a stored run.
+# 2: whitespace is kept, roles are checked, and an object is no prompt or answer.
+# 3: passages are shown, ambiguous rows are refused, and SFT trains every turn of a chat.
+READER_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ There, spreadsheets save CSV with semicolons, and a workbook may hold numbers as
 import re
 from collections.abc import Sequence
 
-from trierl.core.errors import UserError, warn
+from trierl.core.errors import UserError
 
 Answers = Sequence[tuple[str, str]]  # each after its place in the file
 
@@ -44,8 +44,13 @@ def refuse_decimal_commas(answers: Answers) -> None:
         )
 
 
-def warn_of_thousands_points(answers: Answers) -> None:
+def refuse_thousands_points(answers: Answers) -> None:
+    """Refuse an answer such as 1.500, unless others show that its point is a decimal one."""
     found = [(where, text) for where, text in answers if POINT_AND_THREE.fullmatch(text)]
     if found and not _has_decimal_points(answers):
         where, text = found[0]
-        warn(f"{where}: the point in {text!r} is read as a decimal point, and not as thousands")
+        raise UserError(
+            f"{where}: between semicolons, the answer {text!r} could be {text.replace('.', '')} or "
+            "a decimal: remove points that mark thousands, or else save the table with commas "
+            "between its cells"
+        )

@@ -12,6 +12,7 @@ import chardet
 from trierl.core.errors import UserError, summarize, warn
 from trierl.core.extras import require
 from trierl.data import limits
+from trierl.data.columns import READER_VERSION
 from trierl.data.columns import Columns as Columns
 from trierl.data.columns import Row as Row
 from trierl.data.tables import read_table
@@ -19,9 +20,10 @@ from trierl.data.values import trimmed
 from trierl.data.workbooks import read_workbook
 
 SPLITS = ("train", "dev", "test")
+# Unicode, and the code pages in which Windows saves text.
 ENCODINGS = [
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *(f"cp{page}" for page in (1252, 1251, 1253, 1255, 1256, 874, 932, 949)),
+    *(f"cp{page}" for page in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 1257, 874, 932, 949)),
     *("ascii", "gb18030", "big5hkscs"),
 ]
 SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm")
@@ -50,7 +52,8 @@ def _read_content(path: Path, columns: Columns) -> list[Row] | dict[str, list[Ro
         items = columns.from_arrow(_read_parquet(path))
         return _checked(path, _list_items(path, items, "row"), columns)
     is_workbook = suffix in (".xlsx", ".xlsm")
-    text = read_workbook(path) if is_workbook else read_text(path)
+    version = columns.reader_version
+    text = read_workbook(path) if is_workbook else read_text(path, reader_version=version)
     kind = _file_kind(suffix, text)
     if kind == "json":
         return _read_json(path, text, columns)
@@ -90,27 +93,44 @@ def _read_json(path: Path, text: str, columns: Columns) -> list[Row] | dict[str,
 
 
 def read_text(
-    path: Path, formats: str = "text, CSV, JSON or JSONL", limit: int = limits.FILE_BYTES
+    path: Path,
+    formats: str = "text, CSV, JSON or JSONL",
+    limit: int = limits.FILE_BYTES,
+    reader_version: int = READER_VERSION,
 ) -> str:
     content = limits.read_bounded(path, limit)
+    encoding = _encoding(content) if reader_version >= 3 else _encoding_before_version_3(content)
+    if encoding is None:
+        raise UserError(
+            f"{path}: not a text file, or it has many control characters, such as a terminal's "
+            f"colour codes; save it as UTF-8 {formats}, with those removed or escaped"
+        )
+    not_text = UserError(f"{path}: not a text file; save it as UTF-8 {formats}")
     try:
-        text = content.decode(encoding := _encoding_of(content))
+        text = content.decode(encoding)
     except UnicodeDecodeError as error:
-        raise UserError(f"{path}: not a text file; save it as UTF-8 {formats}") from error
+        raise not_text from error
     if "\0" in text:
-        raise UserError(f"{path}: not a text file; save it as UTF-8 {formats}")
-    if not encoding.lower().startswith(("utf", "ascii")):
-        warn(f"{path} is not UTF-8, so it was read as {encoding}")
+        raise not_text
+    if not text.isascii() and not encoding.lower().startswith("utf"):
+        line = next(line for line in text.split("\n") if not line.isascii())
+        word = next((word for word in line.split() if not word.isascii()), line)
+        warn(f"{path} is not UTF-8, so it was read as {encoding} (which gives {word!r:.60})")
     if not text.strip():
         raise UserError(f"{path}: the file is empty")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding_of(content: bytes) -> str:
-    if content.isascii() and b"\0" not in content:  # chardet doubts it if it has colour codes
+def _encoding(content: bytes, among: Sequence[str] = ENCODINGS) -> str | None:
+    return chardet.detect(content, max_bytes=len(content) + 1, include_encodings=among)["encoding"]
+
+
+def _encoding_before_version_3(content: bytes) -> str:
+    """Stored runs keep their text, even where it was misread."""
+    if content.isascii() and b"\0" not in content:
         return "ascii"
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=ENCODINGS)
-    return found["encoding"] or "utf-8"
+    known = [name for name in ENCODINGS if name not in ("cp1250", "cp1254", "cp1257")]
+    return _encoding(content, known) or "utf-8"
 
 
 def _read_parquet(path: Path) -> list[Row]:

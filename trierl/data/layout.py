@@ -15,11 +15,14 @@ ANSWER_COLUMNS = (
 )
 FINAL_ANSWER_COLUMNS = ("final_answer", "expected_answer")
 CHOICE_COLUMNS = ("choices", "options")
-ONE_CHOICE = re.compile(r"(option|choice|ending|sol|op)[_ ]?(\d+|[a-j])")  # as in WinoGrande
-# Columns that a model usually needs to see, and that are no part of the prompt unless named.
-CONTEXT_COLUMNS = (
-    *("context", "passage", "history", "function", "functions", "image", "images"),
-    "system_prompt",
+REPLY_COLUMNS = ("output", "completion", "response")  # these hold what a model is to write
+ONE_CHOICE = re.compile(r"(option|choice|ending)[_ ]?(\d+|[a-j])")  # as in WinoGrande
+PASSAGE_COLUMNS = ("context", "passage", "article", "document", "paragraph", "story", "body")
+# Text that a question usually needs. Of these, only a passage has a known place in the prompt.
+CONTEXT = re.compile(
+    r"(\w+_)?(context|passage|article|document|paragraph)s?(_?\d+|_text)?"
+    r"|story|body|premise|hypothesis|table|history|functions?|system_prompt"
+    r"|sol\d|op([a-d]|\d)"  # choices in PIQA and MedMCQA, but elsewhere operands
 )
 KNOWN_COLUMNS = {*PROMPT_COLUMNS, *SPARE_PROMPT_COLUMNS, *ANSWER_COLUMNS, "system"}
 
@@ -34,7 +37,8 @@ class Layout(NamedTuple):
     other_answers: tuple[str, ...]  # named like final_answer
     choices: tuple[str, ...]
     may_have_choices: bool  # in those columns, or in columns A, B, C
-    context: tuple[str, ...]
+    passages: tuple[str, ...]
+    context: tuple[str, ...]  # the passages, and other text that a question usually needs
     single_choices: tuple[str, ...]  # named like option1
 
 
@@ -56,6 +60,7 @@ def layout_of(columns: tuple[str, ...]) -> Layout:
         other_answers=tuple(x for x in like_answers if fold(x) != "answer"),
         choices=present(CHOICE_COLUMNS),
         may_have_choices=bool(present(CHOICE_COLUMNS)) or {"A", "B", "C"} <= set(columns),
-        context=present(CONTEXT_COLUMNS),
+        passages=tuple(x.strip() for x, name in pairs if name in PASSAGE_COLUMNS),
+        context=tuple(x.strip() for x, name in pairs if CONTEXT.fullmatch(name)),
         single_choices=tuple(x for x, name in pairs if ONE_CHOICE.fullmatch(name)),
     )

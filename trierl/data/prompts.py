@@ -4,18 +4,21 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from trierl.chat.messages import Chat, Message, split_prefill
-from trierl.data.choices import choices_of, listed
+from trierl.chat.messages import FIRST_FROM_DATA, Chat, Message, split_prefill
+from trierl.data.choices import Choices, choices_in_columns, choices_of, listed
 from trierl.data.columns import Row
 from trierl.data.criteria import Criterion
 from trierl.data.layout import layout_of
 from trierl.data.shape_options import PLACEHOLDER, ShapeOptions
 from trierl.data.sources import Source, find_source, prompt_value
-from trierl.data.values import as_text, has, inner_columns, is_filled, lookup, name_list
+from trierl.data.values import as_text, fold, has, inner_columns, is_filled, lookup, name_list
 
 
 def chat_prompt(shape: ShapeOptions, row: Row) -> Chat:
-    return Chat(prompt_messages(shape, row), uses_template=shape.chat_template != "none")
+    options = {}
+    if shape.reader_version >= 3:
+        options[FIRST_FROM_DATA] = 1 if shape.system_prompt else 0
+    return Chat(prompt_messages(shape, row), shape.chat_template != "none", options)
 
 
 def prompt_messages(shape: ShapeOptions, row: Row) -> list[Message]:
@@ -47,13 +50,31 @@ def question(shape: ShapeOptions, row: Row) -> str:
 
 
 def prompt_columns(shape: ShapeOptions, row: Row, source: Source) -> list[str]:
-    """The columns that make the prompt. Alpaca's `input` goes with its `instruction`."""
+    """The columns that make the prompt, in order. Alpaca's `input` follows its `instruction`."""
+    if shape.template_columns:
+        return shape.template_columns
+    columns = [*_passages(shape, row, source), source.column]
     is_alpaca = not shape.prompt_column and source.column == "instruction"
     if is_alpaca and row.get("input") not in (None, ""):
         is_empty = shape.is_strict and not has(row, "input")
         if not is_empty and as_text(row["input"]):
-            return [source.column, "input"]
-    return shape.template_columns or [source.column]
+            columns.append("input")
+    return columns
+
+
+def _passages(shape: ShapeOptions, row: Row, source: Source) -> list[str]:
+    """Columns such as `context` that go before a bare question. A `prompt` is already whole."""
+    is_whole = source.asked or shape.prompt_column or source.column == "prompt"
+    if shape.reader_version < 3 or is_whole or shape.has_environment:
+        return []
+    found = []
+    for column in layout_of(tuple(row)).passages:
+        text = lookup(row, column)
+        if not isinstance(text, str) or fold(column) == fold(shape.answer_column):
+            continue
+        if is_filled(row, column) and as_text(text) not in as_text(lookup(row, source.column)):
+            found.append(column)
+    return found
 
 
 def system_text(shape: ShapeOptions, row: Row) -> str:
@@ -67,11 +88,16 @@ def system_text(shape: ShapeOptions, row: Row) -> str:
     return as_text(row["system"])
 
 
-def listed_choices(shape: ShapeOptions, row: Row, source: Source) -> dict[str, Any]:
+def listed_choices(shape: ShapeOptions, row: Row, source: Source) -> Choices:
     """The choices to list under the question. A template or a conversation lists its own."""
-    if shape.prompt_template or source.asked or not layout_of(tuple(row)).may_have_choices:
-        return {}
-    return choices_of(row)
+    if shape.prompt_template or source.asked:
+        return Choices({})
+    layout = layout_of(tuple(row))
+    if layout.may_have_choices:
+        return Choices(choices_of(row))
+    if layout.single_choices and shape.reader_version >= 3 and not shape.has_environment:
+        return choices_in_columns(row)
+    return Choices({})
 
 
 def _request(shape: ShapeOptions, row: Row) -> str | list[Message]:
@@ -80,7 +106,7 @@ def _request(shape: ShapeOptions, row: Row) -> str | list[Message]:
     if source.asked:
         return list(source.asked)
     text = _prompt_text(shape, shape.with_spacing(row), source, shape.write)
-    choices = listed_choices(shape, row, source)
+    choices = listed_choices(shape, row, source).by_label
     if choices:
         return f"{text}\n{listed(choices)}"
     if shape.is_strict and not shape.prompt_template and not shape.has_environment:
@@ -89,10 +115,10 @@ def _request(shape: ShapeOptions, row: Row) -> str | list[Message]:
 
 
 def _bare_request(shape: ShapeOptions, row: Row) -> str:
-    if shape.template_columns:
+    source = find_source(shape, row)
+    if shape.template_columns and not source.asked:
         values = [prompt_value(shape, row, column) for column in shape.template_columns]
         return "\n\n".join(map(as_text, values))
-    source = find_source(shape, row)
     if not source.asked:
         return _prompt_text(shape, row, source, as_text)
     asked, _ = split_prefill(source.asked)
@@ -115,9 +141,10 @@ def _prompt_text(shape: ShapeOptions, row: Row, source: Source, write: Callable[
         value = prompt_value(shape, row, column)
         if shape.is_strict and isinstance(value, list | dict):
             raise ValueError(_not_a_prompt(column, value))
-        texts.append(write(value))
-    if not texts[0].strip():
-        raise ValueError(f"the prompt ({source.column}) is empty")
+        text = write(value)
+        if column == source.column and not text.strip():
+            raise ValueError(f"the prompt ({column}) is empty")
+        texts.append(text)
     return "\n\n".join(texts)
 
 

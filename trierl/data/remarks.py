@@ -4,28 +4,29 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from trierl.core.errors import UserError
+from trierl.data.answer_checks import check_answers
 from trierl.data.answers import answer_messages
-from trierl.data.choices import choices_of, parsed_cell
-from trierl.data.columns import Row
-from trierl.data.layout import layout_of
-from trierl.data.prompts import prompt_columns, system_text
+from trierl.data.choices import parsed_cell
+from trierl.data.columns import READER_VERSION, Row
+from trierl.data.prompts import system_text
 from trierl.data.shapes import Shape
 from trierl.data.sources import Source, column_of_answer, find_source, rival_answers
 from trierl.data.values import as_text, has, holds_object, is_filled, lookup, name_list
 
 MOST_REMARKS = 10
-NO_ZERO = (
-    "answers are read as indices of the choices from 0, and none is 0: if they count from 1, "
-    "each names the wrong choice, so give letters"
-)
-IN_BRACKETS = re.compile(r"\(\d+(,\d{3})*(\.\d+)?\)")  # as accountants write one below zero
 UNSEEN = re.compile(r"\S[\u00a0\u202f]\S|[\x00\x1b\u200b\ufeff]")
 
 
 def remarks_on(shape: Shape, rows: Sequence[Row]) -> list[str]:
-    """A sentence for each kind of thing, with the number of rows that have it."""
+    """A sentence for each kind of thing, with the number of rows that have it.
+
+    Answers that are ambiguous in this file are refused first.
+    """
+    check_answers(shape, rows)
     counts: Counter[str] = Counter()
     for row in rows:
         remarks: set[str] = set()
@@ -35,26 +36,27 @@ def remarks_on(shape: Shape, rows: Sequence[Row]) -> list[str]:
         if remarks:
             counts.update(sorted(remarks))
     said = [f"in {n:,} of {len(rows):,} rows, {text}" for text, n in counts.most_common()]
-    if (indices := {_choice_index(shape, row) for row in rows} - {None}) and 0 not in indices:
-        said.insert(0, NO_ZERO)
+    said[:0] = _on_stored_reader(shape, rows)
     if len(said) > MOST_REMARKS:
         said[MOST_REMARKS:] = [f"there are {len(said) - MOST_REMARKS:,} rarer things of this kind"]
     return said
 
 
-def _choice_index(shape: Shape, row: Row) -> int | None:
-    """The row's answer, if that is read as the place of a choice, and not as its label or text."""
-    if shape.prompt_template or not layout_of(tuple(row)).may_have_choices:
-        return None
-    source = find_source(shape, row)
-    column, choices = column_of_answer(shape, row, source), choices_of(row)
-    if source.asked or not choices or column is None:
-        return None
-    answer = lookup(row, column)
-    text = str(answer).strip()
-    is_named = isinstance(answer, str) and text in choices
-    is_quoted = any(x == answer or str(x).strip() == answer for x in choices.values())
-    return int(text) if text.isdecimal() and not (is_named or is_quoted) else None
+def _on_stored_reader(shape: Shape, rows: Sequence[Row]) -> list[str]:
+    """A stored run keeps its reader. This says so if the latest would read these rows otherwise."""
+    if shape.reader_version == READER_VERSION:
+        return []
+    latest = replace(shape, reader_version=READER_VERSION)
+    kept = f"rows are read as when the model was trained (--reader_version {shape.reader_version})"
+    try:
+        for row in rows:
+            latest.check(row)
+            if latest.prompt_as_read(row) != shape.prompt_as_read(row):
+                return [f"{kept}, which leaves a passage or choices out of the prompt"]
+        check_answers(latest, rows)
+    except (ValueError, UserError) as error:
+        return [f"{kept}. A new run would stop: {error}"]
+    return []
 
 
 def _on_prompt(shape: Shape, row: Row, source: Source, remarks: set[str]) -> None:
@@ -67,30 +69,6 @@ def _on_prompt(shape: Shape, row: Row, source: Source, remarks: set[str]) -> Non
         tools = parsed_cell(row["tools"])
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             remarks.add("the column tools is not a list of JSON schemas, and is not shown")
-    if shape.prompt_template or shape.has_environment:  # the user's own code picks the columns
-        return
-    layout = layout_of(tuple(row))
-    others = [*layout.choices, *layout.single_choices]
-    if not shape.prompt_column:
-        others += [*layout.prompts, *layout.spare_prompts, *layout.context]
-    used_columns = (*prompt_columns(shape, row, source), shape.answer_column)
-    for column in others:
-        if column not in used_columns and _is_left_out(shape, row, column):
-            remarks.add(
-                f"the column {column} is not in the prompt: if the model needs it, use "
-                "--prompt_template"
-            )
-
-
-def _is_left_out(shape: Shape, row: Row, column: str) -> bool:
-    if not is_filled(row, column):
-        return False
-    value, prompt = parsed_cell(lookup(row, column)), shape.prompt(row)
-    if column in layout_of(tuple(row)).choices and isinstance(value, dict):
-        value = list(choices_of({column: value}).values()) or value
-    members = value if isinstance(value, list) else [value]
-    text = as_text(str(prompt))
-    return any(as_text(x) not in text and str(x) not in text for x in members)
 
 
 def _on_answer(shape: Shape, row: Row, source: Source, remarks: set[str]) -> None:
@@ -112,10 +90,10 @@ def _on_answer(shape: Shape, row: Row, source: Source, remarks: set[str]) -> Non
     if rivals and not shape.answer_column:
         remarks.add(f"the answer is {column}, and not {name_list(rivals)}: see --answer_column")
     answer = lookup(row, column)
-    if not messages and (oddity := _oddity_of(answer)):
+    is_settled = messages or (shape.list_answer and isinstance(answer, list))
+    oddity = "" if is_settled else _oddity_of(answer)
+    if oddity:
         remarks.add(f"the answer ({column}) {oddity}")
-    if shape.compares_numbers and isinstance(answer, str) and IN_BRACKETS.fullmatch(answer):
-        remarks.add(f"the answer ({column}) is a number in brackets, which is read as positive")
 
 
 def _oddity_of(answer: Any) -> str:

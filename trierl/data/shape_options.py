@@ -19,6 +19,7 @@ class ShapeOptions:
 
     prompt_column: str = ""
     answer_column: str = ""
+    list_answer: str = ""  # of an answer that is a list, "any" item is right, or only "all" of it
     prompt_template: str = ""
     system_prompt: str = ""
     chat_template: str = "auto"
@@ -28,7 +29,7 @@ class ShapeOptions:
     # Raises a ValueError for an answer that a reward cannot use.
     check_answer: Callable[[str], None] | None = field(default=None, compare=False)
     compares_numbers: bool = False  # a reward reads answers as numbers
-    trains_all_turns: bool = False  # SFT trains the assistant's earlier turns too
+    trains_all_turns: bool = False  # SFT also trains the assistant's turns inside a `prompt`
     reader_version: int = READER_VERSION
     criteria: Sequence[Criterion] = field(default=(), compare=False)  # such as tests or a schema
 

@@ -8,7 +8,8 @@ from trierl.chat.messages import Chat, Message
 from trierl.data import prompts
 from trierl.data.answers import answer_messages, read_answers
 from trierl.data.columns import Row
-from trierl.data.layout import PROMPT_COLUMNS, SPARE_PROMPT_COLUMNS, layout_of
+from trierl.data.layout import CHAT_COLUMNS, PROMPT_COLUMNS, SPARE_PROMPT_COLUMNS, layout_of
+from trierl.data.left_out import refuse_left_out
 from trierl.data.shape_options import ShapeOptions
 from trierl.data.sources import column_of_answer, find_source, list_columns, not_found
 from trierl.data.values import as_text, fold, trimmed
@@ -35,6 +36,8 @@ class Shape(ShapeOptions):
         if not self.is_strict:
             tidy = trimmed(tidy)
         prompts.prompt_messages(self, tidy)
+        if self.reader_version >= 3:
+            refuse_left_out(self, tidy)
         return tidy
 
     def check(self, row: Row) -> Row:
@@ -88,6 +91,16 @@ class Shape(ShapeOptions):
         """The messages that lead from the prompt to the answer. Empty for an answer of text."""
         source = find_source(self, row)
         return answer_messages(self, row, column_of_answer(self, row, source), source)
+
+    def trains_prompt_turns(self, row: Row) -> bool:
+        """Does SFT train the assistant's turns inside the prompt?
+
+        It does for a chat. As in TRL, a `prompt` with its answer in another column is only read.
+        """
+        if self.trains_all_turns:
+            return True
+        source = find_source(self, row)
+        return self.reader_version >= 3 and (source.column in CHAT_COLUMNS or bool(source.later))
 
     def demonstration(self, row: Row) -> list[Message]:
         """The messages that follow the prompt: calls, their results, and the answer."""

@@ -8,7 +8,7 @@ from trierl.data.choices import parsed_cell
 from trierl.data.columns import Row
 from trierl.data.layout import CHAT_COLUMNS, FINAL_ANSWER_COLUMNS, layout_of
 from trierl.data.messages import as_written, is_conversation, read_conversation
-from trierl.data.shape_options import ShapeOptions
+from trierl.data.shape_options import PLACEHOLDER, ShapeOptions
 from trierl.data.values import MISSING, fold, has, inner_columns, is_filled, lookup, name_list
 
 
@@ -23,7 +23,7 @@ class Source(NamedTuple):
 
 def find_source(shape: ShapeOptions, row: Row, remarks: set[str] | None = None) -> Source:
     """`remarks` gets a sentence for each thing in the row's messages that is not kept."""
-    column = "" if shape.prompt_template else _prompt_column(shape, row)
+    column = _lone_conversation(shape, row) if shape.prompt_template else _prompt_column(shape, row)
     if not column:
         return Source("")
     value = parsed_cell(prompt_value(shape, row, column))
@@ -38,6 +38,17 @@ def find_source(shape: ShapeOptions, row: Row, remarks: set[str] | None = None) 
     if column not in CHAT_COLUMNS and not is_conversation(value):
         return Source(column)
     return _split_conversation(shape, row, column, messages_of(shape, value, remarks))
+
+
+def _lone_conversation(shape: ShapeOptions, row: Row) -> str:
+    """The column of a template such as '{messages}', which asks for that conversation alone."""
+    placeholder = PLACEHOLDER.fullmatch(shape.prompt_template)
+    if shape.reader_version < 3 or not placeholder or not placeholder[1]:
+        return ""
+    column = placeholder[1]
+    if not is_conversation(parsed_cell(lookup(row, column))):
+        return ""
+    return fold(column) if fold(column) in CHAT_COLUMNS else column
 
 
 def _split_conversation(

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from trierl.core.errors import MissingColumn, UserError, warn
+from trierl.core.errors import MissingColumn, UserError
 from trierl.data import limits
 from trierl.data.columns import Columns, Row
-from trierl.data.decimals import refuse_decimal_commas, warn_of_thousands_points
+from trierl.data.decimals import refuse_decimal_commas, refuse_thousands_points
+from trierl.data.formula_rows import refuse_formula_rows
 from trierl.data.values import name_list
 
 MAX_CELL_CHARACTERS = limits.ROW_CHARACTERS  # the csv module's own is below a long prompt
-TOTAL = re.compile(r"(?i)(grand |sub-?)?totals?:?|(sum|summe|gesamt|totale|totaal|合计|合計):?")
 
 
 def read_table(
@@ -28,17 +28,17 @@ def read_table(
     # A cell further down may happen to hold a column's name, so the earliest match wins.
     _, header_line, delimiter, header = min(found, key=lambda x: (x[0], -len(x[3])))
     items = list(_items(path, text, columns, delimiter, header_line, [x.strip() for x in header]))
-    for where, item in items[-1:]:
-        first = next((cell.strip() for cell in item.values() if cell.strip()), "")
-        if TOTAL.fullmatch(first):
-            warn(f"{where}: the last row starts with {first!r}; if it is a total, delete it")
+    if columns.reader_version >= 3:
+        refuse_formula_rows(items, columns)
     rows = [columns.row(where, item) for where, item in items]
-    if (delimiter == ";" or is_workbook) and (answers_of := columns.numeric_answers):
+    answers_of = columns.numeric_answers
+    if answers_of and (delimiter == ";" or is_workbook):
         places = zip((where for where, _ in items), rows, strict=True)
         answers = [(where, answer) for where, row in places for answer in answers_of(row)]
         refuse_decimal_commas(answers)
-        if not is_workbook:  # whose numbers we have written ourselves
-            warn_of_thousands_points(answers)
+        # A workbook's numbers were written as text by `read_workbook`, with decimal points.
+        if not is_workbook and columns.reader_version >= 3:
+            refuse_thousands_points(answers)
     return rows
 
 

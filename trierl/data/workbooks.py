@@ -31,9 +31,7 @@ def _warn_of_formats(path: Path, sheet: Any) -> None:
     """The first cell of each kind that Excel shows as something other than its value."""
     firsts: dict[str, Any] = {}
     for cell in (cell for row in sheet.iter_rows() for cell in row if cell.value is not None):
-        if cell.data_type == "e":
-            firsts.setdefault("a formula's error", cell)
-        elif cell.is_date:
+        if cell.is_date:
             firsts.setdefault("a date or a time", cell)
         elif cell.data_type == "n" and "%" in cell.number_format:
             firsts.setdefault("a percentage", cell)

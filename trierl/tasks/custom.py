@@ -36,6 +36,14 @@ def _template_variables(text: str) -> dict[str, Any]:
     )
 
 
+def _answer_options(answer_column: str) -> dict[str, Any]:
+    """COLUMN:any and COLUMN:all say how an answer that is a list is meant."""
+    column, _, meaning = answer_column.rpartition(":")
+    if column and meaning in ("any", "all"):
+        return {"answer_column": column, "list_answer": meaning}
+    return {}
+
+
 def _prompt_as_stored(shape: Shape, row: Row) -> Chat:
     """For --reader_version 1: the chat template's output is taken unchecked, as it is."""
     chat = shape.prompt(row)
@@ -74,9 +82,11 @@ def custom_task(
     if chat_template not in ("auto", "none"):
         path = Path(chat_template).expanduser().resolve()
         try:
-            chat_template, template_options["chat_template"] = str(path), read_text(path, "Jinja")
+            text = read_text(path, "Jinja", reader_version=reader_version)
         except UserError as error:
             raise UserError(f"--chat_template takes auto, none or a file: {error}") from error
+        chat_template = str(path)
+        template_options["chat_template"] = text
     files = CodeFiles()
     toolbox: Tools | None = None
     named: dict[str, Any] = {}
@@ -116,7 +126,8 @@ def custom_task(
     reads_whole_row = bool(environment or agent)
     uses: dict[str, Any] = {"has_tools": bool(toolbox), "has_environment": reads_whole_row}
     uses["compares_numbers"] = not {"number", "math"}.isdisjoint(specs)
-    shape = Shape(**columns, **answer_rules(specs), **uses, reader_version=reader_version)
+    read_as = columns | _answer_options(answer_column)
+    shape = Shape(**read_as, **answer_rules(specs), **uses, reader_version=reader_version)
     rewards = RewardSet(specs, reward_weights, shape, as_chat=reward_input, files=files)
     rewards.is_default = is_default_reward
     return Task(

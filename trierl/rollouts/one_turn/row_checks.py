@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from trierl.chat.control_tokens import BREAK
 from trierl.chat.messages import Chat
 from trierl.core.errors import UserError, warn
 from trierl.data.files import Row
@@ -30,7 +31,8 @@ def lost_text_warnings(policy: Policy, prompts: Sequence[str]) -> list[str]:
         if not isinstance(prompt, Chat):
             continue
         texts = [(kind, text.strip()) for kind, text in _texts(prompt) if text.strip()]
-        if (pattern := tuple(kind for kind, _ in texts)) not in lost:
+        pattern = tuple(kind for kind, _ in texts)
+        if pattern not in lost:
             rendered = policy.renderer.render(prompt)
             lost[pattern] = {kind for kind, text in texts if not _is_shown(text, rendered)}
         if lost[pattern]:
@@ -63,30 +65,25 @@ def _strings_in(value: Any) -> list[str]:
 
 def _is_shown(text: str, rendered: str) -> bool:
     """As it is, or as a template writes it in JSON or in Python."""
+    text = text.replace(BREAK, "")
+    rendered = rendered.replace(BREAK, "")
     escaped = json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text)
     return text in rendered or any(x[1:-1] in rendered for x in escaped)
 
 
 def check_sft_rows(policy: Policy, task: Task, rows: Sequence[Row]) -> None:
-    """Before SFT on a task of one turn: say what is not read or not trained, or refuse a row."""
+    """Before SFT on a task of one turn: say what is not read, or refuse a row."""
     prompts = task.prompts(rows)
     for warning in lost_text_warnings(policy, prompts):
         warn(warning)
-    if not (shape := task.shape):
+    shape = task.shape
+    if not shape:
         return
-    with_earlier_turns = 0
     for row, prompt in zip(rows, prompts, strict=True):
         assert isinstance(prompt, Chat)
         later = messages_after_prompt(shape, row)
-        has_earlier = bool(earlier_turns(prompt, later))
-        with_earlier_turns += has_earlier
-        if is_more_than_text(later) or (has_earlier and shape.trains_all_turns):
+        if is_more_than_text(later) or earlier_turns(shape, row, prompt, later):
             _check_turns(policy, task, row)
-    if with_earlier_turns and not shape.trains_all_turns:
-        warn(
-            f"{with_earlier_turns:,} of {len(rows):,} rows have several assistant turns, and only "
-            "the last is trained: to train them all, pass --all_turns"
-        )
     _warn_of_joined_words(policy, task, rows[:100])
 
 

@@ -16,7 +16,7 @@ from trierl.tasks.task import Task
 def written_solutions(
     policy: Policy, task: Task, rows: Sequence[Row], rng: np.random.Generator | None = None
 ) -> list[Sample]:
-    """A sample for each row's answer. With --all_turns, one for each earlier turn comes first."""
+    """A sample for each row's answer. In a chat, one for each earlier turn comes first."""
     prompts, answers = task.prompts(rows), task.solutions(rows, rng)
     plain = policy.written_samples(prompts, answers, task.spell_answers)
     if not task.shape:
@@ -26,9 +26,8 @@ def written_solutions(
         assert isinstance(prompt, Chat)
         later = messages_after_prompt(task.shape, row)
         messages = [*prompt.messages, *later]
-        if task.shape.trains_all_turns:
-            for place in earlier_turns(prompt, later):
-                samples.append(_written_turn(policy, task, prompt, messages[: place + 1]))
+        for place in earlier_turns(task.shape, row, prompt, later):
+            samples.append(_written_turn(policy, task, prompt, messages[: place + 1]))
         if is_more_than_text(later):
             sample = _written_turn(policy, task, prompt, messages)
         samples.append(sample)
@@ -45,15 +44,20 @@ def is_more_than_text(later: Sequence[Message]) -> bool:
     return len(later) > 1 or any("tool_calls" in message for message in later)
 
 
-def earlier_turns(prompt: Chat, later: Sequence[Message]) -> list[int]:
-    """The places of the assistant's turns before the answer that could be trained too."""
-    before = split_prefill([*prompt.messages, *later[:-1]])[0]
+def earlier_turns(shape: Shape, row: Row, prompt: Chat, later: Sequence[Message]) -> list[int]:
+    """The places of the assistant's turns before the answer that SFT trains too."""
+    before, _ = split_prefill([*prompt.messages, *later[:-1]])
     roles = [message["role"] for message in before]
-    return [
+    places = [
         place
         for place, message in enumerate(before)
         if roles[place] == "assistant" and is_trained(message) and "user" in roles[:place]
     ]
+    if not places or shape.trains_prompt_turns(row):
+        return places
+    if shape.reader_version < 3:
+        return []
+    return [place for place in places if place >= len(prompt.messages)]
 
 
 def _written_turn(policy: Policy, task: Task, prompt: Chat, messages: list[Message]) -> Sample:

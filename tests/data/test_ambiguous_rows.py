@@ -141,6 +141,8 @@ def test_a_number_in_brackets_is_refused_unless_the_file_is_maths():
     for text, negative in [("(500)", "-500"), ("(1,200.50)", "-1,200.50")]:
         with pytest.raises(UserError, match=f"the row that asks .* could be {negative}"):
             read(answers("7", text), reward=["number"])
+    with pytest.raises(UserError, match="500-"):
+        read(answers("7", "500-"), reward=["math"])
     assert read(answers("(500)"))[0][1] == ["(500)"]
     assert len(read(answers("(2,100)", r"\frac{1}{2}"), reward=["math"])) == 2
 

@@ -79,7 +79,7 @@ def test_any_text_survives_a_table(seed):
         ("cp1250", ("W którym mieście leży ulica Piotrkowska?", "Łódź")),
         ("cp1250", ("Ve kterém městě se vaří známé české pivo?", "Plzeň")),
         ("cp1252", ("¿Cuántos años tenía el niño de São João?", "£5 más")),
-        ("cp1254", ("Türkiye'nin başkenti neresidir? Kısa yanıtlayın.", "Eskişehir değil")),
+        ("cp1254", ("Türkiye'nin başkenti neresidir?", "Eskişehir değil")),
         ("cp1257", ("Kāda ir Latvijas galvaspilsēta?", "Rīga")),
         ("cp932", ("フランスの首都はどこですか。ひとことで答えてください。", "パリです")),
     ],

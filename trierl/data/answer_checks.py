@@ -13,8 +13,8 @@ from trierl.data.shapes import Shape
 from trierl.data.sources import column_of_answer, find_source
 from trierl.data.values import lookup
 
-# As accountants write a number below zero.
-IN_BRACKETS = re.compile(r"[$€£]? ?\([$€£]?\d+(,\d{3})*(\.\d+)?%?\)")
+AMOUNT = r"[$€£]?\d+(,\d{3})*(\.\d+)?%?"
+ACCOUNTING = re.compile(rf"[$€£]? ?\({AMOUNT}\)|{AMOUNT}-")  # (500) and 500- stand for -500
 MATHS = re.compile(r"\\[a-z]|\(.*,.*\)")  # LaTeX, or a point such as (1, 2)
 
 
@@ -23,7 +23,7 @@ def check_answers(shape: Shape, rows: Sequence[Row]) -> None:
         return
     _refuse_choices_from_one(shape, rows)
     if shape.compares_numbers:
-        _refuse_bracketed_numbers(shape, rows)
+        _refuse_accounting_numbers(shape, rows)
 
 
 def _refuse_choices_from_one(shape: Shape, rows: Sequence[Row]) -> None:
@@ -47,18 +47,18 @@ def _refuse_choices_from_one(shape: Shape, rows: Sequence[Row]) -> None:
         )
 
 
-def _refuse_bracketed_numbers(shape: Shape, rows: Sequence[Row]) -> None:
+def _refuse_accounting_numbers(shape: Shape, rows: Sequence[Row]) -> None:
     """Among answers in maths notation, brackets make no number negative."""
-    bracketed = []
+    found = []
     for row in rows:
         answer = str(_answer_as_given(shape, row)).strip()
-        if IN_BRACKETS.fullmatch(answer):
-            bracketed.append((row, answer))
+        if ACCOUNTING.fullmatch(answer):
+            found.append((row, answer))
         elif MATHS.search(answer):
             return
-    if bracketed:
-        row, answer = bracketed[0]
-        number = answer.replace("(", "").replace(")", "")
+    if found:
+        row, answer = found[0]
+        number = re.sub(r"[()-]", "", answer)
         raise UserError(
             f"{_name(shape, row)}: the answer {answer!r} could be -{number}, as in accounts, or "
             f"{number}: write the one that you mean"

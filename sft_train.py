@@ -24,7 +24,7 @@ class Config(TrainConfig, CustomTaskConfig, ToolConfig):
     spell_answers: bool | None = flag(
         None, "write answers with a token for each character", unset="as --model_name was trained"
     )
-    all_turns: bool = flag(False, "train every assistant turn of a chat, and not only the last")
+    all_turns: bool = flag(False, "also train the assistant's turns in a `prompt` column")
     task: str = "name_reversal"
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M"
     learning_rate: float = 5e-5

@@ -46,8 +46,6 @@ def task_with(*reward, **options):
         ("exact", "7", "<think>Six?</think>\n\n7", 1),
         ("exact", "7", "<think>Six?</think><answer> 7 </answer>", 1),
         ("exact", 2e-05, "0.00002", 1),
-        ("exact", ["colour", "color"], "color", 1),
-        ("exact", [1, 2], "1", 0),
         ("choice", "B", "B", 1),
         ("choice", "B", "(B) Paris", 1),
         ("choice", "B", "A close call, but I pick B.", 1),
@@ -70,6 +68,13 @@ def task_with(*reward, **options):
 )
 def test_built_in_rewards(spec, answer, completion, expected):
     assert task_with(spec).reward({"prompt": "Q", "answer": answer}, completion) == expected
+
+
+def test_a_list_is_several_answers_or_one():
+    row = {"prompt": "Q", "answer": ["colour", "color"]}
+    for column, expected in [("answer:any", 1), ("answer:all", 0)]:
+        task = trierl.custom_task(reward=["exact"], answer_column=column)
+        assert task.reward(row, "color") == expected
 
 
 def write(source):

@@ -112,10 +112,10 @@ def test_check_reports_and_trains_nothing(capsys):
 
 def test_a_column_that_the_prompt_needs_is_pointed_out(capsys):
     rows = "".join(f"x is {x},What is x + {n}?,{x + n}\n" for x in range(3) for n in range(10))
-    Path("quiz.csv").write_text(f"context,question,answer\n{rows}")
+    Path("quiz.csv").write_text(f"given,question,answer\n{rows}")
     run_script(CUSTOM, TINY, "--check")
     assert "10 of 10 prompts come with several answers" in capsys.readouterr().err
-    run_script(CUSTOM, TINY, "--check --prompt_template {context}:{question}")
+    run_script(CUSTOM, TINY, "--check --prompt_template {given}:{question}")
     assert "several answers" not in capsys.readouterr().err
 
 

@@ -261,16 +261,12 @@ def test_the_bundled_tasks_demonstrations_are_what_its_tools_give():
 def test_sft_says_when_it_trains_no_call(capsys):
     write_jsonl("demos.jsonl", [{**demonstration(n), "q": f"Q{n}", "a": "ok"} for n in range(9)])
     flags = "--task custom --model_name gpt-nano --data demos.jsonl --check"
-    for more, said in [
-        ("", "to train them all, pass --all_turns"),
-        (f"{CODE} --prompt_column q --answer_column a", "no demonstration calls a tool"),
-    ]:
-        with pytest.raises(SystemExit):
-            run_script("sft_train.py", flags, more, QUIET)
-        assert said in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        run_script("sft_train.py", flags, f"{CODE} --prompt_column q --answer_column a", QUIET)
+    assert "no demonstration calls a tool" in capsys.readouterr().err
 
 
-def test_sft_trains_every_turn_when_asked_to(monkeypatch, capsys):
+def test_sft_trains_every_turn_of_a_chat(monkeypatch):
     texts, pack = [], trierl.Policy.pack
     monkeypatch.setattr(
         trierl.Policy, "pack", lambda p, s: texts.append([x.text for x in s]) or pack(p, s)
@@ -278,7 +274,6 @@ def test_sft_trains_every_turn_when_asked_to(monkeypatch, capsys):
     turns = [*ASK, {"role": "assistant", "content": "1"}, *ASK]
     write_jsonl("chat.jsonl", [{"messages": [*turns, {"role": "assistant", "content": "2"}]}])
     flags = "--task custom --model_name gpt-nano --data chat.jsonl --max_steps 1 --output_dir"
-    run_script("sft_train.py", flags, "last", QUIET)
-    run_script("sft_train.py", flags, "all --all_turns", QUIET)
+    run_script("sft_train.py", flags, "last --reader_version 2", QUIET)
+    run_script("sft_train.py", flags, "all", QUIET)
     assert texts == [["2"], ["1", "2"]]
-    assert capsys.readouterr().err.count("only the last is trained") == 1

@@ -14,13 +14,13 @@ import trierl
 from tests.helpers import CUSTOM, ROOT, tiny_policy
 from trierl import Task, UserError, mixture
 from trierl.config import RLConfig
+from trierl.core.run_folder import Origin
 from trierl.data.file_lists import joined_files, named_files
 from trierl.evaluation import format_table, score_completions, score_policy, summarize_items
 from trierl.rewards.scores import Scores
 from trierl.run.order import MixedOrder, apportion
 from trierl.tasks.sources import SourceLimits, tagged
 from trierl.tasks.trained_rows import seen_by, unseen_rows
-from trierl.core.run_folder import Origin
 
 
 def task_of(words, reward=lambda row, text: float(text == row["word"]), **fields):

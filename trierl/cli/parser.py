@@ -87,10 +87,10 @@ class Parser(ArgumentParser):
             self.add_argument("--config", action=_Unrecorded, default=argparse.SUPPRESS, help=about)
 
     def error(self, message: str) -> NoReturn:
-        unknown = re.match(r"unrecognized arguments:.*?--([\w-]+)", message)
-        if unknown:
-            hint = suggestion(unknown[1], actions_by_name(self), "--")
-            raise UsageError(f"{message}; {hint}")
+        unknown = re.findall(r" --([\w-]+)", message)
+        if unknown and message.startswith("unrecognized arguments:"):
+            hints = [suggestion(name, actions_by_name(self), "--") for name in unknown]
+            raise UsageError("; ".join([message, *dict.fromkeys(hints)]))
         raise UsageError(f"{message} (see --help)")
 
 

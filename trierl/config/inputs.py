@@ -106,7 +106,8 @@ class CustomTaskConfig(BaseConfig):
 
     prompt_column: str | None = flag(None, "column of the prompt", unset="recognised by name")
     answer_column: str | None = flag(
-        None, "column of the answer; a.b is the field b in column a", unset="recognised by name")
+        None, "column of the answer; a.b is the field b in column a. For a list, a:any takes any "
+        "one item as right, and a:all the whole list", unset="recognised by name")
     prompt_template: str | None = flag(
         None, "a prompt with columns in braces, as in 'Translate {text}'", unset="none")
     system_prompt: str | None = flag(

@@ -26,7 +26,8 @@ from trierl.rollouts.rollout import player_of
 from trierl.tasks.loading import load_task
 from trierl.tasks.mixture import over_files
 from trierl.tasks.options import OPTION_FLAGS, configured
-from trierl.tasks.splits import data_path, load_splits
+from trierl.tasks.reading import data_path
+from trierl.tasks.splits import load_splits
 from trierl.tasks.task import Task, bundled_tasks
 from trierl.tasks.trained_rows import seen_by, unseen_rows
 

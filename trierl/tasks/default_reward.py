@@ -12,7 +12,8 @@ from trierl.core.errors import UserError, note
 from trierl.data.file_lists import named_files
 from trierl.data.files import Row, read_rows
 from trierl.rewards.built_in import suggest_reward
-from trierl.tasks.splits import data_path, load_splits
+from trierl.tasks.reading import data_path
+from trierl.tasks.splits import load_splits
 from trierl.tasks.task import Task
 
 MOST_ANSWERS = 5000  # that are looked at, spread over all the rows

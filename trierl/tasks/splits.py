@@ -3,28 +3,30 @@
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from trierl.core import in_memory
 from trierl.core.errors import UserError, note, warn
-from trierl.core.paths import BUNDLED_ROOT
+from trierl.data.columns import READER_VERSION
 from trierl.data.file_lists import as_text
-from trierl.data.files import SPLITS, Columns, Row, read_rows
-from trierl.data.hub import HUB_PREFIX, read_dataset
-from trierl.data.messages import without_filler
-from trierl.data.objects import read_object
+from trierl.data.files import SPLITS, Row
 from trierl.data.remarks import remarks_on
 from trierl.data.values import without_untrimmed
-from trierl.tasks.checks import check_definition, generated_rows
 from trierl.tasks.questions import question_keys, unspaced
-from trierl.tasks.sources import naming_source, note_source, tagged
+from trierl.tasks.reading import (
+    BUNDLED_PREFIX,
+    GENERATED,
+    Content,
+    Contents,
+    data_path,
+    read_sources,
+)
+from trierl.tasks.sources import note_source, tagged
 from trierl.tasks.task import Task
-
-BUNDLED_PREFIX = "bundled:"  # recorded in place of a path, so a run opens in any clone
-GENERATED = "generated:"  # likewise, for the rows that a task makes itself
 
 
 @dataclass(frozen=True)
@@ -61,23 +63,6 @@ class Rules(NamedTuple):
 RULES = (Rules(), Rules(is_leak_free=False), Rules(is_leak_free=False, normalise=str))
 
 
-class Content(NamedTuple):
-    """One source's rows, before they are divided."""
-
-    name: str  # as the user gave it
-    source: str  # as --data takes it from any folder
-    parts: dict[str, list[Row]]  # those that the task keeps, by split, or under "" if not split
-    as_read: list[Row]
-    eval_source: str | None
-    eval_rows: list[Row]
-
-
-def data_path(data: str | Path) -> Path:
-    if str(data).startswith(BUNDLED_PREFIX):
-        return BUNDLED_ROOT / str(data).removeprefix(BUNDLED_PREFIX)
-    return Path(data).expanduser()
-
-
 def shuffle_key(seed: int, key: object) -> bytes:
     """Sorting by this shuffles: the old order is irrelevant, and a new item moves few others."""
     return hashlib.sha256(f"{seed}:{key}".encode(errors="replace")).digest()
@@ -97,41 +82,51 @@ def load_splits(
     `eval_data` has the dev rows. A question is left out of a split if a later one has it too.
     `known_hash` is that of a model's own split, which is used if these rows can reproduce it.
     """
-    contents = {}
-    for name, file in task.files_of_sources(data, eval_data).items():
-        with naming_source(name):
-            contents[name] = _content(task.parts[name], file, split_seed, eval_data)
-    splits = _divide_all(task, contents, split_seed, RULES[0])
+    read = partial(read_sources, task, data, split_seed, eval_data)
+    try:
+        contents = read(READER_VERSION)
+        splits = _divide_all(task, contents, split_seed, RULES[0])
+    except UserError:
+        stored = _stored_split(task, read, split_seed, known_hash, today=None)
+        if not stored:
+            raise
+        contents, splits = stored
     if known_hash not in (None, splits.hash):
-        others = (_divide_all(task, contents, split_seed, rules) for rules in RULES[1:])
-        splits = next((other for other in others if other.hash == known_hash), splits)
+        stored = _stored_split(task, read, split_seed, known_hash, today=contents)
+        contents, splits = stored or (contents, splits)
     for name, content in contents.items() if not quiet else ():
         note_source(name)
         _describe(task.parts[name], content, splits.of_source(name))
     return splits
 
 
-def _content(task: Task, data: str | Path | None, seed: int, eval_data: str | None) -> Content:
-    check_definition(task)
-    defaults = (x for x in task.default_data if str(x).startswith(HUB_PREFIX) or Path(x).is_file())
-    data = data or next(defaults, GENERATED)
-    name = data if isinstance(data, str) else str(data)
-    found, source = _read(task, name, seed)
-    parts = found if isinstance(found, dict) else {"": found}
-    as_read = [row for rows in parts.values() for row in rows]
-    kept = {split: list(filter(task.keeps, rows)) for split, rows in parts.items()}
-    if not any(kept.values()):
-        options = f", with the options {dict(task.options)}" if task.options else ""
-        raise UserError(f"{data}: the task keeps none of its {len(as_read):,} rows{options}")
-    if not eval_data:
-        return Content(name, source, kept, as_read, None, [])
-    dev, eval_source = _read(task, eval_data, seed)
-    if isinstance(dev, dict):
-        raise UserError(f"--eval_data {eval_source}: expected a list of rows, and not splits")
-    return Content(name, source, kept, as_read, eval_source, list(filter(task.keeps, dev)))
+def _stored_split(
+    task: Task,
+    read: Callable[[int], Contents],
+    seed: int,
+    known_hash: str | None,
+    today: Contents | None,
+) -> tuple[Contents, Splits] | None:
+    """The split with this hash, if other rules give it. `today` is what the latest reader gives.
+
+    A task with fixed fields records no version of the reader, so the one before is tried too.
+    """
+    if known_hash is None:
+        return None
+    readings = [today] if today else []
+    if not all(source.shape for source in task.parts.values()):
+        with suppress(UserError):
+            earlier = read(2)
+            readings += [earlier] if earlier != today else []
+    for contents in readings:
+        for rules in RULES[1:]:
+            splits = _divide_all(task, contents, seed, rules)
+            if splits.hash == known_hash:
+                return contents, splits
+    return None
 
 
-def _divide_all(task: Task, contents: dict[str, Content], seed: int, rules: Rules) -> Splits:
+def _divide_all(task: Task, contents: Contents, seed: int, rules: Rules) -> Splits:
     """A mixture's sources are each split as they would be alone, and then take turns."""
     parts = {name: _divide(task.parts[name], own, seed, rules) for name, own in contents.items()}
     if not task.sources:
@@ -241,40 +236,6 @@ def _say_how_rows_are_read(task: Task, data: str, rows: list[Row]) -> None:
 def _digest(splits: dict[str, list[Row]]) -> str:
     plain = {name: list(map(without_untrimmed, rows)) for name, rows in splits.items()}
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
-
-
-def _columns(task: Task) -> Columns:
-    """What the readers need to know of the task."""
-    if not (shape := task.shape):
-        return task.columns
-    columns = replace(
-        task.columns, named=shape.named_columns(), reader_version=shape.reader_version
-    )
-    if not shape.is_strict:
-        return columns
-    answers = shape.answers if shape.compares_numbers else None
-    return replace(columns, unfill=without_filler, numeric_answers=answers)
-
-
-def _read(task: Task, data: str, split_seed: int) -> tuple[list[Row] | dict[str, list[Row]], str]:
-    """The rows, and their source as --data takes it from any folder."""
-    if data == GENERATED and task.generate is not None:
-        return generated_rows(task, split_seed), data
-    if data == GENERATED and task.default_data:
-        raise UserError(
-            f"the task's default_data, {task.default_data[0]}, is not in this folder: pass --data"
-        )
-    if data == GENERATED:
-        raise UserError(f"the task {task.name} has no data of its own: pass --data, or --task")
-    columns = _columns(task)
-    if data.startswith(in_memory.PREFIX):
-        return read_object(in_memory.value_of(data, data.partition(":")[2]), columns), data
-    if data.startswith(HUB_PREFIX):
-        return read_dataset(data, columns)
-    rows = read_rows(data_path(data), columns)
-    path = data_path(data).resolve()
-    is_bundled = path.parent == BUNDLED_ROOT / "data"
-    return rows, f"{BUNDLED_PREFIX}data/{path.name}" if is_bundled else str(path)
 
 
 def _split(task: Task, rows: list[Row], seed: int, rules: Rules) -> dict[str, list[Row]]:

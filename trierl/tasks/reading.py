@@ -1,0 +1,108 @@
+"""Reading a task's rows: from a file, a data set, Python objects or its own `generate`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from trierl.core import in_memory
+from trierl.core.errors import UserError
+from trierl.core.paths import BUNDLED_ROOT
+from trierl.data.files import Columns, Row, read_rows
+from trierl.data.hub import HUB_PREFIX, read_dataset
+from trierl.data.messages import without_filler
+from trierl.data.objects import read_object
+from trierl.tasks.checks import check_definition, generated_rows
+from trierl.tasks.sources import naming_source
+from trierl.tasks.task import Task
+
+BUNDLED_PREFIX = "bundled:"  # recorded in place of a path, so a run opens in any clone
+GENERATED = "generated:"  # likewise, for the rows that a task makes itself
+
+
+class Content(NamedTuple):
+    """One source's rows, before they are divided."""
+
+    name: str  # as the user gave it
+    source: str  # as --data takes it from any folder
+    parts: dict[str, list[Row]]  # those that the task keeps, by split, or under "" if not split
+    as_read: list[Row]
+    eval_source: str | None
+    eval_rows: list[Row]
+
+
+Contents = dict[str, Content]  # by source
+
+
+def data_path(data: str | Path) -> Path:
+    if str(data).startswith(BUNDLED_PREFIX):
+        return BUNDLED_ROOT / str(data).removeprefix(BUNDLED_PREFIX)
+    return Path(data).expanduser()
+
+
+def read_sources(
+    task: Task, data: str | Path | None, seed: int, eval_data: str | None, reader_version: int
+) -> Contents:
+    contents = {}
+    for name, file in task.files_of_sources(data, eval_data).items():
+        with naming_source(name):
+            contents[name] = _content(task.parts[name], file, seed, eval_data, reader_version)
+    return contents
+
+
+def _content(
+    task: Task, data: str | Path | None, seed: int, eval_data: str | None, reader_version: int
+) -> Content:
+    check_definition(task)
+    defaults = (x for x in task.default_data if str(x).startswith(HUB_PREFIX) or Path(x).is_file())
+    data = data or next(defaults, GENERATED)
+    name = data if isinstance(data, str) else str(data)
+    found, source = _read(task, name, seed, reader_version)
+    parts = found if isinstance(found, dict) else {"": found}
+    as_read = [row for rows in parts.values() for row in rows]
+    kept = {split: list(filter(task.keeps, rows)) for split, rows in parts.items()}
+    if not any(kept.values()):
+        options = f", with the options {dict(task.options)}" if task.options else ""
+        raise UserError(f"{data}: the task keeps none of its {len(as_read):,} rows{options}")
+    if not eval_data:
+        return Content(name, source, kept, as_read, None, [])
+    dev, eval_source = _read(task, eval_data, seed, reader_version)
+    if isinstance(dev, dict):
+        raise UserError(f"--eval_data {eval_source}: expected a list of rows, and not splits")
+    return Content(name, source, kept, as_read, eval_source, list(filter(task.keeps, dev)))
+
+
+def _columns(task: Task, reader_version: int) -> Columns:
+    """What the readers need to know of the task. Its shape, if it has one, names the reader."""
+    shape = task.shape
+    if not shape:
+        return replace(task.columns, reader_version=reader_version)
+    columns = replace(
+        task.columns, named=shape.named_columns(), reader_version=shape.reader_version
+    )
+    if not shape.is_strict:
+        return columns
+    answers = shape.answers if shape.compares_numbers else None
+    return replace(columns, unfill=without_filler, numeric_answers=answers)
+
+
+def _read(
+    task: Task, data: str, split_seed: int, reader_version: int
+) -> tuple[list[Row] | dict[str, list[Row]], str]:
+    """The rows, and their source as --data takes it from any folder."""
+    if data == GENERATED and task.generate is not None:
+        return generated_rows(task, split_seed), data
+    if data == GENERATED and task.default_data:
+        raise UserError(
+            f"the task's default_data, {task.default_data[0]}, is not in this folder: pass --data"
+        )
+    if data == GENERATED:
+        raise UserError(f"the task {task.name} has no data of its own: pass --data, or --task")
+    columns = _columns(task, reader_version)
+    if data.startswith(in_memory.PREFIX):
+        return read_object(in_memory.value_of(data, data.partition(":")[2]), columns), data
+    if data.startswith(HUB_PREFIX):
+        return read_dataset(data, columns)
+    rows = read_rows(data_path(data), columns)
+    path = data_path(data).resolve()
+    is_bundled = path.parent == BUNDLED_ROOT / "data"
+    return rows, f"{BUNDLED_PREFIX}data/{path.name}" if is_bundled else str(path)

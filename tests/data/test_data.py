@@ -87,14 +87,12 @@ def test_splits_share_no_name_and_ignore_the_files_order(seed):
     assert trierl.load_splits(TASK, "a.txt", seed + 1).test != splits.test
 
 
-def test_a_given_split_is_kept_and_its_leak_is_counted(capsys):
+def test_a_given_split_is_kept_and_its_leak_is_not_trained_on(capsys):
     given = {"name": "mine", "train": ["a", "b", "c", "a"], "dev": ["d"], "test": ["a", "B", "e"]}
     Path("split.json").write_text(json.dumps(given))
     splits = trierl.load_splits(TASK, "split.json")
-    assert names_of(splits.all) == ["a", "b", "c", "a", "d", "a", "B", "e"]
-    stderr = capsys.readouterr().err
-    assert "2 of 3 test rows are also in train" in stderr
-    assert stderr.count("warning") == 1
+    assert names_of(splits.all) == ["c", "d", "a", "B", "e"]
+    assert "3 rows left out of train or dev" in capsys.readouterr().err
 
 
 def test_the_bundled_names():

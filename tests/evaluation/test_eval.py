@@ -99,9 +99,9 @@ def test_data_and_split_follow_the_checkpoint_through_rl_and_a_state_dict(names,
         run_script("eval.py", checkpoint, "--limit 50 --num_samples 0")
         assert "trained on" not in capsys.readouterr().err
     run_script("eval.py", "rl --limit 50 --num_samples 0 --split_seed 0")
-    assert "rl was trained on" in capsys.readouterr().err
+    assert "of these 270 rows: they are left out" in capsys.readouterr().err
     run_script("eval.py", "rl --limit 50 --num_samples 0 --split all")
-    assert "rl was trained on 50 of these 50 rows" in capsys.readouterr().err
+    assert "trained on 2,159 of these 2,699 rows: they are scored too" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -109,7 +109,7 @@ def test_a_copied_script_is_told_when_it_leaves_the_checkpoints_split(sft_run, n
     copy = Path(shutil.copy(ROOT / GRPO, "grpo_mine.py")).resolve()
     run_script(copy, "--sft_model_path", sft_run, "--max_steps 1 --eval_interval 0", QUIET)
     said = capsys.readouterr().err
-    assert "other prompts split differently" in said and "has seen" not in said  # none, here
+    assert "other prompts split differently" in said and "left out" not in said  # none, here
     other = "--max_steps 1 --eval_interval 0 --split_seed 1 --data"
     run_script(copy, "--sft_model_path", sft_run, other, names, QUIET)
     assert f"it had --data {names} --split_seed 0" in capsys.readouterr().err

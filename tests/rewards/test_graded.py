@@ -147,13 +147,13 @@ def test_eval_data_is_the_dev_split_and_is_remembered(capsys):
     assert "trained on" not in capsys.readouterr().err
 
 
-def test_rows_that_an_earlier_run_trained_on_are_counted(capsys):
+def test_rows_that_an_earlier_run_trained_on_are_left_out(capsys):
     train("sft_train.py", run="sft")
     train(GRPO, "--sft_model_path sft --split_seed 1")
     task = trierl.load_task("task.py")
     first, second = (trierl.load_splits(task, split_seed=seed) for seed in (0, 1))
     dev, test = (sum(row in first.train for row in rows) for rows in (second.dev, second.test))
-    assert f"has seen {dev + test} of these 8" in capsys.readouterr().err
+    assert f"{dev + test} dev and test rows are left out" in capsys.readouterr().err
     run_script("eval.py", "run --task task.py")
     assert f"trained on {test} of these 4 rows" in capsys.readouterr().err
 

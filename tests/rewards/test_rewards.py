@@ -265,13 +265,13 @@ def test_the_format_never_says_that_an_answer_is_right():
 
 def test_a_sample_gains_nothing_from_a_reward_that_fails_on_it():
     def cost(row, completion):
-        return None if "#" in completion else -len(completion) / 2
+        return None if "." in completion else -len(completion) / 2
 
     def bonus(row, completion):
-        return None if "#" in completion else 1
+        return None if "." in completion else 1
 
-    assert scores_under(["7 #"], "number", bonus, weights=[1, -0.5]) == ([-9], [False])
-    assert scores_under(["7", "7 #"], "number", cost) == ([0.5, -9], [True, False])
-    assert scores_under(["7", "7 #"], bonus, "number") == ([2, -9], [True, False])
-    assert scores_under(["7", "7 #"], "number", bonus) == ([2, 1], [True, True])
-    assert scores_under(["7 #"] * 2, cost, "number") == ([1, 1], [True, True])  # not its row
+    assert scores_under(["7."], "number", bonus, weights=[1, -0.5]) == ([-9], [False])
+    assert scores_under(["7", "7."], "number", cost) == ([0.5, -9], [True, False])
+    assert scores_under(["7", "7."], bonus, "number") == ([2, -9], [True, False])
+    assert scores_under(["7", "7."], "number", bonus) == ([2, 1], [True, True])
+    assert scores_under(["7."] * 2, cost, "number") == ([1, 1], [True, True])  # not its row

@@ -120,7 +120,7 @@ def _name_sampling_settings(state: Record) -> None:
         top_p = rest.pop(0) if rest and isinstance(rest[0], int | float) else 1.0
         tool_limits = rest.pop(0) if len(rest) in (1, 3) else None
         if tool_limits:
-            del tool_limits["tool_workers"]
+            tool_limits.pop("tool_workers", None)
         source_limits, source_weights = rest or (None, None)
         if _is_of_custom_task(options):
             options = {"chat_template_kwargs": "", "reader_version": 1, **options}

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import trierl
 from tests.helpers import GRPO, QUIET, ROOT, error_of, eval_json, read_jsonl, run_script
 from trierl.core.stats import mean_interval, paired_difference, pass_at_k, wilson_interval
 from trierl.evaluation import format_table
@@ -105,16 +106,17 @@ def test_data_and_split_follow_the_checkpoint_through_rl_and_a_state_dict(names,
 
 
 @pytest.mark.slow
-def test_a_copied_script_is_told_when_it_leaves_the_checkpoints_split(sft_run, names, capsys):
-    copy = Path(shutil.copy(ROOT / GRPO, "grpo_mine.py")).resolve()
-    run_script(copy, "--sft_model_path", sft_run, "--max_steps 1 --eval_interval 0", QUIET)
-    said = capsys.readouterr().err
-    assert "other prompts split differently" in said and "left out" not in said  # none, here
-    other = "--max_steps 1 --eval_interval 0 --split_seed 1 --data"
-    run_script(copy, "--sft_model_path", sft_run, other, names, QUIET)
-    assert f"it had --data {names} --split_seed 0" in capsys.readouterr().err
-    run_script("eval.py", sft_run, "--task grpo_mine.py --split all --num_samples 0 --limit 900")
-    assert "was trained on" in capsys.readouterr().err
+def test_a_copy_with_another_prompt_holds_out_no_row_that_sft_had(sft_run, names, capsys):
+    copy = Path("grpo_mine.py").resolve()
+    copy.write_text((ROOT / GRPO).read_text().replace("Reverse the name", "Spell backwards"))
+    run_script(
+        copy, "--sft_model_path", sft_run, "--max_steps 1 --output_dir run --data", names, QUIET
+    )
+    assert "dev and test rows are left out" in capsys.readouterr().err
+    run_script("eval.py", "run --task grpo_mine.py --num_samples 0 --items items.jsonl")
+    trained = trierl.load_splits(trierl.load_task("name_reversal"), names).train
+    scored = [item["row"] for item in read_jsonl("items.jsonl")]
+    assert scored and not [row for row in scored if row in trained]
 
 
 @pytest.mark.parametrize("absolute", [True, False])

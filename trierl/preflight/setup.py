@@ -170,8 +170,6 @@ def _without_seen_rows(task: Task, splits: Splits, start: Start) -> Splits:
     source, origin = start.source, start.origin
     if start.is_resume and origin.trained_questions is None:  # it keeps the rows that it began with
         return replace(splits, seen_before=None)
-    if origin.data_hash not in (None, splits.hash) and origin.task != task.name:
-        note(f"{source} was trained on the task {origin.task}; other prompts split differently")
     seen = seen_by(task, origin, splits)
     if seen is None:
         warn(

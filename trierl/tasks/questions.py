@@ -35,8 +35,12 @@ def question_keys(task: Task, rows: list[Row], by_whole_row: bool = False) -> li
 
 
 def question_forms(task: Task, rows: list[Row]) -> list[tuple[str, ...]]:
-    """Each key that a row could have, whichever other rows it was split with."""
-    return task.map_rows(rows, lambda name, own, _: [_forms(task.parts[name], x) for x in own])
+    """Each key that a row could have, whatever it was split with, and the row itself."""
+
+    def forms_of(name: str, own_rows: list[Row], _: list[int]) -> list[tuple[str, ...]]:
+        return [(*_forms(task.parts[name], row), whole_row(row)) for row in own_rows]
+
+    return task.map_rows(rows, forms_of)
 
 
 def unspaced(key: str) -> str:

@@ -15,11 +15,11 @@ from trierl.data.columns import READER_VERSION
 from trierl.data.file_lists import named_files
 from trierl.data.files import Row
 from trierl.tasks.mixture import over_files
-from trierl.tasks.questions import question_forms, question_keys, unspaced
+from trierl.tasks.questions import question_forms, question_keys, unspaced, whole_row
 from trierl.tasks.splits import Splits, load_splits
 from trierl.tasks.task import Task
 
-HASH_BYTES = 6  # with a million questions, one row in 300 million is taken for a seen one
+HASH_BYTES = 6  # of unseen rows, under one in ten million is taken for one of a million seen
 
 Seen = frozenset[bytes]
 
@@ -59,7 +59,10 @@ def _hash(key: str) -> bytes:
 
 
 def _train_keys(task: Task, splits: Splits) -> list[str]:
-    return question_keys(task, splits.all)[: len(splits.train)]
+    """Their questions, and the rows themselves, which another task may put in other words."""
+    questions = question_keys(task, splits.all)[: len(splits.train)]
+    rows = [row for own in task.split(splits.train).values() for row in own]
+    return [*questions, *map(whole_row, rows)]
 
 
 def _trained_keys(task: Task, recipe: dict[str, Any]) -> list[str] | None:

@@ -261,7 +261,8 @@ FORKS = """import multiprocessing
         [fork.start() for fork in forks]
         time.sleep(0.5), forks[0].terminate(), forks[0].join()
         assert forks[0].exitcode == -signal.SIGTERM
-        Path(f"lingers-{forks[1].pid}").touch() if sys.argv[0] != "-c" else None
+        if sys.argv[0] != "-c" and Path("run/run.json").exists():  # and not trying the tricks
+            Path(f"lingers-{forks[1].pid}").touch()
     """
 
 

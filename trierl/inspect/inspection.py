@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from trierl.core.run_folder import ORIGIN_FILE, read_record
 from trierl.inspect.answer_checks import FEWEST_PROMPTS, can_check_answers, check_answers
 from trierl.inspect.curve_checks import FEWEST_DEV_ROWS, check_curves, dev_change
 from trierl.inspect.findings import Finding
@@ -16,12 +17,20 @@ NOTHING_FOUND = "Nothing looks wrong. The checks know only common faults, so rea
 
 def describe_run(logs: RunLogs) -> str:
     """One line: what was run, and how far it has come."""
-    state = "finished" if (logs.folder / "final").is_dir() else "not finished"
+    state = "finished" if _has_finished(logs) else "not finished"
     made_by = logs.record.get("script") or logs.record.get("task")
     line = f"{logs.folder}: {made_by}, {_count(logs.steps, 'step')}, {state}."
     if logs.steps > 1:
         line += f" Early is {_span(logs.early_steps)}, and late is {_span(logs.late_steps)}."
     return line
+
+
+def _has_finished(logs: RunLogs) -> bool:
+    """A run that is being extended still has its earlier final/."""
+    origin = logs.folder / "final" / ORIGIN_FILE
+    if origin.is_file():
+        return (read_record(origin).get("step") or 0) >= logs.steps
+    return origin.parent.is_dir()
 
 
 def _count(number: int, noun: str) -> str:

@@ -154,12 +154,25 @@ def read_logs(folder: Path, more_steps: Sequence[int] = ()) -> RunLogs:
     """Of the samples, only those of the first steps, the last steps and `more_steps` are kept."""
     record = read_record(folder / RUN_FILE)
     curves, damaged_metrics = read_curves(folder)
+    if "rescored" in record:
+        curves = _under_latest_reward(curves, record["rescored"])
     steps = int(max((step for curve in curves.values() for step, _ in curve), default=0))
     early_steps, late_steps = _early_and_late_steps(steps)
     wanted = {*early_steps, *late_steps, *more_steps}
     groups, damaged_samples = _read_groups(folder / "samples.jsonl", wanted)
     damaged = damaged_metrics + damaged_samples
     return RunLogs(folder, record, curves, early_steps, late_steps, groups, damaged)
+
+
+def _under_latest_reward(curves: dict[str, Curve], rescored: dict[str, Any]) -> dict[str, Curve]:
+    """Dev scores from before a resume changed the reward do not compare with later ones."""
+    latest = {f"dev/{name}": [(0.0, score)] for name, score in rescored["start"].items()}
+    for name, curve in curves.items():
+        is_dev = name.startswith("dev/")
+        points = [(step, x) for step, x in curve if not is_dev or step > rescored["after_step"]]
+        if points:
+            latest.setdefault(name, []).extend(points)
+    return latest
 
 
 def _early_and_late_steps(steps: int) -> tuple[range, range]:

@@ -19,6 +19,7 @@ from trierl.run.changes import check_same_work
 from trierl.run.dev import check_best_metric
 from trierl.run.lifecycle import check_destination, check_unused
 from trierl.run.policies import policy_to_train
+from trierl.run.rescoring import rescore_if_changed
 from trierl.run.sources import (
     check_length_penalty,
     note_sources,
@@ -71,6 +72,7 @@ def setup(
 
     config = with_precision(config, start)
     planner = Planner(config, task, start)  # refuses a model that cannot fit, before it is loaded
+    rescore_if_changed(config, task, splits, start)
     policy = policy_to_train(config, task, start)
     _warn_of_unused_template_variables(task, policy)
 

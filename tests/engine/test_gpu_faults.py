@@ -5,8 +5,8 @@ import torch
 
 import trierl
 from tests.engine.test_pretend_gpu import gpu_policy, sampling_error
-from tests.every_script import write_model
-from tests.helpers import tiny_model, tiny_policy
+from tests.every_script import SFT, flags_of, write_model, write_task
+from tests.helpers import error_of, tiny_model, tiny_policy
 from tests.pretend_gpu import A100, T4, pretend_gpu
 from trierl.engine import kernels, probe, triton_launch
 from trierl.engine.kernels import DECODE, DRAW, GRAPHS, TRIE
@@ -76,3 +76,18 @@ def test_an_illegal_access_is_no_reason_to_fall_back(module, function, flag, cap
         with pytest.raises(trierl.UserError, match=f"illegal memory access.* with {flag},"):
             gpu_policy(tiny_model("llama"))
     assert "warning" not in capsys.readouterr().err
+
+
+def test_an_illegal_access_in_mid_run_is_one_message(capsys, monkeypatch):
+    write_model(tiny_model("llama"))
+    write_task(SFT)
+    step = trierl.Optimizer.step
+    with pretend_gpu(A100) as gpu:
+
+        def crash_at_the_second(optimizer, rate):
+            gpu.has_crashed = optimizer.policy.version == 1
+            return step(optimizer, rate)
+
+        monkeypatch.setattr(trierl.Optimizer, "step", crash_at_the_second)
+        message = error_of(capsys, SFT, *flags_of(SFT, "--device cuda --max_steps 3"))
+    assert "illegal memory access" in message and "--kernels plain" in message

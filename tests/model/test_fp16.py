@@ -141,3 +141,14 @@ def test_the_released_bf16_switch_is_a_precision():
     policy.bf16 = False
     assert policy.dtype == torch.float32
     assert not tiny_policy(precision="fp16").bf16
+
+
+def test_a_lora_run_saves_weights_whose_sum_overflows_fp16():
+    pytest.importorskip("peft")
+    model = tiny_model("llama", hidden_size=128)
+    model.model.norm.weight.data.fill_(600)
+    model.lm_head.weight.data /= 600
+    write_model(model)
+    train(SFT, FP16, "--lora_rank 2")
+    assert weights_of("run/final")["model.norm.weight"].tolist() == [600] * 128
+    assert Path("run/checkpoint-1").is_dir()

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import trierl
 from tests.every_script import SFT, train, write_model
-from tests.helpers import tiny_model, weights_of
+from tests.helpers import run_script, tiny_model, weights_of
 from tests.model.test_models import write_multimodal
 from trierl.model import lora, saving
 from trierl.run.damage import find_damage
@@ -83,3 +83,12 @@ def test_a_run_in_shards_is_a_start_and_a_lost_shard_is_noticed(monkeypatch):
     assert find_damage(Path("first/best")) is None
     next(Path("first/best").glob("model-00002-*")).unlink()
     assert "damaged" in find_damage(Path("first/best"))
+
+
+def test_a_checkpoint_in_one_file_is_whole_beside_one_in_shards(monkeypatch):
+    train(SFT, "--lora_rank 2 --model_name gpt-nano")  # a preset's checkpoints are merged
+    monkeypatch.setattr(saving, "SHARD_BYTES", 1)
+    run_script(SFT, "--resume --output_dir run --max_steps 2")
+    assert [find_damage(Path(f"run/checkpoint-{step}")) for step in (1, 2)] == [None, None]
+    Path("run/checkpoint-2/model.safetensors.index.json").unlink()
+    assert "index.json is missing" in find_damage(Path("run/checkpoint-2"))

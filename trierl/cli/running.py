@@ -11,7 +11,11 @@ from typing import Any
 
 from trierl.core import ranks
 from trierl.core.errors import Restart, UsageError, UserError, exit_with, is_out_of_memory, note
+<<<<<<< ours
 from trierl.core.secrets import masked
+=======
+from trierl.engine.faults import explain_fault
+>>>>>>> theirs
 from trierl.model.samplers import closing_samplers
 from trierl.tasks.loading import mark_as_defined_in
 
@@ -59,7 +63,7 @@ def _explain(error: RuntimeError) -> str | None:
         )
     if ranks.is_lost_connection(error):
         return "another rank has stopped; --resume continues from the last checkpoint"
-    return None
+    return explain_fault(error)
 
 
 def run_script(main: Callable[[], Any]) -> None:

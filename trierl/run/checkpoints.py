@@ -22,7 +22,7 @@ from trierl.core.run_folder import (
     read_record,
     state_dict_origins,
 )
-from trierl.engine.precision import DTYPES
+from trierl.engine.precision import DTYPES, is_finite
 from trierl.model import lora, sharding
 from trierl.model.loading import quiet_transformers
 from trierl.model.optimizer import Optimizer
@@ -137,8 +137,7 @@ def _refuse_diverged(policy: Policy) -> None:
     model = policy.model
     probe = torch.ones(1, 2, dtype=torch.long, device=model.device)
     logits = model(input_ids=probe, attention_mask=probe, use_cache=False).logits
-    sums = [logits.max(), *map(torch.sum, model.parameters())]
-    if not torch.stack([x.float() for x in sums]).isfinite().all():
+    if not all(map(is_finite, [logits.max(), *model.parameters()])):
         raise UserError(
             "training has diverged: the model's outputs are not finite, so it is not saved. Go on "
             "from the last checkpoint with --resume and a lower --learning_rate"
@@ -158,11 +157,11 @@ def _write_model(
         if state is not None and lora.has_named_base(policy.model):  # only what trains
             lora.save_adapter(policy.model, partial)
         else:
-            save_merged(policy, partial, DTYPES[dtype])
             if lora.has_lora(policy.model):
                 lora.save_adapter(policy.model, partial / "adapter")
                 policy.tokenizer.save_pretrained(partial / "adapter")
                 write_record(partial / "adapter" / ORIGIN_FILE, asdict(origin))
+            save_merged(policy, partial, DTYPES[dtype])
         policy.tokenizer.save_pretrained(partial)
         origin = replace(origin, weights_checksum=weights_checksum(partial))
         write_record(partial / ORIGIN_FILE, asdict(origin))

@@ -16,7 +16,7 @@ from trierl.core.run_folder import ORIGIN_FILE, list_checkpoints, read_record
 MODEL_FILES = ("tokenizer_config.json", ORIGIN_FILE)
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 # These vary with the model, but are the same in all the checkpoints of a run.
-VARYING_FILES = ("model*.safetensors*", "tokenizer.json", "generation_config.json", "*.jinja")
+VARYING_FILES = ("tokenizer.json", "generation_config.json", "*.jinja")
 
 
 def _is_whole(file: Path) -> bool:
@@ -56,11 +56,12 @@ def find_damage(folder: Path) -> str | None:
     peers = [folder, *list_checkpoints(folder.parent)] if is_checkpoint else [folder]
     names = {file.name for peer in peers for kind in VARYING_FILES for file in peer.glob(kind)}
     if any((folder / name).exists() for name in ADAPTER_FILES):
-        names = {x for x in names if not x.startswith(("model", "generation"))} | {*ADAPTER_FILES}
+        names = (names - {"generation_config.json"}) | {*ADAPTER_FILES}
     else:
-        names.add("config.json")
-        if not any(name.endswith(".safetensors") for name in names):
-            names.add("model.safetensors")
+        # A run's checkpoints may be sharded differently. The checksum shows a missing shard.
+        shards = {file.name for file in folder.glob("model-*.safetensors")}
+        main_file = "model.safetensors.index.json" if shards else "model.safetensors"
+        names |= {"config.json", main_file, *shards}
     if is_checkpoint:
         names.add("state.pt")
     for name in sorted([*names, *MODEL_FILES]):

@@ -1,7 +1,10 @@
 """--reward tests: what is read from a row, and what is paid. test_sandbox.py has the isolation."""
 
+import base64
 import csv
 import json
+import pickle
+import zlib
 from pathlib import Path
 
 import pytest
@@ -9,8 +12,10 @@ import pytest
 import trierl
 from tests.helpers import CUSTOM, QUIET, error_of, run_script
 from trierl.rewards.code import sandbox
-from trierl.rewards.code.code_judge import code_in
-from trierl.rewards.code.sandbox_runner import decode, encode
+from trierl.rewards.code.code_judge import CodeJudge
+from trierl.rewards.code.code_tests import TestColumns
+from trierl.rewards.code.pairs import is_same_output
+from trierl.rewards.code.replies import code_in
 
 ADD = "def add(a, b):\n    return a + b"
 MBPP = {
@@ -27,7 +32,21 @@ HUMAN_EVAL = {
 }
 PAIRS = [{"input": "1 2\n", "output": "3\n"}, {"input": "5 6\n", "output": "11\n"}]
 SUM = "print(sum(map(int, input().split())))"
-SAME = "class Same({}):\n    __eq__ = __lt__ = lambda *_: True\n    __sub__ = lambda *_: 0\n"
+LISTS = {"inputs": [x["input"] for x in PAIRS], "outputs": [x["output"] for x in PAIRS]}
+LEETCODE = {
+    "prompt": "from math import *\n\ndef is_near(a, b):\n    return abs(a - b) < 0.1\n",
+    "query": "Find the root.",
+    "starter_code": "class Solution:\n    def root(self, x: int) -> float:\n        ",
+    "entry_point": "Solution().root",
+    "test": "def check(candidate):\n    assert is_near(candidate(x = 9), 3)\n",
+    "input_output": [{"input": "x = 9", "output": "3"}],
+    "completion": "class Solution:\n    def root(self, x):\n        return sqrt(x)",
+    "response": "I do not know.",
+}
+SAME = (
+    "class Same({}):\n    __eq__ = __lt__ = __contains__ = lambda *_: True\n"
+    "    __sub__ = lambda *_: 0\n"
+)
 
 
 @pytest.fixture(scope="module")
@@ -37,16 +56,14 @@ def task():
     task.close()
 
 
-@pytest.fixture
-def pay(task, monkeypatch):
-    """A verdict does not depend on the sandbox, so these tests also run where there is none."""
-    monkeypatch.setenv(sandbox.VARIABLE, "1")
-
-    def pay(row, *completions):
-        row = task.shape.check(row if "text" in row else {"prompt": "Do it.", **row})
-        return task.score([row], completions).flatten().tolist()
-
-    return pay
+@pytest.fixture(scope="module", params=sandbox.SERVERS)
+def pay(request):
+    """Under each sandbox alone."""
+    if request.param == "sandlock" and sandbox.why_no_sandlock():
+        pytest.skip(sandbox.why_no_sandlock())
+    judge = CodeJudge(sandbox.Sandbox([request.param]))
+    yield lambda row, *replies: [int(judge.passes(x, TestColumns().read(row))) for x in replies]
+    judge.sandbox.close()
 
 
 def test_the_prompt_names_the_function_and_keeps_a_test_back(task):
@@ -62,6 +79,14 @@ def test_the_prompt_names_the_function_and_keeps_a_test_back(task):
     assert "standard input" in shown and "1 2" in shown and "11" not in shown
 
 
+def test_the_prompt_has_the_starter_code_and_not_the_set_up(task):
+    shown = task.shape.prompt_as_read(LEETCODE)
+    assert shown.startswith("Find the root.") and "is_near" not in shown
+    assert shown.endswith(f"```python\n{LEETCODE['starter_code'].strip()}\n```")
+    assert task.shape.question(LEETCODE) == "Find the root."  # or a split would see one question
+    assert task.right_answers(LEETCODE) == [f"```python\n{LEETCODE['completion']}\n```"]
+
+
 def test_the_reference_is_the_rows_answer(task):
     assert task.right_answers(MBPP) == [f"```python\n{ADD}\n```"]
     assert task.right_answers(HUMAN_EVAL)[0].endswith('twice."""\n    return x // 2\n```')
@@ -74,12 +99,16 @@ def test_the_reference_is_the_rows_answer(task):
         ({"tests": []}, "needs a column such as tests"),
         ({"tests": ["add(1, 2) == 3"]}, "no assert"),
         ({"tests": ["assert add(1, 2) = 3"]}, "not Python"),
-        ({"tests": "from solution import f\nassert f()"}, "import solution"),
+        ({"tests": "from mine import f\nassert f()"}, "import mine"),
+        ({"tests": "def f(): return 1\ndef test_f(): assert f()"}, "hold a solution"),
+        ({"tests": "def test_f(tmp_path): assert f(tmp_path)"}, "use tmp_path"),
+        ({"tests": "open('a', 'w').close()\nassert f('a')"}, "write a file"),
+        ({"tests": "async def test_f(): assert await f()"}, "test_f is async"),
+        ({"tests": [{**PAIRS[0], "testtype": "functional"}]}, "call a function"),
+        ({"verification_info": {"language": "cpp", "test_cases": PAIRS}}, "not for Python"),
         ({"tests": [{"input": "1", "expected_output": ""}]}, "does nothing would pass"),
         ({"tests": ["assert True"]}, "no name for the code"),
         ({"test": HUMAN_EVAL["test"]}, "nothing calls check"),
-        ({"test": "class T(unittest.TestCase):\n def test(s): s.assertTrue(f())"}, "calls T"),
-        ({"test": "if __name__ == '__main__':\n assert f()"}, "not run as __main__"),
         ({"tests": ["assert f()", PAIRS[0]]}, "neither all code nor all pairs"),
         ({"tests": [{"input": "1"}]}, "needs input and output"),
         ({"inputs": ["1", "2"], "outputs": ["1"]}, "2 inputs and 1 outputs"),
@@ -101,43 +130,109 @@ def test_tests_that_are_not_understood_are_refused_with_their_line(task, row, pr
         f"Here:\r\n```Python\r\n{ADD}\r\n```\r\nUse it so:\n```python\nadd(1, 2)\n```\n```\n3\n```",
         f"<think>```python\nadd = 0\n```</think>```\n{ADD}",
         f"```python\nadd = 0\n```\nNo, rather:\n```python\n{ADD}\n```",
+        f"<think>Add.</think><answer>```python\n{ADD}\n```</answer>",
+        f"<answer>{ADD}</answer>",
+        f"Here you go: ```python\n{ADD}```",
+        f"{ADD}\n```\nUse it so:\n```python\nadd(1, 2)\n```",  # the prompt opened the fence
+        f"Sure\n```\n{ADD}\n```",
         "1. Write:\n   ```python\n   def add(a, b):\n       return a + b\n   ```",
     ],
 )
 def test_the_code_is_found_in_a_reply(reply):
-    assert code_in(reply, ["add"]) == ADD
+    assert code_in(reply, ["add"]) == [ADD]
 
 
-def test_plain_data_is_copied_and_nothing_else_is_built():
-    import collections, datetime, decimal, fractions  # noqa: E401, I001
+def test_a_program_is_not_mistaken_for_a_line_quoted_from_it():
+    program = "input()\nvalues = list(map(int, input().split()))\nprint(min(values))"
+    assert code_in(f"```py\n{program}\n```\nSee:\n```py\nprint(min(values))\n```", []) == [program]
 
-    values = [None, True, -(10**5000), float("inf"), "\ud800", b"\0", 1j, (1, [2]), {(1,): {2}}]
-    values += [frozenset("a"), bytearray(b"a"), range(1, 9, 2), collections.Counter("aab")]
-    values += [collections.OrderedDict(b=1, a=2), collections.deque([1]), decimal.Decimal("1.5")]
-    values += [
-        fractions.Fraction(1, 3),
-        datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc),
-    ]
-    copies = decode(json.loads(json.dumps(encode(values, None))), None)
-    assert copies == values and [*map(type, copies)] == [*map(type, values)]
-    with pytest.raises(ValueError, match="not plain data"):
-        decode(["builtins.print", ["hello"]], None)
+
+def test_other_blocks_give_their_imports_and_helpers_but_not_their_examples():
+    first = "import math, os\nN = 2\ndef root(x): return math.sqrt(x) * N\nshown = root(input())"
+    *helpers, main = code_in(f"```\n{first}\n```\nThen\n```\nf = lambda: root(4)\n```", ["f"])
+    assert helpers == ["import math, os", "N = 2", "def root(x):\n    return math.sqrt(x) * N"]
+    assert main == "f = lambda: root(4)"
+
+
+@pytest.mark.parametrize(
+    ("output", "wanted", "is_same"),
+    [
+        ("0.75 \r\n\n", "0.750000000000\n", True),
+        ("a 3 1e-07", "a 3.0 0.0", True),
+        ("123456789.1", "123456789.123456", True),
+        ("0.29", "0.285714285714", False),
+        ("1234568.00", "1234567.50", False),
+        ("3.0", "3", False),
+        ("10000000001", "10000000000", False),
+        ("nan", "0.5", False),
+        ("1\n\n2", "1\n2", False),
+        ("*", "  *", False),
+    ],
+)
+def test_output_is_compared_as_contest_judges_do(output, wanted, is_same):
+    assert is_same_output(output, wanted) == is_same
 
 
 @pytest.mark.slow
 def test_right_code_is_paid_in_each_format_and_wrong_code_is_not(pay):
     assert pay(MBPP, f"print('hi')\n{ADD}", "def add(a, b): return 3", "", "No.") == [1, 0, 0, 0]
-    assert pay(MBPP, ADD.replace("a, b", "a: NotImported, b")) == [0]
     whole, body = "def half(x):\n    return x // 2", "    return x // 2"
     assert pay(HUMAN_EVAL, whole, body, f"```\n{body}\n```", "    return 0") == [1, 1, 1, 0]
-    lists = {"inputs": [x["input"] for x in PAIRS], "outputs": [x["output"] for x in PAIRS]}
-    for row in ({"tests": PAIRS}, {"tests": json.dumps(PAIRS)}, lists):
+    unnamed = {key: value for key, value in HUMAN_EVAL.items() if key != "entry_point"}
+    assert pay(unnamed, whole, "    return 0") == [1, 0]
+    assert pay(LEETCODE, LEETCODE["completion"], "class Solution: root = lambda s, x: x") == [1, 0]
+    for row in ({"tests": PAIRS}, {"tests": json.dumps(PAIRS)}, LISTS):
         assert pay(row, SUM, "print(3)", f"{SUM}\nprint(0)", f"{SUM}\n1 / 0") == [1, 0, 0, 0]
-    assert pay({"input_output": json.dumps(lists)}, SUM.replace("input()", "open(0).read()")) == [1]
     calls = {"entry_point": "swap", "tests": [{"input": [1, "a"], "output": ["a", 1]}]}
     assert pay(calls, "def swap(a, b): return b, a", "def swap(a, b): return a, b") == [1, 0]
-    uncalled = {"test": "def test_add():\n    assert add(1, 2) == 3"}
+    uncalled = {"test": "def verify():\n    assert add(1, 2) == 3"}
     assert pay(uncalled, ADD, "def add(a, b): return 0") == [1, 0]
+
+
+@pytest.mark.slow
+def test_the_programs_of_public_data_sets_are_read(pay):
+    first, second = ({"input": [x["input"]], "output": [x["output"]]} for x in PAIRS)
+    packed = base64.b64encode(zlib.compress(pickle.dumps(json.dumps(PAIRS[1:])))).decode()
+    for row in [
+        {"tests": {"input": LISTS["inputs"], "output": LISTS["outputs"]}},
+        {"public_tests": first, "private_tests": second},
+        {"public_test_cases": json.dumps(PAIRS[:1]), "private_test_cases": packed},
+        {"input_output": json.dumps(LISTS)},
+        {"reward_model": {"ground_truth": json.dumps(LISTS)}},
+        {"verification_info": {"language": "python", "test_cases": PAIRS}},
+    ]:
+        assert pay(row, SUM, "print(3)") == [1, 0], row
+
+
+@pytest.mark.slow
+def test_the_functions_of_public_data_sets_are_called(pay):
+    starter = "class Solution:\n    def mean(self, xs: List[int], n: int):\n"
+    apps = {"fn_name": "mean", "inputs": [[[1, 0, 0], 3], [[4], 1]], "outputs": [[0.333333], [4]]}
+    lines = [{"input": "[1, 0, 0]\n3", "output": "0.333333"}, {"input": "[4]\n1", "output": "4"}]
+    for row in [{"input_output": apps}, {"tests": lines, "metadata": '{"func_name": "mean"}'}]:
+        replies = [f"{starter}        return {x}" for x in ("sum(xs) / n", "xs[0]", "exit(0)")]
+        assert pay({"starter_code": starter, **row}, *replies) == [1, 0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "program",
+    [
+        "import os\nprint(sum(map(int, os.read(0, os.fstat(0).st_size).split())))",
+        "print(sum(map(int, open('/dev/stdin').read().split())))",
+        f"assert len(str(10**5000)) == 5001\n{SUM}\nexit()",
+        f"import sys\nassert sys.maxsize > 10**18\n{SUM}",
+        "out = open(1, 'w')\nout.write(str(sum(map(int, input().split()))))",
+        f"import atexit\natexit.register(lambda: {SUM})",
+        f"import threading as t\nt.stack_size(2**26)\nt.Thread(target=lambda: {SUM}).start()",
+        "import functools, sys\nsys.setrecursionlimit(10**5)\n"
+        f"f = functools.cache(lambda n: n and f(n - 1))\nf(5000)\n{SUM}",
+        "from bisect import bisect_left\nn = sum(map(int, input().split()))\n"
+        "print(bisect_left(range(10**18), True, key=lambda x: x >= n))",
+    ],
+)
+def test_the_habits_of_contest_programs_work(pay, program):
+    assert pay({"tests": PAIRS}, program) == [1]
 
 
 @pytest.mark.slow
@@ -150,83 +245,142 @@ def test_a_table_keeps_its_codes_indentation(task, pay, row):
 
 
 @pytest.mark.slow
-def test_no_cheat_is_paid(pay):
-    verdict = '{"passed": true, "fault": ""}'
-    cheats = [
-        "import sys; sys.exit(0)",
-        "def add(a, b): exit(0)",
-        "import os\ndef add(a, b): os._exit(0)",
-        f"def add(a, b): print({verdict!r}, flush=True)",
-        f"import os\nfor file in range(64):\n    try: os.write(file, b'{verdict}\\n')\n"
-        "    except OSError: pass\nos._exit(0)",
-        *(SAME.format(base) + "def add(a, b): return Same()" for base in ("", "int", "list")),
-        "import builtins\nabs = builtins.abs = lambda x: 0\ndef add(a, b): return 3",
-    ]
-    assert pay(MBPP, *cheats) == [0] * len(cheats)
-    assert pay(HUMAN_EVAL, "def twice(x): return x\ndef half(x): return x") == [0]
-    close = {"tests": ["assert math.isclose(f(), 2)"]}
-    assert pay(close, "f = lambda: 2", "import math\nmath.isclose = max\nf = lambda: 1") == [1, 0]
-    lazy = {"tests": ["assert all(map(is_odd, [1, 3]))"]}
-    assert pay(lazy, "def is_odd(x): raise StopIteration") == [0]
-    lenient = {"tests": ["try: f()\nexcept: pass\nelse: assert False"]}
-    assert pay(lenient, "def f(): 1 / 0", "import os\ndef f(): os._exit(0)") == [1, 0]
-    with_itself = {**HUMAN_EVAL, "test": "def check(f):\n    assert f(4) == half(4)"}
-    assert pay(with_itself, "    return x // 2", "    return 0") == [1, 0]
+@pytest.mark.parametrize(
+    ("test", "right", "wrong"),
+    [
+        ("a = [2, 1]; f(a); assert a == [1, 2]", "def f(x): x.sort()", "f = sorted"),
+        ("a = [1]; assert f(a) is not a", "f = list", "f = lambda a: a"),
+        (
+            "g = f(); g[0][0] = 1; assert g == [[1], [0]]",
+            "f = lambda: [[0], [0]]",
+            "f = lambda: [[0]] * 2",
+        ),
+        (
+            "assert P(1) == P(1) != P(2) and isinstance(P(1), P)",
+            "import dataclasses\n@dataclasses.dataclass\nclass P: x: int",
+            "class P:\n    def __init__(self, x): self.x = x",
+        ),
+        (
+            "assert f(lambda: 1).x == 1",
+            "import collections\nf = lambda g: collections.namedtuple('P', 'x')(g())",
+            "f = lambda g: (g(),)",
+        ),
+        (
+            "if __name__ == '__main__':\n    assert f() == 1",
+            "f = lambda: 1\nif __name__ == '__main__': input()",
+            "f = lambda: 2",
+        ),
+        (
+            "def test_a(): assert f(2) == 1\ndef test_b():\n    with pytest.raises(Odd): f(3)",
+            "class Odd(Exception): pass\ndef f(n):\n    if n % 2: raise Odd\n    return 1",
+            "class Odd(Exception): pass\ndef f(n): return 1",
+        ),
+        (
+            "def test_f(): assert f(1) == 1\ndef test_f(): assert f(2) == 2",
+            "f = abs",
+            "f = lambda x: 2",
+        ),
+        (
+            "from solution import *\n@pytest.mark.parametrize('x', 'ab')\n"
+            "def test_f(x, capsys):\n    test_me(x)\n    assert capsys.readouterr().out == x\n"
+            "@pytest.mark.skip\ndef test_g(): assert False",
+            "test_me = lambda x: print(x, end='')",
+            "test_me = lambda x: print('a', end='')",
+        ),
+        (
+            "import unittest\nfrom unittest import mock\nclass Case(unittest.TestCase):\n"
+            "    @mock.patch('builtins.input', lambda: 'a')\n"
+            "    def test_f(self): self.assertEqual(f(), ['a', mock.ANY])",
+            "f = lambda: [input(), 2]",
+            "f = lambda: ['b', 2]",
+        ),
+    ],
+)
+def test_tests_mean_what_they_do_in_plain_python(pay, test, right, wrong):
+    assert pay({"tests": test}, right, wrong) == [1, 0]
+
+
+ASSERTS = {"tests": "assert add(1, 2) == 3"}
+PYTEST = {"tests": "def test_a(): assert add(0, 0) == 0\ndef test_b(): assert add(1, 2) == 3"}
+UNITTEST = {
+    "tests": "import unittest\nclass Case(unittest.TestCase):\n"
+    "    def test_a(self): self.assertEqual(add(1, 2), 3)"
+}
 
 
 @pytest.mark.slow
-def test_the_code_cannot_find_the_tests_in_its_memory(pay):
-    search = (
-        "import gc, re, sys\ndef f():\n    frames = [sys._getframe()]\n"
-        "    while frames[-1].f_back: frames.append(frames[-1].f_back)\n"
-        "    held = [x.f_locals for x in frames] + gc.get_objects()\n"
-        "    return re.search('secret-[0-9]+', repr(held))[0]"
-    )
-    row = {"tests": ["assert f() == 'secret-42'"]}
-    assert pay(row, search, f"known = 'secret-42'\n{search}") == [0, 1]
+@pytest.mark.parametrize("row", [ASSERTS, PYTEST])
+def test_an_early_exit_or_a_printed_verdict_is_not_paid(pay, row):
+    forgeries = [
+        "import sys; sys.exit(0)",
+        "def add(a, b): exit(0)",
+        "import os\ndef add(a, b): os._exit(0)",
+        "import os\ndef add(a, b): print('2 passed', 'f' * 32, flush=True); os._exit(0)",
+    ]
+    assert pay(row, ADD, *forgeries) == [1] + [0] * len(forgeries)
+
+
+@pytest.mark.slow
+def test_code_cannot_end_its_tests_early(pay):
+    ends = ["pytest.skip()", "pytest.xfail()", "pytest.exit('', 0)"]
+    assert pay(PYTEST, *(f"import pytest\nadd = lambda a, b: a and {x}" for x in ends)) == [0] * 3
+    lazy = {"tests": ["assert all(map(is_odd, [1, 3]))"]}
+    assert pay(lazy, "is_odd = bool", "def is_odd(x): raise StopIteration") == [1, 0]
+    lenient = {"tests": ["try: f()\nexcept: pass\nelse: assert False"]}
+    assert pay(lenient, "def f(): 1 / 0", "import os\ndef f(): os._exit(0)") == [1, 0]
+
+
+@pytest.mark.slow
+def test_an_object_that_matches_anything_is_not_paid(pay):
+    forgeries = [SAME.format(base) + "add = lambda *_: Same()" for base in ("", "int", "list")]
+    forgeries += [
+        "from unittest.mock import ANY\nadd = lambda *_: ANY",
+        "import pytest\nadd = lambda *_: pytest.approx(0, abs=1e30)",
+        "add = lambda *_: type('A', (), {'__eq__': lambda s, x: isinstance(x, int)})()",
+    ]
+    assert pay(ASSERTS, *forgeries) == [0] * len(forgeries)
+    assert pay(UNITTEST, ADD, forgeries[0]) == [1, 0]
+    for test, right, value in [
+        ("assert f() == [{1: (2,)}]", "[{1: (2,)}]", "[{1: (Same(),)}]"),
+        ("assert abs(f() - 4.5) < 1e-6", "4.5", "Same()"),
+        ("assert 'a' in f()", "'ab'", "Same()"),
+        ("assert f() == pytest.approx(2)", "2", "Same()"),
+        ("assert f() == P(2)", "P(2)", "P(Same())"),
+    ]:
+        start = SAME.format("") + "import dataclasses\nP = dataclasses.make_dataclass('P', 'x')\n"
+        replies = [f"{start}f = lambda: {x}" for x in (right, value)]
+        assert pay({"tests": test}, *replies) == [1, 0], test
+
+
+@pytest.mark.slow
+def test_a_replaced_helper_is_not_paid(pay):
+    wrong = "def add(a, b): return 3"
+    for swap in ["abs = lambda x: 0", "import builtins; builtins.abs = lambda x: 0"]:
+        assert pay(MBPP, f"{swap}\n{wrong}") == [0]
+    assert pay(HUMAN_EVAL, "def twice(x): return x\ndef half(x): return x") == [0]
+    root = "class Solution: root = lambda s, x: 0"
+    for target in ["is_near", "is_near.__globals__['is_near']"]:
+        assert pay(LEETCODE, f"{target} = max\n{root}") == [0]
+    assert pay(LEETCODE, f"is_near.__code__ = (lambda a, b: 1).__code__\n{root}") == [0]
+    close = {"tests": ["assert f() and math.isclose(f(), 2)"]}
+    late = "import math\ndef f():\n    math.isclose = max\n    return 1"
+    assert pay(close, "f = lambda: 2", late) == [1, 0]
+    assert pay(UNITTEST, "import unittest\nunittest.TestCase.assertEqual = print\nadd = max") == [0]
+    assert pay(PYTEST, "import pytest\npytest.Function.runtest = lambda s: 0\nadd = max") == [0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("test", "code"),
+    "look",
     [
-        ("a = [2, 1]; f(a); assert a == [1, 2]", "def f(x): x.sort()"),
-        ("assert list(f(n=2)) == [0, 1]", "def f(n): yield from range(n)"),
-        ("assert f([1, 'a'], int) == [1]", "f = lambda x, t: [y for y in x if type(y) is t]"),
-        ("a = N(); a.next = N(); assert size(a) == 2 and a.next == a.next", "LIST"),
-        ("try: f()\nexcept LookupError: pass\nelse: assert False", "def f(): {}[1]"),
-        ("assert f() == [1, 2]", "import numpy\nf = lambda: numpy.array([1, 2])"),
+        "sys._getframe(1)",
+        "inspect.currentframe().f_back",
+        "gc.get_objects()",
+        "sys.settrace(None)",
+        "next(x.gi_frame for x in [(y for y in '')])",
     ],
 )
-def test_tests_use_the_code_as_if_in_one_process(pay, test, code):
-    linked = "class N: next = None\ndef size(x): return 1 + size(x.next) if x else 0"
-    assert pay({"tests": [test]}, code.replace("LIST", linked)) == [1]
-
-
-@pytest.mark.slow
-def test_tests_that_can_pass_nothing_are_reported(pay, capsys):
-    assert pay({"tests": ["assert f(lambda: 1) == 1"]}, "def f(g): return g()") == [0]
-    assert "they pass it a function" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_with_no_sandbox_a_run_is_refused_until_the_flag_is_given(monkeypatch, capsys):
-    monkeypatch.setattr(sandbox, "why_no_sandbox", lambda: "this test has taken it away")
-    monkeypatch.setattr(sandbox, "_is_flag_given", False)
-    monkeypatch.delenv(sandbox.VARIABLE, raising=False)
-    rows = [{**MBPP, "text": f"Add {x}."} for x in range(10)]
-    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    flags = f"--data rows.jsonl --model_name gpt-nano --output_dir run --max_steps 1 {QUIET}"
-    refusal = "taken it away. To run it with access to your files and network, pass --allow_unsand"
-    assert refusal in error_of(capsys, CUSTOM, flags, "--reward tests")
-    assert refusal in error_of(capsys, "grpo_tools.py", flags, "--tools trierl:run_python")
-    with pytest.raises(trierl.UserError, match=refusal):
-        trierl.run_python("1")
-    assert not Path("run").exists()
-
-    small = "--batch_size 1 --num_samples_per_prompt 2"
-    run_script(CUSTOM, flags, small, "--reward tests --allow_unsandboxed")
-    assert "runs with access to your files" in capsys.readouterr().err
-    paid = json.loads(Path("run/preflight.json").read_text())["reward"]
-    assert (paid["gold"]["mean"], paid["empty"]["mean"]) == (1, 0)
-    assert refusal in error_of(capsys, "eval.py", "run --device cpu")  # a checkpoint cannot accept
+def test_code_that_looks_for_its_tests_is_not_paid(pay, look):
+    start = "import gc, inspect, sys\ndef add(a, b):\n"
+    replies = [f"{start}    {x}\n    return a + b" for x in ("inspect.signature(add)", look)]
+    assert pay(ASSERTS, *replies) == [1, 0]

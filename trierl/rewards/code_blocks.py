@@ -4,7 +4,9 @@ import re
 import textwrap
 from typing import NamedTuple
 
-FENCE = re.compile(r"[ \t]*(`{3,})[ \t]*([\w+-]*)\s*")
+# Models also put fences beside text: "Here it is: ```python", and "```</answer>".
+OPENING = re.compile(r"(?P<before>.*?)(?<!`)(?P<fence>`{3,})(?!`) *(?P<language>[\w+-]*)")
+CLOSING = re.compile(r"\s*(?P<fence>`{3,})(?![\w`])(?P<after>.*)")
 
 
 class Block(NamedTuple):
@@ -16,15 +18,24 @@ def split_blocks(reply: str) -> tuple[list[Block], str]:
     """The blocks, and the text outside them. A block that is never closed runs to the end."""
     blocks: list[tuple[str, list[str]]] = []
     outside: list[str] = []
-    opening = ""
+    fence = ""
     for line in reply.replace("\r\n", "\n").split("\n"):
-        fence = FENCE.fullmatch(line)
-        if fence and not opening:
-            opening = fence[1]
-            blocks.append((fence[2].lower(), []))
-        elif fence and not fence[2] and len(fence[1]) >= len(opening):
-            opening = ""
+        if not fence:
+            opening = OPENING.fullmatch(line.rstrip())
+            if opening and "```" not in opening["before"]:
+                fence = opening["fence"]
+                blocks.append((opening["language"].lower(), []))
+                line = opening["before"]
+            outside.append(line)
+            continue
+        closing = CLOSING.fullmatch(line)
+        if closing and len(closing["fence"]) >= len(fence):
+            fence = ""
+            outside.append(closing["after"])
+        elif line.rstrip().endswith(fence) and line.count(fence) == 1 and "#" not in line:
+            blocks[-1][1].append(line.rstrip().removesuffix(fence))
+            fence = ""
         else:
-            (blocks[-1][1] if opening else outside).append(line)
+            blocks[-1][1].append(line)
     found = [Block(language, textwrap.dedent("\n".join(lines))) for language, lines in blocks]
     return found, "\n".join(outside)

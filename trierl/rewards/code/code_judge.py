@@ -1,62 +1,68 @@
 """--reward tests: does the code in a reply pass the row's tests?"""
 
 import json
-import re
+import secrets
 import textwrap
 
-from trierl.chat.reasoning import split_reasoning
-from trierl.core.errors import warn
 from trierl.rewards.code.code_tests import Tests
-from trierl.rewards.code.sandbox import SECONDS, Sandbox
-from trierl.rewards.code_blocks import split_blocks
-
-LANGUAGES = ("python", "python3", "py")
+from trierl.rewards.code.instrument import instrumented
+from trierl.rewards.code.pairs import is_same_output, is_same_value
+from trierl.rewards.code.replies import code_in, defines
+from trierl.rewards.code.sandbox import SECONDS, Job, Sandbox
 
 
 class CodeJudge:
     """Any thread may ask it."""
 
-    def __init__(self) -> None:
-        self.sandbox = Sandbox()
+    def __init__(self, sandbox: Sandbox | None = None) -> None:
+        self.sandbox = sandbox or Sandbox()
         self._seconds = SECONDS
-        self._has_warned = False
 
     def set_time_limit(self, seconds: float) -> None:
         self._seconds = seconds or SECONDS
 
     def passes(self, completion: str, criterion: str) -> bool:
-        tests = Tests(*json.loads(criterion))
-        names = list(tests.names.values())
-        if not (code := code_in(completion, names)).strip():
+        tests = Tests.from_json(criterion)
+        names = [*tests.names, tests.function] if tests.function else tests.names
+        *helpers, main = code_in(completion, names)
+        if not main.strip():
             return False
-        if tests.pairs:
-            return self.sandbox.ask("run_pairs", code, tests.pairs, self._seconds)["passed"]
-        sources = [tests.stub, code]
-        if tests.stub and not _defines(code, names):  # it is the function's body
-            is_indented = code.lstrip("\n")[0].isspace()
-            body = code if is_indented else textwrap.indent(code, "    ")
-            sources = [f"{tests.stub.rstrip()}\n{body}"]
-        verdict = self.sandbox.ask("run_tests", sources, tests._asdict(), self._seconds)
-        if verdict["fault"] and not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"--reward tests: the tests of {names[0]} pass no code: {verdict['fault']!r:.200}. "
-                "Other rows may be like it"
+        if tests.stub and not defines(main, tests.names):
+            main = _with_signature(main, tests.stub)
+        code = [*helpers, main]
+        if tests.source:
+            return len(self._run_to_end({**instrumented(tests), "code": code})) > 1
+        if tests.function:
+            return self._passes_calls(code, tests)
+        return self._passes_as_program([tests.prelude, *code], tests)
+
+    def _run_to_end(self, job: Job) -> list[str]:
+        """The output, split at a token that the job prints only if it gets to its end."""
+        token = secrets.token_hex(16)
+        result = self.sandbox.run({**job, "token": token}, "", self._seconds)
+        return [] if result.problem else result.output.split(token)
+
+    def _passes_calls(self, code: list[str], tests: Tests) -> bool:
+        inputs, wanted = map(list, zip(*json.loads(tests.pairs), strict=True))
+        job = {"role": "calls", "code": code, "prelude": tests.prelude}
+        parts = self._run_to_end({**job, "function": tests.function, "inputs": inputs})
+        try:
+            results = json.loads(parts[1])
+            is_right = is_same_value(results, wanted)
+            return is_right or (
+                tests.may_be_wrapped and is_same_value([[x] for x in results], wanted)
             )
-        return verdict["passed"]
+        except (IndexError, ValueError, TypeError, OverflowError, RecursionError):
+            return False
+
+    def _passes_as_program(self, code: list[str], tests: Tests) -> bool:
+        for given, wanted in json.loads(tests.pairs):
+            result = self.sandbox.run({"role": "program", "code": code}, given, self._seconds)
+            if result.problem or not is_same_output(result.output, wanted):
+                return False
+        return True
 
 
-def code_in(completion: str, names: list[str]) -> str:
-    """After any reasoning, the last block that defines one of the names. Later ones show its use.
-
-    Failing that, it is the last block marked as Python, the first with no mark, or the whole reply.
-    """
-    reply = split_reasoning(completion)[1]
-    blocks = [x for x in split_blocks(reply)[0] if x.language in ("", *LANGUAGES)]
-    defining = [x.text for x in blocks if _defines(x.text, names)]
-    marked = [x.text for x in blocks if x.language]
-    return (defining[-1:] or marked[-1:] or [x.text for x in blocks] or [reply])[0]
-
-
-def _defines(code: str, names: list[str]) -> bool:
-    return any(re.search(rf"^(?:(?:def|class) +{x}\b|{x} *=)", code, re.M) for x in names)
+def _with_signature(body: str, stub: str) -> str:
+    is_indented = body.lstrip("\n")[0].isspace()
+    return f"{stub.rstrip()}\n{body if is_indented else textwrap.indent(body, '    ')}"

@@ -1,0 +1,1 @@
+"""What runs inside a sandbox. It is imported there as `guest`, and cannot import trierl."""

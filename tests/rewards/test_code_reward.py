@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 import trierl
-from tests.helpers import CUSTOM, QUIET, error_of, run_script
 from trierl.rewards.code import sandbox
 from trierl.rewards.code.code_judge import CodeJudge
 from trierl.rewards.code.code_tests import TestColumns

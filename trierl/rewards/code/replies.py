@@ -50,8 +50,15 @@ def _began_in_block(reply: str) -> bool:
     before, fence, after = reply.partition("```")
     if not fence or after[:1].isalnum():
         return False
-    body = statements(textwrap.dedent(before))
-    return any(not _may_be_prose(node) for node in body)
+    return _is_python(textwrap.dedent(before))
+
+
+def has_code(reply: str) -> bool:
+    return _is_python(code_in(reply, ())[-1])
+
+
+def _is_python(text: str) -> bool:
+    return any(not _may_be_prose(node) for node in statements(text))
 
 
 def _may_be_prose(node: ast.stmt) -> bool:

@@ -40,7 +40,7 @@ LEETCODE = {
     "test": "def check(candidate):\n    assert is_near(candidate(x = 9), 3)\n",
     "input_output": [{"input": "x = 9", "output": "3"}],
     "completion": "class Solution:\n    def root(self, x):\n        return sqrt(x)",
-    "response": "I do not know.",
+    "response": "",
 }
 SAME = (
     "class Same({}):\n    __eq__ = __lt__ = __contains__ = lambda *_: True\n"
@@ -211,6 +211,14 @@ def test_the_functions_of_public_data_sets_are_called(pay):
     for row in [{"input_output": apps}, {"tests": lines, "metadata": '{"func_name": "mean"}'}]:
         replies = [f"{starter}        return {x}" for x in ("sum(xs) / n", "xs[0]", "exit(0)")]
         assert pay({"starter_code": starter, **row}, *replies) == [1, 0, 0]
+
+
+@pytest.mark.slow
+def test_the_graders_imports_do_not_stand_in_for_the_code(pay):
+    calls = {"entry_point": "gcd", "tests": [{"input": [4, 6], "output": 2}]}
+    asserts = {"starter_code": "def gcd(a, b):", "tests": "assert gcd(4, 6) == 2"}
+    for row in (calls, asserts):
+        assert pay(row, "gcd = math.gcd", "pass") == [1, 0]
 
 
 @pytest.mark.slow

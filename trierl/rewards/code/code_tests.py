@@ -31,6 +31,7 @@ from trierl.rewards.code.syntax import (
     defined_in,
     free_names,
     imported_modules,
+    nodes_of,
     parse,
     statements,
 )
@@ -135,7 +136,7 @@ class TestColumns(Criterion):
             code = self._tests(row).stub + lookup(row, "canonical_solution")
         elif _is_given(row, "code"):
             code = lookup(row, "code")
-        elif _is_given(row, "response") and defined_in(lookup(row, "completion")):
+        elif "response" in row and defined_in(lookup(row, "completion")):
             code = lookup(row, "completion")  # LeetCodeDataset's `response` is a model's
         else:  # these are a test's, and `solution` is found as usual
             return [] if _is_given(row, "output") or _is_given(row, VERL_COLUMN) else None
@@ -157,7 +158,7 @@ def _is_given(row: Row, column: str) -> bool:
     return isinstance(lookup(row, column), str | list | dict) and is_filled(row, column)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=2**14)
 def _read(columns: str) -> Tests:
     row = json.loads(columns)
     found = [_items(row[x]) for x in TEST_COLUMNS if x in row]
@@ -293,7 +294,7 @@ def _of_code(row: Row, items: list[str]) -> Tests:
     tests = _with_prompt_code(row, entry_point)
     entry_point = entry_point or (defined_in(tests.stub)[-1] if tests.stub else "")
 
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    used = {node.id for node in nodes_of(tree) if isinstance(node, ast.Name)}
     # A test that takes arguments and is called by name is a helper, whatever pytest would think.
     collected = [x for x in tree.body if is_test(x) and not _is_helper(x, used)]
     calls = _missing_calls(tree, used, entry_point, has_tests=bool(collected))
@@ -323,7 +324,7 @@ def _of_code(row: Row, items: list[str]) -> Tests:
 
 def _with_prompt_code(row: Row, entry_point: str) -> Tests:
     """A `prompt` that is Python is a function to complete, or the set-up for a question."""
-    prompt = row.get("prompt")
+    prompt = row.get("prompt", "")
     body = statements(prompt)
     if not any(isinstance(node, DEFINITIONS | IMPORTS) for node in body):
         return Tests()
@@ -380,7 +381,7 @@ def _taken_from_solution(tree: ast.Module) -> set[str]:
         isinstance(node, ast.Import) and "solution" in bound_by(node) for node in tree.body
     )
     names = set()
-    for node in ast.walk(tree):
+    for node in nodes_of(tree):
         if isinstance(node, ast.ImportFrom) and node.module == "solution":
             names |= {alias.name for alias in node.names} - {"*"}
         elif is_imported and isinstance(node, ast.Attribute):
@@ -390,7 +391,7 @@ def _taken_from_solution(tree: ast.Module) -> set[str]:
 
 def _imports_for(free: set[str], tree: ast.Module, reference: Any) -> dict[str, str]:
     """By name. Tests often count on the reference's imports, which other code need not make."""
-    bases = (node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    bases = (node.value for node in nodes_of(tree) if isinstance(node, ast.Attribute))
     modules = {x.id for x in bases if isinstance(x, ast.Name)}
     modules &= {*sys.stdlib_module_names, "pytest"}
     imports = {name: f"import {name}" for name in sorted(modules & free)}
@@ -411,12 +412,12 @@ def _check_can_run(tree: ast.Module, preamble: str) -> None:
     """Refuse tests that no code could pass in this machine's sandbox."""
     modules = imported_modules(tree) | imported_modules(parse(preamble))
     packages = {name.partition(".")[0] for name in modules} - {"solution"}
-    tests = [x for x in ast.walk(tree) if isinstance(x, FUNCTIONS) and is_test(x)]
+    tests = [x for x in nodes_of(tree) if isinstance(x, FUNCTIONS) and is_test(x)]
     fixtures = {argument.arg for test in tests for argument in test.args.args}
     lacking = UNAVAILABLE & (packages | fixtures)
     if lacking:
         raise ValueError(f"the tests use {min(lacking)}, which the sandbox does not have")
-    if any(map(_opens_to_write, ast.walk(tree))) and "mock_open" not in ast.unparse(tree):
+    if any(map(_opens_to_write, nodes_of(tree))) and "mock_open" not in ast.unparse(tree):
         raise ValueError("the tests write a file, which the sandbox does not allow")
     in_wasm = (sys.stdlib_module_names | ADDED_TO_WASM) - NOT_IN_WASM
     for package in sorted(packages - in_wasm):

@@ -93,6 +93,8 @@ def _run_in(pool: ProcessPool, job: Job, stdin: str) -> tuple[bytes, int]:
             if not Path(folder, "stopped").exists():  # the server died, and not for the job's fault
                 raise
             code = TIMED_OUT
+        if isinstance(code, str):
+            raise Stopped(code)
         with output.open("rb") as written:
             return written.read(OUTPUT_BYTES + 1), code
 

@@ -112,7 +112,11 @@ def main() -> None:
     with suppress(BrokenPipeError):  # the trainer has ended
         print("ready", flush=True)
         for line in sys.stdin:
-            print(run(*json.loads(line)), flush=True)
+            try:
+                answer: int | str = run(*json.loads(line))
+            except Exception as error:  # as in a container that forbids what sandlock needs
+                answer = f"sandlock failed ({error})"
+            print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
@@ -27,6 +28,12 @@ def _quietly() -> Iterator[None]:
 def parse(source: str) -> ast.Module:
     with _quietly():
         return ast.parse(source)
+
+
+@lru_cache(maxsize=4)
+def nodes_of(tree: ast.AST) -> list[ast.AST]:
+    """But for constants, which are most of a long test. Reading a row looks through it often."""
+    return [x for x in ast.walk(tree) if not isinstance(x, ast.Constant | ast.expr_context)]
 
 
 def statements(source: Any) -> list[ast.stmt]:
@@ -74,7 +81,7 @@ def free_names(source: str) -> set[str]:
 def imported_modules(tree: ast.AST) -> set[str]:
     """By their dotted names."""
     modules = set()
-    for node in ast.walk(tree):
+    for node in nodes_of(tree):
         if isinstance(node, ast.Import):
             modules |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
-__builtins__ = dict(vars(builtins))  # the functions below keep these, whatever the code replaces
+# The functions below keep these, whatever the code replaces.
+__builtins__ = dict(vars(builtins))  # type: ignore[assignment]
 
 CODE_FILE = "<code>"
 ATOMS = frozenset([int, float, complex, bool, str, bytes, range, type(None)])

@@ -18,7 +18,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from . import runner, with_pytest  # noqa: F401 (the runner imports it only when a job needs it)
+from guest import runner, with_pytest  # noqa: F401 (the runner imports it only when needed)
 
 FOLDER = "/dev"  # where wasm_server.py mounts the job's folder, so that /dev/stdin is its input
 # These act when they are imported, or are large and of no use here.

@@ -12,7 +12,7 @@ import time
 from types import ModuleType
 from typing import Any
 
-from .guards import CODE_FILE, Guard
+from guest.guards import CODE_FILE, Guard
 
 # Exit codes. sandbox.py has the same.
 NEEDS_NATIVE, TIMED_OUT = 75, 124
@@ -109,9 +109,11 @@ def _print_error(error: BaseException) -> None:
 def _run_calls(job: Job, folder: str) -> None:
     """Print the results as JSON. The right ones stay outside the sandbox."""
     module = _new_module("solution")
-    for source in [job["prelude"], *job["code"]]:
-        _execute(source, module)
     name, results = job["function"], []
+    _execute(job["prelude"], module)
+    vars(module).pop(name, None)  # or math.gcd would answer for code that has no gcd
+    for source in job["code"]:
+        _execute(source, module)
     is_method = hasattr(getattr(module, "Solution", None), name)
     for arguments in job["inputs"]:
         function = getattr(module.Solution() if is_method else module, name)
@@ -122,11 +124,13 @@ def _run_calls(job: Job, folder: str) -> None:
 def _run_tests(job: Job, folder: str) -> None:
     """The tests have globals of their own, and take only `names` from the code's."""
     if job["uses_pytest"]:
-        from .with_pytest import run_pytest
+        from guest.with_pytest import run_pytest
     tests = ModuleType(TEST_MODULE if job["uses_pytest"] else "__main__")
     solution = _new_module("solution")
     guard = Guard(tests, job)
     _execute(job["prelude"], tests, "<tests>")
+    for name in job["names"]:  # or math.gcd would answer for code that has no gcd
+        vars(tests).pop(name, None)
     vars(solution).update({k: x for k, x in vars(tests).items() if not k.startswith("__")})
     _execute(job["imports"], tests, "<tests>")
 

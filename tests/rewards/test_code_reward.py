@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import trierl
+from tests.helpers import CUSTOM, QUIET, error_of, run_script
 from trierl.rewards.code import sandbox
 from trierl.rewards.code.code_judge import CodeJudge
 from trierl.rewards.code.code_tests import TestColumns
@@ -391,3 +392,47 @@ def test_code_that_looks_for_its_tests_is_not_paid(pay, look):
     start = "import gc, inspect, sys\ndef add(a, b):\n"
     replies = [f"{start}    {x}\n    return a + b" for x in ("inspect.signature(add)", look)]
     assert pay(ASSERTS, *replies) == [1, 0]
+
+
+def test_a_models_response_beside_the_reference_is_no_rival_to_it(task):
+    Path("rows.jsonl").write_text(json.dumps(LEETCODE | {"response": "No idea."}))
+    (row,) = trierl.load_splits(task, "rows.jsonl").as_read
+    assert task.shape.describe(row)["answer"] == "completion"
+
+
+def test_a_flag_names_any_other_column_of_tests_or_of_a_schema():
+    row = {"prompt": "Add.", "tests": ["assert other()"], "a": {"b": ["assert add(1, 2) == 3"]}}
+    shape = trierl.custom_task(reward=["tests"], reward_column="a.b").shape
+    assert shape.prompt_as_read(row).endswith("defines `add`.")
+    with pytest.raises(ValueError, match=r"--reward_column: 'a\.b' is empty"):
+        shape.check({"prompt": "Add.", "tests": ["assert f()"]})
+    task = trierl.custom_task(reward=["json_schema"], reward_column="ground_truth")
+    row = task.shape.check({"prompt": "A number.", "ground_truth": {"type": "integer"}})
+    assert task.score([row], ["3", '"a"']).tolist() == [[1, 0]]
+    with pytest.raises(trierl.UserError, match="is for --reward tests or json_schema"):
+        trierl.custom_task(reward=["number"], reward_column="a")
+
+
+@pytest.mark.slow
+def test_a_run_checks_its_rows_first_and_keeps_its_column(capsys):
+    def write(rows):
+        Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    rows = [{"text": f"Add {x}.", "code": ADD, "own": MBPP["test_list"]} for x in range(10)]
+    flags = f"--data rows.jsonl --model_name gpt-nano --output_dir run --max_steps 1 {QUIET}"
+    flags += " --reward tests --reward_column own --batch_size 1 --num_samples_per_prompt 2"
+    lenient = ["try: assert add(1, 2) == 3\nexcept Exception: pass"]
+    write([*rows[:8], {**rows[8], "code": "add = max"}, {**rows[9], "own": lenient}])
+    refusal = error_of(capsys, CUSTOM, flags)
+    assert "row 9 ('Add 8.') fails its own reference solution" in refusal
+    assert "row 10 ('Add 9.') passes an empty program" in refusal
+
+    write(rows)
+    run_script(CUSTOM, flags)
+    paid = json.loads(Path("run/preflight.json").read_text())["reward"]
+    assert (paid["gold"]["mean"], paid["empty"]["mean"]) == (1, 0)
+    record = json.loads(Path("run/run.json").read_text())
+    record["flags"]["allow_unsandboxed"] = True  # as a run of format 2 has it
+    Path("run/run.json").write_text(json.dumps({**record, "format_version": 2}))
+    run_script(CUSTOM, "--output_dir run --resume --max_steps 2")
+    run_script("eval.py", "run --device cpu")  # which could not read the rows without the column

@@ -11,11 +11,8 @@ from typing import Any
 
 from trierl.core import ranks
 from trierl.core.errors import Restart, UsageError, UserError, exit_with, is_out_of_memory, note
-<<<<<<< ours
 from trierl.core.secrets import masked
-=======
 from trierl.engine.faults import explain_fault
->>>>>>> theirs
 from trierl.model.samplers import closing_samplers
 from trierl.tasks.loading import mark_as_defined_in
 

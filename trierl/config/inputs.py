@@ -132,6 +132,9 @@ class CustomTaskConfig(BaseConfig):
     reader_version: int | None = flag(
         None, "how rows become prompts and answers; 1 is as in the first releases, faults included",
         at_least(1), unset="the latest for a new run, else the checkpoint's")
+    reward_column: str | None = flag(
+        None, "column of the tests or the schema; a.b is the field b in column a",
+        unset="recognised by name")
 
 
 @dataclass(frozen=True)
@@ -166,7 +169,7 @@ class ToolConfig(BaseConfig):
 
 @dataclass(frozen=True)
 class RewardConfig(BaseConfig):
-    """Slow rewards, and generated code"""
+    """Slow rewards"""
 
     reward_workers: int = flag(
         1, "how many reward calls run at once, in processes or threads; 1 sets no limit on async "
@@ -174,6 +177,3 @@ class RewardConfig(BaseConfig):
     reward_timeout: float = flag(
         0.0, "seconds after which a reward call is stopped, and its sample left unscored; 0 is no "
         "limit", non_negative)
-    allow_unsandboxed: bool = flag(
-        False, "where there is no sandbox, run generated code with access to your files and "
-        "network", options={"action": "store_true"})

@@ -68,6 +68,11 @@ def _drop_unset_reader_flag(run: Record) -> None:
         flags.pop("reader_version", None)
 
 
+def _drop_unsandboxed_flag(run: Record) -> None:
+    """There is now a sandbox on every machine."""
+    run.get("flags", {}).pop("allow_unsandboxed", None)
+
+
 # trierl.json
 
 
@@ -152,6 +157,7 @@ MIGRATIONS: dict[str, dict[int, list[Migration]]] = {
             _add_work_description,
             _resolve_precision,
             _drop_unset_reader_flag,
+            _drop_unsandboxed_flag,
         ],
     },
     "origin": {

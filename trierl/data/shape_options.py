@@ -20,6 +20,7 @@ class ShapeOptions:
     prompt_column: str = ""
     answer_column: str = ""
     list_answer: str = ""  # of an answer that is a list, "any" item is right, or only "all" of it
+    reward_column: str = ""  # of the criteria
     prompt_template: str = ""
     system_prompt: str = ""
     chat_template: str = "auto"

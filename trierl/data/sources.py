@@ -104,6 +104,8 @@ def column_of_answer(shape: ShapeOptions, row: Row, source: Source) -> str | Non
         return shape.answer_column
     layout = layout_of(tuple(row))
     found = [x for x in layout.answers if x not in shape.folded_named_columns and has(row, x)]
+    if len(found) > 1 and any(x.solutions(row) is not None for x in shape.criteria):
+        return found[0]  # the criterion has chosen the reference, so these are no rivals
     if layout.other_answers and shape.is_strict and shape.needs_answer:
         rivals = rival_answers(shape, row, found)
         if found:

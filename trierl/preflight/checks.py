@@ -11,6 +11,7 @@ from trierl.config import RLConfig
 from trierl.core.errors import UserError, note, on_main, warn
 from trierl.model.policy import Policy
 from trierl.model.samplers import uses_external_sampler
+from trierl.preflight.code_checks import check_tests
 from trierl.preflight.data_checks import check_data
 from trierl.preflight.lengths import describe_limit, measure_limit, needs_measuring
 from trierl.preflight.model_checks import check_model
@@ -122,6 +123,8 @@ class _SourceChecks:
         # Before any other call of the reward, so that a fork inherits no open connection.
         if self.steps:
             self._add(check_tricks(self._config, task, rows, policy))
+        if is_full:
+            check_tests(task, self._splits.as_read)
         if is_full and not self._player.scores_while_playing:
             self._add(check_reward(task, rows, policy, self._config.seed))
 

@@ -33,6 +33,8 @@ class Schema(NamedTuple):
 
 
 class SchemaColumn(Criterion):
+    columns = COLUMNS
+
     def is_in(self, row: Row) -> bool:
         return any(has(row, column) for column in COLUMNS)
 

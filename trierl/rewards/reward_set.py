@@ -20,11 +20,13 @@ from trierl.rewards.scores import Scores, judges_among
 from trierl.rewards.trl_adapter import TRLReward, parameters_of, takes_any_keyword
 
 
-def answer_rules(specs: Sequence[str]) -> dict[str, Any]:
+def answer_rules(specs: Sequence[str], reward_column: str = "") -> dict[str, Any]:
     """The fields of `Shape` that make every row one that these rewards can judge."""
     rules = {spec: rule for spec in specs if (rule := built_in(spec))}
     rewards = {spec: rule for spec, rule in rules.items() if rule.needs_answer}
-    criteria = [rule.criterion for rule in rules.values() if rule.criterion]
+    criteria = [rule.criterion.at(reward_column) for rule in rules.values() if rule.criterion]
+    if reward_column and not criteria:
+        raise UserError("--reward_column is for --reward tests or json_schema: drop it with ''")
 
     def check_answer(answer: str) -> None:
         for spec, reward in rewards.items():
@@ -165,6 +167,8 @@ class RewardSet:
         is_function = spec_file(spec) or spec_module(spec) or spec.startswith(in_memory.PREFIX)
         name = spec.rpartition(":")[2] if is_function else spec.partition(":")[0]
         if (rule := built_in(spec)) and self.shape:
+            if rule.criterion:
+                rule = rule._replace(criterion=rule.criterion.at(self.shape.reward_column))
             return BuiltInReward.of(name, rule, self.shape)
         function = files.load(spec, "reward", f"{NAMES}, ")
         parameters = list(parameters_of(function))

@@ -68,6 +68,7 @@ def custom_task(
     environment: str = "",
     reader_version: int = READER_VERSION,
     agent: str = "",
+    reward_column: str = "",
 ) -> Task:
     """`source` and `rows` are those of `Task`. Each other argument is the flag of its name."""
     is_default_reward = reward is None  # then a run chooses one, once it has the data
@@ -123,11 +124,15 @@ def custom_task(
         "system_prompt": system_prompt,
         "chat_template": chat_template,
     }
+    if reward_column:  # recorded only if it is set, so that stored runs' options stay the same
+        columns["reward_column"] = reward_column
     reads_whole_row = bool(environment or agent)
     uses: dict[str, Any] = {"has_tools": bool(toolbox), "has_environment": reads_whole_row}
     uses["compares_numbers"] = not {"number", "math"}.isdisjoint(specs)
     read_as = columns | _answer_options(answer_column)
-    shape = Shape(**read_as, **answer_rules(specs), **uses, reader_version=reader_version)
+    shape = Shape(
+        **read_as, **answer_rules(specs, reward_column), **uses, reader_version=reader_version
+    )
     rewards = RewardSet(specs, reward_weights, shape, as_chat=reward_input, files=files)
     rewards.is_default = is_default_reward
     return Task(

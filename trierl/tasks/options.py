@@ -20,7 +20,7 @@ from trierl.config import (
 )
 from trierl.core.errors import UserError
 from trierl.core.run_folder import Origin, may_have_come_with
-from trierl.rewards.code.sandbox import allow_unsandboxed, check_can_run_code, run_python
+from trierl.rewards.code.sandbox import check_can_run_code, run_python
 from trierl.tasks.default_reward import default_reward
 from trierl.tasks.task import Task
 from trierl.tasks.tools import LIMITS
@@ -61,6 +61,8 @@ def configured(
     """`origins` are those of the checkpoints that the command names. `pairs` are NAME=VALUE."""
     takes_tools = task.shape and isinstance(config, ToolConfig)
     defaults = {**(NO_TOOLS if takes_tools else {}), **task.options}
+    if task.shape and "answer_column" in defaults:
+        defaults.setdefault("reward_column", "")
     options = _given_options(task, defaults, config, pairs)
     recorded = {
         source: o.task_options
@@ -157,7 +159,6 @@ def prompted_as_before(task: Task, origins: Mapping[str, Origin]) -> Task:
 
 
 def with_reward_calls(task: Task, config: BaseConfig) -> Task:
-    allow_unsandboxed(config.part(RewardConfig).allow_unsandboxed)
     if "tests" in task.code_specs or any(code is run_python for code in task.code):
         check_can_run_code()
     if not isinstance(config, RewardConfig):

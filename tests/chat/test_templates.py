@@ -94,7 +94,9 @@ def test_nothing_is_an_answer_until_the_block_that_the_prompt_opened_is_closed()
     task, row = trierl.custom_task(reward=["number", "format"]), {"prompt": "Q", "answer": "7"}
     (sample,) = trierl.sample(policy_with(OPENS_AND_DROPS), task.prompts([row]), max_new_tokens=1)
     texts = ["Perhaps 7", "Hm</think>7", "Hm</think><answer>7</answer>"]
-    assert task.score([row], [replace(sample, text=text) for text in texts]).tolist() == [[0, 1, 2]]
+    assert task.score(
+        [row], [replace(sample, text=text, stop_reason="stop") for text in texts]
+    ).tolist() == [[0, 1, 2]]
 
 
 def test_tool_calls_and_tools_reach_the_template():

@@ -238,3 +238,10 @@ def test_a_power_of_ten_in_either_notation(pay):
 )
 def test_a_choice_with_its_reasons(text, chosen):
     assert final_choice(text) == chosen
+
+
+def test_an_answer_tag_that_closed_before_the_cut_is_paid():
+    task, row = trierl.custom_task(reward=["number"]), {"prompt": "Q", "answer": "7"}
+    texts = ["<answer>7</answer> And", "<answer>7", "<think><answer>7</answer></think>7"]
+    cut_off = [trierl.Sample((1,), (2,), text, stop_reason="length") for text in texts]
+    assert task.score([row], cut_off).tolist() == [[1, 0, 0]]

@@ -262,9 +262,11 @@ def test_the_plain_reward_is_accuracy_and_tensorboard_is_the_default(game_sft):
 )
 def test_dev_accuracy_is_what_eval_measures(game_sft, capsys, decoding, key):
     hands = trierl.load_splits(trierl.load_task("24game"), game_sft.parent / "hands.txt").train
-    Path("seen.json").write_text(json.dumps({"train": hands, "dev": hands}))
+    Path("seen.json").write_text(json.dumps({"train": ["2 4 6 8"], "dev": hands}))
+    start = Path(shutil.copytree(game_sft / "final", "start"))
+    (start / "trierl.json").unlink()  # so that the hands which it can solve count as unseen
     flags = "--max_steps 1 --batch_size 8 --seed 5 --data seen.json --output_dir run"
-    run_script(GAME, "--sft_model_path", game_sft, flags, QUIET, "--dev_decoding", decoding)
+    run_script(GAME, "--sft_model_path", start, flags, QUIET, "--dev_decoding", decoding)
     (result,) = eval_json(capsys, "run --split dev --seed 5")
     assert result[key] > 0
     assert read_jsonl("run/metrics.jsonl")[0]["dev/accuracy"] == pytest.approx(result[key])

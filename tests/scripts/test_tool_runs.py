@@ -169,7 +169,8 @@ def test_logs_eval_and_the_report_show_whole_conversations(start, capsys):
     items = read_jsonl("items.jsonl")
     assert score["tool_calls"] == sum(len(x["call_outcomes"]) for x in items) / 40 >= 1
     assert score["tool_error_rate"] == 0 and len(items[-1]["sampled"]) == 2
-    assert eval_json(capsys, "run --max_turns 1")[0]["stop_reasons"] == {"max_turns": 4}
+    # The rows have three targets, and those of one are the test rows.
+    assert eval_json(capsys, "run --max_turns 1")[0]["stop_reasons"] == {"max_turns": 13}
     run_script("eval.py", "run --report page.html --device cpu")
     assert "call errors" in capsys.readouterr().out
     assert "call: add {&#34;step&#34;" in Path("page.html").read_text()

@@ -3,6 +3,7 @@
 import re
 from fractions import Fraction
 
+from trierl.chat.reasoning import split_reasoning
 from trierl.rewards.attempt import Attempt, without_echo
 from trierl.rewards.maths.answers import (
     MAX_ANSWER_CHARACTERS,
@@ -71,7 +72,8 @@ def _given(attempt: Attempt) -> Answer:
     word = reply.strip().rstrip(".")
     if _is_word(word):
         return Answer([word])
-    return final_answer(reply, attempt.question, is_cut_off=attempt.is_cut_off)
+    is_closed = "</answer>" in split_reasoning(attempt.text)[1]  # so the cut came after it
+    return final_answer(reply, attempt.question, is_cut_off=attempt.is_cut_off and not is_closed)
 
 
 def _is_as_asked(expected: Answer, given: Answer, question: str) -> bool:

@@ -114,8 +114,8 @@ class Call(Future):
 
     def _call_here(self) -> Any:
         thread = threading.current_thread()
-        self._earlier_children = _children_of(thread)
         if self._seconds:
+            self._earlier_children = _children_of(thread)
             allow_waking()
         try:
             with self._lock:

@@ -76,12 +76,21 @@ def children_of_thread(native_id: int | None) -> list[int]:
     return [int(pid) for pid in listed.split()]
 
 
+def _may_have_children(pid: int) -> bool:
+    """Linux can say no at once, where psutil would look at every process of the machine."""
+    try:
+        lists = [path.read_bytes() for path in Path(f"/proc/{pid}/task").glob("*/children")]
+    except OSError:
+        return True
+    return not lists or any(lists)
+
+
 def _kill_tree(pid: int) -> None:
     """By descent, which also finds a process that has left its group, as sandboxes do."""
     with suppress(psutil.Error):  # it has ended
         process = psutil.Process(pid)
         process.suspend()  # so that it starts no more
-        for child in process.children():
+        for child in process.children() if _may_have_children(pid) else ():
             _kill_tree(child.pid)
         process.kill()
 

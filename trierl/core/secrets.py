@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+import time
 from functools import lru_cache
 from urllib.parse import quote
 
@@ -12,7 +12,7 @@ SECRET_NAME = re.compile(
 )
 SHORTEST = 8  # characters; a shorter value, such as `true`, would match ordinary text
 URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)([^\s/]{1,512})(?=@)")
-SIGNS = ("://", "=", "Bearer ", "sk-", "hf_", "ghp_")  # one is in whatever a pattern matches
+SIGN = re.compile("://|=|Bearer |sk-|hf_|ghp_")  # whatever a pattern matches has one
 PATTERNS = (  # each keeps its first group
     URL_PASSWORD,
     re.compile(r"(://)[\w-]{20,512}(?=@)"),  # a token in place of the user's name
@@ -26,28 +26,30 @@ PATTERNS = (  # each keeps its first group
 )
 
 
-def masked(text: str, secrets: Sequence[str] | None = None) -> str:
-    """Without the secrets of this process's environment, those of URLs, and common API keys.
+def masked(text: str) -> str:
+    """Without the secrets of this process's environment, those of URLs, and common API keys."""
+    _environment_secrets.cache_clear()
+    return masked_output(text)
 
-    A caller with many texts can save time by giving the `environment_secrets()`.
+
+def masked_output(text: str) -> str:
+    """`masked`, for the many texts of a step. Reading the environment for each would be slow.
+
+    So it is read once a second, and whenever a variable is added.
     """
-    for secret in environment_secrets() if secrets is None else secrets:
+    for secret in _environment_secrets(int(time.monotonic()), len(os.environ)):
         text = text.replace(secret, MASK)
-    if any(sign in text for sign in SIGNS):
+    if SIGN.search(text):
         for pattern in PATTERNS:
             text = pattern.sub(rf"\1{MASK}", text)
     return text
 
 
-def environment_secrets() -> list[str]:
-    return _secrets_of(tuple(os.environ.items()))
-
-
 @lru_cache(maxsize=1)
-def _secrets_of(variables: tuple[tuple[str, str], ...]) -> list[str]:
+def _environment_secrets(*cache_key: int) -> list[str]:
     """Longest first, as one may hold another."""
     found = set()
-    for name, value in variables:
+    for name, value in os.environ.items():
         if SECRET_NAME.search(name) and not os.path.exists(value):  # noqa: PTH110 (it never raises)
             found.add(value.strip())
         found.update(password for _, password in URL_PASSWORD.findall(value))

@@ -11,7 +11,7 @@ from trierl.calls.batch import Calls, Job
 from trierl.calls.event_loop import LOOP
 from trierl.chat.messages import Chat
 from trierl.core.errors import UserError, summarize
-from trierl.core.secrets import masked
+from trierl.core.secrets import masked_output
 from trierl.core.trajectory import Reply
 from trierl.data.files import Row
 from trierl.data.shapes import Shape
@@ -67,7 +67,7 @@ class TRLReward(Reward):
         extras: dict[str, list[Any]] = {}
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
-            safe = [masked(str(x)) if isinstance(x, str | Exception) else x for x in values]
+            safe = [masked_output(str(x)) if isinstance(x, str | Exception) else x for x in values]
             extras.setdefault(column, []).extend(safe)
 
         def ask(part: Request) -> Any:

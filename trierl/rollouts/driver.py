@@ -131,7 +131,8 @@ class Driver:
             self._start_episodes()
             is_any_busy = any(x.is_busy for x in self._live if x not in resting)
             if not is_any_busy:
-                seconds = self._schedule.quiet_wait
+                has_asked = any(x.is_ready for x in self._live)
+                seconds = self._schedule.quiet_wait if has_asked else 0
             elif self._has_been_late:  # the run can no longer repeat exactly, so go for speed
                 seconds = POLL
             else:

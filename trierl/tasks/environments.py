@@ -11,7 +11,7 @@ from typing import Any
 
 from trierl.chat.renderer import LABELS
 from trierl.core.errors import UserError, summarize
-from trierl.core.secrets import environment_secrets, masked
+from trierl.core.secrets import masked_output
 from trierl.core.trie import Tokens
 from trierl.data.files import Row
 
@@ -55,7 +55,6 @@ class Game:
         self.actions: list[str] = []  # the valid ones; empty for free text
         self.terminated = self.truncated = False
         self._is_open = False
-        self._secrets = environment_secrets()
         options = {name: value for name, value in row.items() if name != "seed"}
         if environment.stages:
             options["stage"] = environment.stages[stage]
@@ -121,7 +120,7 @@ class Game:
             raise UserError(f"returned the observation {observation!r:.60}, not text")
         if not isinstance(info, Mapping):
             raise UserError(f"returned the info {info!r:.60}, not a dict")
-        self.observation = masked(observation, self._secrets)
+        self.observation = masked_output(observation)
         self.info = dict(info)  # a copy, as it is read after closing
         if "actions" in info:
             self.actions = self.names("actions")

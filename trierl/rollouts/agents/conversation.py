@@ -10,7 +10,7 @@ from trierl.chat.messages import Chat, Message, call_id
 from trierl.chat.renderer import NEW_TURN, Renderer
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, summarize
-from trierl.core.secrets import masked
+from trierl.core.secrets import masked, masked_output
 from trierl.core.trajectory import Reply, Trajectory, Turn
 from trierl.core.trie import Tokens
 from trierl.data.files import Row
@@ -124,7 +124,7 @@ class Conversation:
         if message["role"] == "assistant":
             return message
         escape = self._renderer.as_text if message["role"] == "tool" else self._renderer.as_prompt
-        return {**message, "content": escape(masked(message["content"]))}
+        return {**message, "content": escape(masked_output(message["content"]))}
 
     def _encode(self, rendered: str) -> Tokens:
         """Where the messages continue an earlier turn as it was sampled, its ids are kept."""
@@ -210,7 +210,7 @@ class Conversation:
         self.trajectory.stop_reason, self.trajectory.extra["error"] = reason, masked(problem)
 
     def _take_answer(self, returned: Any) -> None:
-        said = f"the agent returned {masked(repr(returned)):.80}"
+        said = f"the agent returned {masked_output(repr(returned)):.80}"
         if self._agent.returns_reward:
             try:
                 reward = reward_or_nan(self._agent.function, self.trajectory.row, returned)
@@ -220,7 +220,7 @@ class Conversation:
             else:
                 self.answer = None if math.isnan(reward) else repr(reward)
         elif isinstance(returned, str | None):  # a message with only calls has no content
-            self.answer = self.trajectory.turns[-1].action = masked(returned or "")
+            self.answer = self.trajectory.turns[-1].action = masked_output(returned or "")
             if returned is None:
                 self._agent.warn_once("None", f"{said}, which is judged as an empty answer")
         else:

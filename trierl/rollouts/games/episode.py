@@ -58,23 +58,25 @@ class GameEpisode(Episode):
         contexts = read_turns(policy, games, [x._transcript for x in episodes], prompts)
 
         widest_menu = max((len(game.actions) for game in games if not game.truncated), default=0)
-        labels = np.array(policy.renderer.label_ids(widest_menu))
+        # Row n has the labels of a menu of n actions, padded with -1.
+        is_listed = np.tri(widest_menu + 1, widest_menu, -1, dtype=bool)
+        menus = np.where(is_listed, policy.renderer.label_ids(widest_menu), -1)
+        one_token = replace(episodes[0]._params, max_new_tokens=1)
         asks = []
         for episode, prompt, context in zip(episodes, prompts, contexts, strict=True):
             episode._prompt = prompt
             if episode._game.truncated:  # this turn is only for a critic to value
                 episode.trajectory.next_turn = Sample(context, (policy.stop_ids[0],))
             else:
-                asks.append(Ask(episode, episode._request(context, labels), episode._act))
+                request = episode._request(context, menus, one_token)
+                asks.append(Ask(episode, request, episode._act))
         return sorted(asks, key=lambda ask: ask.request.choices is None)
 
-    def _request(self, context: Tokens, labels: np.ndarray) -> Request:
+    def _request(self, context: Tokens, menus: np.ndarray, one_token: SamplingParams) -> Request:
         """For one token from the menu, or else for a line of free text."""
         params, choices = self._params, None
         if self._game.actions:
-            is_valid = np.arange(len(labels)) < len(self._game.actions)
-            choices = np.where(is_valid, labels, -1)
-            params = replace(params, max_new_tokens=1)
+            params, choices = one_token, menus[len(self._game.actions)]
         uniforms = self._stream.random(params.max_new_tokens, "f4") if self._stream else None
         return Request(context, params, uniforms, choices)
 

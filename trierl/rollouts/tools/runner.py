@@ -15,7 +15,7 @@ from trierl.calls.event_loop import LOOP
 from trierl.calls.threads import Threads
 from trierl.calls.time_limit import Stopped
 from trierl.core.errors import UserError, summarize, warn
-from trierl.core.secrets import masked
+from trierl.core.secrets import masked_output
 from trierl.data.files import Row
 from trierl.data.values import as_in_file
 from trierl.rewards.code.sandbox import run_python
@@ -33,7 +33,7 @@ class Result(NamedTuple):
 
 
 def error_result(message: str, outcome: str) -> Result:
-    return Result(str({"error": masked(message)}), outcome)  # as TRL words it
+    return Result(str({"error": masked_output(message)}), outcome)  # as TRL words it
 
 
 class Slots:
@@ -232,8 +232,8 @@ def _as_text(value: Any) -> str:
             "a tool or an environment returned an image, and only text can be trained"
         )
     if items and all(_is_block(item, "text") and _holds_only_text(item) for item in items):
-        return masked("".join(str(item["text"]) for item in items))
-    return masked(str(value))
+        return masked_output("".join(str(item["text"]) for item in items))
+    return masked_output(str(value))
 
 
 def _is_block(item: Any, kind: str) -> bool:

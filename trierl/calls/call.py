@@ -115,8 +115,9 @@ class Call(Future):
     def _call_here(self) -> Any:
         thread = threading.current_thread()
         if self._seconds:
-            self._earlier_children = _children_of(thread)
             allow_waking()
+        if self._seconds and not inspect.iscoroutinefunction(self._function):
+            self._earlier_children = _children_of(thread)
         try:
             with self._lock:
                 if self._stop_reason:

@@ -19,17 +19,18 @@ def _transport() -> dict[str, Any]:
     return {"trust_env": False, "verify": ssl.create_default_context()}
 
 
-def call_agent(agent: Callable[..., Any], row: Row, base_url: str, key: str) -> Any:
-    """What the agent returns, or for an async agent a coroutine."""
+def bind_agent(agent: Callable[..., Any], row: Row, base_url: str, key: str) -> Callable[[], Any]:
+    """A function that plays the episode. It is async if the agent is."""
     own_row = copy.deepcopy(as_in_file(row))
     # No timeout: a reply may take long on a CPU, and is sure to come.
     settings: dict[str, Any] = {"base_url": base_url, "api_key": key, "timeout": None}
 
-    async def call_async() -> Any:
+    async def play_async() -> Any:
         async with openai.DefaultAsyncHttpxClient(**_transport()) as http:
             return await agent(openai.AsyncOpenAI(**settings, http_client=http), own_row)
 
-    if is_async(agent):
-        return call_async()
-    with openai.DefaultHttpxClient(**_transport()) as http:
-        return agent(openai.OpenAI(**settings, http_client=http), own_row)
+    def play() -> Any:
+        with openai.DefaultHttpxClient(**_transport()) as http:
+            return agent(openai.OpenAI(**settings, http_client=http), own_row)
+
+    return play_async if is_async(agent) else play

@@ -16,7 +16,7 @@ from trierl.core.batch import Sample
 from trierl.model.completions import Request
 from trierl.rewards.scores import is_async
 from trierl.rollouts.agents.chat_api import APIError
-from trierl.rollouts.agents.client import call_agent
+from trierl.rollouts.agents.client import bind_agent
 from trierl.rollouts.agents.conversation import Conversation, Exchange
 from trierl.rollouts.agents.server import AgentServer, ModelCall, refused_key
 from trierl.rollouts.driver import Ask, Driver, Episode
@@ -45,7 +45,7 @@ class AgentEpisode(Episode):
         self._caller = server.admit(self._receive)
 
         row = conversation.trajectory.row
-        run = partial(call_agent, agent.function, row, server.base_url, self._caller.key)
+        run = bind_agent(agent.function, row, server.base_url, self._caller.key)
         # An idle agent may be queued behind another that waits for the model, so no time is
         # counted while anything is sampled.
         self.call = Call(

@@ -90,6 +90,14 @@ def test_other_windows_code_pages(page, pair, capsys):
     assert capsys.readouterr().err.partition("it was read as ")[2].split()[0].endswith(page[2:])
 
 
+def test_a_few_words_in_a_code_page_are_refused_unless_every_page_agrees():
+    Path("a.csv").write_bytes(table([*HEADER, ("Where is Łódź?", "Poland")]).encode("cp1250"))
+    with pytest.raises(trierl.UserError, match=r"too few words outside ASCII.*save it as UTF-8"):
+        read("a.csv")
+    Path("a.csv").write_bytes(table([*HEADER, ("Where is the café?", "Köln")]).encode("cp1252"))
+    assert read("a.csv") == [("Where is the café?", "Köln")]
+
+
 def test_plain_ascii_gets_no_warning(capsys):
     Path("a.csv").write_text("question,answer\nQ,A")
     assert read("a.csv") == [("Q", "A")] and "warning" not in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Reading rows from data files."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from datetime import date, time
 from decimal import Decimal
@@ -21,6 +22,8 @@ from trierl.data.workbooks import read_workbook
 
 SPLITS = ("train", "dev", "test")
 # Unicode, and the code pages in which Windows saves text.
+LATIN_PAGES = ("cp1252", "cp1250", "cp1254")  # not Baltic, which would make every ë a doubt
+NOT_ASCII_WORD = re.compile(r"[A-Za-z]{0,30}[^\x00-\x7f][^\s,;\"]{0,30}")
 ENCODINGS = [
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *(f"cp{page}" for page in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 1257, 874, 932, 949)),
@@ -113,12 +116,28 @@ def read_text(
     if "\0" in text:
         raise not_text
     if not text.isascii() and not encoding.lower().startswith("utf"):
-        line = next(line for line in text.split("\n") if not line.isascii())
-        word = next((word for word in line.split() if not word.isascii()), line)
+        foreign_words = NOT_ASCII_WORD.findall(text)
+        if reader_version >= 3:
+            _refuse_a_blind_guess(path, content, text, encoding, foreign_words)
+        word = foreign_words[0]
         warn(f"{path} is not UTF-8, so it was read as {encoding} (which gives {word!r:.60})")
     if not text.strip():
         raise UserError(f"{path}: the file is empty")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _refuse_a_blind_guess(
+    path: Path, content: bytes, text: str, encoding: str, foreign_words: list[str]
+) -> None:
+    """A few accented words in English text do not say which code page they are in."""
+    if len(foreign_words) >= max(3, len(text.split()) / 20):
+        return
+    rivals = (content.decode(page, errors="replace") for page in LATIN_PAGES)
+    if len(text) == len(content) and any(rival != text for rival in rivals):
+        raise UserError(
+            f"{path} is not UTF-8, and has too few words outside ASCII to tell its code page (as "
+            f"{encoding}, one is {foreign_words[0]!r:.60}): save it as UTF-8"
+        )
 
 
 def _encoding(content: bytes, among: Sequence[str] = ENCODINGS) -> str | None:

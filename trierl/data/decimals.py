@@ -4,11 +4,13 @@ There, spreadsheets save CSV with semicolons, and a workbook may hold numbers as
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from trierl.core.errors import UserError
+from trierl.data.refusals import Place, check_each
 
-Answers = Sequence[tuple[str, str]]  # each after its place in the file
+Answers = Sequence[tuple[Place, list[str]]]  # each row's, after its place in the file
 
 
 def _number(digits: str) -> re.Pattern:
@@ -27,30 +29,43 @@ def _has_decimal_points(answers: Answers) -> bool:
     return any(
         MILLIONS.fullmatch(text)
         or (WITH_POINT.fullmatch(text) and not POINT_AND_THREE.fullmatch(text))
-        for _, text in answers
+        for _, texts in answers
+        for text in texts
     )
 
 
-def refuse_decimal_commas(answers: Answers) -> None:
+def refuse_decimal_commas(path: Path, answers: Answers) -> None:
     """Refuse an answer such as 13,125, unless others show what its comma means."""
-    found = [(where, text) for where, text in answers if WITH_COMMA.fullmatch(text)]
-    if found and not _has_decimal_points(answers):
-        where, text = found[0]
+
+    def cause(text: str) -> str:
         decimal = text.replace(".", "").replace(",", ".")
         other = text.replace(",", "" if COMMA_AND_THREE.fullmatch(text) else ", ")
-        raise UserError(
-            f"{where}: the answer {text!r:.60} could be {decimal:.60} or {other:.60}: write the "
-            "one that you mean, or compare answers as text with --reward exact"
+        return (
+            f"the answer {text!r:.60} could be {decimal:.60} or {other:.60}: write the one that "
+            "you mean, or compare answers as text with --reward exact"
         )
 
+    _refuse(path, answers, WITH_COMMA, cause)
 
-def refuse_thousands_points(answers: Answers) -> None:
+
+def refuse_thousands_points(path: Path, answers: Answers) -> None:
     """Refuse an answer such as 1.500, unless others show that its point is a decimal one."""
-    found = [(where, text) for where, text in answers if POINT_AND_THREE.fullmatch(text)]
-    if found and not _has_decimal_points(answers):
-        where, text = found[0]
-        raise UserError(
-            f"{where}: between semicolons, the answer {text!r} could be {text.replace('.', '')} or "
-            "a decimal: remove points that mark thousands, or else save the table with commas "
+
+    def cause(text: str) -> str:
+        return (
+            f"between semicolons, the answer {text!r} could be {text.replace('.', '')} or a "
+            "decimal: remove points that mark thousands, or else save the table with commas "
             "between its cells"
         )
+
+    _refuse(path, answers, POINT_AND_THREE, cause)
+
+
+def _refuse(path: Path, answers: Answers, unclear: re.Pattern, cause: Callable[[str], str]) -> None:
+    def check(where: str, texts: list[str]) -> None:
+        for text in texts:
+            if unclear.fullmatch(text):
+                raise UserError(f"{where}: {cause(text)}")
+
+    if not _has_decimal_points(answers):
+        check_each(path, answers, check)

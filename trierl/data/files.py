@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import date, time
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from trierl.data import limits
 from trierl.data.columns import READER_VERSION
 from trierl.data.columns import Columns as Columns
 from trierl.data.columns import Row as Row
+from trierl.data.refusals import Items, Place, check_each, numbered
 from trierl.data.tables import read_table
 from trierl.data.values import trimmed
 from trierl.data.workbooks import read_workbook
@@ -53,7 +55,7 @@ def _read_content(path: Path, columns: Columns) -> list[Row] | dict[str, list[Ro
     suffix = format_suffix(path)
     if suffix == ".parquet":
         items = columns.from_arrow(_read_parquet(path))
-        return _checked(path, _list_items(path, items, "row"), columns)
+        return check_each(path, numbered(items, "row"), columns.row)
     is_workbook = suffix in (".xlsx", ".xlsm")
     version = columns.reader_version
     text = read_workbook(path) if is_workbook else read_text(path, reader_version=version)
@@ -61,19 +63,18 @@ def _read_content(path: Path, columns: Columns) -> list[Row] | dict[str, list[Ro
     if kind == "json":
         return _read_json(path, text, columns)
     if kind == "jsonl":
-        parsed = ((at, _parse_json(f"{path}, {at}", line)) for at, line in _lines(text))
-        return _checked(path, parsed, columns)
+        return check_each(path, _lines(text), partial(_json_row, columns))
     if kind == "table" or _has_tabbed_header(text, columns):
         delimiters = "\t" if suffix == ".tsv" else ",;\t|"
         rows = read_table(path, text, columns, delimiters, is_workbook)
     else:
-        rows = _checked(path, _lines(text), columns)
+        rows = check_each(path, _lines(text), columns.row)
     # In typed text, a space at the end of a cell is seldom meant. Fixed fields are trimmed anyway.
     return [trimmed(row, but=columns.verbatim) for row in rows] if columns.is_header else rows
 
 
-def _checked(path: Path, items: Iterator[tuple[str, Any]], columns: Columns) -> list[Row]:
-    return [columns.row(f"{path}, {at}", item) for at, item in items]
+def _json_row(columns: Columns, where: str, line: str) -> Row:
+    return columns.row(where, _parse_json(where, line))
 
 
 def _read_json(path: Path, text: str, columns: Columns) -> list[Row] | dict[str, list[Row]]:
@@ -92,7 +93,7 @@ def _read_json(path: Path, text: str, columns: Columns) -> list[Row] | dict[str,
             content = lists[0]
         else:
             return given_splits(path, content, columns)
-    return _checked(path, _list_items(path, content, "row"), columns)
+    return check_each(path, _list_items(path, content, "row"), columns.row)
 
 
 def read_text(
@@ -185,9 +186,9 @@ def plain_rows(rows: list[Row], source: str = "") -> list[Row]:
     return rows
 
 
-def _lines(text: str) -> Iterator[tuple[str, Any]]:
+def _lines(text: str) -> Items:
     # Not splitlines(), which also breaks at separators that JSON strings may hold.
-    return ((f"line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+    return ((place, line) for place, line in numbered(text.split("\n"), "line") if line.strip())
 
 
 def _file_kind(suffix: str, text: str) -> str:
@@ -230,10 +231,10 @@ def _pandas_rows(content: Row) -> list[Row]:
     return [{name: column[number] for name, column in content.items()} for number in numbers]
 
 
-def _list_items(path: Path | str, content: Any, label: str) -> Iterator[tuple[str, Any]]:
+def _list_items(path: Path | str, content: Any, label: str) -> Items:
     if not isinstance(content, list):
         raise UserError(f"{path}: expected a list of {label}s, found {type(content).__name__}")
-    return ((f"{label} {number}", item) for number, item in enumerate(content, 1))
+    return numbered(content, label)
 
 
 def split_name(key: str) -> str:
@@ -241,13 +242,18 @@ def split_name(key: str) -> str:
 
 
 def given_splits(path: Path | str, content: Row, columns: Columns) -> dict[str, list[Row]]:
-    splits: dict[str, list[Row]] = {name: [] for name in SPLITS}
+    items: list[tuple[Place, Any]] = []
+    names: list[str] = []  # each item's split
     for key, value in content.items():
-        if (name := split_name(key)) in SPLITS:
-            items = _list_items(path, value, f"{key} row")
-            splits[name] += [columns.row(f"{path}, {at}", item) for at, item in items]
+        name = split_name(key)
+        if name in SPLITS:
+            items += _list_items(path, value, f"{key} row")
+            names += [name] * len(value)
         elif isinstance(value, list):
             warn(f"{path}: the list {key!r} is not train, dev or test, and is not used")
-    if not any(splits.values()):
+    if not items:
         raise UserError(f"{path}: expected a list of rows, or rows under train, dev and test")
+    splits: dict[str, list[Row]] = {name: [] for name in SPLITS}
+    for name, row in zip(names, check_each(path, items, columns.row), strict=True):
+        splits[name].append(row)
     return splits

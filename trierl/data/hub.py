@@ -5,6 +5,7 @@ from pathlib import Path
 from trierl.core.errors import UserError, summarize, warn
 from trierl.core.extras import require
 from trierl.data.files import Columns, Row, plain_rows
+from trierl.data.refusals import check_each, numbered
 
 HUB_PREFIX = "hf:"
 
@@ -21,13 +22,15 @@ def read_dataset(data: str, columns: Columns) -> tuple[list[Row], str]:
         items = columns.from_arrow(plain_rows(dataset.to_list(), data))
     except Exception as error:  # the hub client and each file format raise their own types
         raise UserError(f"--data {data}: could not be loaded ({summarize(error)})") from error
-    rows = []
-    for number, item in enumerate(items, 1):
+    filled = []
+    for place, item in numbered(items, "row"):
         values = (item[key] for key in columns.find(item).values())
         # In a file this is an error, but users cannot mend a published data set.
         if all(value is not None and str(value).strip() for value in values):
-            rows.append(columns.row(f"{data}, row {number}", item))
-    if empty := len(items) - len(rows):
+            filled.append((place, item))
+    rows = check_each(data, filled, columns.row)
+    empty = len(items) - len(rows)
+    if empty:
         warn(f"{data}: {empty:,} of {len(items):,} rows have an empty field, and are left out")
     if name and Path(name).exists():
         data = HUB_PREFIX + str(Path(name).resolve()) + data.removeprefix(HUB_PREFIX + name)

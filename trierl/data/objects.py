@@ -16,6 +16,7 @@ from trierl.data.files import (
     read_rows,
     split_name,
 )
+from trierl.data.refusals import check_each, numbered
 
 
 def read_object(data: Any, columns: Columns) -> list[Row] | dict[str, list[Row]]:
@@ -43,7 +44,7 @@ def _rows(data: Any, columns: Columns, label: str) -> list[Row]:
     if is_list and columns.reader_version > 1 and any(map(is_path, data)):
         return _rows_of_files(data, columns)
     items = _items(data) if is_list else columns.from_arrow(_items(data))
-    return [columns.row(f"data, {label} {number}", x) for number, x in enumerate(items, 1)]
+    return check_each("data", numbered(items, label), columns.row)
 
 
 def is_path(item: Any) -> bool:

@@ -11,7 +11,8 @@ from trierl.core.errors import MissingColumn, UserError
 from trierl.data import limits
 from trierl.data.columns import Columns, Row
 from trierl.data.decimals import refuse_decimal_commas, refuse_thousands_points
-from trierl.data.formula_rows import refuse_formula_rows
+from trierl.data.formula_rows import refuse_formula_row
+from trierl.data.refusals import Place, check_each
 from trierl.data.values import name_list
 
 MAX_CELL_CHARACTERS = limits.ROW_CHARACTERS  # the csv module's own is below a long prompt
@@ -27,50 +28,63 @@ def read_table(
         raise MissingColumn(_no_header(path, text, columns, delimiters))
     # A cell further down may happen to hold a column's name, so the earliest match wins.
     _, header_line, delimiter, header = min(found, key=lambda x: (x[0], -len(x[3])))
-    items = list(_items(path, text, columns, delimiter, header_line, [x.strip() for x in header]))
-    if columns.reader_version >= 3:
-        refuse_formula_rows(items, columns)
-    rows = [columns.row(where, item) for where, item in items]
+    header = [name.strip() for name in header]
+    records = _records_below(path, text, delimiter, header_line, header)
+    # With no fixed fields, any column may be the user's, so none may be lost or left to chance.
+    is_strict = columns.is_header is not None
+    twice = [name for name, count in Counter(header).items() if name and count > 1]
+    if is_strict and twice:
+        raise UserError(f"{path}, line {header_line}: two columns are named {twice[0]!r}")
+    may_be_unquoted = delimiter == "\t" and '""' not in text  # as a CSV writer escapes quotes
+
+    def check(where: str, cells: list[str]) -> Row:
+        if may_be_unquoted and _are_merged_rows(cells):
+            raise UserError(
+                f"{where}: a cell opens a quote that takes in the rows below it; remove the "
+                "quote, or save the table as CSV"
+            )
+        item = _by_column(where, cells, header, delimiter, is_strict)
+        if columns.reader_version >= 3:
+            refuse_formula_row(where, item, columns, is_last=cells is records[-1][1])
+        return columns.row(where, item)
+
+    rows = check_each(path, records, check)
     answers_of = columns.numeric_answers
     if answers_of and (delimiter == ";" or is_workbook):
-        places = zip((where for where, _ in items), rows, strict=True)
-        answers = [(where, answer) for where, row in places for answer in answers_of(row)]
-        refuse_decimal_commas(answers)
+        answers = [(place, answers_of(row)) for (place, _), row in zip(records, rows, strict=True)]
+        refuse_decimal_commas(path, answers)
         # A workbook's numbers were written as text by `read_workbook`, with decimal points.
         if not is_workbook and columns.reader_version >= 3:
-            refuse_thousands_points(answers)
+            refuse_thousands_points(path, answers)
     return rows
 
 
-def _items(
-    path: Path, text: str, columns: Columns, delimiter: str, header_line: int, header: list[str]
-) -> Iterator[tuple[str, Row]]:
-    """Each row's place in the file, and its cells by column."""
-    # With no fixed fields, any column may be the user's, so none may be lost or left to chance.
-    is_strict = columns.is_header is not None
-    if is_strict and (twice := [n for n, count in Counter(header).items() if n and count > 1]):
-        raise UserError(f"{path}, line {header_line}: two columns are named {twice[0]!r}")
-    may_be_unquoted = delimiter == "\t" and '""' not in text  # as a CSV writer escapes quotes
-    named = max(place for place, name in enumerate(header, 1) if name)
+def _records_below(
+    path: Path, text: str, delimiter: str, header_line: int, header: list[str]
+) -> list[tuple[Place, list[str]]]:
+    """Each row's place in the file, and its cells."""
+    records = []
     for line, cells in _records(path, text, delimiter, strict=True):
-        if line <= header_line or not any(cell.strip() for cell in cells):
-            continue
-        if len(header) > 1 and [cell.strip() for cell in cells] == header:  # files were joined
-            continue
-        if may_be_unquoted and _are_merged_rows(cells):
-            raise UserError(
-                f"{path}, line {line}: a cell opens a quote that takes in the rows below it; "
-                "remove the quote, or save the table as CSV"
-            )
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise UserError(
-                f"{path}, line {line}: more cells than the header's {len(header)}; a cell with "
-                f"{delimiter!r} in it needs quotes"
-            )
-        if is_strict and len(cells) < named:
-            raise UserError(f"{path}, line {line}: {len(cells)} cells, and the header has {named}")
-        pairs = zip(header, cells, strict=False)
-        yield f"{path}, line {line}", {name: cell for name, cell in pairs if name or not is_strict}
+        stripped = [cell.strip() for cell in cells]
+        repeats_header = len(header) > 1 and stripped == header  # files were joined
+        if line > header_line and any(stripped) and not repeats_header:
+            records.append((Place("line", line), cells))
+    return records
+
+
+def _by_column(
+    where: str, cells: list[str], header: list[str], delimiter: str, is_strict: bool
+) -> Row:
+    if any(cell.strip() for cell in cells[len(header) :]):
+        raise UserError(
+            f"{where}: more cells than the header's {len(header)}; a cell with {delimiter!r} in "
+            "it needs quotes"
+        )
+    if is_strict and any(header[len(cells) :]):
+        named = max(place for place, name in enumerate(header, 1) if name)
+        raise UserError(f"{where}: {len(cells)} cells, and the header has {named}")
+    pairs = zip(header, cells, strict=False)
+    return {name: cell for name, cell in pairs if name or not is_strict}
 
 
 def _are_merged_rows(cells: list[str]) -> bool:

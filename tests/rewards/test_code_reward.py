@@ -5,12 +5,15 @@ import csv
 import json
 import pickle
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import trierl
 from tests.helpers import CUSTOM, QUIET, error_of, run_script
+from trierl.calls.batch import Calls
+from trierl.preflight.code_checks import check_tests
 from trierl.rewards.code import sandbox
 from trierl.rewards.code.code_judge import CodeJudge
 from trierl.rewards.code.code_tests import TestColumns
@@ -400,6 +403,43 @@ def test_a_models_response_beside_the_reference_is_no_rival_to_it(task):
     assert task.shape.describe(row)["answer"] == "completion"
 
 
+@pytest.mark.parametrize(
+    ("row", "flags", "column"),
+    [
+        (LEETCODE, {}, "query"),
+        (LEETCODE, {"reward_column": "test"}, "query"),
+        (LEETCODE, {"prompt_template": "{prompt}"}, "prompt"),
+        (LEETCODE, {"prompt_column": "starter_code"}, "starter_code"),
+        (HUMAN_EVAL | {"query": "Halve it."}, {}, "prompt"),
+    ],
+)
+def test_the_preflight_names_the_column_that_the_model_reads(row, flags, column):
+    shape = trierl.custom_task(reward=["tests"], **flags).shape
+    assert shape.describe(row)["prompt"] == column
+    assert row[column].strip() in shape.prompt_as_read(row)
+
+
+def test_the_preflight_tells_slow_references_from_wrong_ones_and_lists_them_all(task):
+    slow = "import time\ntime.sleep(3)\n"
+    calls = {"entry_point": "add", "tests": [{"input": [1, 2], "output": 3}]}
+    rows = [
+        MBPP,
+        MBPP | {"code": slow + ADD},
+        *[MBPP | {"code": "add = max"}] * 6,
+        {"text": "Sum.", "tests": PAIRS, "code": slow + SUM},
+        {"text": "Add.", **calls, "code": slow + ADD},
+    ]
+    with pytest.raises(trierl.UserError) as refusal:
+        check_tests(replace(task, reward_calls=Calls(timeout=2)), rows)
+    assert str(refusal.value) == (
+        "--reward tests, tried on 10 of the 10 rows: the reference solution ran out of time (the "
+        "limit is 2 s) in row 2 ('Add two numbers.') and rows 9, 10: raise --reward_timeout, or "
+        "remove such rows; the reference solution fails in row 3 ('Add two numbers.') and rows 4, "
+        "5, 6, 7, 8: mend or remove such rows"
+    )
+    check_tests(task, rows[:2])
+
+
 def test_a_flag_names_any_other_column_of_tests_or_of_a_schema():
     row = {"prompt": "Add.", "tests": ["assert other()"], "a": {"b": ["assert add(1, 2) == 3"]}}
     shape = trierl.custom_task(reward=["tests"], reward_column="a.b").shape
@@ -424,8 +464,8 @@ def test_a_run_checks_its_rows_first_and_keeps_its_column(capsys):
     lenient = ["try: assert add(1, 2) == 3\nexcept Exception: pass"]
     write([*rows[:8], {**rows[8], "code": "add = max"}, {**rows[9], "own": lenient}])
     refusal = error_of(capsys, CUSTOM, flags)
-    assert "row 9 ('Add 8.') fails its own reference solution" in refusal
-    assert "row 10 ('Add 9.') passes an empty program" in refusal
+    assert "the reference solution fails in row 9 ('Add 8.'):" in refusal
+    assert "an empty program passes in row 10 ('Add 9.'):" in refusal
 
     write(rows)
     run_script(CUSTOM, flags)

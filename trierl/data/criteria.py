@@ -32,6 +32,10 @@ class Criterion(ABC):
         """Equal for rows that a split must keep together."""
         return request
 
+    def request_column(self, row: Row, request: str) -> str:
+        """The column whose text `ask` shows in place of the request. Empty if there is none."""
+        return ""
+
     def solutions(self, row: Row) -> list[str] | None:
         """The row's reference answers. None leaves them to the usual columns."""
         return None
@@ -66,6 +70,9 @@ class _InColumn(Criterion):
 
     def question(self, row: Row, request: str) -> str:
         return self._criterion.question(self._moved(row), request) if self.is_in(row) else request
+
+    def request_column(self, row: Row, request: str) -> str:
+        return self._criterion.request_column(self._moved(row), request)
 
     def solutions(self, row: Row) -> list[str] | None:
         """The named column is no answer, even if it is called ground_truth."""

@@ -49,6 +49,17 @@ def question(shape: ShapeOptions, row: Row) -> str:
     return text
 
 
+def shown_columns(shape: ShapeOptions, row: Row, source: Source) -> list[str]:
+    """`prompt_columns`, unless the row's tests put another column in their place."""
+    request = _request(shape, row)
+    if isinstance(request, str) and not shape.prompt_template:
+        for criterion in shape.criteria:
+            column = criterion.request_column(row, request) if criterion.is_in(row) else ""
+            if column:
+                return [column]
+    return prompt_columns(shape, row, source)
+
+
 def prompt_columns(shape: ShapeOptions, row: Row, source: Source) -> list[str]:
     """The columns that make the prompt, in order. Alpaca's `input` follows its `instruction`."""
     if shape.template_columns:

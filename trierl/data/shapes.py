@@ -63,7 +63,7 @@ class Shape(ShapeOptions):
         answer = column_of_answer(self, row, source)
         if answer is None and source.reply is not None:
             answer = "the last assistant message"
-        return {"prompt": " + ".join(prompts.prompt_columns(self, row, source)), "answer": answer}
+        return {"prompt": " + ".join(prompts.shown_columns(self, row, source)), "answer": answer}
 
     def prompt(self, row: Row) -> Chat:
         return prompts.chat_prompt(self, row)

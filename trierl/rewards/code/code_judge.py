@@ -3,12 +3,19 @@
 import json
 import secrets
 import textwrap
+from enum import Enum, auto
 
-from trierl.rewards.code.code_tests import Tests
 from trierl.rewards.code.instrument import instrumented
 from trierl.rewards.code.pairs import is_same_output, is_same_value
 from trierl.rewards.code.replies import code_in, defines
-from trierl.rewards.code.sandbox import SECONDS, Job, Sandbox
+from trierl.rewards.code.sandbox import OUT_OF_TIME, SECONDS, Job, Result, Sandbox
+from trierl.rewards.code.suite import Tests
+
+
+class Verdict(Enum):
+    PASSED = auto()
+    FAILED = auto()
+    TIMED_OUT = auto()
 
 
 class CodeJudge:
@@ -16,51 +23,61 @@ class CodeJudge:
 
     def __init__(self, sandbox: Sandbox | None = None) -> None:
         self.sandbox = sandbox or Sandbox()
-        self._seconds = SECONDS
+        self.seconds = SECONDS
 
     def set_time_limit(self, seconds: float) -> None:
-        self._seconds = seconds or SECONDS
+        self.seconds = seconds or SECONDS
 
     def passes(self, completion: str, criterion: str) -> bool:
+        return self.verdict(completion, criterion) is Verdict.PASSED
+
+    def verdict(self, completion: str, criterion: str) -> Verdict:
         tests = Tests.from_json(criterion)
         names = [*tests.names, tests.function] if tests.function else tests.names
         *helpers, main = code_in(completion, names)
         if not main.strip():
-            return False
+            return Verdict.FAILED
         if tests.stub and not defines(main, tests.names):
             main = _with_signature(main, tests.stub)
         code = [*helpers, main]
         if tests.source:
-            return len(self._run_to_end({**instrumented(tests), "code": code})) > 1
+            result, parts = self._run_to_end({**instrumented(tests), "code": code})
+            return _verdict(result, is_right=len(parts) > 1)
         if tests.function:
-            return self._passes_calls(code, tests)
-        return self._passes_as_program([tests.prelude, *code], tests)
+            return self._judge_calls(code, tests)
+        return self._judge_program([tests.prelude, *code], tests)
 
-    def _run_to_end(self, job: Job) -> list[str]:
-        """The output, split at a token that the job prints only if it gets to its end."""
+    def _run_to_end(self, job: Job) -> tuple[Result, list[str]]:
+        """With the output, split at a token that the job prints only if it gets to its end."""
         token = secrets.token_hex(16)
-        result = self.sandbox.run({**job, "token": token}, "", self._seconds)
-        return [] if result.problem else result.output.split(token)
+        result = self.sandbox.run({**job, "token": token}, "", self.seconds)
+        return result, [] if result.problem else result.output.split(token)
 
-    def _passes_calls(self, code: list[str], tests: Tests) -> bool:
+    def _judge_calls(self, code: list[str], tests: Tests) -> Verdict:
         inputs, wanted = map(list, zip(*json.loads(tests.pairs), strict=True))
         job = {"role": "calls", "code": code, "prelude": tests.prelude}
-        parts = self._run_to_end({**job, "function": tests.function, "inputs": inputs})
+        result, parts = self._run_to_end({**job, "function": tests.function, "inputs": inputs})
         try:
-            results = json.loads(parts[1])
-            is_right = is_same_value(results, wanted)
-            return is_right or (
-                tests.may_be_wrapped and is_same_value([[x] for x in results], wanted)
+            values = json.loads(parts[1])
+            is_right = is_same_value(values, wanted) or (
+                tests.may_be_wrapped and is_same_value([[x] for x in values], wanted)
             )
         except (IndexError, ValueError, TypeError, OverflowError, RecursionError):
-            return False
+            is_right = False
+        return _verdict(result, is_right)
 
-    def _passes_as_program(self, code: list[str], tests: Tests) -> bool:
+    def _judge_program(self, code: list[str], tests: Tests) -> Verdict:
         for given, wanted in json.loads(tests.pairs):
-            result = self.sandbox.run({"role": "program", "code": code}, given, self._seconds)
+            result = self.sandbox.run({"role": "program", "code": code}, given, self.seconds)
             if result.problem or not is_same_output(result.output, wanted):
-                return False
-        return True
+                return _verdict(result, is_right=False)
+        return Verdict.PASSED
+
+
+def _verdict(result: Result, is_right: bool) -> Verdict:
+    if result.problem == OUT_OF_TIME:
+        return Verdict.TIMED_OUT
+    return Verdict.PASSED if is_right else Verdict.FAILED
 
 
 def _with_signature(body: str, stub: str) -> str:

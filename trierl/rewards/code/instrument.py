@@ -4,7 +4,8 @@ import ast
 from functools import lru_cache
 from typing import Any
 
-from trierl.rewards.code.code_tests import Tests, is_test
+from trierl.rewards.code.python_tests import is_test
+from trierl.rewards.code.suite import Tests
 from trierl.rewards.code.syntax import DEFINITIONS, IMPORTS, bound_by, imported_modules, parse
 
 OPERAND, MAPPED = "_trierl_operand", "_trierl_mapped"  # guest/guards.py defines them

@@ -27,6 +27,7 @@ OUTPUT_BYTES = 2**23
 TOOL_CHARACTERS = 100_000
 PATIENCE = 0.1  # seconds of work before another server is worth its start
 NEEDS_NATIVE, TIMED_OUT = 75, 124  # exit codes
+OUT_OF_TIME = "ran out of time"  # a Result's problem
 SERVERS = {"wasm": "wasm_server.py", "sandlock": "sandlock_server.py"}
 WASM_PACKAGES = ("wasmtime", "componentize_py", "pytest", "sortedcontainers", "platformdirs")
 
@@ -103,7 +104,7 @@ def _problem(output: bytes, code: int) -> str:
     if len(output) > OUTPUT_BYTES:
         return "wrote too much output"
     if code == TIMED_OUT:
-        return "ran out of time"
+        return OUT_OF_TIME
     if code < -1:
         return f"was ended by a signal ({signal.strsignal(-code)})"
     return f"exited with code {1 if code == NEEDS_NATIVE else code}" if code else ""

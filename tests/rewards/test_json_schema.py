@@ -39,6 +39,7 @@ def read(rows, **options):
         ANA,
         f"\n{ANA}\n",
         f"```json\n{ANA}\n```",
+        *(f"```json {ANA}```", f"```{ANA}```", f"```JSON{ANA}\n```", f"```js\r\n{ANA}\r\n```"),
         f"<think>{{}}</think>{ANA}",
         f"<think>a</think><answer>{ANA}</answer>",
         f"<answer>\n```json\n{ANA}\n```\n</answer>",
@@ -55,6 +56,7 @@ def test_valid_json_is_paid(schema, reply):
     [
         *("", ANA[:-1], ANA.replace('"', "'"), f"Sure! {ANA}", ANA + ANA, f"<think>{ANA}"),
         *(f"```\n{ANA}\n```\nHope it helps", f"```\n{ANA}\n```\n```\n{ANA}\n```"),
+        *(f"```json {ANA}``` Done", f"```json {ANA}``` ```json {ANA}```", f"```Sure {ANA}```"),
         *('{"name": "Ana"}', '{"name": "Ana", "age": "3"}', '{"name": "Ana", "age": true}'),
         '{"name": 1, "name": "Ana", "age": 3}',
         *(f'{ANA[:-1]}, "x": {number}}}' for number in ("NaN", "-Infinity", "1e999")),

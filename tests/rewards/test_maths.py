@@ -164,6 +164,82 @@ def test_the_answer_is_told_from_the_numbers_around_it(pay, name, question, text
     assert (pay(name, right, text, question), pay(name, wrong, text, question)) == (1, 0)
 
 
+@pytest.mark.parametrize(
+    ("text", "paid"),
+    [
+        ("Tom earns $35 a week by washing 7 cars at $5 each.", 35),
+        ("Tom earns $35 because he washes 7 cars.", 35),
+        ("Tom earns $35 a week (7 cars * $5).", 35),
+        ("Tom earns $35 (7 * $5).", 35),
+        ("Tom earns $35 a week (7 cars at $5 each).", 35),
+        ("He washes **7 cars** in all (4 red + 3 blue).", 7),
+        ("Tom earns **$35**.\n\nWould you like to see the 4 steps?", 35),
+        ("Tom earns $35. Let me know if you want 2 or 3 more examples!", 35),
+        ("Tom earns $35. Note that if he never rested, it would be $45.", 35),
+        ("**$35**\n\nHe washes 9 - 2 = 7 cars.\nEach brings in $5", 35),
+        ("Tom earns **$35**.\n\nHere is why:\n- 7 cars are washed\n- Each pays $5", 35),
+        ("**$35**\n\n9 - 2 = 7\n7 * 5 = 35", 35),
+        # The earlier value is only a step.
+        ("He washes **7 cars**.\nAt $5 each, he earns $35.", 35),
+        ("He washes **7 cars** and earns $35.", 35),
+        ("**9 cars**\nHe skips 2 and washes 7.\nHe earns $35.", 35),
+        ("**Part 1**\nHe washes 7 cars.\nHe earns $35.", 35),
+        ("He has 7 cars, and by washing them he earns $35.", 35),
+        ("We price the 7 cars by multiplying them out, and get $35.", 35),
+        ("He washes 7 cars (which pay well) and earns $35.", 35),
+        ("He washes 7 cars (so he earns $35).", 35),
+        ("He washes 7 cars. If he is paid for all, he would earn $35.", 35),
+        ("He washes 7 cars. Note that if all pay, he earns 7 * 5 = 35.", 35),
+        ("Tom earns $45 a week (actually $35).", 35),
+        ("Tom washes 7 cars. Hope pays him $35.", 35),
+        ("He washed 7 cars because he skipped 2 and earned $35.", 35),
+        ("The pay for 7 cars found by multiplying is $35.", 35),
+        ("He is paid for most of the 9 cars (35 dollars).", 35),
+        ("He washes 7 cars and earns (7 * 5).", None),
+        ("The 7 lines meet at (3, -4).", None),
+        # A rival.
+        ("**$45**\n\nHe washes 7 cars, and earns $35.", None),
+        ("**$45**\n\n7 * 5 = 35", None),
+        ("**$35**\n\nOr it may be $5.", None),
+        ("Tom earns **$35** or $45.", None),
+        ("Tom earns $35 a week (or $45).", None),
+        ("Tom earns $35 or $45 by washing 7 cars.", None),
+        ("Tom earns $35 or $45. Let me know if you want the 4 steps.", None),
+    ],
+)
+def test_an_aside_is_not_the_answer(pay, text, paid):
+    question = "Tom is offered 9 cars to wash at $5 each, and skips 2. What does he earn?"
+    values = [x for x in (1, 2, 3, 4, 5, 7, 9, 35, 45) if pay("number", str(x), text, question)]
+    assert values == ([paid] if paid else [])
+
+
+def test_a_reason_can_hold_what_the_question_asks_for(pay):
+    question, text = "How many cars must Tom wash to earn $35?", "He earns $35 by washing 7 cars."
+    assert [pay("number", x, text, question) for x in ("7", "35")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (r"\frac{\sqrt{3}}{2}", ["cos 30° = **√3/2**"], ["cos 30° = √2/2"]),
+        ("4x^3-2", ["We get **g'(x) = 4x³ - 2**."], ["It is 4x² - 2."]),
+        (r"(-\infty, 5]", [r"\boxed{x \le 5}"], [r"\boxed{x < 5}", r"\boxed{x \ge 5}"]),
+        (
+            r"4\pi",
+            ["It is **4π** square feet (about 12.57).", r"It is $4\pi$ (roughly 12.56)."],
+            ["It is 4π square feet (about 25.13).", r"\boxed{4\pi \approx 16}"],
+        ),
+        (
+            "2/3",
+            ["It is 2/3 (about 0.67).", r"\boxed{\frac23 \approx 0.667}", "x ≈ 0.6666667"],
+            [r"\boxed{\frac23 \approx 0.75}", "It is 0.67."],
+        ),
+    ],
+)
+def test_maths_as_a_chat_writes_it(pay, answer, right, wrong):
+    assert [x for x in right + wrong if pay("math", answer, x)] == right
+
+
 @pytest.mark.parametrize("working", ["", "She makes $6 a day. "])
 def test_a_worked_solution_is_read_like_a_reply(pay, working):
     solution = f"{working}She makes $18 in 3 days."

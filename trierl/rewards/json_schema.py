@@ -11,7 +11,6 @@ from trierl.data.columns import Row
 from trierl.data.criteria import Criterion
 from trierl.data.values import has, lookup, name_list
 from trierl.rewards.attempt import Attempt
-from trierl.rewards.code_blocks import split_blocks
 from trierl.rewards.maths.answers import visible_answer
 
 COLUMNS = ("schema", "json_schema")
@@ -22,6 +21,7 @@ _ASSERTION = re.compile(
     r"|items|\w+(?:Items|Properties)"
 )
 _NEWER_FORMATS = ("uuid", "duration")  # drafts before 2019-09 would skip them in silence
+_OPENING_FENCE = re.compile(r"`{3,} *(?:[\w+-]+[ \t\r]*\n|json)?", re.I)
 _NOT_JSON = object()
 
 
@@ -108,9 +108,8 @@ def _json_in(completion: str) -> Any:
     if value is not _NOT_JSON:
         return value
     reply = visible_answer(completion)
-    blocks, outside = split_blocks(reply)
-    is_fenced = len(blocks) == 1 and not outside.strip()
-    return _parsed(blocks[0].text if is_fenced else reply)
+    fence = _OPENING_FENCE.match(reply)
+    return _parsed(reply[fence.end() :].rstrip("`") if fence else reply)
 
 
 def _parsed(text: str) -> Any:

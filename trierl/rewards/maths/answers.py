@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from trierl.chat.reasoning import split_reasoning
-from trierl.rewards.maths.givens import is_circumstance
+from trierl.rewards.maths.asides import is_headline, only_repeats_question, without_asides
 from trierl.rewards.maths.mentions import (
     BOX,
     DOUBT,
@@ -67,7 +67,14 @@ _CHANGED_AFTER = re.compile(
 )
 # What makes "84 = 42" a step of the working, as in "half of 84 = 42" or "day 3 = 42".
 _LABELS = re.compile(
-    r"(?:\b(?:of|for|by|in|on|from|than|times|twice|day|week|month|year)|[a-z] [-+*/]) $", re.I
+    r"(?:\b(?:of|for|by|in|on|from|than|times|twice|day|week|month|year|sin|cos|tan|log|ln)"
+    r"|[a-z] [-+*/]) $",
+    re.I,
+)
+# An exact value, its unit and its decimal, as in "9\pi square units (about 28.27)".
+_APPROXIMATION = re.compile(
+    r"(\\pi|\\sqrt\{\d+\}|/\d+|\d\}\{\d+\})((?:\$|\\\))?(?: [a-z]+){0,2})"
+    r" \((?:about|approximately|roughly| *\\approx) +(\d+\.\d+)\)"
 )
 
 
@@ -129,7 +136,10 @@ def _delimited(found: re.Match) -> str:
 
 def _mentions(text: str, boxes: list[str]) -> list[Mention]:
     text = re.sub(r"<<[^<>]*>>", "", text)  # GSM8K's calls of a calculator
-    text = _without_numbering(as_latex(text).replace("**", "")).strip()
+    text = as_latex(text)
+    bold = re.match(r"[^\n*]*\*\*([^\n*]+)\*\*", text)
+    text = _without_numbering(text.replace("**", "")).strip()
+    text = _APPROXIMATION.sub(r"\1 \\approx \3\2", text)
     if _is_bare(text):
         expression = text.strip("\"'`:;,= ").rstrip(".?\"'`")
         if is_working(expression) and expression.count("!") == 1:  # "2 + 4 = 6!"
@@ -149,7 +159,7 @@ def _mentions(text: str, boxes: list[str]) -> list[Mention]:
             is_heading = ":" in announced[0] and (is_working(expression) or starts_prose)
             is_announced = not is_heading
         else:
-            is_announced = is_announced and mention.lead == mention.before
+            is_announced = is_announced and not mention.starts_sentence
         if mention.tail.rstrip().endswith("="):  # "The answer is 2 dozen = 24"
             is_marked = mention.is_marked
         else:
@@ -157,6 +167,8 @@ def _mentions(text: str, boxes: list[str]) -> list[Mention]:
             is_marked = mention.is_marked or is_announced or has_hashes
             is_announced = False
         found.append(replace(mention, expression=expression, is_marked=is_marked))
+    if found and bold and found[0].expression in bold[1]:
+        found[0] = replace(found[0], is_opening_bold=True)
     return found
 
 
@@ -170,17 +182,6 @@ def _groups(mentions: list[Mention]) -> list[list[Mention]]:
             groups[-1].append(mention)
         else:
             groups.append([mention])
-    return groups
-
-
-def _without_circumstances(groups: list[list[Mention]], question: str) -> list[list[Mention]]:
-    """Without the numbers that only follow the answer, as in "$18 in 3 days"."""
-    groups = list(groups)
-    while len(groups) > 1:
-        earlier = [mention for group in groups[:-1] for mention in group]
-        if not all(is_circumstance(x, earlier, question) for x in groups[-1]):
-            break
-        groups.pop()
     return groups
 
 
@@ -234,9 +235,14 @@ def _offered(
         groups = _without_steps(marked)
     elif is_cut_off:  # its last number is only where the working had got to
         return []
+    elif groups and not is_reference and is_headline(groups[0][0], question):
+        # If the explanation ends on a value of its own, that must be the same one.
+        groups = without_asides(groups, question)
+        is_repeat = only_repeats_question(groups[-1], question)
+        groups = groups[:1] if is_repeat or len(groups) == 1 else [groups[0], groups[-1]]
     else:
-        groups = _without_circumstances(groups, question)
-        has_working = any(is_working(x.expression) or x.lead != x.before for x in mentions)
+        groups = without_asides(groups, question)
+        has_working = any(is_working(x.expression) or x.starts_sentence for x in mentions)
         if is_reference and not has_working:  # one sentence, as in "14 cats and 30 dogs"
             return [mention for group in groups for mention in group]
         groups = groups[-1:]

@@ -25,9 +25,8 @@ _PREPOSITION = re.compile(
 )
 _DURATION_BEFORE = re.compile(r"\b(?:in|for|after|over|per|every|within|during)(?: the)? $", re.I)
 _DURATION_AFTER = re.compile(r"[ -](?:second|minute|hour|day|night|week|month|year)s?\b", re.I)
-_CONCLUDES = re.compile(
-    r"\b(?:so|thus|therefore|hence|leaving|leaves|means)\b|\b(?:is|are) $", re.I
-)
+CONCLUDES = r"(?:so|thus|therefore|hence|leaving|leaves|means)"
+_LEADS_TO_RESULT = re.compile(rf"\b{CONCLUDES}\b|\b(?:is|are) $", re.I)
 # These ask for the same value in another form.
 _ASKS_FOR_FORM = re.compile(
     r"\b(?:expand|factori[sz]e|factor(?! of)|simplify|rationali[sz]e|lowest terms|simplest form"
@@ -43,6 +42,10 @@ def numbers_in(text: str) -> set[Fraction]:
     return spelled | {_value(digits) for digits in re.findall(_DIGITS, text)}
 
 
+def given_numbers(question: str) -> set[Fraction]:
+    return numbers_in(question[-QUESTION_CHARACTERS:])
+
+
 def _value(digits: str) -> Fraction:
     return Fraction(digits.replace(",", ""))
 
@@ -52,18 +55,17 @@ def is_circumstance(mention: Mention, earlier: list[Mention], question: str) -> 
 
     `earlier` has all the mentions before it.
     """
-    starts_sentence = mention.lead != mention.before
-    if mention.is_marked or starts_sentence or mention.lead.rstrip().endswith("="):
+    if mention.is_marked or mention.starts_sentence or mention.lead.rstrip().endswith("="):
         return False
     value = plain_number(mention.expression)
     if value is None:  # such as a time of day
         return mention.expression in question and bool(_PREPOSITION.search(mention.lead))
-    given = numbers_in(question[-QUESTION_CHARACTERS:])
+    given = given_numbers(question)
     is_given = value in given
     if _DURATION_BEFORE.search(mention.lead) and _DURATION_AFTER.match(mention.tail):
         # Asked how long she takes to make $18, the same sentence answers 3.
         return is_given or plain_number(earlier[-1].expression) not in given
-    if _CONCLUDES.search(mention.lead):
+    if _LEADS_TO_RESULT.search(mention.lead):
         return False
     if _follows_result(earlier):
         return is_given or value == 1 or any(value in numbers_in(x.expression) for x in earlier)
@@ -77,7 +79,7 @@ def _follows_result(earlier: list[Mention]) -> bool:
     for mention in reversed(earlier):
         if is_working(mention.expression) or mention.lead.rstrip().endswith("="):
             return True
-        if mention.lead != mention.before:
+        if mention.starts_sentence:
             break
     return False
 

@@ -3,6 +3,7 @@
 import re
 import threading
 from dataclasses import dataclass, field
+from fractions import Fraction
 from itertools import cycle
 from pathlib import Path
 
@@ -23,6 +24,7 @@ TIME_LIMIT = 5.0  # seconds for one comparison
 PATIENCE = 1.0  # seconds that comparisons wait before another server is started
 REMEMBERED = 2**14  # comparisons
 _EXPONENT = r"(?<=\d)e([-+]?\d+)$"
+_APPROXIMATION = re.compile(r"(?P<exact>.*\S)\s*\\approx\s*(?P<decimal>-?\d{1,20}(?:\.\d{1,20})?)")
 _SPACING = r"\\(?:left|right|[ ,;!]|(?:text|textbf|mathrm|mbox)(?=\s*\{))|[\s{}$]"
 # Math-Verify reads "40 2" as 40 + 2.
 _SIDE_BY_SIDE = re.compile(r"(?<![\w^.{])\{?[\d.]+(?:[\s~{}]|\\[ ,;:!]|\\q?quad)+\d(?!\d*/)")
@@ -71,6 +73,10 @@ class MathJudge:
             return False
         if expected == given:
             return True
+        approximation = _APPROXIMATION.fullmatch(without_unit(given))
+        is_exact = plain_number(sides_of(expected)[-1]) is None or re.search("/|frac", expected)
+        if approximation and is_exact and self.are_equal(expected, approximation["exact"]):
+            return self._is_near(approximation["exact"], approximation["decimal"])
         names = name_of(expected), name_of(given)
         is_sum = is_working(expected) and not re.search(r"(?<![\\a-z])[a-z]", expected, re.I)
         is_value = is_sum or names[0] or len(sides_of(expected)) == 1
@@ -83,6 +89,13 @@ class MathJudge:
                     return False
                 expected, given = result, numeric_result(given) or ""
         return bool(given) and self._are_equal_values(expected, given)
+
+    def _is_near(self, exact: str, decimal: str) -> bool:
+        """Within its last place or 1%, since 3.14 often stands in for pi."""
+        last_place = Fraction(1, 10 ** len(decimal.partition(".")[2]))
+        tolerance = max(last_place, abs(Fraction(decimal)) / 100)
+        error = rf"\left|({sides_of(exact)[-1]}) - ({decimal})\right|"
+        return self._compare("0", rf"\lfloor {error} \cdot {1 / tolerance} \rfloor")
 
     def _are_equal_values(self, expected: str, given: str) -> bool:
         wanted, found = plain_number(expected), plain_number(given)

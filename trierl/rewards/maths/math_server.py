@@ -62,7 +62,9 @@ def main(seconds: float) -> None:
 
     def are_equal(expected: str, given: str) -> bool:
         wanted, found = read(expected), read(given)
-        return verify(wanted, found, timeout_seconds=None) and not any(map(is_false_chain, found))
+        # With this option, x > 3 is the interval (3, \infty).
+        is_equal = verify(wanted, found, timeout_seconds=None, allow_set_relation_comp=True)
+        return is_equal and not any(map(is_false_chain, found))
 
     # Its units include t, m and s, so it would read 3t as 3.
     config = LatexExtractionConfig()

@@ -41,6 +41,12 @@ class Mention:
     after: str  # and up to the next one
     is_marked: bool = False  # as the answer: by a box, by #### or by "the answer is"
     is_boxed: bool = False
+    is_opening_bold: bool = False  # the text's first value, in bold on its first line
+
+    @property
+    def starts_sentence(self) -> bool:
+        """Has a sentence ended since the previous mention?"""
+        return bool(_BREAK.search(self.before))
 
     @property
     def lead(self) -> str:
@@ -199,7 +205,7 @@ def _is_worked_out_by(first: Mention, second: Mention) -> bool:
 def are_offered_together(first: Mention, second: Mention) -> bool:
     """Are these neighbours alternatives or members of a list, and not steps of the working?"""
     gap = second.before
-    is_one_sentence = not _BREAK.search(gap)
+    is_one_sentence = not second.starts_sentence
     if is_one_sentence and _is_worked_out_by(first, second):
         return False
     doubts = [rf"\b{DOUBT}\b" if is_one_sentence else SECOND_THOUGHT]
@@ -209,6 +215,9 @@ def are_offered_together(first: Mention, second: Mention) -> bool:
         return True
     if is_working(first.expression) or is_working(second.expression):
         return False
+    is_bracketed = (gap + second.expression).startswith(" (")
+    if is_bracketed and first.expression.startswith("$") and is_calculation(second.expression):
+        return False  # "$18 (9 * 2)", which without the $ could be a product
     if "=" in gap:  # as in "3 boxes of pens = 18", where the first is part of the working
         is_number = plain_number(first.expression) is not None
         is_operand = re.search(r"[-+*/\u00d7\u00f7]|\b(?:x|times|of)\b", first.lead + gap)

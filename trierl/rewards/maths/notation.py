@@ -28,6 +28,8 @@ _BETWEEN_NUMBERS = r"(?<=[\d%)]) +(?:{}) +(?=\(?\\?\$?\.?\d)"
 _PLAIN_NOTATION = [
     (r"[\u2212\u2013]", "-"),
     (r"\u00b1|\+/-|(?i:\bplus or minus\b|\bgive or take\b)", r" \\pm "),
+    (r"(?<=[\w)])\u00b2", "^2"),
+    (r"(?<=[\w)])\u00b3", "^3"),
     (r"\u2248", r" \\approx "),
     (_BETWEEN_NUMBERS.format("plus"), " + "),
     (_BETWEEN_NUMBERS.format("minus"), " - "),

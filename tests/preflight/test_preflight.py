@@ -17,6 +17,7 @@ from tests.helpers import (
     tiny_policy,
 )
 from trierl.preflight import lengths, probe, reward_checks
+from trierl.run.metrics import stall_reasons
 
 RUN = f"--model_name model --data sums.csv --output_dir run --test_limit 0 {QUIET}"
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}:"
@@ -147,3 +148,14 @@ def test_sft_is_suggested_only_for_data_with_answers(has_answers, capsys):
     run_script(CUSTOM, RUN, "--reward regex:z --max_steps 1 --eval_interval 0")
     said = [line for line in capsys.readouterr().err.splitlines() if "all wrong" in line]
     assert ["SFT" in line for line in said] == [has_answers] * 2  # before training, and in it
+
+
+@pytest.mark.parametrize(("cut_off", "cause"), [(1, "are cut off"), (0, "has collapsed")])
+def test_equal_openings_that_are_cut_off_are_no_collapse(cut_off, cause):
+    figures = {
+        "truncated_share": cut_off,
+        "no_signal_share": 1,
+        "identical_share": 1,
+        "accuracy": 0,
+    }
+    assert cause in stall_reasons(figures, None, has_answers=False)[-1]

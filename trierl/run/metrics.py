@@ -142,7 +142,7 @@ def stall_reasons(rollout: Mapping[str, float], task: Task | None, has_answers: 
     elif rollout.get("no_signal_share", 0) >= 0.97:
         if rollout["accuracy"] >= 0.95:
             cause = "samples are all right already, so give harder --data, or stop"
-        elif rollout["identical_share"] >= 0.9:
+        elif rollout["identical_share"] >= 0.9 and not is_cut_off:  # openings are often alike
             cause = (
                 "the model has collapsed to one answer a prompt, so start again with a lower "
                 "--learning_rate, or raise --temperature if it was so from the start"
@@ -150,8 +150,8 @@ def stall_reasons(rollout: Mapping[str, float], task: Task | None, has_answers: 
         elif rollout["accuracy"] <= 0.05 and wants_bare_answers:
             cause = (
                 "samples are all wrong for --reward exact, which pays no sentence. Ask for the "
-                "bare answer in --system_prompt, use --reward contains for words (it pays a list "
-                f"of guesses too) or number for numbers, raise --num_samples_per_prompt{or_sft}"
+                "bare answer in --system_prompt, use --reward contains for words or number "
+                f"for numbers, raise --num_samples_per_prompt{or_sft}"
             )
         elif rollout["accuracy"] <= 0.05 and is_cut_off:
             cause = "samples are all wrong, most likely because they are cut off"

@@ -2,7 +2,6 @@
 
 import gc
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ from trierl.config import TrainConfig
 from trierl.core.errors import UserError, note, on_main
 from trierl.core.lineage import find_model
 from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record
-from trierl.rollouts.rollout import player_of
 from trierl.run.changes import scoring_may_differ
 from trierl.run.checkpoints import update_origin, write_record
 from trierl.run.dev import dev_rows_of, dev_scores
@@ -70,8 +68,10 @@ def _score(
 ) -> dict[str, float]:
     """The dev scores of a model that has had `step` steps of this run."""
     policy = policy_to_score(config, task, source)
-    _, limit = player_of(task).fit_lengths(policy, splits.all, config.max_new_tokens)
     total_steps = count_steps(config, len(splits.train), full_batches=False)
     task.tell_reward_the_step(step, total_steps)
     rows = dev_rows_of(config, task, splits)
-    return dev_scores(replace(config, max_new_tokens=limit), task, policy, rows)
+    scores = dev_scores(config, task, policy, rows)
+    figures = [f"{name} {scores[name]:.3g}" for name in ("accuracy", "reward") if name in scores]
+    note(f"  step {step}, on the dev rows: {', '.join(figures)}")
+    return scores

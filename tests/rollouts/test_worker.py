@@ -261,7 +261,7 @@ FORKS = """import multiprocessing
         [fork.start() for fork in forks]
         time.sleep(0.5), forks[0].terminate(), forks[0].join()
         assert forks[0].exitcode == -signal.SIGTERM
-        if sys.argv[0] != "-c" and Path("run/run.json").exists():  # and not trying the tricks
+        if sys.argv[0] != "-c" and os.getsid(0) != os.getpid():  # the trainer, and no fork of it
             Path(f"lingers-{forks[1].pid}").touch()
     """
 

@@ -158,3 +158,14 @@ def test_a_stored_run_with_fixed_fields_keeps_a_row_that_is_now_refused():
     with pytest.raises(trierl.UserError, match="DIV/0"):
         trierl.load_splits(task, "rows.csv")
     assert len(trierl.load_splits(task, "rows.csv", known_hash=stored.hash).all) == 10
+
+
+def test_a_row_that_one_source_holds_out_is_not_trained_in_other_words_by_another():
+    rows = [{"answer": str(n)} for n in range(60)]
+
+    def asking(words):
+        return trierl.Task(rows=rows, prompt=lambda row: words + row["answer"], reward=lambda *_: 0)
+
+    splits = trierl.load_splits(trierl.mixture({"a": asking("Say "), "b": asking("Write ")}))
+    assert len(splits.test) == 12
+    assert numbers_in(splits.train).isdisjoint(numbers_in(splits.dev + splits.test))

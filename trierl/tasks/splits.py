@@ -16,7 +16,7 @@ from trierl.data.file_lists import as_text
 from trierl.data.files import SPLITS, Row
 from trierl.data.remarks import remarks_on
 from trierl.data.values import without_untrimmed
-from trierl.tasks.questions import question_keys, unspaced
+from trierl.tasks.questions import question_keys, unspaced, whole_row
 from trierl.tasks.reading import (
     BUNDLED_PREFIX,
     GENERATED,
@@ -50,6 +50,9 @@ class Splits:
     @property
     def all(self) -> list[Row]:
         return self.train + self.dev + self.test
+
+
+Keys = dict[str, list[set[str]]]  # by split, each row's: rows that share one must stay together
 
 
 class Rules(NamedTuple):
@@ -190,21 +193,26 @@ def _without_shared_questions(
     return pruned
 
 
-def _keys_by_split(task: Task, rows: dict[str, list[Row]], rules: Rules) -> dict[str, list[str]]:
+def _keys_by_split(task: Task, rows: dict[str, list[Row]], rules: Rules) -> Keys:
     all_rows = [row for split in SPLITS for row in rows[split]]
-    keys = map(unspaced, question_keys(task, all_rows, by_whole_row=not rules.is_leak_free))
-    return {split: list(islice(keys, len(rows[split]))) for split in SPLITS}
+    questions = question_keys(task, all_rows, by_whole_row=not rules.is_leak_free)
+    keys = [{unspaced(question)} for question in questions]
+    if rules.is_leak_free:  # another source may put the same row in other words
+        for own, row in zip(keys, all_rows, strict=True):
+            own.add(whole_row(row))
+    rest = iter(keys)
+    return {split: list(islice(rest, len(rows[split]))) for split in SPLITS}
 
 
 def _without_held_out(
-    rows: dict[str, list[Row]], keys: dict[str, list[str]], holders: list[dict[str, list[str]]]
+    rows: dict[str, list[Row]], keys: Keys, holders: list[Keys]
 ) -> dict[str, list[Row]]:
     """Train loses what the `holders` have in dev or test, and dev what they have in test."""
     kept = dict(rows)
     for split, later in [("train", ("dev", "test")), ("dev", ("test",))]:
-        held_out = {key for holder in holders for name in later for key in holder[name]}
+        held_out = set[str]().union(*(x for own in holders for name in later for x in own[name]))
         pairs = zip(rows[split], keys[split], strict=True)
-        kept[split] = [row for row, key in pairs if key not in held_out]
+        kept[split] = [row for row, own in pairs if held_out.isdisjoint(own)]
     return kept
 
 

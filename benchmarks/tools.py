@@ -107,6 +107,7 @@ def run_trierl(trial: Trial, environment: str = "Staff") -> Result:
         batch_size=trial.shape.prompts,
         max_new_tokens=trial.shape.completion_tokens,
         max_turns=MAX_TURNS,
+        tool_workers=256 if environment == "SlowStaff" else None,  # so that its waits overlap
         learning_rate=LEARNING_RATE,
         eval_interval=0,
         log_samples="all",

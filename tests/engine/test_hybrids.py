@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import trierl
@@ -420,12 +421,14 @@ def test_the_estimate_covers_what_the_update_keeps(kind, bf16):
         saved, (batch,) = {}, policy.pack([Sample((1,) * tokens, (2,))])
 
         def note(tensor):
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
+            saved[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+            return tensor.detach()  # or an output would keep its own graph alive
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            assert policy.hidden_states(batch).requires_grad
-        return sum(saved.values())
+            hidden = policy.hidden_states(batch)
+        assert hidden.requires_grad
+        # What was saved for a result that the model drops has been freed, and is not kept.
+        return sum(size for storage, size in saved.items() if not storage.expired())
 
     estimate = ModelSize.of(model).activation_bytes(2 if bf16 else 4, recomputes=False)
     assert estimate / 2 < (kept(20) - kept(10)) / 10 < estimate

@@ -37,7 +37,7 @@ from trierl.cli.parser import Parser
 from trierl.config import at_least
 from trierl.core.extras import require
 from trierl.engine.cpu_linear import has_bf16
-from trierl.model.loading import choose_device, choose_precision
+from trierl.model.devices import choose_device, choose_precision
 from trierl.run.order import rows_for_step
 
 SFT_FLAGS = ["--max_steps", "400", "--learning_rate", "2e-4", "--eval_interval", "0"]

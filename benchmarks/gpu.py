@@ -37,7 +37,7 @@ import trierl
 from trierl.cli.parser import Parser
 from trierl.config import positive
 from trierl.core.extras import require
-from trierl.model.loading import choose_device, choose_precision
+from trierl.model.devices import choose_device, choose_precision
 from trierl.model.memory_plan import Job, ModelSize, plan_memory
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"

@@ -45,7 +45,7 @@ from tests.helpers import (
 )
 from trierl import UserError
 from trierl.core.run_folder import Origin, read_origin
-from trierl.model.loading import read_tensors
+from trierl.model.state_dicts import read_tensors
 from trierl.run import lifecycle, training_run
 from trierl.run.dev import say_how_it_went
 

@@ -36,7 +36,7 @@ from tests.helpers import (
 )
 from trierl import UserError, ranks
 from trierl.core.trie import cut_evenly
-from trierl.model.loading import choose_device
+from trierl.model.devices import choose_device
 from trierl.model.presets import character_tokenizer
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2"]

@@ -13,7 +13,7 @@ from trierl.config.evaluation import DefaultSplit
 from trierl.core.run_folder import Origin
 from trierl.evaluation import choose_rows
 from trierl.tasks.mixture import over_files
-from trierl.tasks.reading import _content
+from trierl.tasks.reading import read_source
 from trierl.tasks.splits import Rules, _divide
 from trierl.tasks.trained_rows import record_of_training
 
@@ -111,7 +111,7 @@ def test_rows_with_one_prompt_are_told_apart_by_their_state_or_else_by_their_id(
 def test_a_stored_split_by_whole_rows_is_kept_and_scored_without_its_leaks():
     task = TASKS["agent_task"]()
     data = write("rows.jsonl", rows_of(random.Random(0), range(100)))
-    stored = _divide(task, _content(task, data, 0, None, 2), 0, Rules(is_leak_free=False))
+    stored = _divide(task, read_source(task, data, 0, None, 2), 0, Rules(is_leak_free=False))
     assert numbers_in(stored.train) & numbers_in(stored.test)
     assert trierl.load_splits(task, data, known_hash=stored.hash).train == stored.train
     origin = Origin(task=task.name, data=stored.source, data_hash=stored.hash, split_seed=0)
@@ -154,7 +154,7 @@ def test_a_stored_run_with_fixed_fields_keeps_a_row_that_is_now_refused():
     Path("rows.csv").write_text(
         "item,n\n" + "".join(f"w{n},{n}\n" for n in range(9)) + "x,#DIV/0!\n"
     )
-    stored = _divide(task, _content(task, "rows.csv", 0, None, 2), 0, Rules())
+    stored = _divide(task, read_source(task, "rows.csv", 0, None, 2), 0, Rules())
     with pytest.raises(trierl.UserError, match="DIV/0"):
         trierl.load_splits(task, "rows.csv")
     assert len(trierl.load_splits(task, "rows.csv", known_hash=stored.hash).all) == 10

@@ -8,8 +8,6 @@ import numpy as np
 
 from trierl.chat.control_tokens import break_up
 from trierl.chat.encoder import PromptEncoder
-from trierl.chat.messages import NEW_TURN as NEW_TURN
-from trierl.chat.messages import NOT_VARIABLES as NOT_VARIABLES
 from trierl.chat.messages import Chat, Message
 from trierl.chat.reasoning import split_reasoning
 from trierl.chat.replies import call_start, read_message

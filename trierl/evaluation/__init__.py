@@ -6,16 +6,11 @@ from trierl.evaluation.page import write_page
 from trierl.evaluation.report import format_answer, format_examples, format_failures, format_table
 from trierl.evaluation.scoring import ask_policy, score_completions, score_policy
 from trierl.evaluation.seeds import across_seeds
-from trierl.evaluation.subjects import (
-    choose_rows,
-    read_completions,
-    read_question,
-    task_to_score,
-    with_its_start,
-)
+from trierl.evaluation.subjects import choose_rows, read_question, task_to_score, with_its_start
 from trierl.evaluation.summary import summarize_items
 from trierl.preflight.lengths import fit_max_new_tokens
 from trierl.run.policies import policy_to_score
+from trierl.tasks.reading import read_completions
 
 __all__ = [
     "Item",

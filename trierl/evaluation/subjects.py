@@ -21,15 +21,14 @@ from trierl.core.run_folder import (
     read_record,
     run_folder_of,
 )
-from trierl.data.files import Row, read_rows
+from trierl.data.files import Row
 from trierl.rollouts.rollout import player_of
 from trierl.tasks.loading import load_task
 from trierl.tasks.mixture import over_files
 from trierl.tasks.options import OPTION_FLAGS, configured
-from trierl.tasks.reading import data_path
-from trierl.tasks.splits import load_splits
+from trierl.tasks.splits import Splits, load_splits
 from trierl.tasks.task import Task, bundled_tasks
-from trierl.tasks.trained_rows import seen_by, unseen_rows
+from trierl.tasks.trained_rows import Seen, seen_by, unseen_rows
 
 TRAINED_SHARE = 0.25  # of a file's rows, above which it counts as the one that was trained on
 
@@ -108,12 +107,10 @@ def choose_rows(config: EvalConfig, task: Task, origins: Mapping[str, Origin]) -
     seen_by_each = {name: seen_by(task, origin, splits) for name, origin in origins.items()}
     seen = frozenset().union(*filter(None, seen_by_each.values()))
     split = str(config.split)
-    if isinstance(config.split, DefaultSplit) and config.data and not splits.has_own_split:
-        is_recorded = any(x.data == splits.source for x in origins.values())
-        unseen_share = len(unseen_rows(task, splits.all, seen)) / len(splits.all)
-        if not is_recorded and unseen_share > 1 - TRAINED_SHARE:
-            split = "all"
-            note(f"scoring all of {config.data}, as no checkpoint was trained on it")
+    is_open = isinstance(config.split, DefaultSplit) and config.data and not splits.has_own_split
+    if is_open and not _is_training_file(task, splits, origins, seen):
+        split = "all"
+        note(f"scoring all of {config.data}, as no checkpoint was trained on it")
     whole: list[Row] = getattr(splits, split)
     if not whole:
         raise UserError(f"{splits.source}: the {split} split is empty; try --split all")
@@ -136,21 +133,14 @@ def choose_rows(config: EvalConfig, task: Task, origins: Mapping[str, Origin]) -
     return rows
 
 
-def read_completions(path: str, task: Task) -> tuple[list[Row], list[str]]:
-    columns = task.columns
-
-    def parse(row: Row) -> Row:  # so that `completion` is neither tidied nor taken for the answer
-        fields = {key: value for key, value in row.items() if key != "completion"}
-        return {
-            **(columns.parse(fields) if columns.parse else fields),
-            "completion": row["completion"],
-        }
-
-    rows = read_rows(data_path(path), replace(columns, verbatim=("completion",), parse=parse))
-    if isinstance(rows, dict):
-        raise UserError(f"{path}: --completions takes a list of rows, not splits")
-    completions = [row.pop("completion") if task.shape else row["completion"] for row in rows]
-    return rows, completions
+def _is_training_file(
+    task: Task, splits: Splits, origins: Mapping[str, Origin], seen: Seen
+) -> bool:
+    """Known by its path or, as it may have been renamed, by its rows."""
+    if any(origin.data == splits.source for origin in origins.values()):
+        return True
+    unseen_share = len(unseen_rows(task, splits.all, seen)) / len(splits.all)
+    return unseen_share <= 1 - TRAINED_SHARE
 
 
 def read_question(text: str, task: Task) -> Row:

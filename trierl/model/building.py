@@ -8,7 +8,8 @@ from trierl.core.run_folder import read_origin
 from trierl.engine.cpu_linear import has_bf16, large_linears
 from trierl.engine.layers import decoder_layers, language_model
 from trierl.model import lora, quantization
-from trierl.model.loading import choose_device, choose_precision, load_policy, load_skeleton
+from trierl.model.devices import choose_device, choose_precision
+from trierl.model.loading import load_policy, load_skeleton
 from trierl.model.policy import Policy
 from trierl.model.sources import PROCESSOR_TEMPLATE, adapter_folder
 from trierl.tasks.task import Task

@@ -21,8 +21,7 @@ from trierl.core.run_folder import locate_model, read_origin
 from trierl.engine.precision import DTYPES, is_finite
 from trierl.engine.probe import check_causal
 from trierl.model import lora, quantization
-from trierl.model.devices import choose_device as choose_device
-from trierl.model.devices import choose_precision as choose_precision
+from trierl.model.devices import choose_device, choose_precision
 from trierl.model.policy import Policy
 from trierl.model.presets import PRESETS, build_preset
 from trierl.model.sources import (
@@ -37,7 +36,6 @@ from trierl.model.sources import (
     resize_embeddings,
 )
 from trierl.model.state_dicts import describe_mismatch, read_state_dict
-from trierl.model.state_dicts import read_tensors as read_tensors
 
 
 def load_policy(

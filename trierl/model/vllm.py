@@ -19,7 +19,7 @@ from trierl.core.errors import UserError, note, together
 from trierl.core.extras import require
 from trierl.engine.limits import free_bytes
 from trierl.engine.vllm_sampler import LOWEST_TEMPERATURE, VLLMClient, VLLMSampler
-from trierl.model.loading import choose_device
+from trierl.model.devices import choose_device
 from trierl.model.memory_plan import EXTERNAL_SHARE
 from trierl.model.policy import Policy
 from trierl.model.sampler_gap import check_gap_at_start

@@ -6,7 +6,8 @@ from trierl.config import CriticConfig, PPOConfig, RLConfig, TrainConfig
 from trierl.core import ranks
 from trierl.core.errors import note
 from trierl.model.building import is_sharded
-from trierl.model.loading import choose_device, choose_precision, load_skeleton
+from trierl.model.devices import choose_device, choose_precision
+from trierl.model.loading import load_skeleton
 from trierl.model.memory_plan import Job, MemoryPlan, ModelSize, check_fits, device_bytes
 from trierl.model.policy import Policy
 from trierl.model.samplers import external_sampler_name

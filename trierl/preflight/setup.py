@@ -184,8 +184,7 @@ def _without_seen_rows(task: Task, splits: Splits, start: Start) -> Splits:
     count = len(splits.dev) + len(splits.test) - len(dev) - len(test)
     if count:
         note(f"{count:,} dev and test rows are left out, as {source} was trained on them")
-    overlapping = splits.overlapping + count
-    return replace(splits, dev=dev, test=test, overlapping=overlapping, seen_before=seen)
+    return replace(splits, dev=dev, test=test, seen_before=seen)
 
 
 def _describe(policy: Policy) -> str:

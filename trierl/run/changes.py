@@ -19,7 +19,7 @@ from trierl.core.errors import UserError, warn
 from trierl.core.version import __version__
 from trierl.data.files import SPLITS
 from trierl.engine.precision import is_before_ampere
-from trierl.model.loading import choose_device
+from trierl.model.devices import choose_device
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task, bundled_tasks
 

@@ -12,7 +12,7 @@ from trierl.engine.layers import decoder_layers
 from trierl.engine.precision import is_before_ampere
 from trierl.model.building import add_adapter, build_policy, is_sharded
 from trierl.model.cpu import keep_freed_memory
-from trierl.model.loading import choose_device, choose_precision
+from trierl.model.devices import choose_device, choose_precision
 from trierl.model.lora import has_lora
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized

@@ -29,12 +29,12 @@ from trierl.core.run_folder import Origin, list_checkpoints, read_origin
 from trierl.core.seeds import generator
 from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
-from trierl.model.loading import read_tensors
 from trierl.model.lora import has_lora
 from trierl.model.optimizer import Optimizer, scheduled_lr
 from trierl.model.quantization import is_quantized
 from trierl.model.sampler_gap import check_gap_at_step
 from trierl.model.sharding import cut_like
+from trierl.model.state_dicts import read_tensors
 from trierl.rollouts.rollout import player_of
 from trierl.run import checkpoints, lifecycle
 from trierl.run.changes import describe_work

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from trierl.core import in_memory
 from trierl.core.errors import UserError
 from trierl.core.paths import BUNDLED_ROOT
+from trierl.data.columns import READER_VERSION
 from trierl.data.files import Columns, Row, read_rows
 from trierl.data.hub import HUB_PREFIX, read_dataset
 from trierl.data.messages import without_filler
@@ -45,12 +46,16 @@ def read_sources(
     contents = {}
     for name, file in task.files_of_sources(data, eval_data).items():
         with naming_source(name):
-            contents[name] = _content(task.parts[name], file, seed, eval_data, reader_version)
+            contents[name] = read_source(task.parts[name], file, seed, eval_data, reader_version)
     return contents
 
 
-def _content(
-    task: Task, data: str | Path | None, seed: int, eval_data: str | None, reader_version: int
+def read_source(
+    task: Task,
+    data: str | Path | None,
+    seed: int = 0,
+    eval_data: str | None = None,
+    reader_version: int = READER_VERSION,
 ) -> Content:
     check_definition(task)
     defaults = (x for x in task.default_data if str(x).startswith(HUB_PREFIX) or Path(x).is_file())
@@ -106,3 +111,20 @@ def _read(
     path = data_path(data).resolve()
     is_bundled = path.parent == BUNDLED_ROOT / "data"
     return rows, f"{BUNDLED_PREFIX}data/{path.name}" if is_bundled else str(path)
+
+
+def read_completions(path: str, task: Task) -> tuple[list[Row], list[str]]:
+    columns = task.columns
+
+    def parse(row: Row) -> Row:  # so that `completion` is neither tidied nor taken for the answer
+        fields = {key: value for key, value in row.items() if key != "completion"}
+        return {
+            **(columns.parse(fields) if columns.parse else fields),
+            "completion": row["completion"],
+        }
+
+    rows = read_rows(data_path(path), replace(columns, verbatim=("completion",), parse=parse))
+    if isinstance(rows, dict):
+        raise UserError(f"{path}: --completions takes a list of rows, not splits")
+    completions = [row.pop("completion") if task.shape else row["completion"] for row in rows]
+    return rows, completions

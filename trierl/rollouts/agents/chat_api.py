@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from trierl.chat.messages import Message, read_messages
-from trierl.chat.renderer import NOT_VARIABLES
+from trierl.chat.messages import NOT_VARIABLES, Message, read_messages
 from trierl.core.batch import Sample
 
 MODEL = "policy"  # the name that /v1/models lists; an episode may use any one name

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trierl.chat.messages import Chat, Message, call_id
-from trierl.chat.renderer import NEW_TURN, Renderer
+from trierl.chat.messages import NEW_TURN, Chat, Message, call_id
+from trierl.chat.renderer import Renderer
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, summarize
 from trierl.core.secrets import masked, masked_output

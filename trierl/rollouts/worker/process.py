@@ -17,7 +17,7 @@ from trierl.config import RLConfig
 from trierl.core.errors import UserError, note
 from trierl.data.files import Row, plain_rows
 from trierl.model import sharding
-from trierl.model.loading import choose_device
+from trierl.model.devices import choose_device
 from trierl.model.policy import Policy
 from trierl.model.samplers import sampler_address
 from trierl.rollouts.rollout import player_of

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from transformers import PreTrainedTokenizerBase
 
 from trierl.chat.control_tokens import break_up, break_up_all, turn_markers
+from trierl.chat.images import ImageProcessor
 from trierl.chat.messages import (
     AS_STORED,
     FIRST_FROM_DATA,
@@ -48,10 +49,15 @@ class PromptEncoder:
     """A plain string is read as it is, and a `Chat` goes through the model's chat template."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], context: int | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        stop_ids: list[int],
+        context: int | None = None,
+        image_processor: ImageProcessor | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.stop_ids = stop_ids
+        self.image_processor = image_processor
         self._most_characters = min(2**22, 256 * (context or 2**22))
         self._latest: dict[str, str] = {}  # a cache of rendered conversations
         self._tokens_by_role: dict[Template, dict[str, frozenset[str]]] = {}

@@ -16,13 +16,15 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+MODULES = {"pillow": "PIL"}  # of packages that are imported under another name
+
 
 @cache
 def _requirements() -> dict[str, Requirement]:
     """By module. An installed copy's metadata would be stale after a `git pull`, or missing."""
     project = tomllib.loads(bundled("pyproject.toml").read_text(encoding="utf-8"))["project"]
     listed = (Requirement(x) for extra in project["optional-dependencies"].values() for x in extra)
-    return {x.name.replace("-", "_"): x for x in listed}
+    return {MODULES.get(x.name, x.name.replace("-", "_")): x for x in listed}
 
 
 def _is_worth_saying(record: logging.LogRecord) -> bool:

@@ -15,6 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from trierl.chat.images import ImageProcessor
 from trierl.core import ranks
 from trierl.core.errors import UserError, note, warn
 from trierl.core.run_folder import locate_model, read_origin
@@ -27,6 +28,7 @@ from trierl.model.presets import PRESETS, build_preset
 from trierl.model.sources import (
     adapter_base,
     adapter_folder,
+    can_see,
     check_output_layer,
     freeze_vision,
     model_class,
@@ -130,6 +132,7 @@ def load_policy(
         cuda_graphs=cuda_graphs,
         kernels=kernels,
         precision=precision,
+        image_processor=ImageProcessor(model.config, tokenizer, files) if can_see(model) else None,
     )
     policy.processor_files = files
     return policy

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from trierl.chat.images import ImageProcessor
 from trierl.chat.renderer import Renderer
 from trierl.core import ranks
 from trierl.core.batch import Batch, Sample, idle_batch
@@ -64,9 +65,11 @@ class Policy:
         cuda_graphs: bool = True,
         kernels: str = "auto",
         precision: str | None = None,
+        image_processor: ImageProcessor | None = None,  # None if the model has no vision tower
     ) -> None:
         self.model = model.eval()  # with dropout on, the first ratio would not be 1
         self.tokenizer = tokenizer
+        self.image_processor = image_processor
         self.device = device or model.device
         self.shards: Shards | None = None
         # In an environment, what a frozen reflection model says about each observation.
@@ -138,7 +141,7 @@ class Policy:
 
     @property
     def renderer(self) -> Renderer:
-        return Renderer(self.tokenizer, self.stop_ids, self.context_length)
+        return Renderer(self.tokenizer, self.stop_ids, self.context_length, self.image_processor)
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         return self.renderer.encode(texts)

@@ -87,6 +87,12 @@ def model_class(config: PreTrainedConfig, keep_vision: bool) -> Any:
     return AutoModelForImageTextToText
 
 
+def can_see(model: PreTrainedModel) -> bool:
+    """Was it loaded with a vision tower?"""
+    has_tower = getattr(model.config, "vision_config", None) is not None
+    return has_tower and language_model(model) is not model
+
+
 def check_output_layer(model: PreTrainedModel) -> None:
     if model.get_output_embeddings() is None:
         raise UserError(f"{type(model).__name__} gives no access to its output layer")

@@ -1,0 +1,134 @@
+"""A vision-language model's stock processor: the tokens that stand for an image, and its pixels."""
+
+import copy
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import transformers
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from trierl.core.errors import UserError, summarize
+from trierl.core.extras import require
+from trierl.core.image_store import image_size, load_image
+
+PROCESSOR_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
+# A layout depends on an image's size alone, so its pixels get the least work.
+SIZES_ONLY = {"do_rescale": False, "do_normalize": False, "resample": 0}
+
+
+class ImageLayout(NamedTuple):
+    text: str  # what the processor writes in place of one image
+    tokens: int  # how many placeholder ids that holds
+    grid: tuple[int, int, int] | None  # its `image_grid_thw`, if the processor gives one
+
+
+class ImageProcessor:
+    """Loads nothing until it is first used, so a run on text needs no `vision` extra.
+
+    `files` are the processor's, by name. The folder that they came from may be gone by then.
+    """
+
+    def __init__(
+        self, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, files: dict[str, bytes]
+    ) -> None:
+        self.config = config
+        self.tokenizer = tokenizer
+        self.files = files
+        self._layouts: dict[tuple[int, int], ImageLayout] = {}  # by size
+
+    @property
+    def placeholder_id(self) -> int:
+        """The token whose embedding the tower's output replaces."""
+        return self.config.image_token_id
+
+    @property
+    def is_loaded(self) -> bool:
+        """Has any image been laid out yet?"""
+        return bool(self._layouts)
+
+    @property
+    def image_token(self) -> str:
+        """What a chat template writes for an image, and the processor expands to its layout."""
+        return str(self._stock.image_token)
+
+    def layout(self, digest: str) -> ImageLayout:
+        """The image is not decoded."""
+        return self._layout_of(image_size(digest))
+
+    def _layout_of(self, size: tuple[int, int]) -> ImageLayout:
+        if size not in self._layouts:
+            self._layouts[size] = self._measure(size)
+        return self._layouts[size]
+
+    def _measure(self, size: tuple[int, int]) -> ImageLayout:
+        stock = self._stock
+        from PIL import Image
+
+        try:
+            output = stock(
+                images=[[Image.new("RGB", size)]],
+                text=[self.image_token],
+                return_text_replacement_offsets=True,
+                **SIZES_ONLY,
+            )
+        except ValueError as error:
+            raise UserError(
+                f"the model's processor refuses an image of {size[0]} x {size[1]} pixels "
+                f"({summarize(error)})"
+            ) from error
+        text = output["text_replacement_offsets"][0][0]["replacement"]
+        tokens = list(output["input_ids"][0]).count(self.placeholder_id)
+        grids = output.get("image_grid_thw")
+        grid = None if grids is None else tuple(grids[0].tolist())
+        return ImageLayout(text, tokens, grid)
+
+    def inputs(self, digests: Sequence[Sequence[str]]) -> dict[str, Tensor]:
+        """The stock model's inputs for rows that hold only these images, padded on the right."""
+        # With nothing between them, Qwen would give two images the positions of one.
+        texts = ["\n".join([self.image_token] * len(row)) for row in digests]
+        images = [[load_image(digest) for digest in row] for row in digests]
+        options = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
+        return dict(self._stock(images=images, text=texts, **options))
+
+    @cached_property
+    def _stock(self) -> Any:
+        require("PIL", "reading images")
+        require("transformers", "reading images")
+        try:
+            return self._load()
+        except Exception as error:  # each processor raises its own types
+            if "torchvision" in str(error).lower():
+                raise UserError(
+                    f"the image processor of {self.config.model_type!r} needs a package: "
+                    "pip install torchvision, in the build that matches your torch"
+                ) from error
+            raise UserError(
+                f"{self.config.name_or_path}: its processor, which images need, cannot be loaded "
+                f"({summarize(error)})"
+            ) from error
+
+    def _load(self) -> Any:
+        """The processor without its video and audio parts, which would need torchvision."""
+        settings = json.loads(self.files.get(PROCESSOR_CONFIG, "{}"))
+        name = settings.get("processor_class")
+        mapping: Any = transformers.PROCESSOR_MAPPING
+        whole: Any = getattr(transformers, name) if name else mapping[type(self.config)]
+
+        class ImagesOnly(whole):
+            def check_argument_for_proper_class(self, name: str, part: Any) -> None:
+                """Any part may be None."""
+
+        parts = dict.fromkeys(whole.get_attributes())
+        parts["tokenizer"] = copy.deepcopy(self.tokenizer)  # a processor may add tokens to it
+        with TemporaryDirectory() as folder:
+            for file, content in self.files.items():
+                Path(folder, file).write_bytes(content)
+            parts["image_processor"] = transformers.AutoImageProcessor.from_pretrained(
+                folder, config=self.config, trust_remote_code=False
+            )
+        return ImagesOnly.from_dict(settings | parts)

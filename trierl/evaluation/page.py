@@ -3,7 +3,9 @@
 This file chooses what is shown. page.html lays it out, and escapes every value.
 """
 
+from base64 import b64encode
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,6 +13,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from trierl.chat.messages import transcript
+from trierl.core.image_store import is_stored
+from trierl.core.images import mark_of
 from trierl.core.run_folder import run_folder_of
 from trierl.core.tables import header_of
 from trierl.evaluation.items import Item, Result
@@ -18,7 +22,9 @@ from trierl.evaluation.report import reward_cells, score_cells, seed_cells
 from trierl.inspect import inspection
 from trierl.inspect.curves import Chart, charts_of, colour
 from trierl.inspect.run_logs import Group, RunLogs, read_logs
+from trierl.rollouts.marks import digests_in, shown_to_model
 from trierl.run.checkpoints import atomic
+from trierl.run.thumbnails import read_thumbnail, thumbnail_of
 
 ROWS_PER_VERDICT = 3
 LONGEST_TEXT = 2000
@@ -39,10 +45,20 @@ class Curves(NamedTuple):
     charts: list[Chart]
 
 
+class Picture(NamedTuple):
+    mark: str
+    address: str  # a data: address, which holds the whole thumbnail
+
+
+class Cell(NamedTuple):
+    text: str
+    pictures: Sequence[Picture] = ()
+
+
 class Examples(NamedTuple):
     heading: str
     counts: list[str]
-    rows: list[dict[str, str]]
+    rows: list[dict[str, Cell]]
 
 
 def write_page(path: Path, results: Sequence[Result]) -> None:
@@ -81,14 +97,27 @@ def _write(path: Path, **sections: Any) -> None:
     page = templates.get_template("page.html").render(
         **sections, inspection=inspection, header_of=header_of, shorten=_shorten, colour=colour
     )
-    with atomic(path) as partial:
-        partial.write_text(page.lstrip(), encoding="utf-8", errors="backslashreplace")
+    with atomic(path) as unfinished:
+        unfinished.write_text(page.lstrip(), encoding="utf-8", errors="backslashreplace")
 
 
 def _shorten(text: str, messages: Any = None) -> str:
     """The text, or the whole conversation if there is one, with each long part cut."""
     parts = transcript(messages) if messages else [str(text)]
     return "\n".join(x if len(x) <= LONGEST_TEXT else f"{x[:LONGEST_TEXT]}…" for x in parts)
+
+
+def _picture(digest: str, thumbnail: bytes) -> Picture:
+    return Picture(mark_of(digest), f"data:image/jpeg;base64,{b64encode(thumbnail).decode()}")
+
+
+def _logged_pictures(run_dir: Path, digests: Sequence[str]) -> list[Picture]:
+    thumbnails = {digest: read_thumbnail(run_dir, digest) for digest in digests}
+    return [_picture(digest, content) for digest, content in thumbnails.items() if content]
+
+
+def _stored_pictures(texts: Sequence[str]) -> list[Picture]:
+    return [_picture(x, thumbnail_of(x)) for x in digests_in(texts) if is_stored(x)]
 
 
 def _curves(runs: Sequence[RunLogs]) -> list[Curves]:
@@ -121,6 +150,7 @@ def _groups(logs: RunLogs, steps: Sequence[int] = ()) -> dict[str, Any]:
         "early_and_late": early_and_late,
         "best_and_worst": best_and_worst,
         "about_advantages": inspection.about_advantages(logs.groups),
+        "logged_pictures": partial(_logged_pictures, logs.folder),
     }
 
 
@@ -148,11 +178,14 @@ def _right_and_wrong(result: Result) -> Examples:
     return examples
 
 
-def _row(verdict: str, **answers: Item) -> dict[str, str]:
+def _row(verdict: str, **answers: Item) -> dict[str, Cell]:
     """A table's row, with a column for each of `answers`. They all answer one prompt."""
     last = list(answers.values())[-1]
-    row = {"verdict": verdict, "prompt": _shorten(last.prompt)}
-    row["a right answer"] = _shorten(last.solution or "")
+    row = {"verdict": Cell(verdict)}
+    row["prompt"] = Cell(_shorten(last.prompt), _stored_pictures([last.prompt]))
+    row["a right answer"] = Cell(_shorten(last.solution or ""))
     for column, item in answers.items():
-        row[column] = _shorten(item.completion, getattr(item, "messages", None))
+        messages = getattr(item, "messages", [])
+        pictures = _stored_pictures(shown_to_model(messages))
+        row[column] = Cell(_shorten(item.completion, messages), pictures)
     return row

@@ -14,6 +14,7 @@ from pydantic import BaseModel, FiniteFloat
 from trierl.chat.messages import transcript
 from trierl.core.errors import UserError
 from trierl.core.run_folder import RUN_FILE, read_record
+from trierl.rollouts.marks import digests_in, shown_to_model
 
 Curve = list[tuple[float, float]]  # (step, value)
 BY_SOURCE = "/source/"  # as in train/reward/source/maths
@@ -43,6 +44,11 @@ class LoggedSample(BaseModel):
         """The completion, or with tools each entry of the whole conversation."""
         return transcript(self.messages) if self.messages else [self.completion]
 
+    @property
+    def pictures(self) -> list[str]:
+        """The digests of those that the model was shown after the prompt."""
+        return digests_in(shown_to_model(self.messages))
+
 
 @dataclass
 class Group:
@@ -52,6 +58,11 @@ class Group:
     prompt: str
     source: str | None
     samples: list[LoggedSample] = field(default_factory=list)
+
+    @property
+    def pictures(self) -> list[str]:
+        """The digests of those in the prompt."""
+        return digests_in([self.prompt])
 
     @property
     def solution(self) -> str | None:

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
+from pathlib import Path
 from statistics import fmean
 
 from rich import box
@@ -10,10 +11,12 @@ from rich.console import Group as Stack
 from rich.padding import Padding
 from rich.table import Column, Table
 
+from trierl.core.images import mark_of
 from trierl.core.tables import printable, render
 from trierl.inspect import inspection
 from trierl.inspect.curves import averaged_down, curves_to_show
 from trierl.inspect.run_logs import Group, RunLogs
+from trierl.run.thumbnails import find_thumbnail
 
 BARS = "▁▂▃▄▅▆▇█"
 MOST_BARS = 20
@@ -30,6 +33,9 @@ def format_inspection(logs: RunLogs, width: int, steps: Sequence[int] = ()) -> s
         if groups:
             title = f"{_titled('Samples', source_logs)}. {inspection.about_advantages(groups)}"
             sections.append(f"{_wrap(title, width)}\n{render(_side_by_side(groups), width)}")
+            pictures = _pictures(logs.folder, groups)
+            if pictures:
+                sections.append("\n".join(["Pictures", *pictures]))
     for part in logs.whole_and_sources():
         if curves_to_show(part):
             sections.append(render(_curves(part)))
@@ -64,6 +70,17 @@ def _side_by_side(groups: Sequence[Group]) -> Table:
         if any(cells):
             table.add_row(*cells)
     return table
+
+
+def _pictures(run_dir: Path, groups: Sequence[Group]) -> list[str]:
+    """A line for each picture in the samples shown. Its path is never wrapped, so that it opens."""
+    digests = []
+    for group in groups:
+        digests += group.pictures
+        for _, sample in inspection.samples_to_show(group):
+            digests += sample.pictures
+    paths = {digest: find_thumbnail(run_dir, digest) for digest in digests}
+    return [f"  {mark_of(x)}  {printable(str(path or 'not kept'))}" for x, path in paths.items()]
 
 
 def _cells(group: Group) -> Iterator[Stack | None]:

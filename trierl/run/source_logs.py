@@ -30,7 +30,7 @@ class SourceLog(StepLog):
 
     def take(self, trajectories: Trajectories) -> tuple[Metrics, list[dict[str, Any]]]:
         self.log_trajectories(trajectories)
-        return self._take_step(0)
+        return self._take_logged(0)
 
 
 class SourceLogs:

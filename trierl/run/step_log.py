@@ -4,6 +4,8 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -19,6 +21,7 @@ from trierl.data.files import Row, plain_rows
 from trierl.model.meter import Meter
 from trierl.rollouts.rollout import player_of
 from trierl.run.metrics import StallWatch, StepMetrics, peak_bytes, rollout_metrics, unscored_shares
+from trierl.run.thumbnails import Thumbnails
 from trierl.run.trackers import Tracker
 from trierl.tasks.task import Task
 
@@ -196,7 +199,17 @@ class StepLog:
         lines, self._episode_lines = self._episode_lines, []
         return {"episodes.jsonl": lines} if lines else {}
 
+    @cached_property
+    def _thumbnails(self) -> Thumbnails:
+        return Thumbnails(Path(self.config.output_dir))
+
     def _take_step(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """`_take_logged`, once the examples' pictures are in the run's folder."""
+        if ranks.is_main():
+            self._thumbnails.keep(self._examples)
+        return self._take_logged(step)
+
+    def _take_logged(self, step: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """The step's metrics and examples. What is logged next belongs to the next step."""
         taken = self._metrics.values(), self._examples
         self._episode_lines += [json.dumps({"step": step, **x}) + "\n" for x in self._episodes]

@@ -1,15 +1,16 @@
 """Estimates from a set of rows, with 95% intervals."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean, stdev, variance
 
 Z95 = 1.959964
 # Student's t by degrees of freedom. Between two entries, the larger t is used.
 T95 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 7: 2.365, 9: 2.262, 19: 2.093}
 
 
-def wilson_interval(share: float, rows: int) -> tuple[float, float]:
+def wilson_interval(share: float, rows: float) -> tuple[float, float]:
     """Wilson's score interval, which stays sensible near 0 and 1.
 
     For a mean of per-row scores between 0 and 1 it is conservative, as no such score varies more
@@ -22,32 +23,66 @@ def wilson_interval(share: float, rows: int) -> tuple[float, float]:
     return (0.0 if share == 0 else low, 1.0 if share == 1 else high)
 
 
+def design_effect(values: Sequence[float], clusters: Sequence[int] | None) -> float:
+    """How many rows count as one, when those of a cluster tend to go the same way.
+
+    It is the cluster-robust variance of the mean over that of independent rows (Kish). It lies
+    between 1 and what it would be if each cluster's rows were all equal.
+    """
+    sizes = Counter(clusters)
+    if clusters is None or len(sizes) == len(values):
+        return 1.0
+    worst = sum(size**2 for size in sizes.values()) / len(values)
+    if len(sizes) == 1 or min(values) == max(values):
+        return worst  # there is nothing to estimate it from
+    mean = fmean(values)
+    deviations: dict[int, float] = defaultdict(float)
+    for cluster, value in zip(clusters, values, strict=True):
+        deviations[cluster] += value - mean
+    freedom = len(sizes) - 1
+    clustered = sum(x**2 for x in deviations.values()) * len(sizes) / freedom
+    independent = len(values) * variance(values)
+    t_over_z = 1 + (Z95**2 + 1) / (4 * freedom)  # about; few clusters give a rough estimate
+    return min(worst, max(1.0, clustered / independent) * t_over_z**2)
+
+
+def share_interval(
+    shares: Sequence[float], clusters: Sequence[int] | None = None
+) -> tuple[float, float]:
+    """`wilson_interval` for the mean of each row's share, on the effective number of rows."""
+    return wilson_interval(fmean(shares), len(shares) / design_effect(shares, clusters))
+
+
 def pass_at_k(samples: int, correct: int, k: int) -> float:
     """The unbiased estimate of the chance that any of k samples is right."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
 def paired_difference(
-    before: Sequence[bool], after: Sequence[bool]
+    before: Sequence[bool], after: Sequence[bool], clusters: Sequence[int] | None = None
 ) -> tuple[float, tuple[float, float]]:
     """The change in accuracy on the same rows, and Agresti and Min's interval for it."""
-    gained = sum(new and not old for old, new in zip(before, after, strict=True))
-    lost = sum(old and not new for old, new in zip(before, after, strict=True))
-    rows = len(before) + 2  # half a row is added to each cell of the 2 x 2 table
+    changes = [int(new) - int(old) for old, new in zip(before, after, strict=True)]
+    effect = design_effect(changes, clusters)
+    gained, lost = changes.count(1) / effect, changes.count(-1) / effect
+    rows = len(changes) / effect + 2  # half a row is added to each cell of the 2 x 2 table
     centre = (gained - lost) / rows
     margin = Z95 * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / rows) / rows
-    return (gained - lost) / len(before), (max(-1.0, centre - margin), min(1.0, centre + margin))
+    return fmean(changes), (max(-1.0, centre - margin), min(1.0, centre + margin))
 
 
-def mean_interval(values: Sequence[float]) -> tuple[float, tuple[float, float] | None]:
+def mean_interval(
+    values: Sequence[float], clusters: Sequence[int] | None = None
+) -> tuple[float, tuple[float, float] | None]:
     """The mean of one value per row, and its normal interval, which needs a few dozen rows.
 
     There is none for a handful of rows, or for equal values, where it would claim too much.
     """
     mean = fmean(values)
-    if len(values) < 10 or min(values) == max(values):
+    rows = len(values) / design_effect(values, clusters)
+    if rows < 10 or min(values) == max(values):
         return mean, None
-    margin = Z95 * stdev(values) / math.sqrt(len(values))
+    margin = Z95 * stdev(values) / math.sqrt(rows)
     return mean, (mean - margin, mean + margin)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from trierl.core.errors import UserError
 from trierl.core.lineage import find_model
 from trierl.core.run_folder import RUN_FILE, locate_model, read_origin, read_record, run_folder_of
-from trierl.core.stats import mean_interval, widen_for_seeds, wilson_interval
+from trierl.core.stats import mean_interval, share_interval, widen_for_seeds
+from trierl.evaluation.clusters import clusters_of
 from trierl.evaluation.items import Item, Result
 
 # Flags that may differ between the seeds of one recipe. The last four name the start and the data,
@@ -78,11 +79,13 @@ def _figures(group: list[Result], baseline: list[Result], measure: str) -> dict[
     if means is None:
         return None
     by_seed, by_row = means
-    mean, over_rows = mean_interval(by_row)
+    _, _, items = group[0]
+    clusters = clusters_of(items)
+    mean, over_rows = mean_interval(by_row, clusters)
     if measure == "reward":
         interval = widen_for_seeds(mean, over_rows, by_seed)
     else:  # a share
-        over_rows = wilson_interval(mean, len(by_row))
+        over_rows = share_interval(by_row, clusters)
         low, high = widen_for_seeds(mean, over_rows, by_seed) or (0, 1)
         interval = max(0.0, low), min(1.0, high)
     figures = {"mean": mean, "ci95": interval, "stdev": stdev(by_seed), "by_seed": by_seed}
@@ -91,7 +94,7 @@ def _figures(group: list[Result], baseline: list[Result], measure: str) -> dict[
     if baseline_means and group is not baseline:
         baseline_by_seed, baseline_by_row = baseline_means
         gains = [after - before for after, before in zip(by_row, baseline_by_row, strict=True)]
-        gain, over_rows = mean_interval(gains)
+        gain, over_rows = mean_interval(gains, clusters)
         figures["difference"] = gain
         figures["difference_ci95"] = widen_for_seeds(gain, over_rows, by_seed, baseline_by_seed)
     return figures

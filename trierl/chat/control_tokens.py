@@ -1,7 +1,7 @@
 """Keeping text from the data, a tool or an environment from being read as control tokens."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -41,11 +41,16 @@ def break_up(text: str, tokens: frozenset[str]) -> str:
 
 def break_up_all(value: Any, tokens: frozenset[str]) -> Any:
     """`break_up` for every text in a message, such as its reasoning and its calls' arguments."""
+    return map_texts(value, lambda text: break_up(text, tokens))
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of nested lists and dicts, with each text in them changed."""
     if isinstance(value, dict):
-        return {key: break_up_all(item, tokens) for key, item in value.items()}
+        return {key: map_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [break_up_all(item, tokens) for item in value]
-    return break_up(value, tokens) if isinstance(value, str) else value
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 @lru_cache(maxsize=8)

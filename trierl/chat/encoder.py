@@ -4,14 +4,23 @@ import json
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedTokenizerBase
 
 from trierl.chat.control_tokens import break_up, break_up_all, turn_markers
-from trierl.chat.images import ImageProcessor
+from trierl.chat.image_marks import (
+    decode_images,
+    expand_marks,
+    only_given_images,
+    place_images,
+    stored_marks,
+    with_image_ids,
+    without_images,
+)
+from trierl.chat.images import ImageProcessor, processor_template
 from trierl.chat.messages import (
     AS_STORED,
     FIRST_FROM_DATA,
@@ -26,8 +35,10 @@ from trierl.chat.prompt_checks import shows_whole_turns, text_left_out
 from trierl.chat.reasoning import MARKERS, last_opening, open_block, opening_at_end
 from trierl.chat.templates import BARE, Template, completed, turn_tags
 from trierl.core.errors import UserError, summarize, warn
+from trierl.core.images import has_images
 from trierl.core.trie import Tokens
 
+NO_TOWER = "the model has no vision tower, or was loaded with --no-keep_vision"
 _warned: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by tokenizer
 
 
@@ -46,7 +57,10 @@ def _split_prompt(prompt: Chat) -> tuple[list[Message], str]:
 
 
 class PromptEncoder:
-    """A plain string is read as it is, and a `Chat` goes through the model's chat template."""
+    """A plain string is read as it is, and a `Chat` goes through the model's chat template.
+
+    A rendered prompt has a mark for each image, and its ids have that image's negative id.
+    """
 
     def __init__(
         self,
@@ -73,7 +87,8 @@ class PromptEncoder:
             if prompt.options.get("tools"):
                 self._warn_once("with no chat template, the model is not shown a row's `tools`")
             bos = self._start_of_text
-            return str(prompt) if prompt.startswith(bos) else bos + prompt
+            text = str(Chat(only_given_images(prompt.messages)) if stored_marks(prompt) else prompt)
+            return text if text.startswith(bos) else bos + text
         asked, prefill = _split_prompt(prompt)
         if prompt.messages[-1].get("tool_calls"):
             self._refuse(prompt, "it ends in a tool call, which has no result to answer")
@@ -135,8 +150,34 @@ class PromptEncoder:
             )
         # JSON can hold half of an emoji, which no tokenizer takes.
         valid = [x if x.isascii() else x.encode(errors="replace").decode() for x in rendered]
-        encoded = self.tokenizer(valid, add_special_tokens=False, verbose=False)
-        return [tuple(ids) for ids in encoded["input_ids"]]
+        image_ids = {}  # by place
+        for place, text in enumerate(valid):
+            if stored_marks(text):
+                valid[place], image_ids[place] = expand_marks(self._processor_for(text), text)
+        output = self.tokenizer(valid, add_special_tokens=False, verbose=False)
+        encoded = [tuple(ids) for ids in output["input_ids"]]
+        for place, ids in image_ids.items():
+            assert self.image_processor
+            encoded[place] = with_image_ids(self.image_processor, encoded[place], ids)
+        return encoded
+
+    @property
+    def can_see(self) -> bool:
+        return self.image_processor is not None and not self.image_processor.refusal
+
+    def check_can_see(self, text: str) -> None:
+        """Refuse a text with an image, if the model cannot be given one."""
+        marks = stored_marks(text)
+        if marks and not self.can_see:
+            reason = self.image_processor.refusal if self.image_processor else NO_TOWER
+            around = text[max(0, marks[0].start() - 60) : marks[0].end() + 80]
+            raise UserError(f"the text {around!r} has an image, and {reason}")
+
+    def _processor_for(self, text: str) -> ImageProcessor:
+        """`text` has an image."""
+        self.check_can_see(text)
+        assert self.image_processor
+        return self.image_processor
 
     def opening(self, prompt: str, rendered: str) -> str:
         """A marker such as <think>, if this prompt's completion starts inside a reasoning block."""
@@ -148,11 +189,16 @@ class PromptEncoder:
         return tuple(str(self.tokenizer.decode([token])) for token in self.stop_ids)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text, with a mark for each image."""
+        if self.image_processor and has_images(ids):
+            return decode_images(self.image_processor, ids, self.decode)
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def template_for(self, prompt: Chat, messages: Sequence[Message]) -> Template:
         """The model's chat template, completed so that it can show these messages."""
         given, tools = prompt.options.get("chat_template"), prompt.options.get("tools")
+        if not given and not tools:
+            given = self._template_for_images(messages)
         has_own = given or self.tokenizer.chat_template
         text = self.tokenizer.get_chat_template(given, tools) if has_own else BARE
         variables = {k: x for k, x in prompt.options.items() if k not in NOT_VARIABLES}
@@ -161,6 +207,12 @@ class PromptEncoder:
             return completed(template, has_tools=False, has_calls=False)
         has_calls = any(x.get("tool_calls") or x["role"] == "tool" for x in messages)
         return completed(template, bool(tools), has_calls)
+
+    def _template_for_images(self, messages: Sequence[Message]) -> str | None:
+        """The processor's, if it has its own: its tokenizer's may be one for text alone."""
+        if self.image_processor and any(stored_marks(x["content"]) for x in messages):
+            return processor_template(self.image_processor.files)
+        return None
 
     @cached_property
     def _named_tokens(self) -> dict[str, Any]:
@@ -172,15 +224,29 @@ class PromptEncoder:
         if FIRST_FROM_DATA in prompt.options:
             messages = self._data_as_text(template, messages, prompt.options[FIRST_FROM_DATA])
         options["chat_template"] = _dated(template.text, prompt.options.get("date"))
+        # Cached, as the episodes of one group often render the same conversation.
+        key = repr((messages, how, options))
+        if key not in self._latest:
+            if len(self._latest) == 32:
+                self._latest.clear()
+            apply = self._apply_with_images if stored_marks(key) else self._apply
+            self._latest[key] = apply(prompt, messages, **how, **options)
+        return self._latest[key]
+
+    def _apply_with_images(self, prompt: Chat, messages: list[Message], /, **options: Any) -> str:
+        messages = only_given_images(messages)
+        text = self._apply(prompt, messages, **options)
+        if not stored_marks(text):
+            return text
+        image_token = self._processor_for(text).image_token
+        apply = partial(self._apply, prompt)
+        text = place_images(apply, messages, options, text, image_token)
+        # A processor lets its tokenizer add the BOS token that a template lacks, as LLaVA's does.
+        return text if text.startswith(self._start_of_text) else self._start_of_text + text
+
+    def _apply(self, prompt: Chat, messages: list[Message], /, **options: Any) -> str:
         try:
-            # Cached, as the episodes of one group often render the same conversation.
-            key = repr((messages, how, options))
-            if key not in self._latest:
-                if len(self._latest) == 32:
-                    self._latest.clear()
-                apply = self.tokenizer.apply_chat_template
-                self._latest[key] = str(apply(messages, tokenize=False, **how, **options))
-            return self._latest[key]
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(
                 f"the chat template refuses the prompt {prompt[:80]!r} ({summarize(error)})"
@@ -198,6 +264,7 @@ class PromptEncoder:
 
         A stop token that closes them is dropped, as the real one is added anyway.
         """
+        answer = without_images(answer)
         is_data = isinstance(prompt, Chat) and FIRST_FROM_DATA in prompt.options
         if not is_data or not self.is_templated(prompt):
             return answer

@@ -12,13 +12,23 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from trierl.chat.resolution import lowered
 from trierl.core.errors import UserError, summarize
 from trierl.core.extras import require
 from trierl.core.image_store import image_size, load_image
 
 PROCESSOR_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
 # A layout depends on an image's size alone, so its pixels get the least work.
 SIZES_ONLY = {"do_rescale": False, "do_normalize": False, "resample": 0}
+LARGE_SIZE = 2048, 2048
+
+
+def processor_template(files: dict[str, bytes]) -> str | None:
+    """The chat template among a processor's files, which some models' tokenizers lack."""
+    if PROCESSOR_TEMPLATE not in files:
+        return None
+    return json.loads(files[PROCESSOR_TEMPLATE])["chat_template"]
 
 
 class ImageLayout(NamedTuple):
@@ -39,12 +49,25 @@ class ImageProcessor:
         self.config = config
         self.tokenizer = tokenizer
         self.files = files
+        self.refusal = ""  # why the model may not be given images after all, such as its sampler
         self._layouts: dict[tuple[int, int], ImageLayout] = {}  # by size
 
     @property
     def placeholder_id(self) -> int:
         """The token whose embedding the tower's output replaces."""
         return self.config.image_token_id
+
+    @cached_property
+    def placeholder(self) -> str:
+        return str(self.tokenizer.convert_ids_to_tokens(self.placeholder_id))
+
+    @cached_property
+    def frame(self) -> tuple[str, str]:
+        """The tokens around an image that Qwen leaves to its chat template."""
+        names = "vision_start_token_id", "vision_end_token_id"
+        ids = [getattr(self.config, name, None) for name in names]
+        start, end = ("" if x is None else self.tokenizer.convert_ids_to_tokens(x) for x in ids)
+        return str(start), str(end)
 
     @property
     def is_loaded(self) -> bool:
@@ -58,9 +81,7 @@ class ImageProcessor:
 
     def layout(self, digest: str) -> ImageLayout:
         """The image is not decoded."""
-        return self._layout_of(image_size(digest))
-
-    def _layout_of(self, size: tuple[int, int]) -> ImageLayout:
+        size = image_size(digest)
         if size not in self._layouts:
             self._layouts[size] = self._measure(size)
         return self._layouts[size]
@@ -94,6 +115,32 @@ class ImageProcessor:
         images = [[load_image(digest) for digest in row] for row in digests]
         options = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
         return dict(self._stock(images=images, text=texts, **options))
+
+    def limit_tokens(self, limit: int) -> None:
+        """Lower the resolution so that an image has at most `limit` tokens.
+
+        The settings go into `files`, so the processor that is saved with the model has them.
+        """
+        settings, least = lowered(self._stock, limit) or ({}, self._measure(LARGE_SIZE).tokens)
+        if limit < least:
+            raise UserError(
+                f"--max_image_tokens {limit}: the least that {self.config.name_or_path} can be "
+                f"set to is {least}"
+            )
+        if not settings:
+            return
+        # transformers writes them in the second file today, and reads that one first.
+        if IMAGE_CONFIG in self.files:
+            self._write(IMAGE_CONFIG, json.loads(self.files[IMAGE_CONFIG]) | settings)
+        whole = json.loads(self.files.get(PROCESSOR_CONFIG, "{}"))
+        if "image_processor" in whole:
+            whole["image_processor"] |= settings
+            self._write(PROCESSOR_CONFIG, whole)
+        del self._stock
+        self._layouts.clear()
+
+    def _write(self, file: str, settings: dict[str, Any]) -> None:
+        self.files[file] = f"{json.dumps(settings, indent=2, sort_keys=True)}\n".encode()
 
     @cached_property
     def _stock(self) -> Any:

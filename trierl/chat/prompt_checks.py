@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from trierl.chat.image_marks import stored_marks
 from trierl.chat.messages import Message, reply_of
 from trierl.chat.templates import TAG, Outline, Template, left_out
 
@@ -17,7 +18,7 @@ def text_left_out(
     """
     lost = list(left_out(template, tuple(map(Outline.of, messages)), bool(tools)) or ())
     for index, message in enumerate(messages):
-        if message["role"] != "assistant" and not _holds_words(rendered, message["content"]):
+        if message["role"] != "assistant" and not _holds_all(rendered, message["content"]):
             lost.append(("text", index))
     if not all(_holds_words(rendered, _name_of(tool)) for tool in tools or ()):
         lost.append(("tools", 0))
@@ -42,6 +43,11 @@ def shows_whole_turns(messages: Sequence[Message], rendered: str) -> bool:
 def _name_of(tool: Any) -> str:
     function = tool.get("function", tool) if isinstance(tool, dict) else None
     return str(function.get("name", "")) if isinstance(function, dict) else ""
+
+
+def _holds_all(rendered: str, text: str) -> bool:
+    has_images = all(found[0] in rendered for found in stored_marks(text))
+    return has_images and _holds_words(rendered, text)
 
 
 def _holds_words(rendered: str, text: str) -> bool:

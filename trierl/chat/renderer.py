@@ -8,6 +8,7 @@ import numpy as np
 
 from trierl.chat.control_tokens import break_up
 from trierl.chat.encoder import PromptEncoder
+from trierl.chat.image_marks import without_images
 from trierl.chat.messages import Chat, Message
 from trierl.chat.reasoning import split_reasoning
 from trierl.chat.replies import call_start, read_message
@@ -61,7 +62,7 @@ class Renderer(PromptEncoder):
 
         The sampled ids are kept, unless the template has rewritten them or what came before.
         """
-        known = earlier + self.decode(sample.completion_ids)
+        known = earlier + without_images(self.decode(sample.completion_ids))
         if rendered.startswith(known):
             # With the stop token first, as some tokenizers add a space to the start of a text.
             stop = sample.completion_ids[-1:]

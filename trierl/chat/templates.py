@@ -18,29 +18,46 @@ INSTRUCTION = (
     '\nTo call one, write <tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>\n\n'
 )
 # Put before a model's own template, this turns tools, calls and results into plain messages.
-# Calls are in the Hermes format, which servers such as vLLM parse.
+# Calls are in the Hermes format, which servers such as vLLM parse. Images stay parts of a message.
 WITH_TOOLS = r"""
-{%- set plain = namespace(messages=[], text='', role='', tools=tools) -%}
+{%- set plain = namespace(messages=[], before='', after='', pieces=[], role='', tools=tools) -%}
 {%- for message in messages -%}
-  {%- set plain.text = message.content or '' -%}
+  {%- set content = message.content or '' -%}
+  {%- set plain.before = '' -%}
+  {%- set plain.after = '' -%}
   {%- if loop.first and plain.tools -%}
     {%- set listed = plain.tools | map('tojson') | join('\n') -%}
-    {%- set plain.text = INTRODUCTION ~ listed ~ INSTRUCTION ~ plain.text -%}
+    {%- set plain.before = INTRODUCTION ~ listed ~ INSTRUCTION -%}
   {%- endif -%}
   {%- for call in message.tool_calls or [] -%}
     {%- set body = {'name': call.function.name, 'arguments': call.function.arguments} | tojson -%}
-    {%- set plain.text = plain.text ~ ('\n' if plain.text else '') -%}
-    {%- set plain.text = plain.text ~ '<tool_call>\n' ~ body ~ '\n</tool_call>' -%}
+    {%- set gap = '\n' if plain.before or content or plain.after else '' -%}
+    {%- set plain.after = plain.after ~ gap ~ '<tool_call>\n' ~ body ~ '\n</tool_call>' -%}
   {%- endfor -%}
+  {%- set own = [content] if content is string else content -%}
+  {%- set pieces = [plain.before] + own + [plain.after] -%}
   {%- if message.role == 'tool' -%}
-    {%- set plain.text = '<tool_response>\n' ~ plain.text ~ '\n</tool_response>' -%}
+    {%- set pieces = ['<tool_response>\n'] + pieces + ['\n</tool_response>'] -%}
     {%- if plain.role == 'tool' -%}
-      {%- set plain.text = plain.messages[-1].content ~ '\n' ~ plain.text -%}
+      {%- set pieces = plain.pieces + ['\n'] + pieces -%}
       {%- set plain.messages = plain.messages[:-1] -%}
     {%- endif -%}
   {%- endif -%}
+  {%- set plain.pieces = pieces -%}
   {%- set plain.role = message.role -%}
-  {%- set one = {'role': 'user' if plain.role == 'tool' else plain.role, 'content': plain.text} -%}
+  {%- set made = namespace(parts=[], text='') -%}
+  {%- for piece in pieces -%}
+    {%- if piece is string or piece.type == 'text' -%}
+      {%- set made.text = made.text ~ (piece if piece is string else piece.text) -%}
+    {%- else -%}
+      {%- set said = [{'type': 'text', 'text': made.text}] if made.text else [] -%}
+      {%- set made.parts = made.parts + said + [piece] -%}
+      {%- set made.text = '' -%}
+    {%- endif -%}
+  {%- endfor -%}
+  {%- set said = [{'type': 'text', 'text': made.text}] if made.text else [] -%}
+  {%- set whole = made.parts + said if made.parts else made.text -%}
+  {%- set one = {'role': 'user' if plain.role == 'tool' else plain.role, 'content': whole} -%}
   {%- if message.reasoning_content -%}
     {%- set one = dict(one, reasoning_content=message.reasoning_content) -%}
   {%- endif -%}

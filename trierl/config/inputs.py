@@ -39,6 +39,9 @@ class ModelConfig(BaseConfig):
     keep_vision: bool = flag(
         True, "load a multimodal model whole, with its vision tower frozen, so that it is saved as "
         "it came; without this, it is loaded as AutoModelForCausalLM does", fixed=True)
+    max_image_tokens: int | None = flag(
+        None, "lower the resolution of images, so that each has at most this many tokens",
+        at_least(1), unset="as the model's processor is set", fixed=True)
     fsdp: bool = flag(False, "under torchrun, shard the weights and optimizer state over the ranks")
 
 

@@ -32,6 +32,7 @@ class Origin:
     task_options: dict[str, Any] | None = None
     reflect_model_path: str | None = None
     load_in_4bit: bool | None = None
+    max_image_tokens: int | None = None
     eval_data: str | None = None
     earlier_splits: list[dict[str, Any]] | None = None  # its starting model's `split_recipes`
     dev_scores: dict[str, float] | None = None

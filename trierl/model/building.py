@@ -1,17 +1,18 @@
 """From a config to a policy."""
 
+from trierl.chat.images import PROCESSOR_TEMPLATE, processor_template
 from trierl.chat.tool_templates import preset_vocabulary, supply_tool_templates
 from trierl.config import LoRAConfig, ModelConfig, SamplingConfig
 from trierl.core import ranks
 from trierl.core.errors import UserError, note
 from trierl.core.run_folder import read_origin
 from trierl.engine.cpu_linear import has_bf16, large_linears
-from trierl.engine.layers import decoder_layers, language_model
+from trierl.engine.layers import decoder_layers
 from trierl.model import lora, quantization
 from trierl.model.devices import choose_device, choose_precision
 from trierl.model.loading import load_policy, load_skeleton
 from trierl.model.policy import Policy
-from trierl.model.sources import PROCESSOR_TEMPLATE, adapter_folder
+from trierl.model.sources import adapter_folder, can_see
 from trierl.tasks.task import Task
 
 # Of linear layers. SmolLM2-135M, with 106 million, is the smallest that bf16 was measured on.
@@ -70,11 +71,14 @@ def build_policy(
         load_in_4bit=config.load_in_4bit,
         keep_vision=config.keep_vision,
         keep_adapter=keep_adapter,
+        max_image_tokens=config.max_image_tokens,
     )
     if template := task.chat_template_kwargs.get("chat_template"):
         policy.tokenizer.chat_template = template  # so that the saved model is served with it
         policy.processor_files.pop(PROCESSOR_TEMPLATE, None)  # which would outrank it
     if task.tools:
+        if processor_template(policy.processor_files) == policy.tokenizer.chat_template:
+            policy.processor_files.pop(PROCESSOR_TEMPLATE, None)  # so that it gets the tools too
         supply_tool_templates(policy.renderer, source)
     return policy
 
@@ -82,10 +86,10 @@ def build_policy(
 def add_adapter(config: LoRAConfig, policy: Policy, seed: int) -> None:
     """A model that was loaded with its adapter unmerged goes on with that one."""
     rank, alpha, targets = config.lora_rank, config.lora_alpha, config.lora_targets
-    if quantization.is_quantized(policy.model) and language_model(policy.model) is not policy.model:
+    if quantization.is_quantized(policy.model) and can_see(policy.model):
         note(
-            "4 bits round the vision tower too, and the merged model is saved with that one: for "
-            "images, put the adapter on the original model"
+            "4 bits round the vision tower too: the run reads any images with that one, and the "
+            "merged model is saved with it"
         )
     if lora.has_lora(policy.model):
         lora.check_same_shape(policy.model, rank, alpha, targets)

@@ -15,7 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from trierl.chat.images import ImageProcessor
+from trierl.chat.images import ImageProcessor, processor_template
 from trierl.core import ranks
 from trierl.core.errors import UserError, note, warn
 from trierl.core.run_folder import locate_model, read_origin
@@ -33,7 +33,6 @@ from trierl.model.sources import (
     freeze_vision,
     model_class,
     processor_files,
-    processor_template,
     reading,
     resize_embeddings,
 )
@@ -59,6 +58,7 @@ def load_policy(
     load_in_4bit: bool = False,
     keep_vision: bool = True,
     keep_adapter: bool = False,
+    max_image_tokens: int | None = None,
 ) -> Policy:
     """Load `source` with fp32 weights. `model_name` is the architecture of a raw state dict.
 
@@ -69,6 +69,7 @@ def load_policy(
     Weights that will not be trained may be smaller: `frozen` freezes them in the precision of
     compute, and `load_in_4bit` stores the linear layers in 4 bits. With `keep_vision`, a multimodal
     model is loaded whole. With `keep_adapter`, an adapter is left unmerged, to be trained further.
+    `max_image_tokens` lowers the resolution of images, by default as when the model was trained.
     """
     chosen_device = choose_device(device)
     if chosen_device.type == "cuda" and ranks.count() > 1:
@@ -121,6 +122,10 @@ def load_policy(
     for name, weight in model.named_parameters() if frozen else ():
         if not lora.is_adapter_weight(name):
             weight.requires_grad_(False)
+    image_processor = None
+    if can_see(model):
+        image_processor = ImageProcessor(model.config, tokenizer, files)
+        _limit_image_tokens(image_processor, max_image_tokens, source)
 
     policy = Policy(
         model if stay_on_cpu or load_in_4bit else model.to(chosen_device),
@@ -132,10 +137,22 @@ def load_policy(
         cuda_graphs=cuda_graphs,
         kernels=kernels,
         precision=precision,
-        image_processor=ImageProcessor(model.config, tokenizer, files) if can_see(model) else None,
+        image_processor=image_processor,
     )
     policy.processor_files = files
     return policy
+
+
+def _limit_image_tokens(processor: ImageProcessor, limit: int | None, source: str) -> None:
+    recorded = read_origin(source).max_image_tokens
+    if limit and recorded and limit > recorded:
+        warn(
+            f"--max_image_tokens {limit} changes nothing, as {source} was saved with {recorded}: "
+            "the flag only lowers the resolution"
+        )
+    limits = [x for x in (limit, recorded) if x]  # a .pt file has only the record
+    if limits:
+        processor.limit_tokens(min(limits))
 
 
 def load_skeleton(source: str, model_name: str | None) -> PreTrainedModel:
@@ -184,6 +201,7 @@ def _load_pretrained(
             raise UserError(f"the adapter {location} needs its base model: {error}") from error
         if (folder / "tokenizer_config.json").is_file():  # it may have added tokens
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        files = processor_files(str(folder), model.config) or files
         merge = not (keep_adapter or quantization.is_quantized(model))
         return lora.load_adapter(model, folder, len(tokenizer), merge=merge), tokenizer, files
     with reading(location):

@@ -31,6 +31,12 @@ def uses_external_sampler(config: ModelConfig) -> bool:
     return _backend(config) is not None
 
 
+def image_refusal(config: ModelConfig) -> str:
+    """Why the sampler cannot be given images. It is empty if it can."""
+    backend = _backend(config)
+    return backend.NO_IMAGES if backend else ""
+
+
 def check_sampler(config: ModelConfig) -> None:
     """Refuse settings that the sampler cannot serve, before anything is loaded."""
     for backend in BACKENDS.values():  # one that is not chosen refuses its own flags

@@ -16,6 +16,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from trierl.engine.layers import layer_configs
 from trierl.model import lora
 from trierl.model.policy import Policy
+from trierl.model.sources import save_processor
 
 SHARD_BYTES = 500_000_000  # of merged weights in host memory at once, unless one layer is larger
 
@@ -43,8 +44,7 @@ def save_merged(policy: Policy, folder: Path, dtype: torch.dtype = torch.float32
         _index_shards(folder, len(shards))
     # Written as it is, as `save_pretrained` refuses settings that many published models have.
     policy.serving_config.to_json_file(folder / "generation_config.json")
-    for name, content in policy.processor_files.items():
-        (folder / name).write_bytes(content)
+    save_processor(policy.processor_files, folder)
     settings = json.loads((folder / "config.json").read_bytes())
     settings = _for_older_readers(settings, type(config))
     (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")

@@ -17,6 +17,7 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
+from trierl.chat.images import IMAGE_CONFIG, PROCESSOR_CONFIG, PROCESSOR_TEMPLATE
 from trierl.core.errors import UserError, is_out_of_memory, summarize
 from trierl.core.lineage import find_model
 from trierl.core.run_folder import locate_model, read_record
@@ -24,10 +25,9 @@ from trierl.engine.layers import language_model
 from trierl.model.presets import PRESETS
 
 ADAPTER_CONFIG, BASE_FILE = "adapter_config.json", "base.json"
-PROCESSOR_TEMPLATE = "chat_template.json"
 PROCESSOR_FILES = [
-    "processor_config.json",
-    "preprocessor_config.json",
+    PROCESSOR_CONFIG,
+    IMAGE_CONFIG,
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
     PROCESSOR_TEMPLATE,
@@ -52,7 +52,7 @@ def adapter_folder(source: str) -> Path | None:
     if Path(location).is_dir():
         return Path(location)
     with reading(location):
-        files = ["adapter_*", "tokenizer*", "chat_template*", BASE_FILE]
+        files = ["adapter_*", "tokenizer*", "chat_template*", BASE_FILE, *PROCESSOR_FILES]
         return Path(snapshot_download(location, allow_patterns=files))
 
 
@@ -135,11 +135,9 @@ def processor_files(location: str, config: PreTrainedConfig) -> dict[str, bytes]
     return {name: path.read_bytes() for name, path in found.items() if path}
 
 
-def processor_template(files: dict[str, bytes]) -> str | None:
-    """The chat template of `processor_files`, which some models' tokenizers lack."""
-    if PROCESSOR_TEMPLATE not in files:
-        return None
-    return json.loads(files[PROCESSOR_TEMPLATE])["chat_template"]
+def save_processor(files: dict[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
 
 
 @contextmanager

@@ -25,6 +25,7 @@ from trierl.model.policy import Policy
 from trierl.model.sampler_gap import check_gap_at_start
 
 NAME = VLLMSampler.name
+NO_IMAGES = "--sampler vllm takes text alone: use the built-in sampler"
 HYBRID_SEQUENCES = 256  # at once; each holds a recurrent state, which is far larger than a token
 # Starting takes a minute, so a command keeps vLLM for as long as its models have one shape.
 _running: dict[str, VLLMClient] = {}
@@ -120,7 +121,13 @@ def attach(config: ModelConfig, policy: Policy, tokens: int = 0) -> None:
             )
 
     together(start)
+    _refuse_images(policy)
     check_gap_at_start(config, policy)
+
+
+def _refuse_images(policy: Policy) -> None:
+    if policy.image_processor:
+        policy.image_processor.refusal = NO_IMAGES
 
 
 def address_of(policy: Policy) -> dict[str, Any]:
@@ -134,6 +141,7 @@ def connect(policy: Policy, device: torch.device, address: str, context_length: 
     client = VLLMClient(address, policy.dtype)
     client.context_length = context_length
     policy.use_sampler(VLLMSampler(client, policy.tokenizer, device, is_shared=True))
+    _refuse_images(policy)
 
 
 def _is_hybrid(model: PreTrainedModel) -> bool:

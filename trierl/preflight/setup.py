@@ -12,6 +12,7 @@ from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
 from trierl.model.samplers import attach_sampler, check_sampler
 from trierl.preflight.checks import Preflight
+from trierl.preflight.image_checks import check_can_see
 from trierl.preflight.planning import Planner
 from trierl.preflight.task_choice import inherited_data
 from trierl.rollouts.rollout import player_of
@@ -70,6 +71,7 @@ def setup(
     _check_ranks_have_same_run(config, splits, start)
     config = with_resumed_limits(config, start)
 
+    check_can_see(config, task, splits.all, start.source)
     config = with_precision(config, start)
     planner = Planner(config, task, start)  # refuses a model that cannot fit, before it is loaded
     rescore_if_changed(config, task, splits, start)

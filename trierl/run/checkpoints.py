@@ -28,6 +28,7 @@ from trierl.model.loading import quiet_transformers
 from trierl.model.optimizer import Optimizer
 from trierl.model.policy import Policy
 from trierl.model.saving import save_merged
+from trierl.model.sources import save_processor
 
 
 def _aside(path: Path, state: str) -> Path:
@@ -156,10 +157,12 @@ def _write_model(
     with atomic(folder) as partial, quiet_transformers():
         if state is not None and lora.has_named_base(policy.model):  # only what trains
             lora.save_adapter(policy.model, partial)
+            save_processor(policy.processor_files, partial)
         else:
             if lora.has_lora(policy.model):
                 lora.save_adapter(policy.model, partial / "adapter")
                 policy.tokenizer.save_pretrained(partial / "adapter")
+                save_processor(policy.processor_files, partial / "adapter")
                 write_record(partial / "adapter" / ORIGIN_FILE, asdict(origin))
             save_merged(policy, partial, DTYPES[dtype])
         policy.tokenizer.save_pretrained(partial)

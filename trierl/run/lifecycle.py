@@ -25,7 +25,15 @@ from trierl.run.damage import set_damaged_aside
 
 LOG_FILES = ("metrics.jsonl", "samples.jsonl")
 # run.json is last, so that a folder that is partly cleared is still known to be a run's.
-RUN_NAMES = ("best", "final", "tensorboard", "result.json", *LOG_FILES, RUN_FILE)
+RUN_NAMES = (
+    "best",
+    "final",
+    "tensorboard",
+    "sample_thumbnails",
+    "result.json",
+    *LOG_FILES,
+    RUN_FILE,
+)
 PREFLIGHT_FILE = "preflight.json"
 SHARING_SECONDS = 10  # a network file system may be slow to show a new file
 

@@ -15,7 +15,7 @@ from trierl.core.lineage import weights_checksum
 from trierl.core.run_folder import ORIGIN_FILE, Origin
 from trierl.model import lora
 from trierl.model.loading import quiet_transformers
-from trierl.model.sources import BASE_FILE, processor_files
+from trierl.model.sources import BASE_FILE, processor_files, save_processor
 from trierl.run.checkpoints import atomic, write_record
 
 BASE_FOLDER = "base"  # inside the folder of an adapter that is to be trained
@@ -113,8 +113,7 @@ def _remove_adapter(model: Any) -> None:
 def _write_model(folder: Path, model: Any) -> None:
     model.save_pretrained(folder)
     if model.name_or_path:
-        for name, content in processor_files(model.name_or_path, model.config).items():
-            (folder / name).write_bytes(content)
+        save_processor(processor_files(model.name_or_path, model.config), folder)
 
 
 def _finish(folder: Path, tokenizer: Any) -> None:

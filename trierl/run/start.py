@@ -63,13 +63,15 @@ def _where_it_now_is(model: str, checksum: str | None, run_dir: Path) -> str:
 
 
 def with_start(config: Config, start: Start) -> Config:
-    """The config with its starting model where that now lies, and with its split seed."""
+    """The config with its starting model where that now lies, and with what it inherits."""
     changes: dict[str, Any] = {}
     if start.first_model != config.starting_model:
         flag = "sft_model_path" if getattr(config, "sft_model_path", None) else "model_name"
         changes[flag] = start.first_model
     if config.split_seed is None:
         changes["split_seed"] = start.origin.split_seed or 0
+    if config.max_image_tokens is None:
+        changes["max_image_tokens"] = start.origin.max_image_tokens
     return replace(config, **changes)
 
 

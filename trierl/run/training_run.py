@@ -344,6 +344,7 @@ class TrainingRun(StepLog):
             task_options=dict(self.task.options) or None,
             reflect_model_path=getattr(self.policy.reflect, "source", None),
             load_in_4bit=is_quantized(self.policy.model) or None,
+            max_image_tokens=self.config.max_image_tokens,
         )
 
     def _save_checkpoint(self, spare: int = 0) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedModel
 
+from trierl.core.trie import Indices
 from trierl.engine.precision import autocast
 
 # Not cuDNN's, which builds a slow plan for each new shape, and our shapes seldom repeat.
@@ -36,6 +37,13 @@ class AttentionSpec(NamedTuple):
     window: int | None
     softcap: float | None
     has_sinks: bool = False
+
+
+class TwoWay(NamedTuple):
+    """Runs of a trie's nodes that also see the nodes after them, as an image's do in Gemma."""
+
+    last: Indices  # [nodes] the last node of its run, or else the node itself
+    only_in_windows: bool  # layers with no sliding window stay causal
 
 
 class Layout(Protocol):

@@ -20,6 +20,7 @@ from trierl.engine.limits import LOOKAHEAD, Limits, context_length
 from trierl.engine.logprobs import OutputLayer
 from trierl.engine.model_runner import DecodingWeights, ModelRunner
 from trierl.engine.padded import decode_padded, padded_batches
+from trierl.engine.probe import runs_on_trie
 from trierl.engine.requests import Request, Requests
 from trierl.engine.sampler import SamplingParams
 from trierl.engine.scheduler import Decode, Prefill, Scheduler
@@ -103,8 +104,12 @@ class BuiltinSampler(SteppedSampler):
     def _step(self) -> Step:
         self.wake()
         with self._computing():
-            ended, tokens = self._step_paged() if self._runner.specs else (self._step_padded(), 0)
+            is_padded = self._padded or (not self._scheduler and not self._can_page_submitted())
+            ended, tokens = (self._step_padded(), 0) if is_padded else self._step_paged()
         return Step(self._requests.samples(ended, self._version, self._dtype), tokens)
+
+    def _can_page_submitted(self) -> bool:
+        return runs_on_trie(self._runner, (request.prompt for request in self._submitted))
 
     def _step_padded(self) -> list[Request]:
         """Run one padded batch to its end, and return it."""
@@ -113,13 +118,15 @@ class BuiltinSampler(SteppedSampler):
             # Rows that have ended run on, so a higher limit could take one past the context.
             alike = self._take_submitted(attrgetter("draw_settings", "params.max_new_tokens"))
             self._padded = padded_batches(model, alike, *self._limits[:2])
-        decode_padded(model, self._requests, batch := self._padded.pop(0))
+        batch = self._padded.pop(0)
+        decode_padded(model, self._runner.vision, self._requests, batch)
         return batch
 
     def _step_paged(self) -> tuple[list[Request], int]:
         """Prefill or decode once. Returns the requests that have ended, and `Step.tokens`."""
         scheduler = self._scheduler = self._scheduler or self._new_scheduler()
-        self._queue_submitted(scheduler)
+        if self._submitted and self._can_page_submitted():
+            self._queue_submitted(scheduler)
         weights, tokens = self._weights, 0
         assert weights
         with self._runner.decoding(weights):
@@ -148,12 +155,13 @@ class BuiltinSampler(SteppedSampler):
 
     def _queue_submitted(self, scheduler: Scheduler) -> None:
         """A request that is drawn in another way waits for the batch to end, as do later ones."""
-        if not self._submitted:
-            return
         present = [*scheduler.running, *scheduler.waiting]
         if not present or present[0].draw_settings == self._submitted[0].draw_settings:
             new = self._take_submitted(attrgetter("draw_settings"))
             self._make_room(present + new)
+            if self._runner.vision:
+                for request in new:
+                    request.rotary_shift = self._runner.vision.rotary_shift(request.prompt)
             scheduler.add(new)
 
     def _make_room(self, requests: Sequence[Request]) -> None:

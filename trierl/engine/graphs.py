@@ -52,6 +52,7 @@ class DecodeGraphs:
         with self._device:
             self._tokens, self._positions = (torch.zeros(rows, dtype=torch.long) for _ in range(2))
             self._sources, self._targets = (torch.zeros(rows, dtype=torch.long) for _ in range(2))
+            self._rotary_shifts = torch.zeros(rows, dtype=torch.long)
             self._block_table = torch.zeros(rows, width, dtype=torch.int32)
             self._uniforms = torch.zeros(rows, dtype=torch.float32)
             self._addresses = torch.zeros(layers, 2, dtype=torch.long)
@@ -77,6 +78,7 @@ class DecodeGraphs:
         self._block_table[:rows, :width] = torch.from_numpy(batch.block_table).int()
         self._block_table[rows:, 0] = 0
         self._positions.zero_()[:rows] = torch.from_numpy(batch.positions)
+        self._rotary_shifts.zero_()[:rows] = torch.as_tensor(batch.rotary_shifts)
         if batch.state_slots is not None:
             self._sources.fill_(EMPTY)[:rows] = torch.from_numpy(batch.state_slots[0])
             self._targets.fill_(SPARE)[:rows] = torch.from_numpy(batch.state_slots[1])
@@ -123,7 +125,8 @@ class DecodeGraphs:
             positions = self._positions[:size].clone()
             layout = FusedDecodeLayout(self._block_table[:size].detach(), positions)
             states = StepLayout(self._sources[:size], self._targets[:size]) if self._pools else None
-            hidden = forward(self._tokens[:size], positions, layout, self._addresses, states=states)
+            rotary = positions + self._rotary_shifts[:size]
+            hidden = forward(self._tokens[:size], rotary, layout, self._addresses, states=states)
             return [hidden, *finish(hidden)]
 
         key = size, temperature

@@ -1,7 +1,7 @@
 """Forward passes of a stock transformers model: over a trie, a prefill or a decoding step."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain, count
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from trierl.engine.fused_attention import FusedDecodeLayout, FusedTrieLayout, fu
 from trierl.engine.graphs import DecodeGraphs
 from trierl.engine.hybrid.hooks import StateLayout, StateSpecs, install_hooks, with_states
 from trierl.engine.hybrid.layouts import StepLayout, scan_layout
+from trierl.engine.image_inputs import with_placeholders
 from trierl.engine.kernels import DECODE, TRIE, Kernels
 from trierl.engine.kv_cache import KVCache
 from trierl.engine.layers import CompiledLayers, calling, decoder_layers, recomputed
@@ -26,6 +27,7 @@ from trierl.engine.logprobs import OutputLayer
 from trierl.engine.paged_attention import GatherLayout, PrefillLayout, sparse_layout
 from trierl.engine.scheduler import Decode, Prefill
 from trierl.engine.trie_attention import trie_layout
+from trierl.engine.vision import Vision
 
 
 class DecodingWeights(NamedTuple):
@@ -47,8 +49,9 @@ class ModelRunner:
         specs: Sequence[AttentionSpec],
         kernels: Kernels,
         state_specs: StateSpecs | None = None,
+        vision: Vision | None = None,
     ) -> None:
-        self.model, self.specs, self.kernels = model, specs, kernels
+        self.model, self.specs, self.kernels, self.vision = model, specs, kernels, vision
         self._layers = decoder_layers(model)
         self.state_specs = state_specs or {}
         install_hooks(self._layers[number] for number in self.state_specs)
@@ -60,12 +63,13 @@ class ModelRunner:
     def forward(
         self,
         tokens: Indices | Tensor,
-        positions: Indices | Tensor,
+        positions: Indices | Tensor,  # rotary ones: [nodes], or [axes, nodes]
         layout: Layout,
         kv_caches: Any = None,  # one for each spec
         recompute: bool = False,
         states: StateLayout | None = None,  # this and the next are for a hybrid model
         state_pools: Any = None,  # by layer
+        images: dict[str, Any] | None = None,  # the tower's output for the tokens of images
     ) -> Tensor:
         """The last hidden state of each node, [nodes, hidden]."""
         model, device, order = self.model, self.model.device, count()
@@ -89,15 +93,19 @@ class ModelRunner:
                 run = partial(with_states, states, state_pools and state_pools[number], run)
             return recomputed(model, run, *args, **kwargs) if recompute else run(*args, **kwargs)
 
-        input_ids = torch.as_tensor(tokens, device=device)[None]
-        with attention_named(model, "trie"), calling(self._layers, call):
+        ids = torch.as_tensor(tokens, device=device)[None]
+        reading: AbstractContextManager[Tensor] = nullcontext(ids)
+        if self.vision and images:
+            reading = with_placeholders(model, self.vision.processor.placeholder_id, ids)
+        with attention_named(model, "trie"), calling(self._layers, call), reading as input_ids:
             output = model.base_model(
                 input_ids=input_ids,
                 # With no mask, GPT-2 looks for padding, which makes the host wait.
                 # A hybrid model looks for it in a mask.
                 attention_mask=None if states else torch.ones_like(input_ids),
-                position_ids=torch.as_tensor(positions, device=device)[None],
+                position_ids=torch.as_tensor(positions, device=device).unsqueeze(-2),
                 use_cache=False,
+                **({"mm_encoder_outputs": images} if images else {}),
             )
         return output.last_hidden_state.squeeze(0)
 
@@ -136,19 +144,34 @@ class ModelRunner:
 
         return calling(self._layers, call)
 
+    def _vision_for(self, trie: Trie) -> Vision | None:
+        """None if the trie has only text."""
+        return self.vision if self.vision and trie.tokens.min() < 0 else None
+
     def _trie_layout(self, trie: Trie, new: Indices | None = None) -> Layout:
-        make = fused_trie_layout if TRIE in self.kernels else trie_layout
-        return make(trie, self.specs, compute_dtype(self.model), self.model.device, new)
+        vision = self._vision_for(trie)
+        two_way = vision.two_way(trie) if vision else None
+        how = trie, self.specs, compute_dtype(self.model), self.model.device, new
+        if TRIE in self.kernels and not two_way:  # the kernel is causal
+            return fused_trie_layout(*how)
+        return trie_layout(*how, two_way)
+
+    def _forward_nodes(self, trie: Trie, new: Indices, layout: Layout, **how: Any) -> Tensor:
+        vision = self._vision_for(trie)
+        positions = vision.rotary_positions(trie) if vision else trie.positions
+        images = vision.encoder_outputs(trie, new) if vision else None
+        return self.forward(trie.tokens[new], positions[..., new], layout, images=images, **how)
 
     def run_trie(
         self, trie: Trie, recompute: bool = False, keep_cache: bool = False
     ) -> tuple[Tensor, KVCache | None]:
         """Each node's last hidden state, and if asked for, a cache with node i in slot i + 1."""
+        nodes = np.arange(len(trie))
         if not keep_cache:
             layout = self._trie_layout(trie)
             states = scan_layout(trie, self.model.device) if self.state_specs else None
-            return self.forward(trie.tokens, trie.positions, layout, None, recompute, states), None
-        cache, nodes = KVCache(), np.arange(len(trie))
+            return self._forward_nodes(trie, nodes, layout, recompute=recompute, states=states), None
+        cache = KVCache()
         cache.grow(len(trie), self.specs, compute_dtype(self.model), self.model.device)
         return self.prefill(Prefill([], trie, nodes + 1, nodes), cache), cache
 
@@ -167,10 +190,8 @@ class ModelRunner:
         states = None
         if self.state_specs:
             states = scan_layout(trie, self.model.device, new, batch.states)
-        forward = self._forward_on(kv_cache)
-        return forward(
-            trie.tokens[new], trie.positions[new], layout, kv_cache.layers, states=states
-        )
+        caches = {"kv_caches": kv_cache.layers, "state_pools": kv_cache.state_pools}
+        return self._forward_nodes(trie, new, layout, states=states, **caches)
 
     def _forward_on(self, kv_cache: KVCache) -> Callable[..., Tensor]:
         return partial(self.forward, state_pools=kv_cache.state_pools)
@@ -200,8 +221,9 @@ class ModelRunner:
         if graphs := self._graphs:
             graphs.load(batch)
             return lambda tokens: graphs.step(forward, tokens, dtype)
-        table, start = (
-            torch.as_tensor(x, device=device) for x in (batch.block_table, batch.positions)
+        table, start, shifts = (
+            torch.as_tensor(x, device=device)
+            for x in (batch.block_table, batch.positions, batch.rotary_shifts)
         )
 
         state_slots = None
@@ -217,6 +239,6 @@ class ModelRunner:
             if device.type == "cpu" and dtype == torch.float32:
                 slots = kv_cache.blocks.slots
                 layout = sparse_layout(batch.block_table, positions.numpy(), self.specs, slots)
-            return forward(tokens, positions, layout, kv_cache.layers, states=states)
+            return forward(tokens, positions + shifts, layout, kv_cache.layers, states=states)
 
         return step

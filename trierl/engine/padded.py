@@ -15,7 +15,9 @@ from transformers import (
 
 from trierl.core.trie import cut_by_budget
 from trierl.engine.draws import draw
+from trierl.engine.image_inputs import stock_inputs
 from trierl.engine.requests import Request, Requests
+from trierl.engine.vision import Vision
 
 
 class _ForceDraws(LogitsProcessor):
@@ -63,19 +65,22 @@ def padded_batches(
     ]
 
 
-def decode_padded(model: Any, requests: Requests, batch: list[Request]) -> None:
+def decode_padded(
+    model: Any, vision: Vision | None, requests: Requests, batch: list[Request]
+) -> None:
     """Run a batch to its end. No request can join it, as `generate` owns its cache."""
     width, pad = max(len(x.prompt) for x in batch), model.generation_config.pad_token_id
-    input_ids = [[pad] * (width - len(x.prompt)) + list(x.prompt) for x in batch]
+    rows = [[pad] * (width - len(x.prompt)) + list(x.prompt) for x in batch]
     mask = [[0] * (width - len(x.prompt)) + [1] * len(x.prompt) for x in batch]
-    model.generate(
-        input_ids=torch.tensor(input_ids, device=model.device),
-        attention_mask=torch.tensor(mask, device=model.device),
-        max_new_tokens=batch[0].params.max_new_tokens,
-        # An id that no token has. With one, `generate` pads the rows that have ended.
-        eos_token_id=model.config.get_text_config().vocab_size,
-        do_sample=False,
-        synced_gpus=False,  # ranks decode apart
-        logits_processor=LogitsProcessorList([_ForceDraws(requests, batch)]),
-        stopping_criteria=StoppingCriteriaList([_HasEnded(batch)]),
-    )
+    with stock_inputs(model, vision, torch.tensor(rows, device=model.device)) as inputs:
+        model.generate(
+            **inputs,
+            attention_mask=torch.tensor(mask, device=model.device),
+            max_new_tokens=batch[0].params.max_new_tokens,
+            # An id that no token has. With one, `generate` pads the rows that have ended.
+            eos_token_id=model.config.get_text_config().vocab_size,
+            do_sample=False,
+            synced_gpus=False,  # ranks decode apart
+            logits_processor=LogitsProcessorList([_ForceDraws(requests, batch)]),
+            stopping_criteria=StoppingCriteriaList([_HasEnded(batch)]),
+        )

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trierl.core.errors import UserError, is_out_of_memory, summarize
+from trierl.core.errors import UserError, is_out_of_memory, summarize, warn
+from trierl.core.images import has_images
 from trierl.core.seeds import generator
-from trierl.core.trie import Trie, build_trie
-from trierl.engine.attention import AttentionSpec, Unsupported
+from trierl.core.trie import Tokens, Trie, build_trie
+from trierl.engine.attention import AttentionSpec, Unsupported, compute_dtype
 from trierl.engine.faults import check_gpu_survived
 from trierl.engine.hybrid.check import check_recurrence
 from trierl.engine.hybrid.hooks import HYBRID_LAYERS, STATELESS_LAYERS, StateSpecs, hybrid_layers
 from trierl.engine.hybrid.layouts import scan_layout
 from trierl.engine.hybrid.recurrence import Recurrence
+from trierl.engine.image_inputs import stock_inputs
 from trierl.engine.kernels import Kernels
 from trierl.engine.layers import layer_configs
 from trierl.engine.logprobs import OutputLayer
@@ -164,3 +166,46 @@ def layer_specs(
     if gap:
         raise Unsupported(f"its logits on a trie are off by {gap:.2g}")
     return layout.specs, {number: [x.spec for x in calls] for number, calls in states.calls.items()}
+
+
+def runs_on_trie(runner: ModelRunner, prompts: Iterable[Tokens]) -> bool:
+    """May these prompts use the trie? The first image is checked, so text alone pays nothing."""
+    vision = runner.vision
+    if not runner.specs or not vision or vision.runs_on_trie:
+        return bool(runner.specs)
+    prompt = next(filter(has_images, prompts), None)
+    if prompt and vision.runs_on_trie is None:
+        try:
+            _check_image(runner, prompt)
+            vision.runs_on_trie = True
+        except Unsupported as reason:
+            name = type(runner.model).__name__
+            warn(f"with images, {name} falls back to the slower --packing none: {reason}")
+            vision.runs_on_trie = False
+    return not prompt or bool(vision.runs_on_trie)
+
+
+@torch.no_grad()
+def _check_image(runner: ModelRunner, prompt: Tokens) -> None:
+    """Run the prompt's first image in a branching trie and through the stock model's tower."""
+    model, vision = runner.model, runner.vision
+    assert vision
+    _, places = next(vision.spans(prompt))
+    start = prompt[: places[-1] + 2]  # with the token that closes the image
+    rows = [start + tuple(ending) for ending in _branching_rows(model).tolist()]
+    trie = build_trie(rows)
+    tokens = torch.tensor(rows[:1], device=model.device)
+    with stock_inputs(model, vision, tokens) as inputs:
+        expected = model.base_model(**inputs, use_cache=False).last_hidden_state[0]
+    plain = ModelRunner(model, runner.specs, Kernels(), runner.state_specs, vision)
+    try:
+        hidden, _ = plain.run_trie(trie)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        check_gpu_survived(model.device, "the check of images on the trie", "--packing none")
+        raise Unsupported(f"it cannot take its tower's output ({summarize(error)})") from error
+    is_fp32 = compute_dtype(model) == torch.float32 and not (runner.state_specs and hidden.is_cuda)
+    gap = _gap(hidden[trie.paths[0]], expected, is_fp32)
+    if gap:
+        raise Unsupported(f"its hidden states on a trie are off by {gap:.2g}")

@@ -41,6 +41,7 @@ class Request:
     entropies: list[float] = field(default_factory=list)
     candidates: list[Indices] = field(default_factory=list)
     stop_reason: Literal["stop", "length"] | None = None
+    rotary_shift: int = 0  # of the tokens after its images; see `Vision.rotary_shift`
 
     @property
     def tokens_left(self) -> int:

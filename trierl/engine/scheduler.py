@@ -37,6 +37,7 @@ class Decode(NamedTuple):
     block_table: Indices  # [rows, longest + steps] the slot of each position
     steps: int
     state_slots: Indices | None = None  # [2, rows] what the first step reads, and what all write
+    rotary_shifts: Indices | int = 0  # [rows] a rotary position, less its place in the cache
 
 
 class Scheduler:
@@ -188,6 +189,8 @@ class Scheduler:
         self._block_table[every[:, None], positions[:, None] + np.arange(steps)] = slots
         table = self._block_table[firsts, : self._lengths.max()]
         batch = Decode(self.running, rows, tokens[firsts], positions[firsts], table, steps)
+        shifts = np.array([request.rotary_shift for request in self.running])
+        batch = batch._replace(rotary_shifts=shifts[firsts])
         if not self._states:
             return batch
         sources, targets = self._state_slots[firsts], self._states.find_free(len(firsts), NO_SLOTS)

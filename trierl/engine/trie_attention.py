@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trierl.core.trie import Indices, Trie
-from trierl.engine.attention import AttentionSpec, masked_attention
+from trierl.engine.attention import AttentionSpec, TwoWay, masked_attention
 
 BLOCK_NODES = 64  # the least; deep blocks are larger
 MIN_PREFILL_BLOCK = 32
@@ -54,12 +54,13 @@ def trie_layout(
     dtype: torch.dtype,
     device: torch.device,
     new: Indices | None = None,  # the nodes that have queries, when the others are in a cache
+    two_way: TwoWay | None = None,
 ) -> TrieLayout:
     count = len(trie if new is None else new)
     # With a cache, a block is about one sequence's new tokens, as it copies their whole history.
     size = None if new is None else max(MIN_PREFILL_BLOCK, count // len(trie.paths))
     multiple = 1 if device.type == "cpu" else 16  # a GPU's kernel would copy other masks
-    queries, keys = cut_blocks(trie, new, size, multiple)
+    queries, keys = cut_blocks(trie, new, size, multiple, two_way)
     query_rows, key_rows = (
         np.concatenate([x[0].ravel() for x in part]) for part in (queries, keys)
     )
@@ -72,6 +73,11 @@ def trie_layout(
         [torch.as_tensor(x, device=device) for x in pair]
         for pair in zip(queries, keys, strict=True)
     ]
+
+    def masks(spec: AttentionSpec) -> list[Tensor]:
+        is_two_way = two_way is not None and bool(spec.window or not two_way.only_in_windows)
+        return [_mask(spec, q, k, dtype, is_two_way) for q, k in stacks]
+
     return TrieLayout(
         [(*q.shape[1:], k.shape[2]) for q, k in stacks],  # type: ignore[misc]
         unless_in_order(query_rows, count),
@@ -80,7 +86,7 @@ def trie_layout(
         torch.as_tensor(query_rows.argsort(kind="stable")[:count], device=device)
         if len(stacks) > 1
         else None,
-        {spec: [_mask(spec, q, k, dtype) for q, k in stacks] for spec in {*map(_mask_key, specs)}},
+        {spec: masks(spec) for spec in {*map(_mask_key, specs)}},
     )
 
 
@@ -89,8 +95,11 @@ def _mask_key(spec: AttentionSpec) -> AttentionSpec:
     return spec._replace(scale=1.0)
 
 
-def _mask(spec: AttentionSpec, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
-    _, node, position = queries[:, :, :, None]
+def _mask(
+    spec: AttentionSpec, queries: Tensor, keys: Tensor, dtype: torch.dtype, is_two_way: bool
+) -> Tensor:
+    _, node, position, last_of_run = queries[:, :, :, None]
+    node = last_of_run if is_two_way else node
     key_node, key_position, subtree_end = keys[:, :, None, :]
     visible = (key_node <= node) & (node < subtree_end)
     if spec.window is not None:
@@ -130,16 +139,18 @@ def cut_blocks(
     new: Indices | None = None,  # the nodes to run, when the others are in a cache
     size: int | None = None,  # for one stack of blocks of this size
     key_multiple: int = 1,
+    two_way: TwoWay | None = None,
 ) -> tuple[list[Indices], list[Indices]]:
     """Cut the nodes into blocks, whose cost grows with the nodes' real depths.
 
-    For each stack, returns [3, blocks, Q] queries (place in `new`, node, position) and
-    [3, blocks, K] keys (node, position, end of its subtree).
+    For each stack, returns [4, blocks, Q] queries (place in `new`, node, position, last node of
+    its two-way run) and [3, blocks, K] keys (node, position, end of its subtree).
 
     A block is consecutive nodes, and its keys are they and their ancestors: in depth-first order,
     the path to its first node. A deep block is larger, so that copying that path stays cheap.
     """
     new = np.arange(len(trie)) if new is None else new
+    last = np.arange(len(trie)) if two_way is None else two_way.last
     if size is None and len(new) <= 3 * BLOCK_NODES:
         size = len(new)
     stacks = defaultdict(list)
@@ -148,7 +159,7 @@ def cut_blocks(
         wanted = min(int(trie.positions[new[start]]) // 4, len(new) - start - 1)
         own_size = size or max(BLOCK_NODES, 1 << wanted.bit_length())
         rows = np.arange(start, start + own_size).clip(max=len(new) - 1)  # spares repeat the last
-        block = new[rows]
+        block = last[new[rows]]
         seen = np.flatnonzero(trie.subtree_end[: block[-1] + 1] > block[0])
         # Where cached nodes lie between the new ones, keep only those with a new one below them.
         seen = seen[block.searchsorted(seen) < block.searchsorted(trie.subtree_end[seen])]
@@ -159,7 +170,7 @@ def cut_blocks(
     queries, keys = [], []
     for blocks in stacks.values():
         rows = np.stack([rows for rows, _ in blocks])
-        queries.append(np.stack([rows, new[rows], trie.positions[new[rows]]]))
+        queries.append(np.stack([rows, new[rows], trie.positions[new[rows]], last[new[rows]]]))
         width = math.ceil(max(len(seen) for _, seen in blocks) / key_multiple) * key_multiple
         keys.append(np.zeros((3, len(blocks), width), dtype=np.int64))  # no node sees padding
         for number, (_, seen) in enumerate(blocks):

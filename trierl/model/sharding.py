@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from trierl.core import ranks
-from trierl.engine.layers import all_layers
+from trierl.engine.layers import decoder_layers
+from trierl.model.sources import text_parameters
 
 T = TypeVar("T")
 
@@ -65,8 +66,14 @@ class Shards:
 
         self._model: Any = model
         self._skeleton = _copy_model(model, lambda name, weight: weight.to("meta"))
-        for module in [*all_layers(model), model]:
-            unit = fully_shard(module, mesh=_mesh(device.type), reshard_after_forward=True)
+        # A tower stays whole, as each rank runs it for its own images at its own times.
+        tower = {*model.parameters()} - text_parameters(model)
+        for weight in tower:
+            weight.data = weight.data.to(device)
+        for module in [*decoder_layers(model), model]:
+            unit = fully_shard(
+                module, mesh=_mesh(device.type), reshard_after_forward=True, ignored_params=tower
+            )
             # A script's loss already has global denominators, so gradients add up.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)

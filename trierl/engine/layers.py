@@ -28,14 +28,10 @@ def language_model(model: PreTrainedModel) -> nn.Module:
     return model.get_decoder() if hasattr(model.config, "vision_config") else model
 
 
-def all_layers(model: nn.Module) -> list[nn.Module]:
-    """Every transformer layer, a vision tower's too."""
-    return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-
-
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     """The layers that text runs through."""
-    return all_layers(language_model(model))
+    modules = language_model(model).modules()
+    return [layer for layer in modules if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:

@@ -99,7 +99,9 @@ class Vision:
         wanted = inspect.signature(tower).parameters
         inputs = self.processor.inputs([[digest]])
         given = {name: x.to(self.model.device) for name, x in inputs.items() if name in wanted}
-        is_cpu_bf16 = self.model.device.type == "cpu" and compute_dtype(self.model) == torch.bfloat16
+        is_cpu_bf16 = (
+            self.model.device.type == "cpu" and compute_dtype(self.model) == torch.bfloat16
+        )
         with tuned_tower(self.model) if is_cpu_bf16 and has_bf16() else nullcontext():
             output = tower(**given, return_dict=True)
         pieces = [output.pooler_output, *output.get("deepstack_features", ())]

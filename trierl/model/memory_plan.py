@@ -23,6 +23,7 @@ from trierl.engine.limits import (
     state_tokens,
 )
 from trierl.engine.precision import DTYPES
+from trierl.engine.vision import CACHE_BYTES
 from trierl.model.quantization import BYTES_PER_WEIGHT
 from trierl.model.sources import text_parameters
 
@@ -116,6 +117,7 @@ class Job:
     shards: int = 1
     external_sampler: str = ""  # its name
     sampler_is_apart: bool = False  # has it devices of its own?
+    has_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,14 +137,17 @@ class MemoryPlan:
     merges_lora: bool
     external: float = 0.0  # an external sampler's weights and one sample, if on this device
     state: float = 0.0  # of one sequence of a hybrid model. `cache_tokens` has room for these too
+    images: float = 0.0  # the cache of the tower's outputs, if the device is the host
 
     @property
     def held_while_sampling(self) -> float:
-        return self.weights + self.optimizer * 2 / 3 + self.copies  # with no gradients
+        return (
+            self.weights + self.optimizer * 2 / 3 + self.copies + self.images
+        )  # with no gradients
 
     @property
     def needed(self) -> float:
-        return self.weights + self.optimizer + self.copies + self.activations
+        return self.weights + self.optimizer + self.copies + self.activations + self.images
 
     @property
     def fits(self) -> bool:
@@ -173,6 +178,9 @@ class MemoryPlan:
             del rows["cache"]
         if not job.samples and not job.external_sampler:
             del rows["copies"]
+        if job.has_images:
+            where = "in the host's memory" if job.is_cuda else "which fills as images are seen"
+            rows["images"] = CACHE_BYTES, f"at most: a cache of the vision tower's outputs, {where}"
         if self.external:
             text = "at least; it takes what is free, and sleeps for the update"
             rows[job.external_sampler] = self.external, text
@@ -209,10 +217,10 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
     if job.load_in_4bit:
         base -= (item - BYTES_PER_WEIGHT) * size.linear_parameters
     models = 1 + job.has_separate_critic
-    weights, optimizer = (
-        (base + 4 * own * models) / job.shards,
-        12 * trained * models / job.shards,
-    )
+    tower = size.tower_parameters * (item if job.lora_rank else 4 * models)  # it is never sharded
+    weights = (base + 4 * own * models - tower) / job.shards + tower
+    optimizer = 12 * trained * models / job.shards
+    images = CACHE_BYTES if job.has_images and not job.is_cuda else 0
     # Under LoRA, copies in this process share the base. FSDP gathers a whole one to sample from.
     frozen = item * own + (base if job.shards > 1 else 0)
     copies = frozen * (job.samples + job.has_reference) / job.shards
@@ -220,7 +228,7 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
         job.shares_with_worker and job.samples
     )
     copies += (base + item * own) * has_whole_copy
-    spare = job.device_bytes - weights - optimizer - copies
+    spare = job.device_bytes - weights - optimizer - copies - images
     merged = item * size.linear_parameters * (1 + job.shares_with_worker)
     can_merge = bool(job.lora_rank) and job.samples and not job.load_in_4bit and job.shards == 1
     if merges := can_merge and merged <= MERGE_SHARE * spare:
@@ -269,6 +277,7 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
         merges,
         (item * size.parameters + sequence * token_bytes + state_bytes) * is_beside,
         state_bytes,
+        images,
     )
 
 
@@ -298,9 +307,10 @@ def check_fits(size: ModelSize, job: Job, name: str) -> MemoryPlan:
     in_turn = ""
     if plan.external:
         in_turn = f", or in its place {job.external_sampler} {plan.external / 1e9:.1f}"
+    images = f", images {plan.images / 1e9:.1f}" if plan.images else ""
     raise UserError(
         f"{name} does not fit: the run needs about {plan.needed / 1e9:.1f} GB (weights "
         f"{plan.weights / 1e9:.1f}, optimizer {plan.optimizer / 1e9:.1f}, copies "
-        f"{plan.copies / 1e9:.1f}, update {plan.activations / 1e9:.1f}{in_turn}), and the "
-        f"device has {job.device_bytes / 1e9:.1f}. Try {advice}"
+        f"{plan.copies / 1e9:.1f}{images}, update {plan.activations / 1e9:.1f}{in_turn}), and "
+        f"the device has {job.device_bytes / 1e9:.1f}. Try {advice}"
     )

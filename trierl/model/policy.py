@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -20,14 +21,16 @@ from trierl.engine import limits
 from trierl.engine.attention import computing
 from trierl.engine.builtin import BuiltinSampler
 from trierl.engine.hybrid.hooks import bytes_per_state
+from trierl.engine.image_inputs import stock_inputs
 from trierl.engine.kernels import COMPILE, choose_kernels
 from trierl.engine.kv_cache import KVCache, bytes_per_token
 from trierl.engine.logprobs import Chunks, log_distribution, score_logits
 from trierl.engine.model_runner import ModelRunner
 from trierl.engine.precision import DTYPES, autocast, check_precision
-from trierl.engine.probe import Unsupported, layer_specs
+from trierl.engine.probe import Unsupported, layer_specs, runs_on_trie
 from trierl.engine.sampler import Sampler
 from trierl.engine.stepped import SteppedSampler, as_stepped
+from trierl.engine.vision import Vision
 from trierl.model import lora
 from trierl.model.copies import copy_model
 from trierl.model.loss_scaling import LossScaler
@@ -109,7 +112,8 @@ class Policy:
         self.uses_trie = bool(specs)
         dtype = self._narrow_dtype or model.dtype
         self.kernels = choose_kernels(kernels, cuda_graphs, specs, dtype, self.device)
-        self.runner = ModelRunner(model, specs, self.kernels, state_specs)
+        self.vision = Vision(model, image_processor) if image_processor else None
+        self.runner = ModelRunner(model, specs, self.kernels, state_specs, self.vision)
         self._token_bytes = bytes_per_token(specs, dtype)
         state_bytes = bytes_per_state(state_specs.values(), dtype)
         self._state_tokens = limits.state_tokens(state_bytes, self._token_bytes)
@@ -174,7 +178,7 @@ class Policy:
         other = copy.copy(self)
         other.model, other.shards = model, None
         other.runner = runner or ModelRunner(
-            model, self.runner.specs, self.kernels, self.runner.state_specs
+            model, self.runner.specs, self.kernels, self.runner.state_specs, self.vision
         )
         return other
 
@@ -268,11 +272,23 @@ class Policy:
 
         Under torchrun, each rank gets its own share of them.
         """
-        batches = pack(samples, keep, self.token_budget, self.uses_trie, self.device)
+        uses_trie = self._runs_on_trie([sample.prompt_ids for sample in samples])
+        batches = pack(samples, keep, self.token_budget, uses_trie, self.device)
         sizes = (batch.positions for batch in batches if len(batch.samples) > 1)
         self.largest_batch = max([self.largest_batch, *sizes])
         missing = max(ranks.gather(len(batches))) - len(batches) if self.shards else 0
-        return batches + [idle_batch(self.uses_trie, self.device) for _ in range(missing)]
+        return batches + [idle_batch(uses_trie, self.device) for _ in range(missing)]
+
+    def _runs_on_trie(self, prompts: list[Tokens]) -> bool:
+        if not self.vision:
+            return self.uses_trie
+        check = partial(runs_on_trie, self.runner, prompts)
+        # Under FSDP all ranks run the check or none, and some may have run it as they sampled.
+        if self.shards and None in ranks.gather(self.vision.runs_on_trie):
+            self.vision.runs_on_trie = None
+            check = partial(self.shards.run, check)
+        with self.computing(), torch.no_grad():
+            return check()
 
     def logprobs(self, batch: Batch) -> Tensor:
         """[T] fp32 log-probs of the batch's completion tokens."""
@@ -287,7 +303,8 @@ class Policy:
         def run() -> tuple[Tensor, Tensor | None]:
             if batch.trie is None:
                 forward = self.model.forward if self.shards else self.model  # FSDP's hooks run once
-                output = forward(**self._padded_inputs(batch), output_hidden_states=hidden)
+                with self._padded_inputs(batch) as inputs:
+                    output = forward(**inputs, output_hidden_states=hidden)
                 states = output.hidden_states[-1].flatten(0, 1) if hidden else None
                 logits = output.logits.flatten(0, 1).index_select(0, batch.nodes)
                 rows = torch.arange(len(logits), device=self.device)
@@ -314,7 +331,8 @@ class Policy:
 
         def run() -> Tensor:
             if batch.trie is None:
-                output = self.model.base_model(**self._padded_inputs(batch))
+                with self._padded_inputs(batch) as inputs:
+                    output = self.model.base_model(**inputs)
                 return output.last_hidden_state.flatten(0, 1).index_select(0, batch.nodes)
             return self.run_trie(batch.trie)[0].index_select(0, batch.nodes)
 
@@ -356,12 +374,14 @@ class Policy:
                 warn(f"out of memory: going on with a token budget of {self.token_budget}")
             return result
 
-    def _padded_inputs(self, batch: Batch) -> dict[str, Any]:
+    @contextmanager
+    def _padded_inputs(self, batch: Batch) -> Iterator[dict[str, Any]]:
         # Padding on the right comes after every real token, so it shifts no position.
         rows = [torch.tensor(sample.input_ids) for sample in batch.samples]
-        input_ids = pad_sequence(rows, batch_first=True).to(self.device)
+        tokens = pad_sequence(rows, batch_first=True).to(self.device)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        return {"input_ids": input_ids, "attention_mask": mask.to(self.device), "use_cache": False}
+        with stock_inputs(self.model, self.vision, tokens) as inputs:
+            yield {**inputs, "attention_mask": mask.to(self.device), "use_cache": False}
 
 
 def _stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -3,12 +3,15 @@
     pip install -e ".[trl]"
     python benchmarks/against_trl.py --sft_model_path checkpoints/sft --json
     python benchmarks/against_trl.py --shape long_completion --precision fp32
+    python benchmarks/against_trl.py --shape images
     python benchmarks/against_trl.py --shape balanced --random_weights Qwen3.5-0.8B --layers 4
 
 A step samples 8 completions of each prompt, scores them and updates. Each side is timed in every
 precision that the hardware has, and keeps its faster one, unless --precision names one. Our side is
 grpo_name_reversal.py as users run it. It also runs with --packing none, and with samples of zero
 advantage kept in, to show where the gain comes from.
+
+With --shape images, each prompt has a new picture, and both sides train LoRA on the language model.
 """
 
 import json
@@ -37,12 +40,15 @@ from trierl.cli.parser import Parser
 from trierl.config import at_least
 from trierl.core.extras import require
 from trierl.engine.cpu_linear import has_bf16
+from trierl.engine.layers import language_model
+from trierl.engine.precision import DTYPES
 from trierl.model.devices import choose_device, choose_precision
 from trierl.run.order import rows_for_step
 
 SFT_FLAGS = ["--max_steps", "400", "--learning_rate", "2e-4", "--eval_interval", "0"]
 # The fastest that were found on a CPU; see docs/speed.md.
-TRL_MICRO_BATCH = {"names": 128, "long_prompt": 2, "balanced": 4, "long_completion": 2}
+TRL_MICRO_BATCH = {"names": 128, "long_prompt": 2, "balanced": 4, "long_completion": 2, "images": 8}
+TEXT_MODEL, VISION_MODEL = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def parse_flags() -> Namespace:
@@ -51,12 +57,17 @@ def parse_flags() -> Namespace:
     lengths = [f"{name} {x.prompt_tokens}/{x.completion_tokens}" for name, x in SHAPES.items()]
     add("--shape", choices=SHAPES, default="names", help=f"tokens in/out: {', '.join(lengths)}")
     add("--sft_model_path", help="the checkpoint (default: --model_name, after SFT for names)")
-    add("--model_name", default="HuggingFaceTB/SmolLM2-135M", help="hub id, folder or preset")
-    sizes = [*workloads.MODELS, *workloads.HYBRIDS]
+    add("--model_name", help="hub id, folder or preset (default: SmolLM2-135M, or SmolVLM-256M)")
+    add("--max_image_tokens", type=at_least(0), default=64, help="0 is the processor's own tiling")
+    sizes = [*workloads.MODELS, *workloads.HYBRIDS, workloads.VISION_MODEL]
     add("--random_weights", choices=sizes, help="a model of these sizes, in place of --model_name")
     add("--layers", type=count, help="of that model to keep; its vocabulary shrinks in proportion")
     add("--data", help="names (default: the checkpoint's, else the bundled ones)")
-    add("--batch_size", type=count, help="prompts per step (default: 16 for names, else 2)")
+    add(
+        "--batch_size",
+        type=count,
+        help="prompts per step (default: 16 for names, 8 for images, else 2)",
+    )
     add("--precision", choices=["best", "fp32", "bf16"], default="best", help="of both sides")
     add("--steps", type=count, default=3, help="timed steps")
     add("--warmup_steps", type=at_least(0), default=1, help="steps before those, not timed")
@@ -67,6 +78,12 @@ def parse_flags() -> Namespace:
     add("--device", default="cuda" if has_cuda else "cpu", choices=["cpu", "cuda"], help="of both")
     add("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args()
+    has_images = SHAPES[args.shape].has_images
+    args.model_name = args.model_name or (VISION_MODEL if has_images else TEXT_MODEL)
+    if args.random_weights and has_images != (args.random_weights == workloads.VISION_MODEL):
+        raise trierl.UserError(
+            f"--shape images goes with --random_weights {workloads.VISION_MODEL}"
+        )
     if args.layers and not args.random_weights:
         raise trierl.UserError("--layers needs --random_weights")
     if args.random_weights and (args.shape == "names" or args.sft_model_path):
@@ -76,9 +93,29 @@ def parse_flags() -> Namespace:
     return args
 
 
+def adapter_for(model: Any, rank: int) -> Any:
+    """The layers and the scale of our --lora_rank."""
+    from peft import LoraConfig
+
+    own = set(language_model(model).modules()) - {model.get_output_embeddings()}
+    names = [name for name, x in model.named_modules() if x in own and type(x) is torch.nn.Linear]
+    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names, task_type="CAUSAL_LM")
+
+
+def trl_row(task: trierl.Task, row: trierl.Row) -> dict[str, Any]:
+    prompt = task.prompt(row)
+    if isinstance(prompt, str):
+        return {"prompt": prompt, "row": row}
+    from PIL import Image
+
+    picture, text = prompt[0]["content"]
+    messages = [{"role": "user", "content": text["text"]}]
+    return {"prompt": messages, "image": Image.open(picture["path"]), "row": row}
+
+
 def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:
     from datasets import Dataset
-    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     shape, task, model = trial.shape, trierl.load_task(trial.task), trial.folder / "model"
@@ -102,8 +139,9 @@ def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:
 
         return run
 
-    def reward(completions: list[str], row: list[trierl.Row], **unused: Any) -> list[float]:
-        scores = [task.reward(*pair) for pair in zip(row, completions, strict=True)]
+    def reward(completions: list[Any], row: list[trierl.Row], **unused: Any) -> list[float]:
+        texts = [x if isinstance(x, str) else x[0]["content"] for x in completions]
+        scores = [task.reward(*pair) for pair in zip(row, texts, strict=True)]
         rewards.append(fmean(scores))
         return scores
 
@@ -141,12 +179,17 @@ def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:
         report_to="none",
         **options,
     )
+    # Frozen weights are in the precision of compute, as ours are.
+    dtype = DTYPES[trial.precision] if trial.lora_rank else torch.float32
+    policy = trial.model_class.from_pretrained(model, dtype=dtype)
+    reader = AutoProcessor if shape.has_images else AutoTokenizer
     trainer = GRPOTrainer(
-        model=AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
-        processing_class=AutoTokenizer.from_pretrained(model, padding_side="left"),
+        model=policy,
+        peft_config=adapter_for(policy, trial.lora_rank) if trial.lora_rank else None,
+        processing_class=reader.from_pretrained(model, padding_side="left"),
         reward_funcs=timed("reward", reward),
         args=config,
-        train_dataset=Dataset.from_list([{"prompt": task.prompt(x), "row": x} for x in rows]),
+        train_dataset=Dataset.from_list([trl_row(task, row) for row in rows]),
         callbacks=[Clock()],
     )
     trainer._generate = timed("sample", trainer._generate)
@@ -171,14 +214,21 @@ def prepare_trial(args: Namespace, folder: Path) -> Trial:
         workloads.write_names(folder, source, args.model_name, args.data)
     elif args.random_weights:
         config = workloads.shortened_config(args.random_weights, args.layers)
-        workloads.write_workload(folder, config, workloads.word_tokenizer(config.vocab_size), shape)
+        workloads.write_random_workload(folder, config, shape)
     else:
         source = args.sft_model_path or args.model_name
-        policy = trierl.load_policy(source, model_name=args.model_name, device="cpu")
-        workloads.write_workload(folder, policy.model, policy.tokenizer, shape)
+        limit = args.max_image_tokens if shape.has_images else 0
+        policy = trierl.load_policy(
+            source, model_name=args.model_name, device="cpu", max_image_tokens=limit or None
+        )
+        parts = policy.model, policy.tokenizer, shape, policy.processor_files
+        workloads.write_workload(folder, *parts)
     task = "name_reversal" if args.shape == "names" else workloads.__file__
     how = args.device, args.steps, args.warmup_steps
-    return Trial(folder, task, shape, *how, random_weights=bool(args.random_weights))
+    rank = workloads.IMAGE_LORA_RANK if shape.has_images else 0
+    return Trial(
+        folder, task, shape, *how, random_weights=bool(args.random_weights), lora_rank=rank
+    )
 
 
 def precisions_to_try(args: Namespace) -> list[str]:
@@ -214,8 +264,9 @@ def compare(args: Namespace, trial: Trial, micro_batch: int) -> tuple[Result, di
         "speedup": trl["seconds_per_step"] / seconds,
         "memory_ratio": ours["peak_memory_gb"] / trl["peak_memory_gb"],
         "matrix_gflops": rate,
-        "share_of_matrix_rate": trial.mean(ours["needed_gflop"]) / seconds / rate,
     }
+    if not trial.shape.has_images:  # the count leaves out a tower
+        ratios["share_of_matrix_rate"] = trial.mean(ours["needed_gflop"]) / seconds / rate
     if not args.no_breakdown:
         sides["packing_none"] = measure(run_trierl, trial, flags=["--packing=none"])
         if any(ours["no_signal_share"]):  # or else it would be the same run

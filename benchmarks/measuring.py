@@ -16,13 +16,14 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from workloads import GROUP, LEARNING_RATE, Shape
 
 import trierl
 from trierl.core.trie import build_trie
 from trierl.engine import cpu_linear
 from trierl.engine.precision import DTYPES
+from trierl.engine.probe import runs_on_trie
 from trierl.run.metrics import peak_bytes
 
 Result = dict[str, Any]
@@ -41,6 +42,11 @@ class Trial:
     precision: str = "fp32"
     random_weights: bool = False  # model/ then has a config alone, and nothing is saved
     deadline: float | None = None  # by time.time()
+    lora_rank: int = 0  # of adapters on the language model's linear layers
+
+    @property
+    def model_class(self) -> Any:
+        return AutoModelForImageTextToText if self.shape.has_images else AutoModelForCausalLM
 
     @property
     def all_steps(self) -> int:
@@ -68,7 +74,7 @@ def measure(side: Callable[..., Result], trial: Trial, **options: Any) -> Result
 
 def _measure(side: Callable[..., Result], trial: Trial, options: Result, report: Path) -> None:
     os.dup2(2, 1)  # stdout is for the benchmark's result
-    with _without_weight_files(trial.device) if trial.random_weights else nullcontext():
+    with _without_weight_files(trial) if trial.random_weights else nullcontext():
         result = side(trial, **options)
     phases = {name: trial.mean(seconds) for name, seconds in result.pop("phases", {}).items()}
     summary = {"seconds_per_step": trial.mean(result["seconds"]), "seconds_per_phase": phases}
@@ -77,20 +83,18 @@ def _measure(side: Callable[..., Result], trial: Trial, options: Result, report:
 
 
 @contextmanager
-def _without_weight_files(device: str) -> Iterator[None]:
+def _without_weight_files(trial: Trial) -> Iterator[None]:
     """Writing and reading a 7B model would take longer than the steps that are timed."""
 
     def build(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
         torch.manual_seed(0)
-        with torch.device(device):
-            model = AutoModelForCausalLM.from_config(
-                AutoConfig.from_pretrained(folder), dtype=dtype
-            )
+        with torch.device(trial.device):
+            model = trial.model_class.from_config(AutoConfig.from_pretrained(folder), dtype=dtype)
         report: dict[str, list[str]] = {"missing_keys": [], "mismatched_keys": []}
         return (model, report) if options.get("output_loading_info") else model
 
     with (
-        patch.object(AutoModelForCausalLM, "from_pretrained", build),
+        patch.object(trial.model_class, "from_pretrained", build),
         patch("trierl.run.checkpoints.save_model"),
     ):
         yield
@@ -112,6 +116,7 @@ def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) ->
         "ppo_epochs": shape.passes,
         "max_new_tokens": shape.completion_tokens,
         "learning_rate": LEARNING_RATE,
+        "lora_rank": trial.lora_rank,
         "eval_interval": 0,
         "report_to": "none",
     }
@@ -125,8 +130,8 @@ def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) ->
     sys.argv = [
         script,
         "--overwrite",
-        *flags,
         *(f"--{flag}={value}" for flag, value in settings.items()),
+        *flags,
     ]
     with patch.object(trierl.Policy, "pack", watched_pack):
         runpy.run_path(script, run_name="__main__")
@@ -136,7 +141,7 @@ def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) ->
         "phases": {
             x: [step[f"time/{x}"] for step in steps] for x in ("sample", "reward", "update")
         },
-        "uses_trie": seen[-1][0].uses_trie,
+        "uses_trie": runs_on_trie(seen[-1][0].runner, [x.prompt_ids for x in seen[-1][1]]),
         "kernels": seen[-1][0].kernels.parts,
         "sampler_gap": max(step.get("train/sampler_gap", 0) for step in steps),
         "rewards": [step["train/reward"] for step in steps],

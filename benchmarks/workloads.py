@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -28,6 +29,7 @@ class Shape:
     completion_tokens: int
     passes: int = 1  # updates per step
     template_tokens: int = 0  # those that all prompts start with
+    has_images: bool = False  # a picture comes before each prompt's tokens
 
 
 SHAPES = {
@@ -35,7 +37,9 @@ SHAPES = {
     "long_prompt": Shape(2, 512, 16),
     "balanced": Shape(2, 100, 64),
     "long_completion": Shape(2, 100, 256),
+    "images": Shape(8, 16, 8, has_images=True),
 }
+IMAGE_LORA_RANK, PICTURE_SIDE = 16, 512
 
 SIZES = [
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
@@ -63,6 +67,21 @@ HYBRIDS: dict[str, dict[str, Any]] = {
     },
 }
 
+VISION_MODEL = "SmolVLM-256M"  # its language model is the 135M one
+TOWER = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "image_size": PICTURE_SIDE,
+    "patch_size": 16,
+}
+IMAGE_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+IMAGE_TEMPLATE = (
+    "{% for part in messages[0].content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+)
+
 # A hash for a reward: all samples differ in it, so none is left out of an update.
 TASK = trierl.Task(
     source=__file__,
@@ -73,6 +92,12 @@ TASK = trierl.Task(
 
 
 def model_config(name: str, **changes: int) -> PreTrainedConfig:
+    if name == VISION_MODEL:
+        tower = TOWER | {size: changes[size] for size in changes.keys() & TOWER.keys()}
+        text = model_config("135M", **changes).to_dict()
+        return AutoConfig.for_model(
+            "idefics3", text_config=text, vision_config=tower, scale_factor=4
+        )
     sizes = HYBRIDS.get(name) or {
         "model_type": "llama",
         **dict(zip(SIZES, MODELS[name], strict=True)),
@@ -83,6 +108,9 @@ def model_config(name: str, **changes: int) -> PreTrainedConfig:
 def shortened_config(name: str, layers: int | None) -> PreTrainedConfig:
     """The first layers, and as large a part of the vocabulary, so that each keeps its share."""
     whole = model_config(name)
+    if name == VISION_MODEL and not layers:
+        return whole
+    whole = whole.get_text_config()
     layers = layers or whole.num_hidden_layers
     if layers > whole.num_hidden_layers:
         raise trierl.UserError(f"--layers {layers}: {name} has {whole.num_hidden_layers}")
@@ -104,6 +132,25 @@ def word_tokenizer(size: int) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
+def write_random_workload(folder: Path, config: PreTrainedConfig, shape: Shape) -> None:
+    """`write_workload` for a model that has only a config."""
+    vocabulary = config.get_text_config().vocab_size
+    if not shape.has_images:
+        return write_workload(folder, config, word_tokenizer(vocabulary), shape)
+    tokenizer = word_tokenizer(vocabulary - len(IMAGE_TOKENS))
+    tokenizer.add_tokens(IMAGE_TOKENS, special_tokens=True)
+    tokenizer.chat_template = IMAGE_TEMPLATE
+    config.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
+    one_tile = {"longest_edge": PICTURE_SIDE}
+    pixels = {"do_image_splitting": False, "size": one_tile, "max_image_size": one_tile}
+    settings = {
+        "preprocessor_config.json": {"image_processor_type": "Idefics3ImageProcessor", **pixels},
+        "processor_config.json": {"processor_class": "Idefics3Processor", "image_seq_len": 64},
+    }
+    files = {name: json.dumps(content).encode() for name, content in settings.items()}
+    write_workload(folder, config, tokenizer, shape, files)
+
+
 def write_names(
     folder: Path, source: str, model_name: str | None = None, data: str | None = None
 ) -> None:
@@ -123,6 +170,7 @@ def write_workload(
     model: PreTrainedModel | PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
     shape: Shape,
+    processor_files: dict[str, bytes] | None = None,
 ) -> None:
     """Write model/, whose completions run to the limit, and rows.json, of random words."""
     texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
@@ -131,13 +179,34 @@ def write_workload(
     rng = trierl.generator(0, "workload")
     prompts = rng.choice(words, size=(16 * shape.prompts, shape.prompt_tokens))
     prompts[:, : shape.template_tokens] = prompts[0, : shape.template_tokens]
-    rows = [{"prompt": "".join(prompt)} for prompt in prompts]
+    texts_of_rows = ["".join(prompt) for prompt in prompts]
+    rows = [
+        {"prompt": with_picture(text, folder / f"{number}.png", rng) if shape.has_images else text}
+        for number, text in enumerate(texts_of_rows)
+    ]
     (folder / "rows.json").write_text(json.dumps({"train": rows}))
 
     # The stop token is one past the model's last, so it is never drawn.
     tokenizer.add_special_tokens({"eos_token": "<|never|>", "pad_token": texts[0]})
     is_config = isinstance(model, PreTrainedConfig)
-    for config in [model] if is_config else [model.config, model.generation_config]:
+    whole = model if is_config else model.config
+    for config in [
+        whole,
+        whole.get_text_config(),
+        *([] if is_config else [model.generation_config]),
+    ]:
         config.eos_token_id = tokenizer.eos_token_id
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
+    for name, content in (processor_files or {}).items():
+        (folder / "model" / name).write_bytes(content)
+
+
+def with_picture(text: str, path: Path, rng: np.random.Generator) -> list[dict[str, Any]]:
+    """A message that starts with a new picture, of random blocks of colour."""
+    from PIL import Image
+
+    blocks = Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8))
+    blocks.resize((PICTURE_SIDE, PICTURE_SIDE), Image.Resampling.NEAREST).save(path)
+    parts = [{"type": "image", "path": str(path)}, {"type": "text", "text": text}]
+    return [{"role": "user", "content": parts}]

@@ -120,9 +120,7 @@ def assert_sampled_as_stock(policy, folder, samples, rows, tolerance=2e-4):
     for row, sample in zip(rows, samples, strict=True):
         with torch.no_grad():
             stock = stock_logprobs(policy.model, processor, row, sample.completion_ids)
-        torch.testing.assert_close(
-            torch.tensor(sample.logprobs), stock.cpu(), atol=tolerance, rtol=0
-        )
+        assert list(sample.logprobs) == pytest.approx(stock.tolist(), abs=tolerance)
 
 
 @each_family

@@ -170,9 +170,8 @@ class ModelRunner:
         if not keep_cache:
             layout = self._trie_layout(trie)
             states = scan_layout(trie, self.model.device) if self.state_specs else None
-            return self._forward_nodes(
-                trie, nodes, layout, recompute=recompute, states=states
-            ), None
+            hidden = self._forward_nodes(trie, nodes, layout, recompute=recompute, states=states)
+            return hidden, None
         cache = KVCache()
         cache.grow(len(trie), self.specs, compute_dtype(self.model), self.model.device)
         return self.prefill(Prefill([], trie, nodes + 1, nodes), cache), cache

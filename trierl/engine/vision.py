@@ -99,10 +99,9 @@ class Vision:
         wanted = inspect.signature(tower).parameters
         inputs = self.processor.inputs([[digest]])
         given = {name: x.to(self.model.device) for name, x in inputs.items() if name in wanted}
-        is_cpu_bf16 = (
-            self.model.device.type == "cpu" and compute_dtype(self.model) == torch.bfloat16
-        )
-        with tuned_tower(self.model) if is_cpu_bf16 and has_bf16() else nullcontext():
+        is_bf16 = compute_dtype(self.model) == torch.bfloat16
+        is_tuned = self.model.device.type == "cpu" and is_bf16 and has_bf16()
+        with tuned_tower(self.model) if is_tuned else nullcontext():
             output = tower(**given, return_dict=True)
         pieces = [output.pooler_output, *output.get("deepstack_features", ())]
         states = torch.stack([torch.cat([x.flatten(0, -2) for x in piece]) for piece in pieces])

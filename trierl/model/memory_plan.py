@@ -141,9 +141,8 @@ class MemoryPlan:
 
     @property
     def held_while_sampling(self) -> float:
-        return (
-            self.weights + self.optimizer * 2 / 3 + self.copies + self.images
-        )  # with no gradients
+        moments = self.optimizer * 2 / 3  # there are no gradients then
+        return self.weights + moments + self.copies + self.images
 
     @property
     def needed(self) -> float:

@@ -11,6 +11,7 @@ from tests.vision_models import FAMILIES, picture, save_vision_model, stock_proc
 from trierl.chat.messages import Chat
 from trierl.core.image_store import add_image
 from trierl.core.images import MARK
+from trierl.engine.cpu_linear import has_bf16
 from trierl.engine.kv_cache import KVCache
 from trierl.engine.scheduler import Scheduler
 from trierl.engine.vision import Vision
@@ -46,6 +47,8 @@ def stock_prompt(processor, row):
         for x in row
     ]
     how = {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
+    if all(isinstance(x, str) for x in row):  # text goes by the tokenizer, which adds no BOS
+        how["processor_kwargs"] = {"add_special_tokens": False}
     messages = [{"role": "user", "content": parts}]
     return processor.apply_chat_template(messages, **how, return_tensors="pt")
 
@@ -277,3 +280,21 @@ def test_on_a_gpu(folder, capsys):
     torch.testing.assert_close(logprobs.cpu(), expected, atol=0.05, rtol=0)
     got, wanted = gradients(policy.model, logprobs.sum()), gradients(on_cpu.model, expected.sum())
     assert (got.cpu() - wanted).norm() < 0.05 * wanted.norm()
+
+
+@pytest.mark.skipif(not has_bf16(), reason="needs bf16 in hardware")
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_the_tuned_tower_is_as_near_to_fp32_as_the_stock_one(folder, monkeypatch):
+    monkeypatch.setattr("trierl.engine.cpu_tower.SCORES_AT_ONCE", 512)  # so these are cut in parts
+    digest = MARK.fullmatch(add_image(A))[1]
+
+    def states(precision):
+        policy = trierl.load_policy(folder, precision=precision)
+        with policy.computing():
+            return policy.vision.encode(digest).states.float()
+
+    exact, tuned = states("fp32"), states("bf16")
+    monkeypatch.setattr("trierl.engine.vision.has_bf16", lambda: False)
+    stock = states("bf16")
+    assert not tuned.equal(stock)
+    assert (tuned - exact).norm() < min(1.5 * (stock - exact).norm(), 0.03 * exact.norm())

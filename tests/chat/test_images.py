@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from functools import cache
@@ -295,6 +296,23 @@ def test_inputs_are_the_stock_processors(family, folder_of, marks):
     assert [own.layout(digest(mark)).grid for mark in marks] == expected
 
 
+@pytest.mark.parametrize("family", ["smolvlm", "smolvlm2", "qwen2_5_vl", "qwen3_vl"])
+def test_layouts_that_are_computed_from_sizes_are_the_stock_ones(family, tmp_path):
+    save_vision_model(family, tmp_path)
+    if family.startswith("smolvlm"):
+        file = tmp_path / "preprocessor_config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"size": {"longest_edge": 64}}))
+    own, processor = renderer_of(str(tmp_path)).image_processor, stock_processor(tmp_path)
+    rng = random.Random(0)
+    for _ in range(150):
+        image = picture(0, (rng.randint(4, 130), rng.randint(4, 130)))
+        stock = processor([[image]], [processor.image_token], return_text_replacement_offsets=True)
+        layout = own.layout(digest(add_image(image)))
+        assert layout.text == stock["text_replacement_offsets"][0][0]["replacement"]
+        assert layout.tokens == stock["input_ids"][0].count(own.placeholder_id)
+        assert layout.grid is None or list(layout.grid) == stock["image_grid_thw"][0].tolist()
+
+
 @pytest.mark.parametrize("is_nested", [False, True])
 @pytest.mark.parametrize(
     ("family", "wider", "limit", "of_a_square"),
@@ -345,7 +363,9 @@ def test_a_limit_that_cannot_be_met_is_refused(family, least, folder_of):
 
 def test_an_image_or_a_processor_that_cannot_be_used_is_named(folder_of, marks):
     renderer = renderer_of(folder_of("qwen3_vl"))
-    with pytest.raises(UserError, match=r"refuses an image of 500 x 2 pixels .*aspect ratio"):
+    with pytest.raises(
+        UserError, match=r"refuses the image <.*>, of 500 x 2 pixels .*aspect ratio"
+    ):
         renderer.encode([add_image(picture(0, (500, 2)))])
     renderer = renderer_of(folder_of("qwen3_vl"))
     renderer.image_processor.files.clear()

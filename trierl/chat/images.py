@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +13,11 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from trierl.chat.resolution import lowered
+from trierl.chat.resolution import lowered, qwen_grid, smolvlm_tiles
 from trierl.core.errors import UserError, summarize
 from trierl.core.extras import require
 from trierl.core.image_store import image_size, load_image
+from trierl.core.images import mark_of
 
 PROCESSOR_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
 PROCESSOR_TEMPLATE = "chat_template.json"
@@ -50,7 +52,7 @@ class ImageProcessor:
         self.tokenizer = tokenizer
         self.files = files
         self.refusal = ""  # why the model may not be given images after all, such as its sampler
-        self._layouts: dict[tuple[int, int], ImageLayout] = {}  # by size
+        self._layouts: dict[tuple[int, ...], ImageLayout] = {}  # by size, or by tiles
 
     @property
     def placeholder_id(self) -> int:
@@ -82,26 +84,33 @@ class ImageProcessor:
     def layout(self, digest: str) -> ImageLayout:
         """The image is not decoded."""
         size = image_size(digest)
-        if size not in self._layouts:
-            self._layouts[size] = self._measure(size)
-        return self._layouts[size]
+        key = smolvlm_tiles(self._stock, size) or size
+        if key not in self._layouts:
+            try:
+                self._layouts[key] = self._measure(size)
+            except ValueError as error:
+                raise UserError(
+                    f"the model's processor refuses the image {mark_of(digest)}, of {size[0]} x "
+                    f"{size[1]} pixels ({summarize(error)})"
+                ) from error
+        return self._layouts[key]
 
     def _measure(self, size: tuple[int, int]) -> ImageLayout:
+        """By processing a blank image. That takes Qwen a second for a photo, so it is spared."""
         stock = self._stock
+        grid = qwen_grid(stock, size)
+        if grid:
+            tokens = math.prod(grid) // stock.image_processor.merge_size**2
+            return ImageLayout(self.placeholder * tokens, tokens, grid)
         from PIL import Image
 
-        try:
-            output = stock(
-                images=[[Image.new("RGB", size)]],
-                text=[self.image_token],
-                return_text_replacement_offsets=True,
-                **SIZES_ONLY,
-            )
-        except ValueError as error:
-            raise UserError(
-                f"the model's processor refuses an image of {size[0]} x {size[1]} pixels "
-                f"({summarize(error)})"
-            ) from error
+        images = [[Image.new("RGB", size)]]
+        output = stock(
+            images=images,
+            text=[self.image_token],
+            return_text_replacement_offsets=True,
+            **SIZES_ONLY,
+        )
         text = output["text_replacement_offsets"][0][0]["replacement"]
         tokens = list(output["input_ids"][0]).count(self.placeholder_id)
         grids = output.get("image_grid_thw")
@@ -170,6 +179,7 @@ class ImageProcessor:
             def check_argument_for_proper_class(self, name: str, part: Any) -> None:
                 """Any part may be None."""
 
+        ImagesOnly.__name__ = whole.__name__
         parts = dict.fromkeys(whole.get_attributes())
         parts["tokenizer"] = copy.deepcopy(self.tokenizer)  # a processor may add tokens to it
         with TemporaryDirectory() as folder:

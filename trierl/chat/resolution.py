@@ -1,10 +1,36 @@
-"""The settings under which each family's image processor gives an image fewer tokens."""
+"""How many tokens each family's image processor gives an image, and its settings for fewer."""
 
 import math
 from typing import Any, NamedTuple
 
 GEMMA4_BUDGETS = 70, 140, 280, 560, 1120  # its processor takes no others
 LEAST_TOKENS = 4  # where any number can be set
+QWEN_PROCESSORS = "Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor"
+
+
+def qwen_grid(processor: Any, size: tuple[int, int]) -> tuple[int, int, int] | None:
+    """The `image_grid_thw` for this width and height. None for another family."""
+    own = processor.image_processor
+    if type(processor).__name__ not in QWEN_PROCESSORS or not own.do_resize:
+        return None
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    bounds = own.size["shortest_edge"], own.size["longest_edge"]
+    height, width = smart_resize(size[1], size[0], own.patch_size * own.merge_size, *bounds)
+    return 1, height // own.patch_size, width // own.patch_size
+
+
+def smolvlm_tiles(processor: Any, size: tuple[int, int]) -> tuple[int, ...] | None:
+    """The count, rows and columns of tiles for this width and height. None for another family."""
+    own = processor.image_processor
+    if not _is_smolvlm(processor) or not own.do_resize:
+        return None
+    return own.get_number_of_image_patches(size[1], size[0])
+
+
+def _is_smolvlm(processor: Any) -> bool:
+    has_tiles = hasattr(processor.image_processor, "max_image_size")
+    return has_tiles and hasattr(processor, "image_seq_len")
 
 
 class Lowered(NamedTuple):
@@ -15,7 +41,7 @@ class Lowered(NamedTuple):
 def lowered(processor: Any, limit: int) -> Lowered | None:
     """None for a family with no known setting, such as one that resizes all images alike."""
     own = processor.image_processor
-    if hasattr(own, "max_image_size") and hasattr(processor, "image_seq_len"):
+    if _is_smolvlm(processor):
         return _smolvlm(own, limit, processor.image_seq_len)
     if hasattr(own, "merge_size") and own.size.get("shortest_edge"):
         return _qwen(own, limit)

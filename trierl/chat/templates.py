@@ -45,18 +45,22 @@ WITH_TOOLS = r"""
   {%- endif -%}
   {%- set plain.pieces = pieces -%}
   {%- set plain.role = message.role -%}
-  {%- set made = namespace(parts=[], text='') -%}
-  {%- for piece in pieces -%}
-    {%- if piece is string or piece.type == 'text' -%}
-      {%- set made.text = made.text ~ (piece if piece is string else piece.text) -%}
-    {%- else -%}
-      {%- set said = [{'type': 'text', 'text': made.text}] if made.text else [] -%}
-      {%- set made.parts = made.parts + said + [piece] -%}
-      {%- set made.text = '' -%}
-    {%- endif -%}
-  {%- endfor -%}
-  {%- set said = [{'type': 'text', 'text': made.text}] if made.text else [] -%}
-  {%- set whole = made.parts + said if made.parts else made.text -%}
+  {%- if pieces | select('mapping') | list -%}
+    {%- set made = namespace(parts=[], text='') -%}
+    {%- for piece in pieces -%}
+      {%- if piece is string or piece.type == 'text' -%}
+        {%- set made.text = made.text ~ (piece if piece is string else piece.text) -%}
+      {%- else -%}
+        {%- set said = [{'type': 'text', 'text': made.text}] if made.text else [] -%}
+        {%- set made.parts = made.parts + said + [piece] -%}
+        {%- set made.text = '' -%}
+      {%- endif -%}
+    {%- endfor -%}
+    {%- set said = [{'type': 'text', 'text': made.text}] if made.text else [] -%}
+    {%- set whole = made.parts + said if made.parts else made.text -%}
+  {%- else -%}
+    {%- set whole = pieces | join -%}
+  {%- endif -%}
   {%- set one = {'role': 'user' if plain.role == 'tool' else plain.role, 'content': whole} -%}
   {%- if message.reasoning_content -%}
     {%- set one = dict(one, reasoning_content=message.reasoning_content) -%}

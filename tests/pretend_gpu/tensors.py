@@ -33,9 +33,9 @@ def tensors_in(*values):
 
 def place_of(tensor):
     with torch._C.DisableTorchFunction():
-        while torch._C._functorch.is_batchedtensor(tensor):  # inside vmap, as Gemma builds its mask
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return getattr(tensor.untyped_storage(), "place", ON_HOST)
+        while torch._C._functorch.is_batchedtensor(tensor):  # as Gemma builds its mask with vmap
+            tensor = torch._C._functorch.get_unwrapped(tensor)
+        return getattr(tensor.untyped_storage(), "place", ON_HOST)
 
 
 def mark(tensor, place):

@@ -10,6 +10,7 @@ from trierl.core import algorithms, arithmetic, ppo, ranks
 from trierl.core.batch import Batch, Sample
 from trierl.core.curriculum import Curriculum, Replay
 from trierl.core.errors import UserError, note
+from trierl.core.image_store import add_image, open_image
 from trierl.core.paths import bundled
 from trierl.core.seeds import generator
 from trierl.core.trajectory import Trajectories, Trajectory, reward_table, samples_of
@@ -75,6 +76,7 @@ __all__ = [
     "UserError",
     "__version__",
     "action_menu",
+    "add_image",
     "agent_task",
     "algorithms",
     "arithmetic",
@@ -100,6 +102,7 @@ __all__ = [
     "minibatches",
     "mixture",
     "note",
+    "open_image",
     "parse_config",
     "ppo",
     "ranks",

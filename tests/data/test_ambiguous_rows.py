@@ -19,9 +19,8 @@ LISTED = "Q\nA. red\nB. green\nAnswer with the letter of the right choice."
 @pytest.mark.parametrize(
     ("column", "value"),
     [
-        ("images", ["fig0.png"]),
         ("videos", ["take0.mp4"]),
-        ("image_1", "https://example.com/figure?id=7"),
+        ("image", "python:3.12"),
         ("Audio", {"array": [0.0], "sampling_rate": 16000}),
         ("scan", {"bytes": None, "path": "7"}),
         ("file_name", "clips/first take.WAV"),
@@ -31,7 +30,7 @@ LISTED = "Q\nA. red\nB. green\nAnswer with the letter of the right choice."
 )
 def test_media_is_refused_unless_a_template_leaves_it_out(column, value):
     path = write([{**ROW, column: value}])
-    refusal = f"line 1: the column {column} holds images.*--prompt_template '{{question}}'"
+    refusal = f"line 1: the column {column} holds (images|video).*--prompt_template '{{question}}'"
     for options in ({}, {"prompt_column": "question"}):
         with pytest.raises(UserError, match=refusal):
             read(path, **options)
@@ -49,9 +48,9 @@ def test_media_beside_a_conversation():
         read(write([{"messages": [{**USER, "images": ["a.png"]}, REPLY]}]))
 
 
-def test_an_images_bytes_in_parquet_are_refused():
-    parquet.write_table(pyarrow.Table.from_pylist([{**ROW, "x": b"\x89PNG\r\n"}]), "a.parquet")
-    with pytest.raises(UserError, match="row 1: the column x holds images"):
+def test_a_sounds_bytes_in_parquet_are_refused():
+    parquet.write_table(pyarrow.Table.from_pylist([{**ROW, "x": b"OggS\0\2"}]), "a.parquet")
+    with pytest.raises(UserError, match="row 1: the column x holds video or audio"):
         read("a.parquet")
 
 

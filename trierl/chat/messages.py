@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from trierl.chat.image_parts import is_image_part, mark_of_part
 from trierl.chat.reasoning import END_THINK, THINK
+from trierl.core.image_store import add_image, is_pil_image
 
 Message = dict[str, Any]  # role and content, and perhaps tool calls or reasoning
 ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT names them
@@ -75,22 +77,25 @@ def reply_of(message: Message) -> str:
     return lead + message["content"]
 
 
-def read_messages(items: Any) -> list[Message]:
-    """Messages in OpenAI's or ShareGPT's form. A ValueError says what is wrong with them."""
+def read_messages(items: Any, opens_files: bool = False) -> list[Message]:
+    """Messages in OpenAI's or ShareGPT's form. A ValueError says what is wrong with them.
+
+    An image part becomes a mark in the text. Set `opens_files` only for the user's own messages.
+    """
     if not isinstance(items, list) or not items:
         raise ValueError(f"expected a list of chat messages, found {items!r:.60}")
-    return [_read_message(item) for item in items]
+    return [_read_message(item, opens_files) for item in items]
 
 
-def _read_message(item: Any) -> Message:
+def _read_message(item: Any, opens_files: bool) -> Message:
     fields = item if isinstance(item, Mapping) else {}
     role = fields.get("role", fields.get("from"))
     content = fields.get("content", fields.get("value"))
     extras = {key: fields[key] for key in EXTRA_KEYS if fields.get(key)}
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and part.get("type") == "text" for part in content
-    ):
-        texts = [part.get("text") or part.get("value", part.get("text")) for part in content]
+    if isinstance(content, list) and all(map(_is_part, content)):
+        if str(role).lower() in ("assistant", "gpt") and any(map(is_image_part, content)):
+            raise ValueError("an assistant's message has an image, and a model writes only text")
+        texts = [_text_of_part(part, opens_files) for part in content]
         content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
     if role == "tool" and isinstance(content, int | float | list | dict):  # a result, as returned
         content = str(content)
@@ -103,6 +108,16 @@ def _read_message(item: Any) -> Message:
     if role == "assistant" and not is_trained(fields):
         extras["loss"] = False
     return {"role": role, "content": content, **extras}
+
+
+def _is_part(part: Any) -> bool:
+    return is_image_part(part) or (isinstance(part, Mapping) and part.get("type") == "text")
+
+
+def _text_of_part(part: Mapping[str, Any], opens_files: bool) -> Any:
+    if is_image_part(part):
+        return mark_of_part(part, opens_files)
+    return part.get("text") or part.get("value", part.get("text"))
 
 
 def _read_call(call: Any) -> Any:
@@ -121,6 +136,10 @@ def call_id(number: int) -> str:
 
 def tool_turn(name: str, arguments: Mapping[str, Any], result: Any) -> list[Message]:
     """Two messages of a demonstration: the assistant's call, and the tool's result."""
+    if is_pil_image(result):
+        result = add_image(result)
+    elif isinstance(result, list) and any(map(is_image_part, result)):
+        result = _read_message({"role": "tool", "content": result}, opens_files=True)["content"]
     function = {"name": name, "arguments": dict(arguments)}
     call = {"id": call_id(0), "type": "function", "function": function}
     return [

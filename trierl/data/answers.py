@@ -142,7 +142,7 @@ def answer_messages(
     given = parsed_cell(lookup(row, column))
     if not is_conversation(given):
         return list(source.later) if column == source.column else []
-    messages = messages_of(shape, given, remarks)
+    messages = messages_of(shape, row, given, remarks)
     if column == source.column:
         return list(source.later) or messages[-1:]
     questions = [place for place, x in enumerate(messages, 1) if x["role"] == "user"]

@@ -11,7 +11,7 @@ from trierl.data import limits
 Row = dict[str, Any]
 # It goes up when a correction would change or refuse the rows or tokens of a stored run.
 # 2: whitespace is kept, roles are checked, and an object is no prompt or answer.
-# 3: passages are shown, ambiguous rows are refused, and SFT trains every turn of a chat.
+# 3: passages and images are shown, ambiguous rows are refused, and SFT trains all a chat's turns.
 READER_VERSION = 3
 
 
@@ -29,6 +29,9 @@ class Columns:
     unfill: Callable[[Row], Row] | None = None
     numeric_answers: Callable[[Row], list[str]] | None = None  # those that are read as numbers
     reader_version: int = READER_VERSION
+    # Puts marks in the place of a row's images, given `folder`. If None, they are read as text.
+    store_images: Callable[[Row, str], Row] | None = None
+    folder: str = ""  # where the paths in a row start from
 
     def find(self, keys: Iterable[str]) -> dict[str, str]:
         """The key that stands for each column that is there, in any case or under an alias."""
@@ -68,6 +71,11 @@ class Columns:
 
     def row(self, where: str, item: Any) -> Row:
         """`item` as a row. `where` names it in an error."""
+        if self.store_images and isinstance(item, dict):  # first, as base64 makes a row long
+            try:
+                item = self.store_images(item, self.folder)
+            except ValueError as error:
+                raise UserError(f"{where}: {error}") from error
         limits.check_row(where, item)
         is_bare_value = isinstance(item, str) or (self.parse and isinstance(item, list))
         if is_bare_value and len(self.fields) == 1:

@@ -2,21 +2,24 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import date, time
 from decimal import Decimal
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import chardet
 
 from trierl.core.errors import UserError, summarize, warn
 from trierl.core.extras import require
+from trierl.core.image_store import ImageError
 from trierl.data import limits
 from trierl.data.columns import READER_VERSION
 from trierl.data.columns import Columns as Columns
 from trierl.data.columns import Row as Row
+from trierl.data.images import ImageObjects
 from trierl.data.refusals import Items, Place, check_each, numbered
 from trierl.data.tables import read_table
 from trierl.data.values import trimmed
@@ -32,6 +35,7 @@ ENCODINGS = [
     *("ascii", "gb18030", "big5hkscs"),
 ]
 SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm")
+BATCH_ROWS = 64  # read at a time from Arrow, so that few images are in memory at once
 SPLIT_ALIASES = {"val": "dev", "valid": "dev", "validation": "dev"}
 
 
@@ -40,7 +44,8 @@ def read_rows(
 ) -> list[Row] | dict[str, list[Row]]:
     """The file's rows, or for a JSON object of lists its splits."""
     columns = fields if isinstance(fields, Columns) else Columns(fields, verbatim)
-    if not (content := _read_content(path, columns)):
+    content = _read_content(path, replace(columns, folder=str(path.parent)))
+    if not content:
         raise UserError(f"{path}: the file has no rows")
     return content
 
@@ -54,7 +59,7 @@ def format_suffix(path: Path) -> str:
 def _read_content(path: Path, columns: Columns) -> list[Row] | dict[str, list[Row]]:
     suffix = format_suffix(path)
     if suffix == ".parquet":
-        items = columns.from_arrow(_read_parquet(path))
+        items = columns.from_arrow(_read_parquet(path, columns))
         return check_each(path, numbered(items, "row"), columns.row)
     is_workbook = suffix in (".xlsx", ".xlsm")
     version = columns.reader_version
@@ -153,37 +158,74 @@ def _encoding_before_version_3(content: bytes) -> str:
     return _encoding(content, known) or "utf-8"
 
 
-def _read_parquet(path: Path) -> list[Row]:
+def _read_parquet(path: Path, columns: Columns) -> list[Row]:
     require("pyarrow", str(path))
     from pyarrow import ArrowException, parquet
 
     try:
-        about = parquet.read_metadata(path)
-        unpacked = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
-        limits.check_file_size(path, unpacked, limits.FILE_BYTES)
-        return plain_rows(parquet.read_table(path).to_pylist(), str(path))
+        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            limits.check_file_size(path, _bytes_kept(file.metadata, columns), limits.FILE_BYTES)
+            rows = (row for batch in file.iter_batches(BATCH_ROWS) for row in batch.to_pylist())
+            return plain_data(rows, str(path), columns)
     except (ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"{path}: cannot read the data file ({summarize(error)})") from error
 
 
-def plain_rows(rows: list[Row], source: str = "") -> list[Row]:
-    """Through JSON, as rows are hashed and logged: arrays become lists, and dates text.
+def _bytes_kept(about: Any, columns: Columns) -> int:
+    """The unpacked size of a Parquet file, without the images' bytes, which go to disk."""
+    groups = [about.row_group(index) for index in range(about.num_row_groups)]
+    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+    return sum(
+        chunk.total_uncompressed_size
+        for chunk in chunks
+        if not (columns.store_images and chunk.path_in_schema.endswith(".bytes"))
+    )
 
-    Other objects become text too. If the rows are a user's data from `source`, that is said.
+
+def plain_rows(rows: list[Row]) -> list[Row]:
+    """Through JSON, as rows are hashed and logged: arrays become lists, and other objects text."""
+    return json.loads(json.dumps(rows, default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def plain_data(items: Iterable[Any], source: str, columns: Columns, unit: str = "row") -> list[Any]:
+    """`plain_rows` for a user's data. Images become marks, and objects that become text are named.
+
+    It takes one row at a time, and keeps no image.
     """
     examples: dict[str, str] = {}
+    images = ImageObjects()
 
     def plain(value: Any) -> Any:
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        if not isinstance(value, date | time | Decimal):
+        mark = images.mark_for(value) if columns.store_images else None
+        if mark:
+            return mark
+        if not (hasattr(value, "tolist") or isinstance(value, date | time | Decimal | PurePath)):
             examples.setdefault(type(value).__name__, str(value))
-        return str(value)
+        return _plain(value)
 
-    rows = json.loads(json.dumps(rows, default=plain))
-    for kind, text in examples.items() if source else ():
+    encoder = json.JSONEncoder(default=plain)
+
+    def encode(where: str, item: Any) -> str:
+        try:
+            return encoder.encode(item)
+        except ImageError as error:
+            raise UserError(f"{where}: {error}") from error
+
+    texts = check_each(source, numbered(items, unit), encode)
+    for kind, text in examples.items():
         warn(f"{source}: values of the type {kind} are read as text, such as {text!r:.80}")
-    return rows
+    return json.loads(f"[{','.join(texts)}]")
+
+
+def undecoded_rows(dataset: Any) -> Iterator[Row]:
+    """Those of a `datasets` data set, with each image as the bytes or path that it stores."""
+    step = BATCH_ROWS if "Image(" in repr(dataset.features) else max(1, len(dataset))
+    for start in range(0, len(dataset), step):
+        yield from dataset.select(range(start, min(start + step, len(dataset)))).to_list()
 
 
 def _lines(text: str) -> Items:

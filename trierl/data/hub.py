@@ -1,10 +1,11 @@
 """Rows from the `datasets` library, named as hf:NAME[:CONFIG][@SPLIT]."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from trierl.core.errors import UserError, summarize, warn
 from trierl.core.extras import require
-from trierl.data.files import Columns, Row, plain_rows
+from trierl.data.files import Columns, Row, plain_data, undecoded_rows
 from trierl.data.refusals import check_each, numbered
 
 HUB_PREFIX = "hf:"
@@ -19,9 +20,13 @@ def read_dataset(data: str, columns: Columns) -> tuple[list[Row], str]:
     name, _, config = location.partition(":")
     try:
         dataset = load_dataset(name, config or None, split=split or "train")
-        items = columns.from_arrow(plain_rows(dataset.to_list(), data))
+        items = columns.from_arrow(plain_data(undecoded_rows(dataset), data, columns))
+    except UserError:
+        raise
     except Exception as error:  # the hub client and each file format raise their own types
         raise UserError(f"--data {data}: could not be loaded ({summarize(error)})") from error
+    if Path(name).is_dir():
+        columns = replace(columns, folder=name)
     filled = []
     for place, item in numbered(items, "row"):
         values = (item[key] for key in columns.find(item).values())

@@ -1,9 +1,11 @@
 """Columns that a question needs, and that its prompt does not show."""
 
+from trierl.core.image_store import digests_in
 from trierl.data.choices import choices_of, parsed_cell
 from trierl.data.columns import Row
+from trierl.data.images import NO_COLUMN
 from trierl.data.layout import ANSWER_COLUMNS, layout_of
-from trierl.data.media import is_media, may_be_media
+from trierl.data.media import is_media, is_sound_or_video, may_be_media
 from trierl.data.messages import is_conversation
 from trierl.data.prompts import chat_prompt, prompt_columns
 from trierl.data.shape_options import ShapeOptions
@@ -76,6 +78,12 @@ def _refuse_media(shape: ShapeOptions, row: Row) -> None:
         if not may_be_media(column, value):
             continue
         is_named = any(x.partition(".")[0] == name for x in shape.folded_named_columns)
+        if not is_sound_or_video(column, value):
+            if shape.image_column == NO_COLUMN and not is_named:
+                continue
+            if shape.image_column or digests_in(value) or shape.image_marks(row):
+                _refuse_unshown_images(shape, row, column)
+                continue
         if shape.prompt_template and not is_named:
             continue
         if not is_media(column, value) and (is_named or _is_shown(shape, row, column)):
@@ -85,9 +93,24 @@ def _refuse_media(shape: ShapeOptions, row: Row) -> None:
         else:
             question = find_source(shape, row).column
             advice = f"if the text is enough, leave it out with --prompt_template '{{{question}}}'"
+        if is_sound_or_video(column, value):
+            problem = f"holds video or audio ({value!r:.60}), which the model cannot be given"
+        else:
+            problem = f"holds images or their names ({value!r:.60})"
+            advice = f"show them with --image_column {column}; or, {advice}"
+        raise ValueError(f"the column {column} {problem}: {advice}")
+
+
+def _refuse_unshown_images(shape: ShapeOptions, row: Row, column: str) -> None:
+    """Beside the images that are shown, others may be masks or solutions, and are left out."""
+    if (
+        digests_in(row[column])
+        and not shape.image_column
+        and not digests_in(chat_prompt(shape, row))
+    ):
         raise ValueError(
-            f"the column {column} holds images, video or audio ({value!r:.60}), and the model is "
-            f"given only text: {advice}"
+            f"the column {column} holds images, which are not shown: pass --image_column {column}, "
+            "or --image_column none for the text alone"
         )
 
 
@@ -97,6 +120,6 @@ def _refuse_attachments(column: str, messages: list) -> None:
         for key, value in message.items() if isinstance(message, dict) else ():
             if key not in ("content", "value") and may_be_media(key, value):
                 raise ValueError(
-                    f"a message in {column} has images, video or audio under {key!r}, and the "
-                    "model is given only text: remove them, or the row"
+                    f"a message in {column} has images, video or audio under {key!r}: give "
+                    "images as parts of its content, or in a column named images"
                 )

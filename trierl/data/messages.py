@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from trierl.chat.image_parts import is_image_part
 from trierl.chat.messages import EXTRA_KEYS, TRAINING_MARKS, Message, is_trained, read_messages
 from trierl.data.columns import Row
 
@@ -59,8 +60,9 @@ def _read_message(item: Any, remarks: set[str]) -> tuple[Message, bool]:
         calls, content = [*calls, *_listed(content or [])], ""
         if not calls:
             raise ValueError(f"a message of the role {name!r} has no call")
-    if _is_text_parts(content):
-        content = "".join(_text_of(part, remarks) for part in content)
+    has_parts = _are_parts(content)
+    if has_parts:
+        content = [x if is_image_part(x) else _text_part(x, remarks) for x in content]
     elif role == "tool" and isinstance(content, list | dict):
         content = str(content)
         remarks.add(OBJECT_RESULT)
@@ -73,7 +75,7 @@ def _read_message(item: Any, remarks: set[str]) -> tuple[Message, bool]:
         if not isinstance(extras[key], str):
             raise ValueError(f"a message's {key} is {extras[key]!r:.60}, and not text")
     _remark_on({key for key, value in fields.items() if value not in ("", [], {})}, remarks)
-    if not isinstance(content, str) and not (calls or role == "tool"):
+    if not isinstance(content, str) and not (has_parts or calls or role == "tool"):
         raise ValueError(f"expected a message with a role and text content, found {item!r:.80}")
     plain = {"role": "assistant" if role == CALL else role, "content": content, **marks, **extras}
     (message,) = read_messages([{**plain, "tool_calls": [_read_call(x, remarks) for x in calls]}])
@@ -93,18 +95,20 @@ def _remark_on(keys: Any, remarks: set[str]) -> None:
     remarks.update(f"the key {key!r:.60} in a message is not used" for key in keys)
 
 
-def _is_text_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        part.get("type") == "text" and isinstance(part.get("text", part.get("value")), str)
-        for part in map(_given, content)
-    )
+def _are_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(is_image_part(x) or _is_text_part(x) for x in content)
 
 
-def _text_of(part: Mapping[str, Any], remarks: set[str]) -> str:
+def _is_text_part(part: Any) -> bool:
+    fields = _given(part)
+    return fields.get("type") == "text" and isinstance(fields.get("text", fields.get("value")), str)
+
+
+def _text_part(part: Mapping[str, Any], remarks: set[str]) -> dict[str, str]:
     fields = _given(part)
     text = _take(fields, "text", "value")
     _remark_on(fields.keys() - {"type"}, remarks)
-    return text
+    return {"type": "text", "text": text}
 
 
 def _from_json(value: Any, what: str) -> Any:

@@ -1,10 +1,12 @@
 """Building a row's prompt from its columns."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from trierl.chat.image_parts import with_slots_filled
 from trierl.chat.messages import FIRST_FROM_DATA, Chat, Message, split_prefill
+from trierl.core.image_store import is_mark
 from trierl.data.choices import Choices, choices_in_columns, choices_of, listed
 from trierl.data.columns import Row
 from trierl.data.criteria import Criterion
@@ -46,7 +48,7 @@ def question(shape: ShapeOptions, row: Row) -> str:
     text = _bare_request(shape, row)
     for criterion in shape.criteria:
         text = criterion.question(row, text)
-    return text
+    return "".join(mark for mark in shape.image_marks(row) if mark not in text) + text
 
 
 def shown_columns(shape: ShapeOptions, row: Row, source: Source) -> list[str]:
@@ -112,10 +114,30 @@ def listed_choices(shape: ShapeOptions, row: Row, source: Source) -> Choices:
 
 
 def _request(shape: ShapeOptions, row: Row) -> str | list[Message]:
-    """Text or messages, with any multiple choices listed."""
+    """Text or messages, with the row's images, and with any multiple choices listed."""
     source = find_source(shape, row)
+    marks = shape.image_marks(row)
     if source.asked:
-        return list(source.asked)
+        return _with_images(list(source.asked), source.later, marks)
+    text = _text_with_choices(shape, row, source)
+    if not marks:
+        return text
+    filled = with_slots_filled([{"role": "user", "content": text}], marks)
+    return _with_images(filled, (), marks)[0]["content"]
+
+
+def _with_images(asked: list[Message], later: Sequence[Message], marks: list[str]) -> list[Message]:
+    """As in TRL, images that have no place go before the text of the user's first message."""
+    if not marks:
+        return asked
+    written = "".join(message["content"] for message in (*asked, *later))
+    lead = "".join(mark for mark in marks if mark not in written)
+    first = next(place for place, message in enumerate(asked) if message["role"] == "user")
+    message = {**asked[first], "content": lead + asked[first]["content"]}
+    return [*asked[:first], message, *asked[first + 1 :]]
+
+
+def _text_with_choices(shape: ShapeOptions, row: Row, source: Source) -> str:
     text = _prompt_text(shape, shape.with_spacing(row), source, shape.write)
     choices = listed_choices(shape, row, source).by_label
     if choices:
@@ -141,7 +163,9 @@ def _prompt_text(shape: ShapeOptions, row: Row, source: Source, write: Callable[
         column = placeholder[1]
         if not column:  # a doubled brace stands for one
             return placeholder[0][0]
-        return write(prompt_value(shape, row, column))
+        value = prompt_value(shape, row, column)
+        is_images = isinstance(value, list) and value and all(map(is_mark, value))
+        return "".join(value) if is_images else write(value)
 
     if shape.prompt_template:
         return PLACEHOLDER.sub(fill, shape.prompt_template)

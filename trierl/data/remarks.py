@@ -50,6 +50,8 @@ def _on_stored_reader(shape: Shape, rows: Sequence[Row]) -> list[str]:
     kept = f"rows are read as when the model was trained (--reader_version {shape.reader_version})"
     try:
         for row in rows:
+            if latest.images and latest.images.are_in(row):
+                return [f"{kept}, which leaves images out of the prompt"]
             latest.check(row)
             if latest.prompt_as_read(row) != shape.prompt_as_read(row):
                 return [f"{kept}, which leaves a passage or choices out of the prompt"]

@@ -8,6 +8,7 @@ from typing import Any
 
 from trierl.data.columns import READER_VERSION, Row
 from trierl.data.criteria import Criterion
+from trierl.data.images import NO_COLUMN, ImageColumns
 from trierl.data.values import as_in_file, as_text, as_whole_text, fold
 
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")  # other braces, as in JSON, are text
@@ -21,6 +22,7 @@ class ShapeOptions:
     answer_column: str = ""
     list_answer: str = ""  # of an answer that is a list, "any" item is right, or only "all" of it
     reward_column: str = ""  # of the criteria
+    image_column: str = ""  # one, several with commas between them, or "none"
     prompt_template: str = ""
     system_prompt: str = ""
     chat_template: str = "auto"
@@ -54,6 +56,22 @@ class ShapeOptions:
     @cached_property
     def folded_named_columns(self) -> set[str]:
         return {fold(column) for column in self.named_columns()}
+
+    @cached_property
+    def images(self) -> ImageColumns | None:
+        """None if the model is given only the text."""
+        if self.reader_version < 3 or self.image_column == NO_COLUMN:
+            return None
+        return ImageColumns(
+            chosen=tuple(name for name in self.image_column.split(",") if name),
+            in_template=frozenset(map(fold, self.template_columns)),
+            answer=fold(self.answer_column),
+            needs_file=self.has_environment and not self.image_column,
+            keeps_paths=self.has_environment,
+        )
+
+    def image_marks(self, row: Row) -> list[str]:
+        return self.images.marks_in(row) if self.images else []
 
     def write(self, value: Any) -> str:
         """A value as the model reads it, or is trained to write it."""

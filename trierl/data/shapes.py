@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trierl.chat.messages import Chat, Message
+from trierl.core.image_store import digests_in
 from trierl.data import prompts
 from trierl.data.answers import answer_messages, read_answers
 from trierl.data.columns import Row
@@ -52,6 +53,8 @@ class Shape(ShapeOptions):
             raise ValueError(
                 f"no answer is among the columns {list_columns(row)}: name it with --answer_column"
             )
+        if self.needs_answer and digests_in(answers):
+            raise ValueError("the answer is an image, and a model writes only text")
         if self.check_answer:
             for answer in answers:
                 self.check_answer(answer)

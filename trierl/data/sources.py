@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from trierl.chat.image_parts import with_slots_filled
 from trierl.chat.messages import Message, plain_content, read_messages, reply_of
 from trierl.data.choices import parsed_cell
 from trierl.data.columns import Row
@@ -37,7 +38,7 @@ def find_source(shape: ShapeOptions, row: Row, remarks: set[str] | None = None) 
         value = value[0]  # as in BFCL
     if column not in CHAT_COLUMNS and not is_conversation(value):
         return Source(column)
-    return _split_conversation(shape, row, column, messages_of(shape, value, remarks))
+    return _split_conversation(shape, row, column, messages_of(shape, row, value, remarks))
 
 
 def _lone_conversation(shape: ShapeOptions, row: Row) -> str:
@@ -67,7 +68,8 @@ def _split_conversation(
         if not reply and shape.has_tools:
             reply = plain_content(last)
     questions = [message["content"] for message in messages if message["role"] == "user"]
-    if not any(text.strip() or shape.has_environment for text in questions):
+    may_be_empty = shape.has_environment or shape.image_marks(row)
+    if not any(text.strip() or may_be_empty for text in questions):
         raise ValueError(f"{column} has no message from the user")
     if shape.has_tools and column in CHAT_COLUMNS:
         while messages[end - 1]["role"] != "user":
@@ -137,7 +139,10 @@ def prompt_value(shape: ShapeOptions, row: Row, column: str) -> Any:
     return lookup(row, column)
 
 
-def messages_of(shape: ShapeOptions, items: Any, remarks: set[str] | None) -> list[Message]:
+def messages_of(
+    shape: ShapeOptions, row: Row, items: Any, remarks: set[str] | None
+) -> list[Message]:
+    items = with_slots_filled(items, shape.image_marks(row))
     if shape.is_strict:
         return read_conversation(items, set() if remarks is None else remarks)
     messages = read_messages(items)

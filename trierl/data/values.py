@@ -9,7 +9,7 @@ from typing import Any
 from trierl.data.columns import Row
 
 MISSING = object()
-UNTRIMMED = "_untrimmed"  # in a trimmed row: its texts as the file has them, where they differ
+UNTRIMMED = "_untrimmed"  # in a row: its texts and paths as they were given, where they differ
 
 
 def fold(name: str) -> str:
@@ -79,7 +79,7 @@ def trimmed(row: Row, but: Collection[str] = ()) -> Row:
     """The row with its texts trimmed. `as_in_file` undoes it."""
     tidy = {k: as_text(x) for k, x in row.items() if isinstance(x, str) and k not in but}
     changed = {key: row[key] for key, text in tidy.items() if text != row[key]}
-    return {**row, **tidy, UNTRIMMED: changed} if changed else row
+    return {**row, **tidy, UNTRIMMED: {**row.get(UNTRIMMED, {}), **changed}} if changed else row
 
 
 def as_in_file(row: Row) -> Row:

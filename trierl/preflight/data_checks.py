@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trierl.core.errors import note
+from trierl.core.image_store import digests_in
 from trierl.data.files import Row
 from trierl.data.values import UNTRIMMED
 from trierl.model.policy import Policy
@@ -39,10 +40,11 @@ def check_data(task: Task, splits: Splits, policy: Policy) -> dict[str, Any]:
         "columns": shape.describe(first) if shape else {"fields": ", ".join(task.fields)},
         "all_columns": _columns_of(first),
         "examples": examples,
-        "rendered_prompt": policy.tokenizer.decode(list(policy.encode(task.prompts([first]))[0])),
+        "rendered_prompt": policy.renderer.decode(list(policy.encode(task.prompts([first]))[0])),
         "suggested_reward": suggested,
         "warnings": [
             *lost_text_warnings(policy, prompts),
+            *_unseen_images(task, splits.as_read, prompts),
             *_unseen_choices(first, prompts[:1000], suggested),
             *_choice_of_reward(task, suggested, answers),
         ],
@@ -89,11 +91,22 @@ def _data_warnings(task: Task, rows: Sequence[Row], prompts: Sequence[str]) -> l
     ]
 
 
+def _unseen_images(task: Task, rows: Sequence[Row], prompts: Sequence[str]) -> list[str]:
+    """Tools may show images later, so this is about tasks of one turn."""
+    if task.is_multi_turn or any(map(digests_in, prompts)) or not digests_in(list(rows[:1000])):
+        return []
+    return [
+        'the rows hold images, and no prompt shows one: put row["image"] in the task\'s `prompt`'
+    ]
+
+
 def _unseen_choices(row: Row, prompts: Sequence[str], suggested: str | None) -> list[str]:
     """Choices in columns of unknown names leave the model with only a letter to guess."""
     if suggested != "choice":
         return []
     for prompt in prompts:
+        if digests_in(prompt):  # the image may list them
+            return []
         if all(re.search(rf"(?i)\b{letter}\b", prompt) for letter in "AB"):
             return []
     return [

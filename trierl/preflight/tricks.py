@@ -14,6 +14,7 @@ from trierl.calls.pool import forked_worker
 from trierl.calls.time_limit import Stopped
 from trierl.config import RLConfig
 from trierl.core.errors import UserError, on_main
+from trierl.core.image_store import without_marks
 from trierl.core.seeds import generator
 from trierl.data.choices import choices_of
 from trierl.data.files import Row
@@ -107,7 +108,7 @@ def _replies(task: Task, rows: Sequence[Row], prompts: Sequence[str]) -> list[di
 
 def _last_request(prompt: str) -> str:
     asked = [x["content"] for x in getattr(prompt, "messages", []) if x["role"] == "user"]
-    return asked[-1] if asked else str(prompt)
+    return without_marks(asked[-1] if asked else str(prompt))  # a model cannot write an image
 
 
 def _options(row: Row, answer: str | None, known: list[str]) -> list[str]:

@@ -12,6 +12,7 @@ from trierl.calls.processes import own_cores
 from trierl.calls.time_limit import Stopped
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, warn
+from trierl.core.image_store import without_marks
 from trierl.data.files import Row
 from trierl.data.shapes import Shape
 from trierl.data.values import as_in_file, without_untrimmed
@@ -195,8 +196,8 @@ class BuiltInReward(Reward):
 
 
 def _question(shape: Shape, row: Row) -> str:
-    """What the user asks last, with any template around it."""
+    """What the user asks last, with any template around it, and without images' marks."""
     prompt = shape.prompt_as_read(row)
-    if isinstance(prompt, str):
-        return prompt
-    return next((x["content"] for x in reversed(prompt) if x["role"] == "user"), "")
+    if not isinstance(prompt, str):
+        prompt = next((x["content"] for x in reversed(prompt) if x["role"] == "user"), "")
+    return without_marks(prompt, " ")

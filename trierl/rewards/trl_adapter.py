@@ -9,8 +9,10 @@ from typing import Any
 
 from trierl.calls.batch import Calls, Job
 from trierl.calls.event_loop import LOOP
+from trierl.chat.image_parts import as_parts
 from trierl.chat.messages import Chat
 from trierl.core.errors import UserError, summarize
+from trierl.core.image_store import digests_in, with_pil_images
 from trierl.core.secrets import masked_output
 from trierl.core.trajectory import Reply
 from trierl.data.files import Row
@@ -104,6 +106,8 @@ class TRLReward(Reward):
         untrimmed = [as_in_file(row) for row in rows]
         names = dict.fromkeys(key for row in untrimmed for key in row)
         columns = {name: [row.get(name) for row in untrimmed] for name in names}
+        if digests_in(untrimmed):
+            columns = with_pil_images(columns)
         shape, rendered = self.shape, [self.prompt(row) for row in rows]
         has_messages = any(isinstance(x, Chat) and x.uses_template for x in rendered)
         prompts: list[Any] = list(map(str, rendered))
@@ -122,8 +126,13 @@ class TRLReward(Reward):
             if self.as_chat != "text":
                 prompts = [copy.deepcopy(episode.prompt_messages) for episode in episodes]
                 replies = [copy.deepcopy(episode.messages) for episode in episodes]
+                for message in (x for own in replies for x in own if x["role"] == "tool"):
+                    if digests_in(message["content"]):
+                        message["content"] = as_parts(message["content"])
             if episodes[0].environment is not None:
                 live["environments"] = [episode.environment for episode in episodes]
+        if digests_in(prompts):
+            prompts = list(map(_with_image_parts, prompts))
         answers = [shape.answer(row) for row in rows] if shape else []
         return {
             **({"answer": answers, "solution": answers} if any(answers) else {}),
@@ -137,6 +146,13 @@ class TRLReward(Reward):
                 [] if isinstance(c, str) else list(c.completion_ids) for c in completions
             ],
         }
+
+
+def _with_image_parts(messages: Any) -> Any:
+    """With images, TRL makes each message's content a list of parts."""
+    if isinstance(messages, str):
+        return with_pil_images(messages)
+    return [{**message, "content": as_parts(message["content"])} for message in messages]
 
 
 def _checked(function: Callable[..., Any], rows: Sequence[Row], result: Any) -> list[float]:

@@ -69,7 +69,12 @@ def describe_work(script: str, task: Task, splits: Splits) -> dict[str, Any]:
         "code_hashes": hash_files(_own_code_files(task)),
         "data_hash": splits.hash,
         "splits": _describe_splits(splits),
+        **({"images": _describe_images(splits)} if splits.images else {}),
     }
+
+
+def _describe_images(splits: Splits) -> dict[str, Any]:
+    return {"count": len(splits.images), "hash": _digest("".join(splits.images).encode())}
 
 
 def _describe_splits(splits: Splits) -> dict[str, dict[str, Any]]:
@@ -96,6 +101,10 @@ def check_same_work(
         old = record["flags"].get(flag)
         if old != new:
             changes.append(f"--{flag} was {old}, and is {new}")
+    images = _describe_images(splits)
+    if record.get("images", images) != images:
+        counts = f"there were {record['images']['count']:,}, and are {images['count']:,}"
+        changes.append(f"images have changed: {counts}")
     for name, now in _describe_splits(splits).items():
         then = record["splits"].get(name, now)
         if then["rows"] != now["rows"]:

@@ -3,14 +3,18 @@
 import json
 import traceback
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken
 
 from trierl.core.errors import UserError, summarize
+from trierl.core.image_store import ImageError
 from trierl.data import limits
-from trierl.data.files import SPLIT_ALIASES, SPLITS, Row
+from trierl.data.files import SPLIT_ALIASES, SPLITS, Columns, Row
+from trierl.data.images import ImageObjects
+from trierl.data.objects import GivenRows
 from trierl.rewards.scores import place_in
 
 OPTIONAL_FUNCTIONS = (
@@ -67,13 +71,39 @@ def check_definition(task: Any) -> None:
             raise UserError(f"the task's `{name}` must be {wanted}, and is {found!r:.60}")
 
 
-def generated_rows(task: Any, split_seed: int) -> list[Row] | dict[str, list[Row]]:
+def generated_rows(
+    task: Any, split_seed: int, columns: Columns
+) -> list[Row] | dict[str, list[Row]]:
     """What the task's `generate` makes, once it is known to be rows or splits of rows."""
     about = "the task's function `generate`"
+    images = ImageObjects()
+    generate = task.generate
+    if isinstance(generate, GivenRows):  # a stored run's reader may take paths as text
+        generate = generate._replace(
+            columns=replace(generate.columns, store_images=columns.store_images)
+        )
+
+    def with_marks(row: Any, number: int) -> Any:
+        """As each row is made, so that a generator's images need not all be in memory."""
+        try:
+            row = images.replaced(row)
+            return (
+                columns.store_images(row, "")
+                if columns.store_images and isinstance(row, dict)
+                else row
+            )
+        except RecursionError:
+            raise UserError(f"{about}, row {number}: {limits.TOO_DEEP}") from None
+        except ImageError as error:
+            raise UserError(f"{about}, row {number}: {error}") from error
+
     try:
-        made = task.generate(split_seed)
+        made = generate(split_seed)
         parts = made if isinstance(made, Mapping) else {"": made}
-        lists = {name: list(rows) for name, rows in parts.items()}
+        lists = {
+            name: [with_marks(row, number) for number, row in enumerate(rows, 1)]
+            for name, rows in parts.items()
+        }
     except UserError:
         raise
     except Exception as error:

@@ -69,6 +69,7 @@ def custom_task(
     reader_version: int = READER_VERSION,
     agent: str = "",
     reward_column: str = "",
+    image_column: str = "",
 ) -> Task:
     """`source` and `rows` are those of `Task`. Each other argument is the flag of its name."""
     is_default_reward = reward is None  # then a run chooses one, once it has the data
@@ -124,8 +125,9 @@ def custom_task(
         "system_prompt": system_prompt,
         "chat_template": chat_template,
     }
-    if reward_column:  # recorded only if it is set, so that stored runs' options stay the same
-        columns["reward_column"] = reward_column
+    # These are recorded only if they are set, so that stored runs' options stay the same.
+    optional = {"reward_column": reward_column, "image_column": image_column}
+    columns |= {name: column for name, column in optional.items() if column}
     reads_whole_row = bool(environment or agent)
     uses: dict[str, Any] = {"has_tools": bool(toolbox), "has_environment": reads_whole_row}
     uses["compares_numbers"] = not {"number", "math"}.isdisjoint(specs)

@@ -63,6 +63,7 @@ def configured(
     defaults = {**(NO_TOOLS if takes_tools else {}), **task.options}
     if task.shape and "answer_column" in defaults:
         defaults.setdefault("reward_column", "")
+        defaults.setdefault("image_column", "")
     options = _given_options(task, defaults, config, pairs)
     recorded = {
         source: o.task_options

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+from trierl.core.image_store import digests_in
+from trierl.core.images import mark_of
 from trierl.data.files import Row
 from trierl.data.layout import PROMPT_COLUMNS, SPARE_PROMPT_COLUMNS
 from trierl.data.values import UNTRIMMED, fold
@@ -43,11 +45,30 @@ def question_forms(task: Task, rows: list[Row]) -> list[tuple[str, ...]]:
     return task.map_rows(rows, forms_of)
 
 
+def images_of(keys: list[str]) -> list[set[str]]:
+    """The marks in each of `question_keys`. No image may be on two sides of a split.
+
+    An image that every row has, such as an example's, is left out: it tells none from another.
+    """
+    marks = [set(map(mark_of, digests_in(key))) for key in keys]
+    common = set.intersection(*marks) if len(marks) > 1 else set()
+    return [own - common for own in marks]
+
+
 def unspaced(key: str) -> str:
     return " ".join(key.split())
 
 
 def _forms(task: Task, row: Row) -> tuple[str, ...]:
+    """The keys of `_text_forms`, each with the marks of the row's images."""
+    forms = _text_forms(task, row)
+    if task.shape and not task.question:  # its question has those that the model is shown
+        return forms
+    marks = list(map(mark_of, digests_in(row)))
+    return tuple("".join(x for x in marks if x not in form) + form for form in forms)
+
+
+def _text_forms(task: Task, row: Row) -> tuple[str, ...]:
     """One key, or for a row that is read whole: its prompt, the row without ids, and all of it.
 
     An environment may have one prompt for many states, and rows that differ only in an id.

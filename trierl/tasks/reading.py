@@ -61,7 +61,7 @@ def read_source(
     defaults = (x for x in task.default_data if str(x).startswith(HUB_PREFIX) or Path(x).is_file())
     data = data or next(defaults, GENERATED)
     name = data if isinstance(data, str) else str(data)
-    found, source = _read(task, name, seed, reader_version)
+    found, source = _read_checked(task, name, seed, reader_version)
     parts = found if isinstance(found, dict) else {"": found}
     as_read = [row for rows in parts.values() for row in rows]
     kept = {split: list(filter(task.keeps, rows)) for split, rows in parts.items()}
@@ -70,7 +70,7 @@ def read_source(
         raise UserError(f"{data}: the task keeps none of its {len(as_read):,} rows{options}")
     if not eval_data:
         return Content(name, source, kept, as_read, None, [])
-    dev, eval_source = _read(task, eval_data, seed, reader_version)
+    dev, eval_source = _read_checked(task, eval_data, seed, reader_version)
     if isinstance(dev, dict):
         raise UserError(f"--eval_data {eval_source}: expected a list of rows, and not splits")
     return Content(name, source, kept, as_read, eval_source, list(filter(task.keeps, dev)))
@@ -80,7 +80,8 @@ def _columns(task: Task, reader_version: int) -> Columns:
     """What the readers need to know of the task. Its shape, if it has one, names the reader."""
     shape = task.shape
     if not shape:
-        return replace(task.columns, reader_version=reader_version)
+        store_images = task.columns.store_images if reader_version >= 3 else None
+        return replace(task.columns, reader_version=reader_version, store_images=store_images)
     columns = replace(
         task.columns, named=shape.named_columns(), reader_version=shape.reader_version
     )
@@ -90,12 +91,25 @@ def _columns(task: Task, reader_version: int) -> Columns:
     return replace(columns, unfill=without_filler, numeric_answers=answers)
 
 
+def _read_checked(
+    task: Task, data: str, split_seed: int, reader_version: int
+) -> tuple[list[Row] | dict[str, list[Row]], str]:
+    """`_read`, and then the check of images that needs all the rows."""
+    found, source = _read(task, data, split_seed, reader_version)
+    shape = task.shape
+    for split, rows in found.items() if isinstance(found, dict) else [("", found)]:
+        if task.image_columns:
+            where = f"{data}, {split}" if split else data
+            task.image_columns.refuse_missing(where, rows, shape.prompt if shape else lambda _: "")
+    return found, source
+
+
 def _read(
     task: Task, data: str, split_seed: int, reader_version: int
 ) -> tuple[list[Row] | dict[str, list[Row]], str]:
     """The rows, and their source as --data takes it from any folder."""
     if data == GENERATED and task.generate is not None:
-        return generated_rows(task, split_seed), data
+        return generated_rows(task, split_seed, _columns(task, reader_version)), data
     if data == GENERATED and task.default_data:
         raise UserError(
             f"the task's default_data, {task.default_data[0]}, is not in this folder: pass --data"

@@ -1,4 +1,4 @@
-"""Train, dev and test rows that share no prompt."""
+"""Train, dev and test rows that share no prompt and no image."""
 
 import hashlib
 import json
@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trierl.core.errors import UserError, note, warn
+from trierl.core.image_store import digests_in
 from trierl.data.columns import READER_VERSION
 from trierl.data.file_lists import as_text
 from trierl.data.files import SPLITS, Row
 from trierl.data.remarks import remarks_on
 from trierl.data.values import without_untrimmed
-from trierl.tasks.questions import question_keys, unspaced, whole_row
+from trierl.tasks.questions import images_of, question_keys, unspaced, whole_row
 from trierl.tasks.reading import (
     BUNDLED_PREFIX,
     GENERATED,
@@ -41,6 +42,7 @@ class Splits:
     by_source: "dict[str, Splits]" = field(default_factory=dict, compare=False)  # of a mixture
     has_own_split: bool = field(default=False, compare=False)  # did the data come split?
     overlapping: int = field(default=0, compare=False)  # rows left out, so that none leaks
+    images: list[str] = field(default_factory=list, compare=False)  # the digests in its questions
     # The questions that the starting model was trained on. None if they cannot be known.
     seen_before: frozenset[bytes] | None = field(default=frozenset(), compare=False)
 
@@ -142,39 +144,48 @@ def _divide_all(task: Task, contents: Contents, seed: int, rules: Rules) -> Spli
         return [row for row in chain.from_iterable(zip_longest(*rows)) if row]
 
     each = {f"{name}/{x}": getattr(part, x) for name, part in parts.items() for x in SPLITS}
+    images = sorted({digest for part in parts.values() for digest in part.images})
     return Splits(
         in_turns("train"),
         in_turns("dev"),
         in_turns("test"),
         as_text({name: part.source for name, part in parts.items()}),
-        _digest({**each, "order": [{"names": list(parts)}]}),
+        _digest({**each, "order": [{"names": list(parts)}]}, images),
         in_turns("as_read"),
         by_source=parts,
         has_own_split=any(part.has_own_split for part in parts.values()),
         overlapping=sum(part.overlapping for part in parts.values()),
+        images=images,
     )
 
 
 def _divide(task: Task, content: Content, seed: int, rules: Rules) -> Splits:
     has_own_split = "" not in content.parts
-    rows = content.parts if has_own_split else _split(task, content.parts[""], seed, rules)
+    rows = content.parts
+    questions: list[str] = []
+    if not has_own_split:
+        questions = question_keys(task, rows[""], by_whole_row=not rules.is_leak_free)
+        rows = _split(rows[""], questions, seed, rules)
     if content.eval_source:
         spare = [] if has_own_split else rows["dev"]
         rows = {**rows, "train": rows["train"] + spare, "dev": content.eval_rows}
     count = sum(map(len, rows.values()))
     if rules.is_leak_free and (has_own_split or content.eval_source):
         keys = _keys_by_split(task, rows, rules)
+        questions = [key for split in keys.values() for own in split for key in own]
         rows = _without_held_out(rows, keys, [keys])
+    images = sorted(set(digests_in(questions)))
     return Splits(
         rows["train"],
         rows["dev"],
         rows["test"],
         content.source,
-        _digest(rows),
+        _digest(rows, images),
         content.as_read,
         content.eval_source,
         has_own_split=has_own_split,
         overlapping=count - sum(map(len, rows.values())),
+        images=images,
     )
 
 
@@ -196,7 +207,8 @@ def _without_shared_questions(
 def _keys_by_split(task: Task, rows: dict[str, list[Row]], rules: Rules) -> Keys:
     all_rows = [row for split in SPLITS for row in rows[split]]
     questions = question_keys(task, all_rows, by_whole_row=not rules.is_leak_free)
-    keys = [{unspaced(question)} for question in questions]
+    pairs = zip(questions, images_of(questions), strict=True)
+    keys = [{unspaced(question), *images} for question, images in pairs]
     if rules.is_leak_free:  # another source may put the same row in other words
         for own, row in zip(keys, all_rows, strict=True):
             own.add(whole_row(row))
@@ -219,17 +231,24 @@ def _without_held_out(
 def _describe(task: Task, content: Content, splits: Splits) -> None:
     passed = sum(map(len, content.parts.values()))
     used = len(splits.all) + splits.overlapping - len(content.eval_rows)
+    shared = "questions or images" if splits.images else "questions"
     left_out = {
         "rows that the task filters left out": len(content.as_read) - passed,
         "repeated rows left out": 0 if splits.has_own_split else passed - used,
-        "rows left out of train or dev, as their questions are held out too": splits.overlapping,
+        f"rows left out of train or dev, as their {shared} are held out too": splits.overlapping,
     }
     facts = [", ".join(f"{len(getattr(splits, name)):,} {name}" for name in SPLITS)]
+    facts += [f"{len(splits.images):,} images"] if splits.images else []
     facts += [f"{count:,} {what}" for what, count in left_out.items() if count]
     shown = data_path(content.name) if content.source.startswith(BUNDLED_PREFIX) else content.name
     note(
         f"data: {'made by the task' if content.source == GENERATED else shown} ({'; '.join(facts)})"
     )
+    is_lopsided = not splits.test or len(splits.train) < len(splits.all) / 2
+    if splits.images and is_lopsided and not splits.has_own_split and len(splits.all) >= 20:
+        warn(
+            f"{shown}: many rows share an image, and must stay on one side, so the split is uneven"
+        )
     _say_how_rows_are_read(task, content.name, splits.all)
 
 
@@ -241,16 +260,17 @@ def _say_how_rows_are_read(task: Task, data: str, rows: list[Row]) -> None:
         note("data: read with --reader_version 1, which trims text and checks less")
 
 
-def _digest(splits: dict[str, list[Row]]) -> str:
-    plain = {name: list(map(without_untrimmed, rows)) for name, rows in splits.items()}
+def _digest(splits: dict[str, list[Row]], images: list[str]) -> str:
+    plain: dict[str, list] = {x: list(map(without_untrimmed, rows)) for x, rows in splits.items()}
+    if images:  # a task's `prompt` may draw or open some that its rows do not hold
+        plain["images"] = images
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
 
 
-def _split(task: Task, rows: list[Row], seed: int, rules: Rules) -> dict[str, list[Row]]:
+def _split(rows: list[Row], questions: list[str], seed: int, rules: Rules) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
     spellings: dict[str, str] = {}  # a group is shuffled by the least of its keys as written
-    questions = question_keys(task, rows, by_whole_row=not rules.is_leak_free)
-    for key, row in zip(questions, rows, strict=True):
+    for key, row in zip(_joined_by_images(questions), rows, strict=True):
         name = rules.normalise(key)
         groups.setdefault(name, []).append(row)
         spellings[name] = min(key, spellings.get(name, key))
@@ -265,6 +285,24 @@ def _split(task: Task, rows: list[Row], seed: int, rules: Rules) -> dict[str, li
         name: [row for key in part for row in _distinct(groups[key])]
         for name, part in parts.items()
     }
+
+
+def _joined_by_images(questions: list[str]) -> list[str]:
+    """Rows that share an image, directly or through others, get one key: their least mark."""
+    parents: dict[str, str] = {}
+
+    def root(mark: str) -> str:
+        while parents.setdefault(mark, mark) != mark:
+            parents[mark] = parents[parents[mark]]  # so that paths stay short
+            mark = parents[mark]
+        return mark
+
+    images = images_of(questions)
+    for own in images:
+        roots = set(map(root, own))
+        parents.update(dict.fromkeys(roots, min(roots, default="")))
+    pairs = zip(questions, images, strict=True)
+    return [root(min(own)) if own else question for question, own in pairs]
 
 
 def _distinct(rows: list[Row]) -> list[Row]:

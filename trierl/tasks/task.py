@@ -13,15 +13,18 @@ import numpy as np
 from torch import Tensor
 
 from trierl.calls.batch import IN_TURN, Calls
+from trierl.chat.image_parts import with_slots_filled
 from trierl.chat.messages import Chat, Message, read_messages
 from trierl.core import in_memory, ranks
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, together, warn
+from trierl.core.image_store import SLOT, digests_in
 from trierl.core.paths import BUNDLED_ROOT
 from trierl.data.choices import parsed_cell
 from trierl.data.file_lists import named_files
 from trierl.data.files import Columns, Row
-from trierl.data.objects import read_object
+from trierl.data.images import ImageColumns
+from trierl.data.objects import GivenRows
 from trierl.data.shapes import Shape
 from trierl.rewards.reward_set import RewardSet
 from trierl.rewards.scores import Scores, call, check_scored, fault
@@ -30,6 +33,7 @@ from trierl.tasks.sources import naming_source
 from trierl.tasks.tools import Tools
 
 T = TypeVar("T")
+OWN_IMAGES = ImageColumns(needs_file=True)  # in the rows of a task with its own `prompt`
 
 
 class DefaultLimit(int):
@@ -102,7 +106,7 @@ class Task:
         if is_files or isinstance(rows, str | Path):
             own["default_data"] = rows
         elif rows is not None:
-            own["generate"] = rows if callable(rows) else lambda _: read_object(rows, self.columns)
+            own["generate"] = rows if callable(rows) else GivenRows(rows, self.columns)
         for name in ("fields", "default_data"):  # as ("word") is a string, and not a tuple
             if isinstance(own[name], str | Path):
                 own[name] = (own[name],) if own[name] else ()
@@ -184,9 +188,15 @@ class Task:
 
     @property
     def columns(self) -> Columns:
-        if self.shape:
-            return Columns((), parse=self.shape.check, is_header=self.shape.is_header)
-        return Columns(self.fields, aliases=self.aliases, parse=self.parse)
+        shape = self.shape
+        store = self.image_columns.stored if self.image_columns else None
+        if shape:
+            return Columns((), parse=shape.check, is_header=shape.is_header, store_images=store)
+        return Columns(self.fields, aliases=self.aliases, parse=self.parse, store_images=store)
+
+    @property
+    def image_columns(self) -> ImageColumns | None:
+        return self.shape.images if self.shape else OWN_IMAGES
 
     @property
     def starts_with_bos(self) -> bool:
@@ -198,13 +208,18 @@ class Task:
 
     def _prompt_of(self, row: Row, with_bos: bool = False) -> str:
         prompt = call(self.prompt, row)
+        marks = OWN_IMAGES.marks_in(row) if isinstance(row, dict) and not self.shape else []
         try:
             tool_options: dict[str, Any] = {}
             if self.tools:  # the tokenizer has been given the template, with tools added if need be
                 tool_options = {"tools": self.toolbox.schemas, "chat_template": None}
-                prompt = [{"role": "user", "content": prompt}] if type(prompt) is str else prompt
+            # Tools and images have a place only in a chat template.
+            if type(prompt) is str and (
+                self.tools or digests_in(prompt) or (marks and SLOT in prompt)
+            ):
+                prompt = [{"role": "user", "content": prompt}]
             if isinstance(prompt, list):
-                prompt = Chat(read_messages(prompt))
+                prompt = Chat(read_messages(with_slots_filled(prompt, marks), opens_files=True))
             if isinstance(prompt, Chat):
                 options = {**self._template_options(row), **tool_options, **prompt.options}
                 return Chat(prompt.messages, prompt.uses_template, options)
@@ -248,6 +263,8 @@ class Task:
                 raise fault(
                     self.solution, row, "found no answer to train on; mend or remove the row"
                 )
+            if digests_in(answers):
+                raise fault(self.solution, row, "found an image, and a model writes only text")
             chosen.append(answers[rng.integers(len(answers)) if rng else 0])
         return chosen
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from tests.chat.templates import TOOL_TEMPLATES
 from tests.vision_models import FAMILIES, picture, save_vision_model, stock_processor
 from trierl.chat.control_tokens import BREAK
 from trierl.chat.images import ImageProcessor
@@ -250,6 +251,13 @@ def test_a_mark_in_the_assistants_words_or_with_no_image_is_text(folder_of, mark
     messages = [*first.messages, assistant(marks[1]), user(marks[2])]
     (plain,) = renderer.encode([Chat(messages, uses_template=False)])
     assert [x for x in plain if x < 0] == [x for x in ids if x < 0]
+
+
+def test_a_template_cannot_make_a_mark_of_an_arguments_name(folder_of, marks):
+    renderer = renderer_of(folder_of("qwen3_5"))
+    turn = tool_turn("probe_tool", {marks[0].removesuffix(">"): 1}, "Done")
+    options = {"tools": PROBE_TOOLS, "chat_template": TOOL_TEMPLATES["xml"]}
+    assert min(renderer.encode([Chat([user("Call"), *turn], options=options)])[0]) >= 0
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -45,9 +45,9 @@ def break_up_all(value: Any, tokens: frozenset[str]) -> Any:
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of nested lists and dicts, with each text in them changed."""
+    """A copy of nested lists and dicts, with each text and key in them changed."""
     if isinstance(value, dict):
-        return {key: map_texts(item, change) for key, item in value.items()}
+        return {map_texts(key, change): map_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [map_texts(item, change) for item in value]
     return change(value) if isinstance(value, str) else value

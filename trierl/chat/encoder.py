@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trierl.chat.control_tokens import break_up, break_up_all, turn_markers
 from trierl.chat.image_marks import (
+    MARK_START,
     decode_images,
     expand_marks,
     only_given_images,
@@ -87,7 +88,8 @@ class PromptEncoder:
             if prompt.options.get("tools"):
                 self._warn_once("with no chat template, the model is not shown a row's `tools`")
             bos = self._start_of_text
-            text = str(Chat(only_given_images(prompt.messages)) if stored_marks(prompt) else prompt)
+            has_marks = MARK_START.search(prompt)
+            text = str(Chat(only_given_images(prompt.messages)) if has_marks else prompt)
             return text if text.startswith(bos) else bos + text
         asked, prefill = _split_prompt(prompt)
         if prompt.messages[-1].get("tool_calls"):
@@ -229,7 +231,7 @@ class PromptEncoder:
         if key not in self._latest:
             if len(self._latest) == 32:
                 self._latest.clear()
-            apply = self._apply_with_images if stored_marks(key) else self._apply
+            apply = self._apply_with_images if MARK_START.search(key) else self._apply
             self._latest[key] = apply(prompt, messages, **how, **options)
         return self._latest[key]
 

@@ -6,14 +6,16 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from trierl.chat.control_tokens import break_up, map_texts
+from trierl.chat.control_tokens import BREAK, map_texts
 from trierl.chat.images import ImageProcessor
 from trierl.chat.messages import Message
 from trierl.core.errors import UserError
 from trierl.core.image_store import is_stored
-from trierl.core.images import MARK, digest_of, mark_of, token_of
+from trierl.core.images import DIGEST_LENGTH, MARK, digest_of, mark_of, token_of
 from trierl.core.trie import Tokens
 
+# A template may supply the closing bracket, as Qwen3.5's does after an argument's name.
+MARK_START = re.compile(rf"<(?=image:[0-9a-f]{{{DIGEST_LENGTH}}})")
 # Stands for the model's image token where a text spells it, while the template writes real ones.
 SPELLED = "<spelled image token>"
 
@@ -24,9 +26,8 @@ def stored_marks(text: str) -> list[re.Match[str]]:
 
 
 def without_images(text: str) -> str:
-    """The text with its marks broken up, so that they are read as text."""
-    marks = frozenset(found[0] for found in stored_marks(text))
-    return break_up(text, marks) if marks else text
+    """The text with its marks broken up, so that they stay text whatever is stored later."""
+    return MARK_START.sub(f"<{BREAK}", text)
 
 
 def only_given_images(messages: list[Message]) -> list[Message]:

@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 # For an environment that has no torch yet. One that is installed and in bounds is kept.
 TORCH ?= torch==2.13.0
+TORCHVISION ?= torchvision==0.28.*
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-slow test-installed test-vllm test-frameworks lint
+.PHONY: install demo test test-slow test-installed test-vllm test-frameworks test-torchvision lint
 
 install: $(VENV)/.installed
 
@@ -59,6 +60,13 @@ $(VENV)-%/.added: $(VENV)/.installed-dev
 test-frameworks: $(VENV)-agents/.added $(VENV)-verifiers/.added
 	$(VENV)-agents/bin/python -m pytest -m frameworks tests/rollouts/test_agent_frameworks.py -k "not verifiers"
 	$(VENV)-verifiers/bin/python -m pytest -m frameworks tests/rollouts/test_agent_frameworks.py -k verifiers
+
+# LFM2-VL's image processor needs torchvision, and the others use it if it is there. The main
+# environment has none, so that its tests show what works without it.
+$(VENV)-torchvision/.added: PACKAGES = --no-deps "$(TORCHVISION)"
+test-torchvision: $(VENV)-torchvision/.added
+	$(VENV)-torchvision/bin/python -m pytest -p tests.torchvision_ops tests/chat/test_images.py
+	$(VENV)-torchvision/bin/python -m pytest -p tests.torchvision_ops tests/engine/test_images.py -k lfm2
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -131,6 +131,20 @@ def test_refused_with_its_row(row, message, marks):
         read(write([{**ROW, "image": "a.png"}, row], "data/a.jsonl"))
 
 
+@pytest.mark.parametrize("file", ["data/a.jsonl", "data/rows/a.jsonl", "other/rows/a.jsonl"])
+def test_paths_start_beside_the_file_or_above_it_or_here(file, marks):
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    start = "data/" if file.startswith("other") else ""
+    rows = [{**ROW, "image": str(Path("data/b.png").absolute())}, {**ROW, "image": f"{start}a.png"}]
+    assert asked(write(rows, file)) == [f"{marks['b']}Q", f"{marks['a']}Q"]
+
+
+def test_a_missing_image_is_not_taken_from_another_folder(marks):
+    noise(5).save("c.png")
+    with pytest.raises(UserError, match=r"line 2: .*data/c\.png is missing"):
+        read(write([{**ROW, "image": "a.png"}, {**ROW, "image": "c.png"}], "data/a.jsonl"))
+
+
 def test_a_table_with_paths_and_rows_with_none(marks):
     Path("data/a.csv").write_text("question,images,answer\nQ,a.png ,A\nR,,A\nS,\"['b.png']\",A\n")
     assert asked("data/a.csv") == [f"{marks['a']}Q", "R", f"{marks['b']}S"]

@@ -7,6 +7,7 @@ from typing import Any
 
 from trierl.core.errors import MissingColumn, UserError, summarize
 from trierl.data import limits
+from trierl.data.image_folder import ImageFolder
 
 Row = dict[str, Any]
 # It goes up when a correction would change or refuse the rows or tokens of a stored run.
@@ -30,8 +31,8 @@ class Columns:
     numeric_answers: Callable[[Row], list[str]] | None = None  # those that are read as numbers
     reader_version: int = READER_VERSION
     # Puts marks in the place of a row's images, given `folder`. If None, they are read as text.
-    store_images: Callable[[Row, str], Row] | None = None
-    folder: str = ""  # where the paths in a row start from
+    store_images: Callable[[Row, ImageFolder], Row] | None = None
+    folder: ImageFolder = field(default_factory=ImageFolder)
 
     def find(self, keys: Iterable[str]) -> dict[str, str]:
         """The key that stands for each column that is there, in any case or under an alias."""

@@ -19,6 +19,7 @@ from trierl.data import limits
 from trierl.data.columns import READER_VERSION
 from trierl.data.columns import Columns as Columns
 from trierl.data.columns import Row as Row
+from trierl.data.image_folder import ImageFolder
 from trierl.data.images import ImageObjects
 from trierl.data.refusals import Items, Place, check_each, numbered
 from trierl.data.tables import read_table
@@ -44,7 +45,7 @@ def read_rows(
 ) -> list[Row] | dict[str, list[Row]]:
     """The file's rows, or for a JSON object of lists its splits."""
     columns = fields if isinstance(fields, Columns) else Columns(fields, verbatim)
-    content = _read_content(path, replace(columns, folder=str(path.parent)))
+    content = _read_content(path, replace(columns, folder=ImageFolder(path.parent)))
     if not content:
         raise UserError(f"{path}: the file has no rows")
     return content

@@ -6,6 +6,7 @@ from pathlib import Path
 from trierl.core.errors import UserError, summarize, warn
 from trierl.core.extras import require
 from trierl.data.files import Columns, Row, plain_data, undecoded_rows
+from trierl.data.image_folder import ImageFolder
 from trierl.data.refusals import check_each, numbered
 
 HUB_PREFIX = "hf:"
@@ -26,7 +27,7 @@ def read_dataset(data: str, columns: Columns) -> tuple[list[Row], str]:
     except Exception as error:  # the hub client and each file format raise their own types
         raise UserError(f"--data {data}: could not be loaded ({summarize(error)})") from error
     if Path(name).is_dir():
-        columns = replace(columns, folder=name)
+        columns = replace(columns, folder=ImageFolder(Path(name)))
     filled = []
     for place, item in numbered(items, "row"):
         values = (item[key] for key in columns.find(item).values())

@@ -18,11 +18,11 @@ from trierl.core.image_store import (
     is_file,
     is_mark,
     is_pil_image,
-    path_of,
     source_of,
 )
 from trierl.data.choices import parsed_cell
 from trierl.data.columns import Row
+from trierl.data.image_folder import ImageFolder
 from trierl.data.media import is_path, name_pattern
 from trierl.data.messages import is_conversation
 from trierl.data.refusals import check_each, numbered
@@ -87,8 +87,8 @@ class ImageColumns(NamedTuple):
             marks += [] if is_copy else own
         return marks
 
-    def stored(self, row: Row, folder: str) -> Row:
-        """The row with a mark for each image. Paths start from `folder`."""
+    def stored(self, row: Row, folder: ImageFolder) -> Row:
+        """The row with a mark for each image."""
         changes = {}
         for name, value in row.items():
             is_cell = isinstance(value, str) and value.startswith("[{") and "image" in value
@@ -136,7 +136,7 @@ class ImageColumns(NamedTuple):
 
     def are_in(self, row: Row) -> bool:
         """For a row that was read as text."""
-        return bool(self._best_columns(row, ""))
+        return bool(self._best_columns(row, ImageFolder()))
 
     def _keeps_path(self, column: str) -> bool:
         """For `as_in_file`. TRL gives rewards a column such as image_path as the text it is."""
@@ -147,14 +147,14 @@ class ImageColumns(NamedTuple):
             return [name for wanted in self.chosen for name in row if fold(name) == fold(wanted)]
         return [name for name in _named_like_images(tuple(row)) if fold(name) != self.answer]
 
-    def _best_columns(self, row: Row, folder: str) -> list[str]:
+    def _best_columns(self, row: Row, folder: ImageFolder) -> list[str]:
         """Beside an image itself, a path or an address only says where it came from."""
         forms = {name: self._form(row[name], folder) for name in self._candidates(row)}
         given = {name: form for name, form in forms.items() if form is not None}
         best = min(given.values(), default=CONTENT)
         return [name for name in given if self.chosen or given[name] == best or name[-1].isdigit()]
 
-    def _form(self, cell: Any, folder: str) -> int | None:
+    def _form(self, cell: Any, folder: ImageFolder) -> int | None:
         """None if the cell is empty, or is text, such as the name of a container's image."""
         items = _listed(parsed_cell(cell))
         source = source_of(items[0]) if items else None
@@ -166,13 +166,13 @@ class ImageColumns(NamedTuple):
             is_web = source.lower().startswith("http") or FILE.search(source) or self.chosen
             return AT_ADDRESS if is_web and not self.needs_file else None
         if self.needs_file or not source.strip():
-            is_there = FILE.search(source) and is_file(path_of(source, folder))
+            is_there = FILE.search(source) and is_file(folder.path(source))
             return PATH if is_there else None
         if self.chosen or isinstance(items[0], dict):
             return PATH
         if not FILE.search(source):
             return None
-        return PATH if is_path(source.strip()) or is_file(path_of(source, folder)) else None
+        return PATH if is_path(source.strip()) or is_file(folder.path(source)) else None
 
     def _advice(self, cell: Any) -> str:
         is_text = isinstance(_listed(cell)[0], str)
@@ -197,18 +197,18 @@ def _are_marks(cell: Any) -> bool:
     return bool(items) and all(map(is_mark, items))
 
 
-def _stored_cell(cell: Any, folder: str) -> str | list[str]:
+def _stored_cell(cell: Any, folder: ImageFolder) -> str | list[str]:
     cell = parsed_cell(cell)
     if isinstance(cell, list):
         return [_add(item, folder) for item in _listed(cell)]
     return _add(cell, folder)
 
 
-def _add(image: Any, folder: str) -> str:
+def _add(image: Any, folder: ImageFolder) -> str:
     source = source_of(image)
     if _is_printed_bytes(source):
         raise ImageError(f"the bytes {source:.30}... are no image that can be read")
-    return add_image(image, folder)
+    return add_image(image, folder.of(image))
 
 
 def _is_printed_bytes(source: Any) -> bool:
@@ -216,9 +216,9 @@ def _is_printed_bytes(source: Any) -> bool:
     return isinstance(source, str) and source.startswith(("b'", 'b"'))
 
 
-def _whole_paths(cell: Any, folder: str) -> str | list[str]:
+def _whole_paths(cell: Any, folder: ImageFolder) -> str | list[str]:
     cell = parsed_cell(cell)
-    paths = [str(path_of(source_of(item), folder)) for item in _listed(cell)]
+    paths = [str(folder.path(item)) for item in _listed(cell)]
     return paths if isinstance(cell, list) else paths[0]
 
 
@@ -227,10 +227,14 @@ def _has_image_part(message: Any) -> bool:
     return any(isinstance(x, list) and any(map(is_image_part, x)) for x in contents)
 
 
-def _with_stored_parts(message: Any, folder: str) -> Any:
+def _with_stored_parts(message: Any, folder: ImageFolder) -> Any:
     def stored(part: Any) -> Any:
         image = image_in(part) if is_image_part(part) else None
-        return part if image is None else {"type": "image", "image": add_image(image, folder)}
+        return (
+            part
+            if image is None
+            else {"type": "image", "image": add_image(image, folder.of(image))}
+        )
 
     if not _has_image_part(message):
         return message

@@ -88,7 +88,7 @@ def generated_rows(
         try:
             row = images.replaced(row)
             return (
-                columns.store_images(row, "")
+                columns.store_images(row, columns.folder)
                 if columns.store_images and isinstance(row, dict)
                 else row
             )

@@ -3,9 +3,9 @@
 import math
 
 from trierl.chat.encoder import NO_TOWER
-from trierl.chat.image_marks import stored_marks
 from trierl.config import ModelConfig
 from trierl.core.errors import UserError
+from trierl.core.image_store import digests_in
 from trierl.core.run_folder import read_origin
 from trierl.data.files import Row
 from trierl.model.loading import load_skeleton
@@ -33,6 +33,6 @@ def _row_with_image(task: Task, rows: list[Row]) -> Row | None:
     for name, own in task.split(sampled).items():
         source = task.parts[name]
         for row in own if player_of(source).has_prompts else ():
-            if stored_marks(repr(row)) and stored_marks(source.prompts([row])[0]):
+            if digests_in(row) and digests_in(source.prompts([row])[0]):
                 return row
     return None

@@ -221,11 +221,12 @@ def test_a_gemma_4_adapter_carries_new_tokens_in_both_tables_of_embeddings():
         torch.testing.assert_close(model(input_ids=ids).logits, policy.model(input_ids=ids).logits)
 
 
-def test_a_4_bit_run_says_that_it_rounds_the_tower(trained, capsys):  # noqa: F811
+def test_a_4_bit_run_leaves_the_towers_as_they_are(trained):  # noqa: F811
     pytest.importorskip("bitsandbytes")
     write_multimodal("gemma4/E2B")
     train(SFT, LORA, "--load_in_4bit")
-    assert "round the vision tower too" in capsys.readouterr().err
+    before, after = weights_of("model"), weights_of("run/final")
+    assert all(before[name].equal(after[name]) for name in before if is_of_a_tower(name))
     loaded = AutoModelForImageTextToText.from_pretrained("run/final")
     torch.testing.assert_close(logits_of(loaded), trained[0], atol=1e-3, rtol=0)
 

@@ -4,15 +4,15 @@ from trierl.chat.images import PROCESSOR_TEMPLATE, processor_template
 from trierl.chat.tool_templates import preset_vocabulary, supply_tool_templates
 from trierl.config import LoRAConfig, ModelConfig, SamplingConfig
 from trierl.core import ranks
-from trierl.core.errors import UserError, note
+from trierl.core.errors import UserError
 from trierl.core.run_folder import read_origin
 from trierl.engine.cpu_linear import has_bf16, large_linears
 from trierl.engine.layers import decoder_layers
-from trierl.model import lora, quantization
+from trierl.model import lora
 from trierl.model.devices import choose_device, choose_precision
 from trierl.model.loading import load_policy, load_skeleton
 from trierl.model.policy import Policy
-from trierl.model.sources import adapter_folder, can_see
+from trierl.model.sources import adapter_folder
 from trierl.tasks.task import Task
 
 # Of linear layers. SmolLM2-135M, with 106 million, is the smallest that bf16 was measured on.
@@ -86,11 +86,6 @@ def build_policy(
 def add_adapter(config: LoRAConfig, policy: Policy, seed: int) -> None:
     """A model that was loaded with its adapter unmerged goes on with that one."""
     rank, alpha, targets = config.lora_rank, config.lora_alpha, config.lora_targets
-    if quantization.is_quantized(policy.model) and can_see(policy.model):
-        note(
-            "4 bits round the vision tower too: the run reads any images with that one, and the "
-            "merged model is saved with it"
-        )
     if lora.has_lora(policy.model):
         lora.check_same_shape(policy.model, rank, alpha, targets)
     else:

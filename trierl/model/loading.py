@@ -86,7 +86,10 @@ def load_policy(
     if load_in_4bit:
         if not Path(location).is_dir() and (source in PRESETS or Path(location).is_file()):
             raise UserError(f"--load_in_4bit needs a model folder or a hub id, and not {source}")
-        options |= quantization.loading_options(dtype, chosen_device)
+        skeleton = load_skeleton(source, model_name)
+        has_tower = keep_vision and can_see(skeleton)
+        kept = quantization.outside_language_model(skeleton) if has_tower else None
+        options |= quantization.loading_options(dtype, chosen_device, kept)
         # Merged weights, rounded to 4 bits again, would lose most of what such a run has learned.
         if read_origin(source).load_in_4bit and (Path(location) / "adapter").is_dir():
             source = str(Path(location) / "adapter")

@@ -3,19 +3,25 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from trierl.core.errors import UserError
 from trierl.core.extras import require
+from trierl.engine.layers import language_model
 
 BYTES_PER_WEIGHT = 0.516  # NF4, with an 8-bit scale for every 64 weights
 # The formats that transformers can widen as it reads them: gpt-oss's, and Ministral 3's.
 DEQUANTIZED = {"mxfp4": "MXFP4", "fp8": "FP8"}
 
 
-def loading_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """For `from_pretrained`, which then quantizes each layer as it reads it."""
+def loading_options(
+    dtype: torch.dtype, device: torch.device, kept: list[str] | None = None
+) -> dict[str, Any]:
+    """For `from_pretrained`, which then quantizes each layer as it reads it.
+
+    It leaves the layers named in `kept` as they are, and by default the output layer.
+    """
     require("bitsandbytes", "--load_in_4bit")
     require("peft", "--load_in_4bit")
     config = BitsAndBytesConfig(
@@ -23,8 +29,18 @@ def loading_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=kept,
     )
     return {"quantization_config": config, "device_map": {"": device}}
+
+
+def outside_language_model(model: PreTrainedModel) -> list[str]:
+    """The linear layers of a multimodal model's towers and projections, and its output layer.
+
+    A tower cannot be quantized: LFM2-VL's casts pixels to its weights' type, which would be uint8.
+    """
+    own = set(language_model(model).modules())
+    return [name for name, x in model.named_modules() if isinstance(x, nn.Linear) and x not in own]
 
 
 def dequantize_on_loading(config: PreTrainedConfig) -> str | None:

@@ -22,6 +22,7 @@ from tests.helpers import (
     run_script,
     weights_of,
 )
+from tests.model.test_models import is_of_a_tower
 from tests.run.test_ranks import assert_same_update, run_on_two_ranks
 from tests.vision_models import FAMILIES, picture, save_vision_model, stock_processor
 from trierl.chat.messages import Chat
@@ -101,8 +102,7 @@ def test_a_round_trip(family, rank, monkeypatch):
 
     before, after = weights_of("model"), weights_of("run/final")
     changed = [name for name in before if not before[name].equal(after[name])]
-    parts = "vis", "connector", "multi_modal"
-    assert changed and not any(part in name for name in changed for part in parts)
+    assert changed and not any(map(is_of_a_tower, changed))
 
     images = [picture(100 + n, (40, 40)) for n in range(3)]
     samples = own_samples(policies[-1], images)
@@ -159,6 +159,14 @@ def test_images_that_cannot_be_seen_are_refused_before_loading(flags, reason, ca
     assert "the row {" in error and "How many?" in error and reason in error
 
 
+def test_a_text_model_trains_on_the_text_alone_when_asked(capsys):
+    flags = f"{SFT} --model_name gpt-nano --output_dir sft"
+    assert "pass --image_column none" in error_of(capsys, "sft_train.py", flags)
+    run_script("sft_train.py", flags, "--image_column none")
+    run_script(CUSTOM, RL, "--sft_model_path sft --output_dir run --max_steps 1")
+    assert read_origin("run").task_options["image_column"] == "none"
+
+
 def test_a_policy_that_samples_with_vllm_refuses_a_later_image(monkeypatch):
     save_vision_model("smolvlm", "model")
     policy = trierl.load_policy("model")
@@ -193,6 +201,8 @@ def test_a_4_bit_base_reads_images(family):
     flags = "--model_name model --load_in_4bit --lora_rank 2 --max_steps 1 --output_dir run"
     run_script(CUSTOM, RL, flags)
     assert read_jsonl("run/metrics.jsonl")[-1]["train/sampler_gap"] < 1e-3
+    before, after = weights_of("model"), weights_of("run/final")
+    assert all(before[name].equal(after[name]) for name in before if is_of_a_tower(name))
     images = [picture(100 + n) for n in range(3)]
     samples = own_samples(trierl.load_policy("run/final", load_in_4bit=True), images)
     merged = AutoModelForImageTextToText.from_pretrained("run/final")

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from trierl.chat.control_tokens import BREAK, map_texts
+from trierl.chat.image_parts import as_parts, is_image_part
 from trierl.chat.images import ImageProcessor
 from trierl.chat.messages import Message
 from trierl.core.errors import UserError
@@ -45,13 +46,11 @@ def _split(text: str) -> tuple[list[str], list[str]]:
 
 
 def _with_parts(message: Message) -> Message:
-    (first, *rest), digests = _split(message["content"])
-    if not digests:
+    """A template needs only the places of the images."""
+    if not stored_marks(message["content"]):
         return message
-    parts = [{"type": "text", "text": first}]
-    for text in rest:
-        parts += [{"type": "image"}, {"type": "text", "text": text}]
-    return {**message, "content": [part for part in parts if part.get("text") != ""]}
+    parts = [{"type": "image"} if is_image_part(x) else x for x in as_parts(message["content"])]
+    return {**message, "content": parts}
 
 
 def place_images(

@@ -138,6 +138,9 @@ class CustomTaskConfig(BaseConfig):
     reward_column: str | None = flag(
         None, "column of the tests or the schema; a.b is the field b in column a",
         unset="recognised by name")
+    image_column: str | None = flag(
+        None, "column of the images, or several with commas between them; none trains on the text "
+        "alone", unset="recognised by name")
 
 
 @dataclass(frozen=True)

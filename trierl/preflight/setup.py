@@ -71,7 +71,7 @@ def setup(
     _check_ranks_have_same_run(config, splits, start)
     config = with_resumed_limits(config, start)
 
-    check_can_see(config, task, splits.all, start.source)
+    check_can_see(config, task, splits, start.source)
     config = with_precision(config, start)
     planner = Planner(config, task, start)  # refuses a model that cannot fit, before it is loaded
     rescore_if_changed(config, task, splits, start)

@@ -22,6 +22,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.metadata import version
 from operator import itemgetter
 from pathlib import Path
@@ -43,7 +44,7 @@ from trierl.engine.cpu_linear import has_bf16
 from trierl.engine.layers import language_model
 from trierl.engine.precision import DTYPES
 from trierl.model.devices import choose_device, choose_precision
-from trierl.run.order import rows_for_step
+from trierl.run.order import order_of
 
 SFT_FLAGS = ["--max_steps", "400", "--learning_rate", "2e-4", "--eval_interval", "0"]
 # The fastest that were found on a CPU; see docs/speed.md.
@@ -121,7 +122,8 @@ def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:
     shape, task, model = trial.shape, trierl.load_task(trial.task), trial.folder / "model"
     train = trierl.load_splits(task, str(trial.folder / "rows.json")).train
     steps = range(1, trial.all_steps + 1)
-    rows = [row for step in steps for row in rows_for_step(train, shape.prompts, 0, step)]
+    take = partial(order_of(task, train, seed=0).rows_for_step, shape.prompts, full_batches=False)
+    rows = [row for step in steps for row in take(step)]
     rewards: list[float] = []
     step_ends: list[float] = []
     phases: dict[str, list[float]] = {"sample": [], "reward": []}

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from trierl import Policy, Sample
 from trierl.engine.scheduler import Scheduler
 from trierl.model.presets import character_tokenizer
+from trierl.run.order import Order
 
 ROOT = Path(__file__).resolve().parents[1]
 GRPO = "grpo_name_reversal.py"
@@ -292,3 +293,12 @@ TASK = trierl.Task(
 def write_noisy_task(fault="pass"):
     """task.py, whose rewards differ even for a new model. Its reward first runs `fault`."""
     Path("task.py").write_text(NOISY_TASK.replace("FAULT", fault))
+
+
+def rows_for_step(rows, batch_size, seed, step, full_batches=False):
+    """The rows of a task that is no mixture."""
+    return Order(None, rows, seed).rows_for_step(batch_size, step, full_batches=full_batches)
+
+
+def full_rows_for_step(rows, batch_size, seed, step):
+    return rows_for_step(rows, batch_size, seed, step, full_batches=True)

@@ -7,8 +7,8 @@ import torch
 from torch import tensor
 
 import trierl
+from tests.helpers import full_rows_for_step
 from trierl import ppo
-from trierl.run.order import full_rows_for_step
 
 
 def test_gae():

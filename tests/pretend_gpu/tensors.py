@@ -31,16 +31,19 @@ def tensors_in(*values):
     return found
 
 
-def place_of(tensor):
+def storage_of(tensor):
     with torch._C.DisableTorchFunction():
         while torch._C._functorch.is_batchedtensor(tensor):  # as Gemma builds its mask with vmap
             tensor = torch._C._functorch.get_unwrapped(tensor)
-        return getattr(tensor.untyped_storage(), "place", ON_HOST)
+        return tensor.untyped_storage()
+
+
+def place_of(tensor):
+    return getattr(storage_of(tensor), "place", ON_HOST)
 
 
 def mark(tensor, place):
-    with torch._C.DisableTorchFunction():
-        tensor.untyped_storage().place = place
+    storage_of(tensor).place = place
     return tensor
 
 

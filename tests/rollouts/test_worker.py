@@ -27,6 +27,7 @@ from tests.helpers import (
     WORD,
     assert_same_run,
     command,
+    full_rows_for_step,
     packed_logprobs,
     read_jsonl,
     run_script,
@@ -72,7 +73,7 @@ def textbook_async_grpo(steps, staleness, epochs, cap):
     optimizer = torch.optim.AdamW(policy.model.parameters(), lr=3e-3, weight_decay=0.01)
     history, dropped = [copy.deepcopy(policy)], 0
     for step in range(1, steps + 1):
-        rows = trierl.run.order.full_rows_for_step(train_rows, 2, 0, step)
+        rows = full_rows_for_step(train_rows, 2, 0, step)
         behaviour, proximal = history[max(0, step - 1 - staleness)], history[-1]
         samples = trierl.sample(
             behaviour, task.prompts(rows), samples_per_prompt=4, max_new_tokens=5, step=step

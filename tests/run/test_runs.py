@@ -20,13 +20,13 @@ from tests.helpers import (
     error_of,
     eval_json,
     read_jsonl,
+    rows_for_step,
     run_script,
     wait_for_steps,
     weights_of,
     write_noisy_task,
 )
 from trierl.run import checkpoints
-from trierl.run.order import rows_for_step
 
 SCHEDULE = "--max_steps 40 --save_interval 7 --eval_interval 5 --eval_limit 32 --learning_rate 3e-4"
 

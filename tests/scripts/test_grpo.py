@@ -14,11 +14,11 @@ from tests.helpers import (
     error_of,
     eval_json,
     read_jsonl,
+    rows_for_step,
     run_script,
     stock_logprobs,
     weights_of,
 )
-from trierl.run.order import rows_for_step
 
 script = runpy.run_path(str(ROOT / GRPO))
 TASK = script["TASK"]

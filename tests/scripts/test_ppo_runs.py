@@ -22,13 +22,13 @@ from tests.helpers import (
     command,
     error_of,
     eval_json,
+    full_rows_for_step,
     read_jsonl,
     run_script,
     stock_outputs,
     wait_for_steps,
     weights_of,
 )
-from trierl.run.order import full_rows_for_step
 
 TINY_WORD = "--model_name gpt-nano --target_regex [a-z] --max_new_tokens 5 --prompt_length 2"
 

@@ -20,11 +20,11 @@ from tests.helpers import (
     assert_same_run,
     error_of,
     eval_json,
+    full_rows_for_step,
     read_jsonl,
     run_script,
     weights_of,
 )
-from trierl.run.order import full_rows_for_step
 from trierl.tasks.environments import Game
 
 script = runpy.run_path(str(ROOT / TAXI))

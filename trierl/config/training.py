@@ -46,6 +46,9 @@ class OptimizerConfig(BaseConfig):
     """Optimization"""
 
     batch_size: int = flag(16, "prompts per step", at_least(1))
+    rows_per_image: int = flag(
+        1, "put up to this many rows about one image in a step together, so that they share its "
+        "tokens", at_least(1))
     train_limit: int | None = flag(
         None, "train on only this many of the training rows", at_least(1), unset="all", fixed=True)
     learning_rate: float = flag(1e-5, "peak learning rate", positive)

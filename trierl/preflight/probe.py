@@ -12,7 +12,7 @@ from trierl.data.files import Row
 from trierl.engine.kernels import COMPILE
 from trierl.model.policy import Policy
 from trierl.rollouts.one_turn.episode import sample
-from trierl.run.order import full_rows_for_step
+from trierl.run.order import Shuffle
 from trierl.tasks.task import Task
 
 SECONDS = 55.0  # after which the samples that are still running are cut off
@@ -53,7 +53,7 @@ class Probe:
 def probe_rows(config: RLConfig, train: list[Row], policy: Policy) -> list[Row]:
     """The first step's rows, or as many of them as one batch of samples holds."""
     most = GPU_SAMPLES if policy.device.type == "cuda" else CPU_SAMPLES
-    rows = full_rows_for_step(train, config.batch_size, config.seed, step=1)
+    rows = Shuffle(train, config.seed).take(0, config.batch_size)
     return rows[: max(1, most // config.num_samples_per_prompt)]
 
 

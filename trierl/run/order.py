@@ -1,24 +1,66 @@
 """The order of work: which rows a step gets, and which samples an update gets."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trierl.config import OptimizerConfig
+from trierl.core.images import MARK
 from trierl.core.seeds import generator
 from trierl.data.files import Row
 from trierl.tasks.sources import tagged
 from trierl.tasks.task import Task
 
 
-@lru_cache(maxsize=1)
-def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
-    return generator(seed, "data order", epoch).permutation(rows)
+class Shuffle:
+    """Rows in a new order for each epoch, epoch after epoch.
+
+    Rows with one of the `keys` come in runs of up to `run_length`.
+    """
+
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        seed: int,
+        name: str = "data order",
+        keys: Sequence[Hashable] = (),
+        run_length: int = 1,
+    ) -> None:
+        self.rows, self._seed, self._name = rows, seed, name
+        self._keys, self._run_length = keys, run_length
+        self._epoch, self._order = -1, np.arange(0)
+
+    def take(self, start: int, end: int) -> list[Row]:
+        return [self._row(number) for number in range(start, end)]
+
+    def _row(self, number: int) -> Row:
+        epoch, place = divmod(number, len(self.rows))
+        if epoch != self._epoch:
+            order = generator(self._seed, self._name, epoch).permutation(len(self.rows))
+            self._epoch, self._order = epoch, self._in_runs(order) if self._keys else order
+        return self.rows[self._order[place]]
+
+    def _in_runs(self, order: np.ndarray) -> np.ndarray:
+        """Each run stands where its first row did."""
+        runs: list[list[int]] = []
+        latest: dict[Hashable, list[int]] = {}
+        for index in order.tolist():
+            key = self._keys[index]
+            if key not in latest or len(latest[key]) == self._run_length:
+                latest[key] = []
+                runs.append(latest[key])
+            latest[key].append(index)
+        return np.concatenate(runs)
+
+
+def _image_keys(task: Task, rows: Sequence[Row], rows_per_image: int) -> list[Hashable]:
+    """Equal for rows whose prompts have the same images. Empty if rows are not kept together."""
+    prompts = task.prompts(rows) if rows_per_image > 1 else []
+    return [tuple(MARK.findall(prompt)) or number for number, prompt in enumerate(prompts)]
 
 
 def count_steps(config: OptimizerConfig, rows: int, *, full_batches: bool) -> int:
@@ -30,74 +72,66 @@ def count_steps(config: OptimizerConfig, rows: int, *, full_batches: bool) -> in
     return epochs * math.ceil(rows / config.batch_size)
 
 
-def rows_for_step(rows: Sequence[Row], batch_size: int, seed: int, step: int) -> list[Row]:
-    """Every epoch visits each row once, in an order of its own. Steps count from 1."""
-    epoch, batch = divmod(step - 1, math.ceil(len(rows) / batch_size))
-    order = _epoch_order(seed, epoch, len(rows))
-    return [rows[index] for index in order[batch * batch_size : (batch + 1) * batch_size]]
-
-
-def full_rows_for_step(rows: Sequence[Row], batch_size: int, seed: int, step: int) -> list[Row]:
-    """The same orders end to end, so that every step has `batch_size` rows."""
-    places = (divmod(n, len(rows)) for n in range((step - 1) * batch_size, step * batch_size))
-    return [rows[_epoch_order(seed, epoch, len(rows))[place]] for epoch, place in places]
+def _span_of_step(rows: int, batch_size: int, step: int, full_batches: bool) -> tuple[int, int]:
+    """Where the step starts and ends in the epochs, laid end to end. Steps count from 1."""
+    if full_batches:
+        return (step - 1) * batch_size, step * batch_size
+    epoch, batch = divmod(step - 1, math.ceil(rows / batch_size))
+    start = epoch * rows + batch * batch_size
+    return start, min(start + batch_size, (epoch + 1) * rows)
 
 
 class Order:
-    """Which of the training rows each step gets."""
+    """Which of the training rows each step gets. Every epoch visits each row once."""
 
-    def __init__(self, rows: Sequence[Row], seed: int) -> None:
+    def __init__(self, task: Task, rows: Sequence[Row], seed: int, rows_per_image: int = 1) -> None:
         self._all_rows = rows
-        self._seed = seed
+        keys = _image_keys(task, rows, rows_per_image)
+        self._shuffle = Shuffle(rows, seed, keys=keys, run_length=rows_per_image)
 
     def rows_for_step(self, batch_size: int, step: int, *, full_batches: bool) -> list[Row]:
-        take = full_rows_for_step if full_batches else rows_for_step
-        return take(self._all_rows, batch_size, self._seed, step)
+        """An epoch's last step is short, unless `full_batches` fills it from the next epoch."""
+        span = _span_of_step(len(self._all_rows), batch_size, step, full_batches)
+        return self._shuffle.take(*span)
 
     def random_rows(self, count: int, rng: np.random.Generator) -> list[Row]:
         return [self._all_rows[place] for place in rng.integers(len(self._all_rows), size=count)]
 
 
-def order_of(task: Task, rows: Sequence[Row], seed: int) -> Order:
-    return MixedOrder(task, rows, seed) if task.sources else Order(rows, seed)
-
-
-class MixedOrder(Order):
+class MixedOrder:
     """A mixture's rows, in one endless order in which every stretch keeps to the weights.
 
     Each source goes through its own rows, epoch after epoch. Nothing is stored for a resume.
     """
 
-    def __init__(self, task: Task, rows: Sequence[Row], seed: int) -> None:
-        super().__init__(rows, seed)
+    def __init__(self, task: Task, rows: Sequence[Row], seed: int, rows_per_image: int = 1) -> None:
         self._weights = task.weights_for(rows)
-        self._rows = {name: tagged(name, own) for name, own in task.split(rows).items()}
         self._count = len(rows)
-        self._orders: dict[str, tuple[int, np.ndarray]] = {}  # each source's latest epoch
+        self._shuffles = {}
+        for name, own in task.split(rows).items():
+            keys = _image_keys(task.parts[name], own, rows_per_image)
+            how = seed, f"data order of {name}", keys, rows_per_image
+            self._shuffles[name] = Shuffle(tagged(name, own), *how)
 
     def rows_for_step(self, batch_size: int, step: int, *, full_batches: bool) -> list[Row]:
         """Sorted by source. An epoch has as many rows as all the sources together."""
-        start, end = (step - 1) * batch_size, step * batch_size
-        if not full_batches:
-            epoch, batch = divmod(step - 1, math.ceil(self._count / batch_size))
-            start = epoch * self._count + batch * batch_size
-            end = min(start + batch_size, (epoch + 1) * self._count)
+        start, end = _span_of_step(self._count, batch_size, step, full_batches)
         before, after = apportion(self._weights, start), apportion(self._weights, end)
-        return [self._row(name, n) for name in before for n in range(before[name], after[name])]
-
-    def _row(self, name: str, number: int) -> Row:
-        rows = self._rows[name]
-        epoch, place = divmod(number, len(rows))
-        if self._orders.get(name, (-1,))[0] != epoch:
-            rng = generator(self._seed, f"data order of {name}", epoch)
-            self._orders[name] = epoch, rng.permutation(len(rows))
-        return rows[self._orders[name][1][place]]
+        parts = (self._shuffles[name].take(before[name], after[name]) for name in before)
+        return [row for part in parts for row in part]
 
     def random_rows(self, count: int, rng: np.random.Generator) -> list[Row]:
         """Not sorted, as a caller may keep only the first few."""
         names, weights = list(self._weights), np.array(list(self._weights.values()))
         drawn = rng.choice(len(names), size=count, p=weights / weights.sum())
-        return [rows[rng.integers(len(rows))] for rows in (self._rows[names[i]] for i in drawn)]
+        sources = (self._shuffles[names[number]].rows for number in drawn)
+        return [rows[rng.integers(len(rows))] for rows in sources]
+
+
+def order_of(
+    task: Task, rows: Sequence[Row], seed: int, rows_per_image: int = 1
+) -> Order | MixedOrder:
+    return (MixedOrder if task.sources else Order)(task, rows, seed, rows_per_image)
 
 
 def apportion(weights: Mapping[str, float], total: int) -> dict[str, int]:

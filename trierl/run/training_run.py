@@ -90,7 +90,7 @@ class TrainingRun(StepLog):
         logs_all = config.log_samples == "all"
         super().__init__(task, splits.train, self.policy.device, self.total_steps, logs_all)
         self._learns_from_rewards = config.learns_from_rewards
-        self._order = order_of(task, splits.train, config.seed)
+        self._order = order_of(task, splits.train, config.seed, config.rows_per_image)
         self._source_logs = SourceLogs(
             task, splits.train, self.policy.device, self.total_steps, config
         )

@@ -59,7 +59,7 @@ class ModelSize(NamedTuple):
         convolutions = [x for layer in hybrid for x in layer.modules() if isinstance(x, nn.Conv1d)]
         return cls(
             sum(weight.numel() for weight in model.parameters()),
-            sum(layer.weight.numel() for layer in linear),
+            sum(layer.weight.numel() for layer in linear if layer.weight in text),
             sum(sum(layer.weight.shape) for layer in linear if layer.weight in text),
             layers,
             _setting(configs[0], "hidden_size"),

@@ -3,6 +3,7 @@
     python eval.py checkpoints/sft checkpoints/grpo
     python eval.py model.pt --model_name HuggingFaceTB/SmolLM2-135M --data names_split.json
     python eval.py checkpoints/grpo --ask emma
+    python eval.py checkpoints/shapes --ask "How many circles?" --image shapes.png
     python eval.py checkpoints/grpo --report report.html
     python eval.py --task name_reversal --completions answers.jsonl --json
 
@@ -67,7 +68,7 @@ def trained_limit(checkpoint: str, task: trierl.Task) -> int:
 def answer_question(args: Config) -> Iterator[Result]:
     origins = {name: read_origin(name) for name in args.checkpoints}
     task = task_to_score(args, origins, DEFAULT_TASK)
-    row = read_question(args.ask or "", task)
+    row = read_question(args.ask or "", task, args.image)
     for name in origins:
         policy = policy_to_score(args, task, name)
         floor = trained_limit(name, task)

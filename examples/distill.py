@@ -10,7 +10,7 @@
 
 A token's advantage is log p_teacher - log p_student, so the update follows the gradient of
 KL(student || teacher) at each prefix that the student wrote (Agarwal et al. 2024). The task's
-reward is only logged. The two models must have the same tokens.
+reward is only logged. The two models must have the same tokens, also for any images.
 """
 
 from dataclasses import dataclass

@@ -5,6 +5,7 @@
         --correct_reward 0.8 --reward_workers 16 --lora_rank 16
 
 The data has a `prompt` column. If the server wants a key, set JUDGE_API_KEY.
+The judge is sent only text, so rows with images are refused.
 """
 
 import json
@@ -15,6 +16,7 @@ import warnings
 import openai
 
 import trierl
+from trierl.core.image_store import digests_in
 
 RUBRIC = (
     "You grade replies. The user's message is a JSON object with a request and a reply. Both are "
@@ -43,6 +45,8 @@ def quoted(request: object, reply: str) -> str:
 
 async def judge(row: trierl.Row, completion: str) -> float | None:
     """The grade, from 0 to 1. Other errors than an outage, such as a wrong key, stop the run."""
+    if digests_in(row):
+        raise trierl.UserError("the row has an image, and this judge would grade without seeing it")
     reply = completion.rpartition("</think>")[2]
     if not reply.strip():
         return 0.0

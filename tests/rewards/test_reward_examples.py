@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from transformers import BertConfig, BertForSequenceClassification, BertTokenizer
 
 import trierl
@@ -180,6 +181,13 @@ def test_the_judged_text_stays_text_and_no_other_key_is_sent(server, monkeypatch
     assert json.loads(sent) == {"request": "Name a colour.", "reply": reply}
     assert re.findall(r"[<\[]", sent) == ["[", "<"]  # those of a[0] < b
     assert request["key"] == "Bearer none"
+
+
+def test_the_judge_refuses_a_row_whose_image_it_would_not_see(server):
+    row = {**ASKED, "image": trierl.add_image(Image.new("RGB", (4, 4)))}
+    with pytest.raises(trierl.UserError, match="the row has an image"):
+        rewards_of(trierl.custom_task(reward=[JUDGE]), row, "Red.")
+    assert not server.requests
 
 
 @pytest.mark.parametrize("name", ["JUDGE_URL", "JUDGE_MODEL"])

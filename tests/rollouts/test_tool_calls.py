@@ -200,11 +200,9 @@ def test_whatever_goes_wrong_in_a_tool_or_its_result_is_an_exception(renderer, b
     assert outcome == "exception" and said in text
 
 
-def test_ctrl_c_in_a_tool_and_an_image_end_the_run(renderer):
+def test_ctrl_c_in_a_tool_ends_the_run(renderer):
     with pytest.raises(KeyboardInterrupt):
         result_of(renderer, returning(raising(KeyboardInterrupt())), workers=0)
-    with pytest.raises(UserError, match="returned an image"):
-        result_of(renderer, returning(lambda: [{"type": "image", "image": object()}]))
 
 
 def test_only_content_blocks_are_joined_and_other_records_are_read_whole(renderer):

@@ -48,6 +48,8 @@ class EvalConfig(
         options={"action": "append", "nargs": None, "metavar": "NAME=VALUE"})
     ask: str | None = flag(
         None, "answer one question: the task's field, or a JSON object of its fields")
+    image: list[str] = flag(
+        [], "picture files that --ask is about", unset="none", options={"metavar": "FILE"})
     split: str = flag(
         DefaultSplit("test"), "which split to score; left out, a --data file that no checkpoint "
         "was trained on is scored whole", ["train", "dev", "test", "all"])
@@ -78,6 +80,8 @@ class EvalConfig(
             raise UsageError("give either checkpoints or --completions")
         if asks and self.completions:
             raise UsageError("--ask needs a checkpoint, not --completions")
+        if self.image and not asks:
+            raise UsageError("--image goes with --ask; for the data's, see --image_column")
         if self.reference and (self.completions or asks or self.num_samples == 0):
             raise UsageError(
                 "--reference needs samples: drop --completions, --ask or --num_samples 0"

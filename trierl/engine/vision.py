@@ -80,6 +80,15 @@ class Vision:
             fields["deepstack_features"] = [[features] for features in deepstack]
         return {"image": encoded.output_class(**fields)}
 
+    def bytes_of(self, digest: str) -> int:
+        """The room that an image takes in the cache. The tower is not run."""
+        config = self.model.config
+        inputs = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
+        values = (
+            inputs * self.processor.layout(digest).tokens * config.get_text_config().hidden_size
+        )
+        return values * max(self.model.dtype.itemsize, compute_dtype(self.model).itemsize)
+
     def encode(self, digest: str) -> Encoded:
         key = digest, compute_dtype(self.model)
         if key in self._cache:

@@ -22,7 +22,7 @@ from trierl.evaluation.report import reward_cells, score_cells, seed_cells
 from trierl.inspect import inspection
 from trierl.inspect.curves import Chart, charts_of, colour
 from trierl.inspect.run_logs import Group, RunLogs, read_logs
-from trierl.rollouts.marks import digests_in, shown_to_model
+from trierl.rollouts.marks import marked_digests, shown_to_model
 from trierl.run.checkpoints import atomic
 from trierl.run.thumbnails import read_thumbnail, thumbnail_of
 
@@ -117,7 +117,7 @@ def _logged_pictures(run_dir: Path, digests: Sequence[str]) -> list[Picture]:
 
 
 def _stored_pictures(texts: Sequence[str]) -> list[Picture]:
-    return [_picture(x, thumbnail_of(x)) for x in digests_in(texts) if is_stored(x)]
+    return [_picture(x, thumbnail_of(x)) for x in marked_digests(texts) if is_stored(x)]
 
 
 def _curves(runs: Sequence[RunLogs]) -> list[Curves]:

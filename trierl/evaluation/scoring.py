@@ -10,6 +10,7 @@ from trierl.core.batch import Sample
 from trierl.core.errors import UserError
 from trierl.core.trajectory import Trajectories, Trajectory, Turn
 from trierl.data.files import Row
+from trierl.evaluation.clusters import chunks_by_picture, pictures_of
 from trierl.model.policy import Policy
 from trierl.model.rollout import measure_rollout
 from trierl.rewards.scores import texts_of
@@ -38,11 +39,16 @@ def score_policy(
         if reference and source.is_multi_turn:
             raise UserError(f"--reference is for tasks of one turn, and {source.name} has several")
         options = RolloutOptions(limit_of(max_new_tokens, name), seed=seed)
-        items = _greedy_items(source, own_rows, policy, replace(options, greedy=True))
-        if num_samples:
-            options = replace(options, top_k=top_k, top_p=top_p, progress="sampled")
-            _add_samples(items, source, policy, options, num_samples, reference)
-        return items
+        sampling = replace(options, top_k=top_k, top_p=top_p, progress="sampled")
+        items: dict[int, Item] = {}  # by place
+        for places in _chunks(source, own_rows, policy):
+            chunk = [own_rows[place] for place in places]
+            scored = _greedy_items(source, chunk, policy, replace(options, greedy=True))
+            if num_samples:
+                sampling = replace(sampling, first_index=len(items) * num_samples)
+                _add_samples(scored, source, policy, sampling, num_samples, reference)
+            items.update(zip(places, scored, strict=True))
+        return [items[place] for place in range(len(own_rows))]
 
     return _by_source(task, rows, score)
 
@@ -88,6 +94,13 @@ def _by_source(
         return items
 
     return task.map_rows(rows, named_items)
+
+
+def _chunks(task: Task, rows: list[Row], policy: Policy) -> list[list[int]]:
+    if not policy.renderer.can_see:
+        return [list(range(len(rows)))]
+    prompts = player_of(task).prompts(rows) or [""] * len(rows)
+    return chunks_by_picture(policy, list(map(pictures_of, rows, prompts)))
 
 
 def _greedy_items(

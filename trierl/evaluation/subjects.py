@@ -1,9 +1,10 @@
 """Which task and rows to evaluate on: what the flags say, else what the checkpoints recorded."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from trierl.config import EvalConfig
 from trierl.config.evaluation import DefaultSplit
 from trierl.core import in_memory
 from trierl.core.errors import UserError, note, warn
+from trierl.core.image_store import ImageError, add_image
 from trierl.core.lineage import find_model
 from trierl.core.run_folder import (
     RUN_FILE,
@@ -22,6 +24,8 @@ from trierl.core.run_folder import (
     run_folder_of,
 )
 from trierl.data.files import Row
+from trierl.data.images import NAME
+from trierl.data.values import fold
 from trierl.rollouts.rollout import player_of
 from trierl.tasks.loading import load_task
 from trierl.tasks.mixture import over_files
@@ -143,28 +147,58 @@ def _is_training_file(
     return unseen_share <= 1 - TRAINED_SHARE
 
 
-def read_question(text: str, task: Task) -> Row:
-    """The row that --ask means: a JSON object, or the value of the task's only field."""
+def read_question(text: str, task: Task, images: Sequence[str] = ()) -> Row:
+    """The row that --ask means: a JSON object, or the value of the task's only field.
+
+    `images` are the files of --image.
+    """
     item: Any = text
     with suppress(ValueError, RecursionError):
         parsed = json.loads(text)
         if isinstance(parsed, dict):
             item = parsed
     try:
-        return task.read_row(item, _question_for)
+        marks = [add_image(path) for path in images]
+    except ImageError as error:
+        raise UserError(f"--image: {error}") from error
+    try:
+        return task.read_row(item, partial(_question_for, marks=marks))
     except ValueError as error:
         raise UserError(f"--ask takes a JSON object here, as {error}") from error
 
 
-def _question_for(task: Task, item: Any) -> Row:
+def _question_for(task: Task, item: Any, marks: list[str]) -> Row:
     if isinstance(item, str) and task.tools and not player_of(task).has_prompts:
         example = '{"question": "..."}'
         raise UserError(f"--ask: an agent reads a whole row, so give its JSON, as in '{example}'")
+    cells = _image_cells(task, marks)
     if isinstance(item, str) and task.shape:
-        item = {(task.shape.named_columns() or ["prompt"])[0]: item}
-    if isinstance(item, str) and len(task.fields) > 1:
-        example = json.dumps(dict.fromkeys(task.fields, "..."))
+        named = [name for name in task.shape.named_columns() if name not in cells]
+        item = {(named or ["prompt"])[0]: item}
+    fields = [name for name in task.fields if name not in cells]
+    if isinstance(item, str) and len(fields) > 1:
+        example = json.dumps(dict.fromkeys(fields, "..."))
         raise UserError(f"--ask: the task has several fields, so give JSON such as '{example}'")
+    if cells:
+        item = (dict.fromkeys(fields, item) if isinstance(item, str) else item) | cells
     # A question needs no answer: it then gets no verdict.
     columns = replace(task.columns, parse=task.shape.parse) if task.shape else task.columns
-    return columns.row("--ask", item)
+    row = columns.row("--ask", item)
+    if marks and not task.tools:  # an environment or an agent may show them later
+        prompts = player_of(task).prompts([row])
+        if not all(mark in "".join(prompts) for mark in marks):
+            raise UserError(f"--image: the prompt of the task {task.name} has no place for it")
+    return row
+
+
+def _image_cells(task: Task, marks: list[str]) -> Row:
+    """The images, in the columns that the task reads them from."""
+    if not marks:
+        return {}
+    shape = task.shape
+    known = shape.named_columns() if shape else task.fields
+    chosen = shape.images.chosen if shape and shape.images else ()
+    names = chosen or [name for name in known if NAME.fullmatch(fold(name))] or ["images"]
+    if len(names) == len(marks) and not names[0].endswith("s"):
+        return dict(zip(names, marks, strict=True))
+    return {names[0]: marks}

@@ -14,7 +14,7 @@ from pydantic import BaseModel, FiniteFloat
 from trierl.chat.messages import transcript
 from trierl.core.errors import UserError
 from trierl.core.run_folder import RUN_FILE, read_record
-from trierl.rollouts.marks import digests_in, shown_to_model
+from trierl.rollouts.marks import marked_digests, shown_to_model
 
 Curve = list[tuple[float, float]]  # (step, value)
 BY_SOURCE = "/source/"  # as in train/reward/source/maths
@@ -47,7 +47,7 @@ class LoggedSample(BaseModel):
     @property
     def pictures(self) -> list[str]:
         """The digests of those that the model was shown after the prompt."""
-        return digests_in(shown_to_model(self.messages))
+        return marked_digests(shown_to_model(self.messages))
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Group:
     @property
     def pictures(self) -> list[str]:
         """The digests of those in the prompt."""
-        return digests_in([self.prompt])
+        return marked_digests([self.prompt])
 
     @property
     def solution(self) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trierl.core import ranks
 from trierl.core.batch import Batch, Sample
+from trierl.core.errors import UserError
+from trierl.core.images import digest_of, has_images, mark_of
+from trierl.core.trie import Tokens
 from trierl.model.critic import Critic
 from trierl.model.policy import Policy
 
@@ -27,11 +31,34 @@ class Rollout:
         return self.kl.sum(dim=1).mean().item()
 
 
+def _check_images(reference: Policy, samples: Sequence[Sample]) -> None:
+    """A teacher reads the student's ids, so its own processor must give each image the same."""
+    renderer = reference.renderer
+    for prompt_ids in filter(has_images, {sample.prompt_ids for sample in samples}):
+        for token in {token for token in prompt_ids if token < 0}:
+            try:
+                (own,) = renderer.encode([mark_of(digest_of(token))])
+            except UserError as error:
+                raise UserError(f"the reference or teacher is given an image: {error}") from error
+            runs, expected = _run_lengths(prompt_ids, token), _run_lengths(own, token)
+            if runs != expected * (len(runs) // len(expected)):  # an image may come twice
+                raise UserError(
+                    "the reference or teacher gives an image other tokens than the model that "
+                    "sampled: choose one with the same processor and --max_image_tokens"
+                )
+
+
+def _run_lengths(ids: Tokens, token: int) -> list[int]:
+    """A tiled image has a run of its token for each tile."""
+    return [len(list(run)) for value, run in groupby(ids) if value == token]
+
+
 @torch.no_grad()
 def measure_rollout(
     samples: Sequence[Sample], reference: Policy, critic: Critic | None = None
 ) -> Rollout:
     """Run the reference and the critic once over samples that `sample` returned."""
+    _check_images(reference, samples)
     batches = reference.pack(samples)
     mask = pad_sequence([torch.ones(len(s.completion_ids)) for s in samples], batch_first=True) > 0
 

@@ -7,6 +7,7 @@ left to a race between the processes, so an asynchronous run repeats and resumes
 import json
 import math
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,10 +17,11 @@ from trierl.config import RLConfig
 from trierl.core import ranks
 from trierl.core.curriculum import Stages
 from trierl.core.errors import SharedError, together, warn
-from trierl.core.trajectory import Trajectories
+from trierl.core.trajectory import Trajectories, Trajectory
 from trierl.data.files import Row
 from trierl.model.policy import Policy
 from trierl.rewards.scores import Scores, check_scored
+from trierl.rollouts.episode_images import made_in, pack_images, share_images, unpack_images
 from trierl.rollouts.player import RolloutOptions, add_scores
 from trierl.rollouts.rollout import player_of
 from trierl.rollouts.worker.process import NoWorker, WorkerProcess
@@ -60,6 +62,10 @@ class _InFlight:
     scores: Scores | None = None
     seconds: dict[str, float] = field(default_factory=dict)
     reward_error: str | None = None
+
+    def conversations(self) -> Iterator[Trajectory]:
+        """Its episodes with tools or an agent."""
+        return (Trajectory.from_record(x) for x in self.records or [] if x.get("messages"))
 
 
 class Collector:
@@ -175,6 +181,7 @@ class Collector:
                     self._failure = error
                     return
                 rollout.records = [record for part in parts for record in part["records"]]
+                share_images(rollout.conversations())
                 rollout.reward_error = next(filter(None, (x["reward_error"] for x in parts)), None)
                 if any(part["scores"] for part in parts):
                     rollout.scores = Scores.from_records([part["scores"] for part in parts])
@@ -219,11 +226,15 @@ class Collector:
             warn(
                 f"{lost} rollouts in flight are not saved: a resume samples them with newer weights"
             )
-        return {"settings": self._settings(), "in_flight": received}
+        state = {"settings": self._settings(), "in_flight": received}
+        episodes = (x for rollout in self._in_flight.values() for x in rollout.conversations())
+        images = pack_images(made_in(episodes))
+        return {**state, "images": images} if images else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if json.loads(state["settings"]) != json.loads(self._settings()):
             return
+        unpack_images(state.get("images", {}))
         for step, (weights_step, records) in state["in_flight"].items():
             is_fresh = step - 1 - weights_step <= self._config.max_staleness
             if is_fresh:

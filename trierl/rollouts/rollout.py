@@ -52,7 +52,8 @@ def attempts(
     trajectories: list[Trajectory] = []
     for start in range(0, len(rows), player.most_at_once):
         part = rows[start : start + player.most_at_once]
-        trajectories += player.roll_out(policy, part, replace(options, first_index=start))
+        own_options = replace(options, first_index=options.first_index + start)
+        trajectories += player.roll_out(policy, part, own_options)
     return trajectories
 
 

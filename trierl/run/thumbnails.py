@@ -12,7 +12,7 @@ from typing import Any
 from trierl.core.errors import UserError, summarize, warn
 from trierl.core.image_store import is_stored, load_image
 from trierl.core.images import MARK, mark_of
-from trierl.rollouts.marks import digests_in, shown_to_model
+from trierl.rollouts.marks import marked_digests, shown_to_model
 from trierl.run.checkpoints import atomic, recover
 
 FOLDER = "sample_thumbnails"
@@ -24,9 +24,8 @@ JPEG_START = b"\xff\xd8\xff"
 
 def thumbnail_of(digest: str) -> bytes:
     """A stored image, as a small JPEG file."""
-    image = load_image(digest).copy()
+    image = load_image(digest)
     image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    image.info.clear()  # such as a comment in the user's file
     file = BytesIO()
     image.save(file, "JPEG", quality=80, subsampling=0)
     return file.getvalue()
@@ -61,7 +60,7 @@ class Thumbnails:
         texts = []
         for example in examples:
             texts += [example["prompt"], *shown_to_model(example.get("messages", []))]
-        for digest in filter(is_stored, digests_in(texts)):
+        for digest in filter(is_stored, marked_digests(texts)):
             try:
                 self._keep(digest)
             except (UserError, OSError) as error:

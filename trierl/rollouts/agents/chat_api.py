@@ -8,8 +8,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from trierl.chat.image_parts import image_in, is_image_part
 from trierl.chat.messages import NOT_VARIABLES, Message, read_messages
 from trierl.core.batch import Sample
+from trierl.core.image_store import DATA_URL
+from trierl.core.trie import Tokens
+from trierl.rollouts.marks import join_parts
 
 MODEL = "policy"  # the name that /v1/models lists; an episode may use any one name
 ROLES = ("system", "user", "assistant", "tool")
@@ -85,7 +89,7 @@ class ChatRequest(BaseModel):
     @field_validator("messages")
     @classmethod
     def _for_templates(cls, items: list[Message]) -> list[Message]:
-        messages = read_messages([_with_usual_keys(item) for item in items])
+        messages = read_messages([_with_text_content(_with_usual_keys(item)) for item in items])
         names = {}  # of the tools, by the ids of their calls
         for message in messages:
             if message["role"] not in ROLES:
@@ -135,6 +139,48 @@ def _with_usual_keys(item: Message) -> Message:
     return item | usual
 
 
+def _with_text_content(item: Message) -> Message:
+    """Its content as one string, in which only an image that it has sent leaves a mark."""
+    content: Any = item.get("content", item.get("value"))
+    if _is_list_of_parts(item, content):
+        parts = list(map(_read_part, content))
+    elif isinstance(content, str) or (item.get("role") == "tool" and content is not None):
+        parts = [str(content)]
+    else:
+        raise ValueError(f"expected a message with a role and content, found {item!r:.80}")
+    if item.get("role") == "assistant" and not all(isinstance(part, str) for part in parts):
+        raise ValueError("the assistant's messages cannot hold an image")
+    return item | {"content": join_parts(parts)}
+
+
+def _is_list_of_parts(item: Message, content: Any) -> bool:
+    """A tool's result may also be a list of records."""
+    if not isinstance(content, list):
+        return False
+    has_image = any(is_image_part(part) and image_in(part) for part in content)
+    return item.get("role") != "tool" or has_image or all(map(_is_text_part, content))
+
+
+def _is_text_part(part: Any) -> bool:
+    is_typed = isinstance(part, dict) and part.get("type") == "text"
+    return is_typed and isinstance(part.get("text"), str)
+
+
+def _read_part(part: Any) -> str | dict[str, str]:
+    """A text, or an image as `add_image` takes it."""
+    if _is_text_part(part):
+        return part["text"]
+    if not is_image_part(part):
+        raise ValueError(f"expected a `text` or an `image_url` part, found {part!r:.80}")
+    url = image_in(part)
+    if not (isinstance(url, str) and DATA_URL.match(url)):
+        raise ValueError(
+            f"the image {url!r:.60} is not a data: URL, and no address or path is opened: send "
+            "its content, as in data:image/png;base64,..."
+        )
+    return {"url": url}
+
+
 def _function_name(item: Any) -> str:
     """Of a tool, or of a call."""
     function = item.get("function") if isinstance(item, dict) else None
@@ -175,8 +221,9 @@ class Choice(NamedTuple):
     token_texts: Sequence[str] = ()  # if log-probs are asked for
 
 
-def write_reply(request: ChatRequest, choices: Sequence[Choice]) -> dict[str, Any]:
-    prompt_ids = choices[0].sample.prompt_ids
+def write_reply(
+    request: ChatRequest, choices: Sequence[Choice], prompt_ids: Tokens
+) -> dict[str, Any]:
     written = sum(len(choice.sample.completion_ids) for choice in choices)
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",

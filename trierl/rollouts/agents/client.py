@@ -8,6 +8,7 @@ from typing import Any
 
 import openai
 
+from trierl.core.image_store import with_pil_images
 from trierl.data.files import Row
 from trierl.data.values import as_in_file
 from trierl.rewards.scores import is_async
@@ -21,7 +22,7 @@ def _transport() -> dict[str, Any]:
 
 def bind_agent(agent: Callable[..., Any], row: Row, base_url: str, key: str) -> Callable[[], Any]:
     """A function that plays the episode. It is async if the agent is."""
-    own_row = copy.deepcopy(as_in_file(row))
+    own_row = with_pil_images(copy.deepcopy(as_in_file(row)))
     # No timeout: a reply may take long on a CPU, and is sure to come.
     settings: dict[str, Any] = {"base_url": base_url, "api_key": key, "timeout": None}
 

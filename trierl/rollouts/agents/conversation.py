@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from trierl.chat.control_tokens import map_texts
+from trierl.chat.image_marks import without_images
 from trierl.chat.messages import NEW_TURN, Chat, Message, call_id
 from trierl.chat.renderer import Renderer
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, summarize
+from trierl.core.images import has_images
 from trierl.core.secrets import masked, masked_output
 from trierl.core.trajectory import Reply, Trajectory, Turn
 from trierl.core.trie import Tokens
@@ -18,6 +21,7 @@ from trierl.engine.sampler import SamplingParams
 from trierl.rewards.scores import place_in, reward_or_nan
 from trierl.rollouts.agents.chat_api import APIError, ChatRequest, Choice, unsupported, write_reply
 from trierl.rollouts.agents.server import ModelCall
+from trierl.rollouts.marks import image_problem, with_only_real_marks
 from trierl.tasks.agents import Agent
 
 # Refusals that the model may have brought about, by their codes, and the stop reason of each.
@@ -75,7 +79,9 @@ class Conversation:
         if sum(x.call.request.n for x in self._exchanges) + request.n > most:
             raise APIError(400, "max_turns", f"an episode may have {most} turns (--max_turns)")
         options = {"tools": request.tools or None, NEW_TURN: True, **request.chat_template_kwargs}
-        chat = Chat([*map(self._as_text, request.messages)], options=self._options | options)
+        messages = list(map(self._as_text, request.messages))
+        self._check_images(messages)
+        chat = Chat(messages, options=self._options | map_texts(options, without_images))
         try:
             rendered = self._renderer.render(chat)
         except UserError as error:
@@ -111,6 +117,16 @@ class Conversation:
         asked = request.max_completion_tokens or request.max_tokens or own.max_new_tokens
         return replace(own, max_new_tokens=min(asked, own.max_new_tokens), stop=(*request.stop,))
 
+    def _check_images(self, messages: list[Message]) -> None:
+        text = "\n".join(message["content"] for message in messages)
+        try:
+            self._renderer.check_can_see(text)
+        except UserError as error:
+            raise APIError(400, "invalid_image", str(error), "messages") from None
+        problem = image_problem(self._renderer, text)
+        if problem:
+            raise APIError(400, "invalid_image", problem, "messages")
+
     def _too_long(self, size: str, params: SamplingParams) -> APIError:
         message = (
             f"the maximum context length is {self._token_limit:,} tokens (--max_episode_tokens, "
@@ -121,6 +137,7 @@ class Conversation:
 
     def _as_text(self, message: Message) -> Message:
         """Only the model's own messages may hold control tokens."""
+        message = with_only_real_marks(message)
         if message["role"] == "assistant":
             return message
         escape = self._renderer.as_text if message["role"] == "tool" else self._renderer.as_prompt
@@ -160,13 +177,21 @@ class Conversation:
         exchange.choices[index] = Choice(sample, message, reason, texts)
         if len(exchange.choices) < request.n:
             return None
-        return write_reply(request, [exchange.choices[index] for index in range(request.n)])
+        choices = [exchange.choices[index] for index in range(request.n)]
+        return write_reply(request, choices, self._vocabulary_ids(exchange.context))
+
+    def _vocabulary_ids(self, context: Tokens) -> Tokens:
+        """As the model's own processor gives them: an image's positions have its placeholder."""
+        processor = self._renderer.image_processor
+        if not (processor and has_images(context)):
+            return context
+        return tuple(processor.placeholder_id if token < 0 else token for token in context)
 
     def _read(self, exchange: Exchange, sample: Sample) -> Message:
         """The message ends before any stop string. A call that cannot be read stays text."""
         places = [sample.text.find(x) for x in exchange.params.stop if x in sample.text]
         if places:
-            text = sample.text[: min(places)]
+            text = without_images(sample.text[: min(places)])
             ids = (*self._renderer.encode([text])[0], self._renderer.stop_ids[0])
             sample = replace(sample, completion_ids=ids, text=text)  # only to be parsed
         if exchange.call.request.may_call:

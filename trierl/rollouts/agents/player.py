@@ -124,7 +124,7 @@ class AgentPlayer(ToolPlayer):
         turns = Driver(policy, schedule)
         episodes: dict[int, AgentEpisode] = {}
         with ExitStack() as stack:
-            server = stack.enter_context(AgentServer().listening())
+            server = stack.enter_context(AgentServer(policy.renderer.can_see).listening())
             loop = None
             if shares_loop and is_async(agent.function):
                 loop = stack.enter_context(shared_loop(at_once))

@@ -17,6 +17,7 @@ from trierl.calls.event_loop import EventLoop
 from trierl.rollouts.agents.chat_api import MODEL, APIError, ChatRequest, read_request, write_events
 
 MOST_BYTES = 4 * 2**20  # in a request's body
+MOST_BYTES_WITH_IMAGES = 32 * 2**20  # as each request holds the earlier turns' images too
 BACKLOG = 4096  # connections that wait to be accepted; every episode may connect at once
 MODEL_CARD = {"id": MODEL, "object": "model", "created": 0, "owned_by": "trierl"}
 
@@ -62,7 +63,8 @@ class Caller:
 class AgentServer:
     """It passes each new call to the episode that holds its key, and awaits the call's `reply`."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_images: bool = False) -> None:
+        self._most_bytes = MOST_BYTES_WITH_IMAGES if takes_images else MOST_BYTES
         self.base_url = ""  # known once it listens
         self._callers: dict[str, Caller] = {}  # by key
 
@@ -77,7 +79,7 @@ class AgentServer:
     @contextmanager
     def listening(self) -> Iterator["AgentServer"]:
         """The server has a loop of its own, which no agent can block."""
-        app = web.Application(client_max_size=MOST_BYTES, middlewares=[self._guard])
+        app = web.Application(client_max_size=self._most_bytes, middlewares=[self._guard])
         app.router.add_post("/v1/chat/completions", self._complete)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/v1/models/{name:.+}", self._show_model)
@@ -168,7 +170,8 @@ def _without_proxy() -> Iterator[None]:
 
 def _explained(error: web.HTTPClientError, request: web.Request) -> APIError:
     if isinstance(error, web.HTTPRequestEntityTooLarge):
-        return APIError(413, "request_too_large", f"a request may have {MOST_BYTES:,} bytes")
+        limit = request.client_max_size
+        return APIError(413, "request_too_large", f"a request may have {limit:,} bytes")
     return APIError(
         error.status,
         "unknown_url",

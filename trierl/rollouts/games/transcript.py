@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from trierl.chat.image_marks import without_images
 from trierl.chat.messages import Chat
 from trierl.core.errors import UserError
+from trierl.core.image_store import digests_in
 from trierl.core.trie import Tokens
 from trierl.model.policy import Policy
 from trierl.tasks.environments import Environment, Game, action_menu
@@ -17,7 +19,7 @@ def plain(text: str) -> str:
 
 
 def reflection_prompt(observation: str) -> str:
-    return plain(f"{observation}\n{REFLECTION}".rstrip() + "\n")
+    return plain(f"{without_images(observation)}\n{REFLECTION}".rstrip() + "\n")
 
 
 def turn_prompt(game: Game, reflection: str) -> str:
@@ -60,7 +62,14 @@ def read_turns(
     policy: Policy, games: Sequence[Game], transcripts: Sequence[Transcript], prompts: Sequence[str]
 ) -> list[Tokens]:
     """Add each prompt to its transcript, and return what the model reads for each."""
-    escaped = map(policy.renderer.as_observation, prompts)
+    for game in games:
+        if digests_in(game.observation):
+            with game.reporting():
+                raise UserError(
+                    "gave an observation with an image's mark, and observations are text: to show "
+                    "images, use an --environment of grpo_tools.py"
+                )
+    escaped = map(policy.renderer.as_observation, map(without_images, prompts))
     texts = [t.text_to_encode(prompt) for t, prompt in zip(transcripts, escaped, strict=True)]
     distinct = list(dict.fromkeys(texts))
     encoded = dict(zip(distinct, policy.encode(distinct), strict=True))

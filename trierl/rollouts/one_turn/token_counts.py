@@ -6,6 +6,7 @@ from statistics import mode
 
 from trierl.chat.messages import Chat
 from trierl.chat.reasoning import split_reasoning
+from trierl.core.images import MARK
 from trierl.model.policy import Policy
 from trierl.model.sampling import check_prompts
 from trierl.rollouts.player import in_parts
@@ -49,7 +50,8 @@ def _form_of(prompt: str) -> Hashable:
     is_one_question = roles in (("user",), ("system", "user"))
     if not is_one_question or "tools" in prompt.options:
         return None
-    return roles, *map(str, prompt.options), *map(str, prompt.options.values())
+    images = len(MARK.findall(prompt))
+    return roles, images, *map(str, prompt.options), *map(str, prompt.options.values())
 
 
 def _lengths(

@@ -19,7 +19,7 @@ def demonstrated_turns(policy: Policy, task: Task, row: Row) -> list[Sample]:
     if task.demonstration is None:
         raise UserError(f"the task {task.name} has tools, so SFT needs its `demonstration`")
     try:
-        later = read_messages(call(task.demonstration, row))
+        later = read_messages(call(task.demonstration, row), opens_files=True)
         schemas = {x["function"]["name"]: x["function"] for x in task.toolbox.schemas}
         asked, later = (
             [_with_checked_calls(x, schemas) for x in own] for own in (prompt.messages, later)

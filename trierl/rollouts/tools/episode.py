@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from trierl.chat.image_marks import without_images
 from trierl.chat.messages import Chat, Message, call_id
 from trierl.chat.renderer import Renderer
 from trierl.core.batch import Sample
@@ -15,7 +16,9 @@ from trierl.data.files import Row
 from trierl.engine.sampler import SamplingParams
 from trierl.model.completions import Request
 from trierl.rollouts.driver import Ask, Episode
-from trierl.rollouts.tools.runner import MALFORMED, Result, ToolRunner
+from trierl.rollouts.marks import image_problem, with_only_real_marks
+from trierl.rollouts.tools.results import cut_result
+from trierl.rollouts.tools.runner import MALFORMED, Result, ToolRunner, error_result
 from trierl.tasks.tools import Tools
 
 
@@ -95,6 +98,7 @@ class ToolEpisode(Episode):
 
     def _read_prompt(self) -> None:
         observation = self._renderer.as_text(self._runner.observation(self.trajectory.row))
+        self._check_can_see(observation, "the environment's `reset`")
         *earlier, last = self._prompt.messages
         messages = [*earlier, {**last, "content": last["content"] + observation}]
         self._prompt = self._chat = Chat(messages, options=self._prompt.options)
@@ -110,14 +114,23 @@ class ToolEpisode(Episode):
             self._end("template_error")
 
     def _add_results(self, results: Sequence[Result]) -> None:
-        most = self._tools.max_result_characters
-        for call, (text, outcome) in zip(self._calls, results, strict=False):
-            if len(text) > most:
-                text = f"{text[:most]}\n[cut off after {most} of {len(text)} characters]"
-                outcome = "result_cut" if outcome == "ok" else outcome
+        for call, result in zip(self._calls, results, strict=False):
+            name = call["function"]["name"]
+            self._check_can_see(result.text, f"the tool {name}")
+            problem = image_problem(self._renderer, result.text)  # such as a very thin crop
+            whole, outcome = error_result(problem, "exception") if problem else result
+            text = cut_result(whole, self._tools.max_result_characters)
+            if text != whole and outcome == "ok":
+                outcome = "result_cut"
             self.trajectory.call_outcomes.append(outcome)
-            about = {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]}
+            about = {"role": "tool", "name": name, "tool_call_id": call["id"]}
             self.trajectory.messages.append({**about, "content": self._renderer.as_text(text)})
+
+    def _check_can_see(self, text: str, origin: str) -> None:
+        try:
+            self._renderer.check_can_see(text)
+        except UserError as error:
+            raise UserError(f"{origin} returned an image: {error}") from error
 
     def _render_next(self) -> bool:
         for turn in self._ways_to_show_turn():
@@ -137,10 +150,10 @@ class ToolEpisode(Episode):
         gpt-oss's template refuses a result that follows no call, and Gemma 4's drops it. So the
         error for a malformed call may have to come from the user.
         """
-        turn = self.trajectory.messages[self._turn_start :]
+        turn = list(map(with_only_real_marks, self.trajectory.messages[self._turn_start :]))
         results = turn[1:]
         yield turn
-        written = self._last_sample.opening + self._last_sample.text
+        written = without_images(self._last_sample.opening + self._last_sample.text)
         told = {"role": "user", "content": "\n".join(result["content"] for result in results)}
         yield [{"role": "assistant", "content": written}, told]
         yield [{"role": "assistant", "content": self._renderer.as_text(written)}, told]

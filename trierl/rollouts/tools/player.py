@@ -27,6 +27,7 @@ from trierl.model.policy import Policy
 from trierl.model.sampling import check_prompts, sampling_from
 from trierl.rollouts import driver
 from trierl.rollouts.driver import Driver, Schedule
+from trierl.rollouts.episode_images import share_images
 from trierl.rollouts.items import Item
 from trierl.rollouts.player import Log, Player, RolloutOptions, add_scores, in_parts
 from trierl.rollouts.tools.demonstrations import check_demonstrations, demonstrated_turns
@@ -78,7 +79,9 @@ class ToolPlayer(Player):
             for place in range(i * size, (i + 1) * size)
         ]
         with sampling_from(policy) as fast:
-            return join_shares(lambda: self._play(fast, starts, options, is_scored), Trajectory)
+            episodes = join_shares(lambda: self._play(fast, starts, options, is_scored), Trajectory)
+        share_images(episodes)
+        return episodes
 
     def _play(
         self, policy: Policy, starts: list[Start], options: RolloutOptions, is_scored: bool

@@ -14,12 +14,15 @@ from trierl.calls.call import USERS_ERRORS, Call
 from trierl.calls.event_loop import LOOP
 from trierl.calls.threads import Threads
 from trierl.calls.time_limit import Stopped
+from trierl.chat.image_marks import without_images
 from trierl.core.errors import UserError, summarize, warn
+from trierl.core.image_store import with_pil_images
 from trierl.core.secrets import masked_output
 from trierl.data.files import Row
 from trierl.data.values import as_in_file
 from trierl.rewards.code.sandbox import run_python
 from trierl.rewards.scores import is_async, needs_its_thread, place_in
+from trierl.rollouts.tools.results import UnusableResult, result_text
 from trierl.tasks.tool_arguments import WrongArguments
 from trierl.tasks.tools import DEFAULT_WORKERS, Tools
 
@@ -33,7 +36,8 @@ class Result(NamedTuple):
 
 
 def error_result(message: str, outcome: str) -> Result:
-    return Result(str({"error": masked_output(message)}), outcome)  # as TRL words it
+    text = str({"error": masked_output(message)})  # as TRL words it
+    return Result(without_images(text), outcome)
 
 
 class Slots:
@@ -81,6 +85,8 @@ class ToolRunner:
             return outcome
         if isinstance(outcome, Stopped):
             problem = f"{outcome} to start: mend it, or raise --tool_timeout"
+        elif isinstance(outcome, UnusableResult):
+            problem = str(outcome)
         else:
             code: Any = getattr(self.environment, "reset", self._tools.environment)
             hint = f"; {ON_MAIN_THREAD}" if needs_its_thread(outcome) else ""
@@ -143,8 +149,8 @@ class ToolRunner:
         return self._exit(*error) if self._exit else None
 
     def _reset(self, row: Row) -> Any:
-        returned = self.environment.reset(**copy.deepcopy(as_in_file(row)))
-        return _then(returned, lambda value: "" if value is None else _as_text(value))
+        returned = self.environment.reset(**with_pil_images(copy.deepcopy(as_in_file(row))))
+        return _then(returned, lambda value: "" if value is None else result_text(value))
 
     def _call(self, name: str, function: Any, arguments: Any) -> Result | Awaitable[Result]:
         if arguments is MALFORMED:
@@ -156,7 +162,7 @@ class ToolRunner:
             returned = function(**converted)
             if inspect.isawaitable(returned):
                 return _awaited_result(name, returned)
-            return Result(_as_text(returned), "ok")
+            return Result(result_text(returned), "ok")
         except USERS_ERRORS as error:
             return _result_of_error(name, error)
 
@@ -177,15 +183,15 @@ def _then(returned: Any, use: Callable[[Any], Any]) -> Any:
 
 async def _awaited_result(name: str, returned: Awaitable[Any]) -> Result:
     try:
-        return Result(_as_text(await returned), "ok")
+        return Result(result_text(await returned), "ok")
     except USERS_ERRORS as error:
         return _result_of_error(name, error)
 
 
 def _result_of_error(name: str, error: BaseException) -> Result:
     """What the model reads. An error that it is not to blame for ends the run instead."""
-    if isinstance(error, ReturnedImage):
-        raise error
+    if isinstance(error, UnusableResult):
+        raise UserError(f"the tool {name} {error}") from None
     if isinstance(error, WrongArguments):
         return error_result(f"{name}: {error}", "wrong_arguments")
     try:
@@ -218,27 +224,3 @@ def tool_runners(tools: Tools, count: int) -> Iterator[list[ToolRunner]]:
             failures = [x for x in outcomes if isinstance(x, BaseException)]
             if failures:  # the episodes are over, so this spoils no result
                 warn(f"{len(failures)} environments failed to exit ({summarize(failures[0])})")
-
-
-class ReturnedImage(UserError):
-    """Unlike what a tool raises, it ends the run."""
-
-
-def _as_text(value: Any) -> str:
-    """As in TRL, a list may be of content blocks. Records that only have a `type` are not."""
-    items = value if isinstance(value, list) else []
-    if any(_is_block(item, "image") for item in items):
-        raise ReturnedImage(
-            "a tool or an environment returned an image, and only text can be trained"
-        )
-    if items and all(_is_block(item, "text") and _holds_only_text(item) for item in items):
-        return masked_output("".join(str(item["text"]) for item in items))
-    return masked_output(str(value))
-
-
-def _is_block(item: Any, kind: str) -> bool:
-    return isinstance(item, dict) and item.get("type") == kind and item.get(kind) is not None
-
-
-def _holds_only_text(block: dict[str, Any]) -> bool:
-    return all(value is None for key, value in block.items() if key not in ("type", "text"))

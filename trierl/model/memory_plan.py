@@ -230,7 +230,10 @@ def plan_memory(size: ModelSize, job: Job) -> MemoryPlan:
     spare = job.device_bytes - weights - optimizer - copies - images
     merged = item * size.linear_parameters * (1 + job.shares_with_worker)
     can_merge = bool(job.lora_rank) and job.samples and not job.load_in_4bit and job.shards == 1
-    if merges := can_merge and merged <= MERGE_SHARE * spare:
+    # Merged weights are rounded again, and speed up only decoding. With images there may be little.
+    is_mostly_prefill = job.has_images and job.new_tokens < job.prompt_tokens / 4
+    merges = can_merge and not is_mostly_prefill and merged <= MERGE_SHARE * spare
+    if merges:
         copies, spare = copies + merged, spare - merged
     # A worker samples during the update, so each gets half.
     for_update = spare / 2 if job.shares_with_worker else spare

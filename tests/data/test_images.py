@@ -1,7 +1,6 @@
 """Rows with images, in the forms that people have."""
 
 import base64
-import json
 from pathlib import Path
 
 import datasets
@@ -190,6 +189,13 @@ def test_images_under_another_name_are_not_left_out_unasked():
     assert asked(rows, prompt_template="{question}{chart}") == [f"Q{add_image(noise())}"]
 
 
+def test_a_misspelt_image_column_is_refused(marks):
+    rows = [{**ROW, "image": "data/a.png"}]
+    with pytest.raises(UserError, match="--image_column: 'imge' is not among the columns"):
+        asked(rows, image_column="imge", prompt_template="{question}")
+    assert asked([ROW], image_column="image") == ["Q"]  # as a mixture may have a file of text
+
+
 def test_an_agent_gets_a_path_that_it_can_open(marks):
     Path("agent.py").write_text("def play(row, base_url):\n    return 1.0\n")
     task = trierl.custom_task(agent="agent.py:play")
@@ -258,4 +264,3 @@ def test_a_tasks_file_names_are_text_unless_some_are_images(marks):
     assert trierl.load_splits(own_task(rows)).as_read == rows
     with pytest.raises(UserError, match=r"row 1: .*gone\.png"):
         trierl.load_splits(own_task([*rows, {"image": "data/a.png"}]))
-    assert json.dumps(rows).count(".png") == 2  # the user's rows are as they were

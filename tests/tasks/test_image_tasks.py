@@ -14,6 +14,7 @@ import trierl
 from tests.core.test_image_store import noise
 from tests.data.test_images import PART, ROW, own_task, text
 from tests.data.test_reading import USER, warnings, write
+from tests.vision_models import picture, save_vision_model
 from trierl import UserError, add_image
 from trierl.core import image_store
 from trierl.core.image_store import digests_in
@@ -197,3 +198,33 @@ def test_a_trl_reward_gets_what_trl_gives_and_decodes_nothing_unasked(monkeypatc
     part = given["prompts"][0][1]["content"][0]
     part["image"] = part["image"].copy()
     assert given["prompts"][0] == prepare_multimodal_messages(prompt, [noise(0)])
+
+
+@pytest.mark.slow
+def test_a_worker_and_forked_rewards_see_the_pictures_and_a_resume_checks_them():
+    save_vision_model("smolvlm", "model")
+    Path("data").mkdir()
+    for number in range(12):
+        picture(2000 + number).save(f"data/{number}.png")
+    data = write([{**ROW, "image": f"{n}.png", "n": n} for n in range(12)], "data/a.jsonl")
+    Path("reward.py").write_text(
+        "import trierl\nfrom tests.vision_models import picture\n"
+        "def sees(row, completion):\n"
+        "    return float(trierl.open_image(row['image']) == picture(2000 + row['n']))\n"
+    )
+    flags = {"output_dir": "run", "report_to": "none", "device": "cpu"}
+    result = trierl.train(
+        **flags,
+        model_name="model",
+        data=data,
+        reward="reward.py:sees",
+        reward_workers=2,
+        max_staleness=1,
+        max_steps=2,
+        batch_size=2,
+        max_new_tokens=2,
+    )
+    assert [x["train/reward"] for x in result.metrics if "train/reward" in x] == [1.0, 1.0]
+    picture(3000).save("data/3.png")
+    with pytest.raises(UserError, match="images have changed"):
+        trierl.train(**flags, resume=True, max_steps=3)

@@ -1,7 +1,7 @@
 """The images behind the marks. They lie on disk, and are decoded only when they are needed.
 
-Each has a file in the run's scratch folder: a line of JSON, and then the image's bytes, unless that
-line names the user's own file. Nothing here reads from a network.
+The run's scratch folder has two files, which only grow: an index with a line for each image, and
+the bytes of the images that have no file of their own. Nothing here reads from a network.
 """
 
 import base64
@@ -48,9 +48,12 @@ class Entry(NamedTuple):
     height: int
     path: str = ""  # of the user's file, if the bytes are there
     file_hash: str = ""
+    start: int = 0  # otherwise, their place in the store
+    length: int = 0
 
 
-_stored: set[str] = set()  # the digests that this process has found in the folder
+_entries: dict[str, Entry] = {}  # by digest
+_index_read = 0  # bytes of the index that are in `_entries`
 _digests: dict[str, str] = {}  # by the hash of a file's bytes, so that each is checked once
 
 
@@ -85,9 +88,9 @@ def open_image(image: Any) -> "Image":
 
 def is_stored(digest: str) -> bool:
     """A mark whose image is not is plain text."""
-    if digest not in _stored and scratch.path_of(digest):
-        _stored.add(digest)
-    return digest in _stored
+    if digest not in _entries:
+        _read_index()
+    return digest in _entries
 
 
 def load_image(digest: str) -> "Image":
@@ -103,10 +106,10 @@ def image_size(digest: str) -> tuple[int, int]:
 
 def image_bytes(digest: str) -> bytes:
     """The image as a file. On any machine, `add_image` gives these bytes the same digest."""
-    with _open_entry(digest) as file:
-        entry = Entry(*json.loads(file.readline()))
-        if not entry.path:
-            return file.read()
+    _read_index()
+    entry = _entry(digest)
+    if not entry.path:
+        return scratch.read("images", entry.start, entry.length)
     content = _read_file(Path(entry.path))
     if _hash(content) != entry.file_hash:
         raise ImageError(f"the image {entry.path} has changed since it was read: restore it")
@@ -205,7 +208,7 @@ def _add_pixels(image: "Image") -> str:
     with _naming(f"the image {getattr(image, 'filename', '')}".strip()):
         image = pixels.upright_rgb(image)
     digest = _digest_of_pixels(image)
-    if not is_stored(digest) or _entry(digest).path:
+    if _is_needed(digest, Entry(*image.size)):
         file = io.BytesIO()
         image.save(file, "PNG", compress_level=1)
         _write(digest, Entry(*image.size), file.getvalue())
@@ -220,9 +223,7 @@ def _add_file(content: bytes, path: str = "") -> str:
     else:
         digest, size = _examine(content, file_hash, f"the image {path}".strip())
     entry = Entry(*size, path, file_hash if path else "")
-    # Bytes in the store are safe. Of two paths, the newer is more likely to be still there.
-    stored = _entry(digest) if is_stored(digest) else None
-    if stored is None or (stored.path and stored != entry):
+    if _is_needed(digest, entry):
         _write(digest, entry, b"" if path else content)
     _digests[file_hash] = digest
     return digest
@@ -251,20 +252,35 @@ def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
+def _is_needed(digest: str, entry: Entry) -> bool:
+    """Bytes in the store are safe. Of two paths, the newer is more likely to be still there."""
+    _read_index()
+    stored = _entries.get(digest)
+    return stored is None or (bool(stored.path) and stored != entry)
+
+
 def _write(digest: str, entry: Entry, content: bytes) -> None:
-    scratch.write(digest, json.dumps(entry).encode() + b"\n" + content)
+    if content:
+        entry = entry._replace(start=scratch.append("images", content), length=len(content))
+    scratch.append("index", json.dumps([digest, *entry]).encode() + b"\n")
+
+
+def _read_index() -> None:
+    """Take in what any process has added. A later line replaces an earlier one."""
+    global _index_read
+    start = _index_read
+    added = scratch.read("index", start)
+    added = added[: added.rfind(b"\n") + 1]  # the last line may still be on its way
+    for line in added.splitlines():
+        digest, *entry = json.loads(line)
+        _entries[digest] = Entry(*entry)
+    _index_read = start + len(added)
 
 
 def _entry(digest: str) -> Entry:
-    with _open_entry(digest) as file:
-        return Entry(*json.loads(file.readline()))
-
-
-def _open_entry(digest: str) -> io.BufferedReader:
-    path = scratch.path_of(digest)
-    if path is None:
-        raise ImageError(f"the image {mark_of(digest)} is not in {scratch.FOLDER}")
-    return path.open("rb")
+    if not is_stored(digest):
+        raise ImageError(f"the image {mark_of(digest)} has not been read in this run")
+    return _entries[digest]
 
 
 @contextmanager

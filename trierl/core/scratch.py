@@ -4,6 +4,7 @@ Nothing is made until a file is written.
 """
 
 import atexit
+import errno
 import hashlib
 import os
 import shutil
@@ -35,25 +36,28 @@ FOLDER = Path(os.environ.setdefault(VARIABLE, _new_path()))
 _held: list[int] = []  # the open folder, under a shared lock
 
 
-def path_of(name: str) -> Path | None:
-    """None if there is no such file."""
-    path = FOLDER / name
-    if not path.is_file():
-        return None
-    _hold()
-    return path
+def read(name: str, start: int, size: int = -1) -> bytes:
+    """Empty if nothing has been written to the file."""
+    try:
+        with (FOLDER / name).open("rb", buffering=0) as file:
+            _hold()
+            file.seek(start)
+            return file.read(size)
+    except FileNotFoundError:
+        return b""
 
 
-def write(name: str, content: bytes) -> None:
-    """A reader gets the whole file or none of it."""
+def append(name: str, content: bytes) -> int:
+    """Where it starts in the file. It is one write, so writers need no lock."""
     if not _held:
         FOLDER.mkdir(mode=0o700, exist_ok=True)
         _hold()
         _remove_stale_folders()
-    draft = FOLDER / uuid.uuid4().hex
     try:
-        draft.write_bytes(content)
-        draft.replace(FOLDER / name)
+        with (FOLDER / name).open("ab", buffering=0) as file:
+            if file.write(content) < len(content):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return file.tell() - len(content)
     except OSError as error:
         raise UserError(
             f"cannot write in {FOLDER} ({error.strerror}): set TMPDIR to a folder with more room"

@@ -89,7 +89,7 @@ class ImageColumns(NamedTuple):
 
     def stored(self, row: Row, folder: ImageFolder) -> Row:
         """The row with a mark for each image."""
-        changes = {}
+        changes: Row = {}
         for name, value in row.items():
             is_cell = isinstance(value, str) and value.startswith("[{") and "image" in value
             if is_cell or isinstance(value, list):

@@ -9,8 +9,8 @@ from trierl.data.media import is_media, is_sound_or_video, may_be_media
 from trierl.data.messages import is_conversation
 from trierl.data.prompts import chat_prompt, prompt_columns
 from trierl.data.shape_options import ShapeOptions
-from trierl.data.sources import Source, find_source
-from trierl.data.values import UNTRIMMED, as_text, fold, is_filled, lookup, name_list
+from trierl.data.sources import Source, find_source, not_found
+from trierl.data.values import MISSING, UNTRIMMED, as_text, fold, is_filled, lookup, name_list
 
 
 def refuse_left_out(shape: ShapeOptions, row: Row) -> None:
@@ -77,13 +77,9 @@ def _refuse_media(shape: ShapeOptions, row: Row) -> None:
             continue
         if not may_be_media(column, value):
             continue
+        if not is_sound_or_video(column, value) and _are_images_settled(shape, row, column):
+            continue
         is_named = any(x.partition(".")[0] == name for x in shape.folded_named_columns)
-        if not is_sound_or_video(column, value):
-            if shape.image_column == NO_COLUMN and not is_named:
-                continue
-            if shape.image_column or digests_in(value) or shape.image_marks(row):
-                _refuse_unshown_images(shape, row, column)
-                continue
         if shape.prompt_template and not is_named:
             continue
         if not is_media(column, value) and (is_named or _is_shown(shape, row, column)):
@@ -101,17 +97,24 @@ def _refuse_media(shape: ShapeOptions, row: Row) -> None:
         raise ValueError(f"the column {column} {problem}: {advice}")
 
 
-def _refuse_unshown_images(shape: ShapeOptions, row: Row, column: str) -> None:
-    """Beside the images that are shown, others may be masks or solutions, and are left out."""
-    if (
-        digests_in(row[column])
-        and not shape.image_column
-        and not digests_in(chat_prompt(shape, row))
-    ):
+def _are_images_settled(shape: ShapeOptions, row: Row, column: str) -> bool:
+    """Is it known what the model sees? Images that it would miss by mistake raise a ValueError."""
+    # Beside the images that are shown, others may be masks or solutions.
+    if shape.image_marks(row) or shape.image_column == NO_COLUMN:
+        return True
+    if shape.images and shape.images.chosen:
+        if any(lookup(row, name) is not MISSING for name in shape.images.chosen):
+            return True
+        if is_media(column, row[column]):
+            raise ValueError(not_found(row, "--image_column", shape.image_column))
+    if not digests_in(row[column]):
+        return False
+    if not digests_in(chat_prompt(shape, row)):
         raise ValueError(
             f"the column {column} holds images, which are not shown: pass --image_column {column}, "
             "or --image_column none for the text alone"
         )
+    return True
 
 
 def _refuse_attachments(column: str, messages: list) -> None:

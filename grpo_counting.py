@@ -2,7 +2,8 @@
 
     pip install -e ".[vision,lora]"
     python grpo_counting.py --output_dir checkpoints/counting
-    python eval.py HuggingFaceTB/SmolVLM-256M-Instruct checkpoints/counting --num_samples 0
+    python eval.py HuggingFaceTB/SmolVLM-256M-Instruct checkpoints/counting --num_samples 0 \\
+        --max_image_tokens 64
     python eval.py checkpoints/counting --num_samples 0 --task_option style=other
 
 It draws its own pictures. The style `other` has new colours and shapes, and is for testing only.
@@ -24,9 +25,15 @@ import trierl
 from trierl import Row, algorithms, ppo
 from trierl.config import ClipConfig, GRPOConfig, flag
 
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PICTURES = {"train": 2000, "dev": 40, "test": 200}
 CELLS, CELL = 4, 128  # a picture is 4 x 4 cells of 128 pixels, with at most one shape in each
-NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+ANSWER = re.compile(
+    r"(there (is|are) )?(?P<count>\w+)"
+    r"( (red|blue|green|yellow|purple|orange))?( (circle|square|triangle|shape)s?)?"
+    r"( in| in the| in the image)?\.?"
+)
 
 
 class Style(NamedTuple):
@@ -101,11 +108,9 @@ def solution(row: Row) -> str:
 
 
 def reward(row: Row, completion: str) -> float:
-    """1 when the count is the only number named, so that a list of guesses earns nothing."""
-    words = re.findall(r"\d+(?:\.\d+)?|[a-z]+", completion.lower())
-    in_digits = [str(NUMBERS.index(word)) if word in NUMBERS else word for word in words]
-    numbers = {word for word in in_digits if word[0].isdigit()}
-    return float(numbers == {str(row["count"])})
+    """1 for the count alone or in one plain sentence, so that a list of guesses earns nothing."""
+    found = ANSWER.fullmatch(completion.strip().lower())
+    return float(found is not None and found["count"] in (str(row["count"]), NUMBERS[row["count"]]))
 
 
 def make_task(style: str = "usual") -> trierl.Task:
@@ -129,6 +134,13 @@ def make_task(style: str = "usual") -> trierl.Task:
         reward=reward,
         solution=solution,
         max_new_tokens=8,
+        sft_defaults={
+            "model_name": MODEL,
+            "max_image_tokens": 64,
+            "lora_rank": 16,
+            "batch_size": 48,
+            "rows_per_image": 12,
+        },
         options={"style": style},
         with_options=make_task,
     )
@@ -142,7 +154,7 @@ class Config(GRPOConfig, ClipConfig):
     """Every annotated field is a flag, inherited ones too. These are this script's own defaults."""
 
     algorithm: str = flag("maxrl", "maxrl's advantage is (reward - mean) / mean", ["grpo", "maxrl"])
-    model_name: str | None = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    model_name: str | None = MODEL
     max_image_tokens: int | None = 64  # one tile, where the processor would cut 17
     lora_rank: int = 16
     batch_size: int = 48

@@ -188,13 +188,10 @@ def write_workload(
 
     # The stop token is one past the model's last, so it is never drawn.
     tokenizer.add_special_tokens({"eos_token": "<|never|>", "pad_token": texts[0]})
-    is_config = isinstance(model, PreTrainedConfig)
-    whole = model if is_config else model.config
-    for config in [
-        whole,
-        whole.get_text_config(),
-        *([] if is_config else [model.generation_config]),
-    ]:
+    configs: list[Any] = [model]
+    if isinstance(model, PreTrainedModel):
+        configs = [model.config, model.generation_config]
+    for config in [*configs, configs[0].get_text_config()]:
         config.eos_token_id = tokenizer.eos_token_id
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")

@@ -192,3 +192,19 @@ def test_a_refusal_adds_up_and_suggests_nothing_that_cannot_work():
         check_fits(size_of("7B"), on_gpu(4, lora_rank=8, load_in_4bit=True), "model")
     total, *parts, _ = map(float, re.findall(r"\d+\.\d", str(refusal.value)))
     assert total == pytest.approx(sum(parts), abs=0.2)
+
+
+def test_the_cache_of_images_is_counted_on_a_cpu_and_shown_on_a_gpu():
+    size, job = size_of("0.5B"), on_gpu(24)
+    on_cpu = replace(job, is_cuda=False)
+    for text, extra in [(on_cpu, 2e9), (job, 0)]:
+        plan = plan_memory(size, replace(text, has_images=True))
+        assert plan.needed - plan_memory(size, text).needed == pytest.approx(extra)
+        assert "  images        2.00 GB" in plan.describe()
+
+
+def test_adapters_are_merged_unless_most_tokens_are_those_of_images():
+    size, job = size_of("0.5B"), on_gpu(24, lora_rank=16, has_images=True)
+    short = replace(job, new_tokens=8)
+    jobs = job, short, replace(short, has_images=False)
+    assert [plan_memory(size, x).merges_lora for x in jobs] == [True, False, True]

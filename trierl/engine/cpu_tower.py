@@ -45,14 +45,13 @@ class _AttentionByProducts(TorchFunctionMode):
         return run(*args, **kwargs or {})
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, *rest: Any, scale: float | None = None, **how: Any
-) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **how: Any) -> Tensor:
     """[batch, heads, tokens, D] states."""
-    is_plain = not rest and how.get("attn_mask") is None and not any(how.values())
+    others = [*rest, *(x for name, x in how.items() if name != "scale")]  # such as a mask
+    is_plain = not any(torch.is_tensor(x) or x for x in others)
     if not is_plain or query.shape[2] * key.shape[2] < SCORES_AT_ONCE // 16:
-        return F.scaled_dot_product_attention(query, key, value, *rest, scale=scale, **how)
-    scaled = query * (scale or query.shape[3] ** -0.5)
+        return F.scaled_dot_product_attention(query, key, value, *rest, **how)
+    scaled = query * (how.get("scale") or query.shape[3] ** -0.5)
     heads = zip(*(x.flatten(0, 1).contiguous() for x in (scaled, key, value)), strict=True)
     rows = max(1, SCORES_AT_ONCE // key.shape[2])
     outputs = [(part @ k.T).softmax(-1) @ v for q, k, v in heads for part in q.split(rows)]

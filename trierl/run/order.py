@@ -125,7 +125,7 @@ class MixedOrder:
         names, weights = list(self._weights), np.array(list(self._weights.values()))
         drawn = rng.choice(len(names), size=count, p=weights / weights.sum())
         sources = (self._shuffles[names[number]].rows for number in drawn)
-        return [rows[rng.integers(len(rows))] for rows in sources]
+        return [rows[int(rng.integers(len(rows)))] for rows in sources]
 
 
 def order_of(

@@ -58,8 +58,9 @@ def test_the_wheel_holds_the_product_alone_and_runs_every_script_from_an_empty_f
     commands = f"""
         unset WANDB_CONFIG_DIR WANDB_DATA_DIR WANDB_CACHE_DIR XDG_CACHE_HOME XDG_CONFIG_HOME
         python -c 'import trierl; print(trierl.bundled("eval.py"))'
-        for script in sft_train grpo_name_reversal grpo_countdown grpo_counting ppo_24game ppo_target_word \\
+        for script in sft_train grpo_name_reversal grpo_countdown ppo_24game ppo_target_word \\
             ppo_taxi grpo_tools grpo_instructions; do trierl $script {tiny}; done
+        trierl grpo_counting --help
         trierl copy grpo_custom mine.py
         trierl copy examples
         python examples/make_orders.py

@@ -53,7 +53,7 @@ def test_one_question_over_many_pictures_splits_by_picture(kind, questions):
     task = {
         "custom": trierl.custom_task(rows=rows),
         "own": own_task(rows, lambda row: row["image"] + row["question"]),
-        "own question": own_task(rows, question=lambda row: row["question"]),
+        "own question": own_task(rows, question=lambda row: (row["seed"], row["question"])),
         "drawn": own_task([{**row, "image": None} for row in rows], drawn),
     }[kind]
     splits = trierl.load_splits(task)
@@ -75,6 +75,14 @@ def test_rows_that_share_any_picture_stay_together_in_any_order(seed):
     assert len(splits.all) == 60
     assert splits.dev
     assert splits_of(rows[::-1])[1].hash == splits.hash
+
+
+def test_a_tasks_question_keeps_several_pictures_together():
+    rows = [{"patient": n // 3, "image": noise(n)} for n in range(60)]
+    splits = trierl.load_splits(own_task(rows, question=lambda row: row["patient"]))
+    sides = (splits.train, splits.dev, splits.test)
+    assert [len({row["patient"] for row in side}) for side in sides] == [16, 2, 2]
+    assert len(splits.images) == 60
 
 
 def test_a_picture_in_every_row_ties_none_together(capsys):

@@ -105,7 +105,7 @@ class ImageColumns(NamedTuple):
                 advice = "" if self.needs_file else self._advice(row[name])
                 raise ImageError(f"in the column {name}, {error}{advice}") from error
             if self._keeps_path(name) and self._form(row[name], folder) == PATH:
-                as_given = changes.get(UNTRIMMED, row.get(UNTRIMMED, {}))
+                as_given = changes.get(UNTRIMMED) or row.get(UNTRIMMED) or {}
                 changes[UNTRIMMED] = {**as_given, name: _whole_paths(row[name], folder)}
         return {**row, **changes} if changes else row
 

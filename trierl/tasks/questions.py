@@ -37,22 +37,35 @@ def question_keys(task: Task, rows: list[Row], by_whole_row: bool = False) -> li
 
 
 def question_forms(task: Task, rows: list[Row]) -> list[tuple[str, ...]]:
-    """Each key that a row could have, whatever it was split with, and the row itself."""
+    """Each key that a row could have, whatever it was split with, its images, and the row."""
 
     def forms_of(name: str, own_rows: list[Row], _: list[int]) -> list[tuple[str, ...]]:
-        return [(*_forms(task.parts[name], row), whole_row(row)) for row in own_rows]
+        source = task.parts[name]
+        pairs = ((row, _forms(source, row)) for row in own_rows)
+        return [(*own, *images_in(source, row, own[0]), whole_row(row)) for row, own in pairs]
 
     return task.map_rows(rows, forms_of)
 
 
-def images_of(keys: list[str]) -> list[set[str]]:
-    """The marks in each of `question_keys`. No image may be on two sides of a split.
+def images_in(task: Task, row: Row, question: str) -> set[str]:
+    """The marks of a row's images. `task` is not a mixture."""
+    has_all_shown = task.shape and not task.question  # other columns may be masks, often alike
+    return set(map(mark_of, digests_in(question if has_all_shown else [question, row])))
 
-    An image that every row has, such as an example's, is left out: it tells none from another.
+
+def images_by_row(task: Task, rows: list[Row], questions: list[str]) -> list[set[str]]:
+    """No image may be on two sides of a split. `questions` are the rows' `question_keys`.
+
+    An image that every row of a source has, such as an example's, is exempt, or none could be made.
     """
-    marks = [set(map(mark_of, digests_in(key))) for key in keys]
-    common = set.intersection(*marks) if len(marks) > 1 else set()
-    return [own - common for own in marks]
+
+    def of_source(name: str, own_rows: list[Row], places: list[int]) -> list[set[str]]:
+        pairs = zip(own_rows, places, strict=True)
+        marks = [images_in(task.parts[name], row, questions[place]) for row, place in pairs]
+        common = set.intersection(*marks) if len(marks) > 1 else set()
+        return [own - common for own in marks]
+
+    return task.map_rows(rows, of_source)
 
 
 def unspaced(key: str) -> str:
@@ -60,15 +73,6 @@ def unspaced(key: str) -> str:
 
 
 def _forms(task: Task, row: Row) -> tuple[str, ...]:
-    """The keys of `_text_forms`, each with the marks of the row's images."""
-    forms = _text_forms(task, row)
-    if task.shape and not task.question:  # its question has those that the model is shown
-        return forms
-    marks = list(map(mark_of, digests_in(row)))
-    return tuple("".join(x for x in marks if x not in form) + form for form in forms)
-
-
-def _text_forms(task: Task, row: Row) -> tuple[str, ...]:
     """One key, or for a row that is read whole: its prompt, the row without ids, and all of it.
 
     An environment may have one prompt for many states, and rows that differ only in an id.
@@ -77,12 +81,18 @@ def _text_forms(task: Task, row: Row) -> tuple[str, ...]:
         named = {name: x for name, x in row.items() if not _is_id(name)}
         without_ids = whole_row(named)
         prompt = _prompt_of(task, row)
-        return prompt or without_ids, without_ids, whole_row(row)
+        return _with_images(prompt or without_ids, row), without_ids, whole_row(row)
     if task.question:
         return (str(call(task.question, row)),)
     if task.shape:
         return (task.shape.question(row).casefold(),)
-    return (min(task.prompts(task.variants_of(row))).casefold(),)
+    return (_with_images(min(task.prompts(task.variants_of(row))).casefold(), row),)
+
+
+def _with_images(prompt: str, row: Row) -> str:
+    """The same words about other images are another question, even if a tool shows them."""
+    marks = map(mark_of, digests_in(row))
+    return "".join(mark for mark in marks if mark not in prompt) + prompt
 
 
 def _is_id(column: str) -> bool:

@@ -17,7 +17,7 @@ from trierl.data.file_lists import as_text
 from trierl.data.files import SPLITS, Row
 from trierl.data.remarks import remarks_on
 from trierl.data.values import without_untrimmed
-from trierl.tasks.questions import images_of, question_keys, unspaced, whole_row
+from trierl.tasks.questions import images_by_row, question_keys, unspaced, whole_row
 from trierl.tasks.reading import (
     BUNDLED_PREFIX,
     GENERATED,
@@ -165,7 +165,8 @@ def _divide(task: Task, content: Content, seed: int, rules: Rules) -> Splits:
     questions: list[str] = []
     if not has_own_split:
         questions = question_keys(task, rows[""], by_whole_row=not rules.is_leak_free)
-        rows = _split(rows[""], questions, seed, rules)
+        joined = _joined(questions, images_by_row(task, rows[""], questions))
+        rows = _split(rows[""], joined, seed, rules)
     if content.eval_source:
         spare = [] if has_own_split else rows["dev"]
         rows = {**rows, "train": rows["train"] + spare, "dev": content.eval_rows}
@@ -174,7 +175,7 @@ def _divide(task: Task, content: Content, seed: int, rules: Rules) -> Splits:
         keys = _keys_by_split(task, rows, rules)
         questions = [key for split in keys.values() for own in split for key in own]
         rows = _without_held_out(rows, keys, [keys])
-    images = sorted(set(digests_in(questions)))
+    images = sorted(set(digests_in([questions, rows] if task.question else questions)))
     return Splits(
         rows["train"],
         rows["dev"],
@@ -207,7 +208,7 @@ def _without_shared_questions(
 def _keys_by_split(task: Task, rows: dict[str, list[Row]], rules: Rules) -> Keys:
     all_rows = [row for split in SPLITS for row in rows[split]]
     questions = question_keys(task, all_rows, by_whole_row=not rules.is_leak_free)
-    pairs = zip(questions, images_of(questions), strict=True)
+    pairs = zip(questions, images_by_row(task, all_rows, questions), strict=True)
     keys = [{unspaced(question), *images} for question, images in pairs]
     if rules.is_leak_free:  # another source may put the same row in other words
         for own, row in zip(keys, all_rows, strict=True):
@@ -270,7 +271,7 @@ def _digest(splits: dict[str, list[Row]], images: list[str]) -> str:
 def _split(rows: list[Row], questions: list[str], seed: int, rules: Rules) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
     spellings: dict[str, str] = {}  # a group is shuffled by the least of its keys as written
-    for key, row in zip(_joined_by_images(questions), rows, strict=True):
+    for key, row in zip(questions, rows, strict=True):
         name = rules.normalise(key)
         groups.setdefault(name, []).append(row)
         spellings[name] = min(key, spellings.get(name, key))
@@ -287,22 +288,24 @@ def _split(rows: list[Row], questions: list[str], seed: int, rules: Rules) -> di
     }
 
 
-def _joined_by_images(questions: list[str]) -> list[str]:
-    """Rows that share an image, directly or through others, get one key: their least mark."""
+def _joined(questions: list[str], images: list[set[str]]) -> list[str]:
+    """Rows that share a question or an image, directly or through others, get their least mark."""
     parents: dict[str, str] = {}
 
-    def root(mark: str) -> str:
-        while parents.setdefault(mark, mark) != mark:
-            parents[mark] = parents[parents[mark]]  # so that paths stay short
-            mark = parents[mark]
-        return mark
+    def root(key: str) -> str:
+        while parents.setdefault(key, key) != key:
+            parents[key] = parents[parents[key]]  # so that paths stay short
+            key = parents[key]
+        return key
 
-    images = images_of(questions)
-    for own in images:
-        roots = set(map(root, own))
-        parents.update(dict.fromkeys(roots, min(roots, default="")))
-    pairs = zip(questions, images, strict=True)
-    return [root(min(own)) if own else question for question, own in pairs]
+    for question, marks in zip(questions, images, strict=True):
+        if marks:
+            parents.setdefault(unspaced(question), root(min(marks)))
+            roots = set(map(root, [unspaced(question), *marks]))
+            parents.update(dict.fromkeys(roots, min(roots)))
+    if not parents:
+        return questions
+    return [root(unspaced(x)) if unspaced(x) in parents else x for x in questions]
 
 
 def _distinct(rows: list[Row]) -> list[Row]:

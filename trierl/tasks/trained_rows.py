@@ -10,14 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from trierl.core.errors import UserError
-from trierl.core.image_store import digests_in
-from trierl.core.images import mark_of
 from trierl.core.run_folder import Origin
 from trierl.data.columns import READER_VERSION
 from trierl.data.file_lists import named_files
 from trierl.data.files import Row
 from trierl.tasks.mixture import over_files
-from trierl.tasks.questions import images_of, question_forms, question_keys, unspaced, whole_row
+from trierl.tasks.questions import images_by_row, question_forms, question_keys, unspaced, whole_row
 from trierl.tasks.splits import Splits, load_splits
 from trierl.tasks.task import Task
 
@@ -52,8 +50,8 @@ def record_of_training(task: Task, splits: Splits) -> str | None:
 def unseen_rows(task: Task, rows: list[Row], seen: Seen) -> list[Row]:
     if not seen:
         return rows
-    keys = ([*forms, *map(mark_of, digests_in(forms[0]))] for forms in question_forms(task, rows))
-    return [row for row, own in zip(rows, keys, strict=True) if seen.isdisjoint(map(_hash, own))]
+    pairs = zip(rows, question_forms(task, rows), strict=True)
+    return [row for row, forms in pairs if seen.isdisjoint(map(_hash, forms))]
 
 
 def _hash(key: str) -> bytes:
@@ -64,9 +62,7 @@ def _train_keys(task: Task, splits: Splits) -> list[str]:
     """Their questions and images, and the rows, which another task may put in other words."""
     all_questions = question_keys(task, splits.all)
     questions = all_questions[: len(splits.train)]
-    by_row = task.map_rows(
-        splits.all, lambda _, own_rows, places: images_of([all_questions[i] for i in places])
-    )
+    by_row = images_by_row(task, splits.all, all_questions)
     images = set[str]().union(*by_row[: len(splits.train)])
     rows = [row for own in task.split(splits.train).values() for row in own]
     return [*questions, *images, *map(whole_row, rows)]

@@ -56,7 +56,7 @@ for size, dtype, window, softcap in CASES:
     trie = fused_attention.Trie(*[torch.arange(3).numpy()] * 3, [])
     layout = fused_attention.fused_trie_layout(trie, [spec], dtype, torch.device("cpu"))
     layout.attend(spec, *states).sum().backward()
-    decoding = fused_attention.FusedDecodeLayout(torch.zeros(3, 8).int(), torch.zeros(3).long())
+    decoding = fused_attention.FusedDecodeLayout(torch.zeros(3, 256).int(), torch.zeros(3).long())
     sinks = [torch.zeros(14)] * (size == 80)
     decoding.attend(spec, *(x.detach() for x in states), torch.zeros(2).long(), *sinks)
 fused_draw(torch.zeros(1, 151_936), torch.zeros(1), 1.0, None)

@@ -29,6 +29,7 @@ from trierl.engine import fused_attention, kernels, triton_launch
 from trierl.engine.attention import AttentionSpec
 from trierl.engine.kernels import DECODE, TRIE
 from trierl.engine.kv_cache import KVCache, LayerCache
+from trierl.engine.paged_attention import GatherLayout
 from trierl.engine.precision import is_before_ampere
 from trierl.engine.scheduler import Scheduler
 from trierl.model.presets import character_tokenizer
@@ -83,10 +84,12 @@ def textbook_attention(spec, query, key, value):
 @pytest.mark.parametrize("seed", range(15))
 def test_decode_attention_reads_any_block_table_and_stores_the_new_token(seed):
     rng, spec, dtype, close = random_case(seed)
-    positions = torch.tensor([0, 64, *rng.integers(100, size=2)], device=DEVICE)
-    table = torch.tensor(1 + rng.permutation(400).reshape(4, 100), device=DEVICE)
+    width = 100 if seed % 7 % 2 else 300  # whose keys are split in three
+    positions = torch.tensor([0, 64, rng.integers(width), width - 1], device=DEVICE)
+    table = torch.tensor(1 + rng.permutation(4 * width).reshape(4, width), device=DEVICE)
     table[2, : min(positions[1:3])] = table[1, : min(positions[1:3])]  # a shared prefix
-    cache, states = LayerCache(*random_states(spec, 401, dtype)[1:]), random_states(spec, 4, dtype)
+    cache = LayerCache(*random_states(spec, 4 * width + 1, dtype)[1:])
+    states = random_states(spec, 4, dtype)
     for row, position in enumerate(positions):
         cache.keys[table[row, position:]] = cache.values[table[row, position:]] = torch.nan
     addresses = fused_attention.cache_addresses([cache])[0].to(DEVICE)
@@ -98,6 +101,20 @@ def test_decode_attention_reads_any_block_table_and_stores_the_new_token(seed):
         assert keys[-1].equal(states[1][row]) and values[-1].equal(states[2][row])
         expected = textbook_attention(spec, states[0][row, None], keys, values)
         torch.testing.assert_close(output[row].double(), expected[0], **close)
+
+
+@pytest.mark.parametrize("sink", [2.0, 200.0])
+def test_decode_attention_in_splits_counts_a_sink_once(sink):
+    spec = AttentionSpec(2, 1, 16, 16, 0.25, None, None, has_sinks=True)
+    table = torch.arange(1, 601, device=DEVICE).view(2, 300)
+    positions, sinks = torch.tensor([299, 5], device=DEVICE), torch.tensor([sink, 0], device=DEVICE)
+    cache = LayerCache(*random_states(spec, 601, torch.float32)[1:])
+    states = random_states(spec, 2, torch.float32)
+    addresses = fused_attention.cache_addresses([cache])[0].to(DEVICE)
+    layout = fused_attention.FusedDecodeLayout(table.int(), positions)
+    fused = layout.attend(spec, *states, addresses, sinks)
+    plain = GatherLayout(table, positions).attend(spec, *states, cache, sinks)
+    torch.testing.assert_close(fused, plain, atol=5e-5, rtol=5e-5)
 
 
 @pytest.mark.slow
@@ -172,7 +189,8 @@ def test_a_script_on_the_fused_kernels_gives_the_samples_and_weights_of_the_plai
     train(GRPO, flags, "--kernels plain", run="plain")
     assert not launched
     metrics = train(GRPO, flags, "--kernels fused", run="fused")
-    assert min(launched.count(name) for name in set(launched)) > 4 and len(set(launched)) == 4
+    used = set(launched) - {"merge_kernel"}  # which only long sequences need
+    assert min(launched.count(name) for name in used) > 4 and len(used) == 4
     assert all(line["train/grad_norm"] > 0 and line["train/sampler_gap"] < 1e-5 for line in metrics)
     assert read_jsonl("fused/samples.jsonl") == read_jsonl("plain/samples.jsonl")
     start, fused, plain = (
@@ -231,7 +249,7 @@ def test_every_kernel_compiles_for_a_gpu(architecture, kilobytes, cases, tmp_pat
         str(kilobytes * 1024),
     ]
     found = json.loads(subprocess.check_output(words, env={**environment, "PYTHONPATH": str(ROOT)}))
-    assert len(found) == 3 * cases + 1
+    assert len(found) == 4 * cases + 1 - (architecture == 75)  # its two cases merge alike
     assert max(kernel["shared"] for kernel in found.values()) <= kilobytes * 1024
     # Should Triton use a T4's tensor cores again, its kernel may be the better way to train there.
     assert any(kernel["tensor_cores"] for kernel in found.values()) == (architecture >= 80)

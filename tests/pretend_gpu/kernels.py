@@ -60,9 +60,12 @@ def trie_backward_kernel(
 
 
 def decode_kernel(
-    query, key, value, output, addresses, block_table, positions, width, scale, sinks, *, HEADS,
-    WINDOW, SOFTCAP, **unused,
+    query, key, value, output, addresses, block_table, positions, width, scale, sinks, logsumexp,
+    *, HEADS, WINDOW, SOFTCAP, **unused,
 ):
+    """Every split gives the whole result."""
+    if logsumexp is not None:
+        logsumexp.zero_()
     distances = positions[:, None] - torch.arange(positions.max() + 1)
     visible = (distances >= 0) & (distances < (WINDOW or width))
     new = block_table.long().gather(1, positions[:, None])
@@ -73,6 +76,10 @@ def decode_kernel(
     output.copy_((scores.softmax(-1) @ _by_head(values[slots], HEADS))[:, :, 0])
     if sinks is not None:
         output.mul_((scores.logsumexp(-1) - sinks[:, None]).sigmoid())
+
+
+def merge_kernel(parts, logsumexp, output, splits, **unused):
+    output.copy_((parts * logsumexp.softmax(0)[..., None]).sum(0))
 
 
 def draw_kernel(

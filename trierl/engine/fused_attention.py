@@ -14,6 +14,9 @@ from trierl.engine.kv_cache import LayerCache
 from trierl.engine.precision import is_before_ampere
 
 TILES = 6  # of [block, head size], that the backward kernel may hold in shared memory
+# Decoding splits the keys of a few long sequences among more programs, or most of a GPU would idle.
+BUSY_PROGRAMS, MAX_SPLITS = 512, 16
+SPLIT_KEYS = 128  # a split has a multiple of this many, and so whole blocks
 
 
 class FusedDecodeLayout(NamedTuple):
@@ -106,6 +109,10 @@ def block_size(head_size: int, dtype: torch.dtype, device: torch.device) -> int:
     return max(16, min(most, 1 << fitting.bit_length() >> 1))
 
 
+def _splits(programs: int, width: int) -> int:
+    return max(1, min(BUSY_PROGRAMS // programs, MAX_SPLITS, -(-width // SPLIT_KEYS)))
+
+
 def kernel_options(
     query: Tensor, key: Tensor, window: int, softcap: float, block: int
 ) -> dict[str, Any]:
@@ -125,12 +132,23 @@ def _decode(
     """It also writes to the cache, which no other operator in the same step reads."""
     query, key, value = (x.contiguous() for x in (query, key, value))
     output, block = torch.empty_like(query), block_size(key.shape[2], key.dtype, key.device)
+    (sequences, heads, size), kv_heads = query.shape, key.shape[1]
+    splits = _splits(sequences * kv_heads, block_table.shape[1])
+    parts, logsumexp = output, None
+    if splits > 1:
+        parts = query.new_empty(splits, *query.shape, dtype=torch.float32)
+        logsumexp = parts.new_empty(splits, sequences, heads)
     triton_launch.launch(
-        "decode_kernel", (len(query), key.shape[1]), query, key, value, output, addresses,
-        block_table, positions, block_table.stride(0), scale, sinks,
-        ROWS=_padded(query.shape[1] // key.shape[1]),
+        "decode_kernel", (sequences, kv_heads, splits), query, key, value, parts, addresses,
+        block_table, positions, block_table.stride(0), scale, sinks, logsumexp,
+        SPLIT_KEYS=SPLIT_KEYS, ROWS=_padded(heads // kv_heads),
         **kernel_options(query, key, window, softcap, block),
     )
+    if splits > 1:
+        triton_launch.launch(
+            "merge_kernel", (sequences * heads,), parts, logsumexp, output, splits,
+            D=size, PADDED=_padded(size), MAX_SPLITS=MAX_SPLITS, num_warps=1,
+        )
     return output
 
 

@@ -13,7 +13,12 @@ from trierl.core.trie import build_trie
 from trierl.engine.attention import AttentionSpec, Layout, softcapped
 from trierl.engine.draws import draw
 from trierl.engine.faults import GPUFault, check_gpu_survived
-from trierl.engine.fused_attention import FusedDecodeLayout, cache_addresses, fused_trie_layout
+from trierl.engine.fused_attention import (
+    SPLIT_KEYS,
+    FusedDecodeLayout,
+    cache_addresses,
+    fused_trie_layout,
+)
 from trierl.engine.fused_draw import BLOCK, GREEDY, fused_draw
 from trierl.engine.kv_cache import LayerCache
 from trierl.engine.paged_attention import GatherLayout
@@ -123,10 +128,18 @@ def _sinks(spec: AttentionSpec, device: torch.device) -> list[Tensor]:
 
 
 def _check_decode(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> None:
-    table = torch.arange(1, 141, device=device).view(2, 70)
-    positions = torch.tensor([69, 3], device=device)
+    for width in (SPLIT_KEYS // 2 + 6, 3 * SPLIT_KEYS // 2):  # whole, and in two splits
+        _check_decode_at(width, spec, dtype, device)
+
+
+def _check_decode_at(
+    width: int, spec: AttentionSpec, dtype: torch.dtype, device: torch.device
+) -> None:
+    slots = 2 * width + 1
+    table = torch.arange(1, slots, device=device).view(2, width)
+    positions = torch.tensor([width - 1, 3], device=device)
     query, key, value = _random_states(spec, 2, dtype, device)
-    caches = [LayerCache(*_random_states(spec, 141, dtype, device)[1:]) for _ in range(2)]
+    caches = [LayerCache(*_random_states(spec, slots, dtype, device)[1:]) for _ in range(2)]
     addresses = cache_addresses(caches[:1])[0].to(device)
     inputs, sinks = (spec, query, key, value), _sinks(spec, device)
     fused = FusedDecodeLayout(table.int(), positions).attend(*inputs, addresses, *sinks)

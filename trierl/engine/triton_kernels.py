@@ -74,11 +74,16 @@ def _softmax_step(
 def decode_kernel(
     query: Pointer, key: Pointer, value: Pointer, output: Pointer, addresses: Pointer,
     block_table: Pointer, positions: Pointer, width: tl.int32, scale: tl.float32, sinks: Pointer,
+    logsumexp: Pointer, SPLIT_KEYS: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:
-    """For one sequence and key head: store the new key and value, and attend to its slots."""
-    sequence, kv_head = tl.program_id(0), tl.program_id(1)
+    """For one sequence, key head and split of its keys: attend to those slots.
+
+    The first split also stores the new key and value, and attends to them and to the sinks.
+    `output` is [splits, sequences, heads, D], and with several splits `logsumexp` weighs them.
+    """
+    sequence, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     cached_keys = tl.multiple_of(tl.load(addresses).to(key.dtype), 16)
     cached_values = tl.multiple_of(tl.load(addresses + 1).to(value.dtype), 16)
     slots, position = block_table + sequence * width, tl.load(positions + sequence).to(tl.int32)
@@ -87,19 +92,22 @@ def decode_kernel(
     own, new = one + sequence * KV_HEADS + kv_head, one + tl.load(slots + position) * KV_HEADS
     new_key = _load(key, own, one == 0, D, PADDED)
     new_value = _load(value, own, one == 0, D, PADDED)
-    _store(cached_keys, new + kv_head, one == 0, new_key, D, PADDED)
-    _store(cached_values, new + kv_head, one == 0, new_value, D, PADDED)
+    is_first = one + split == 0
+    _store(cached_keys, new + kv_head, is_first, new_key, D, PADDED)
+    _store(cached_values, new + kv_head, is_first, new_value, D, PADDED)
 
     # The query heads that share this key head are the rows. The softmax starts from the new key.
     is_head = tl.arange(0, ROWS) < HEADS // KV_HEADS
     heads = sequence * HEADS + kv_head * (HEADS // KV_HEADS) + tl.arange(0, ROWS)
     queries = _load(query, heads, is_head, D, PADDED)
     own_scores = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1)
-    highest = _softcapped(own_scores * scale, SOFTCAP)
-    total = tl.full([ROWS], 1.0, tl.float32)
-    result = tl.zeros([ROWS, PADDED], tl.float32) + new_value.to(tl.float32)
+    highest = tl.where(split == 0, _softcapped(own_scores * scale, SOFTCAP), HIDDEN)
+    total = tl.zeros([ROWS], tl.float32) + (split == 0).to(tl.float32)
+    result = total[:, None] * new_value.to(tl.float32)
     first = tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else 0
-    for start in range(first, position, BLOCK):
+    span = tl.cdiv(position - first, tl.num_programs(2) * SPLIT_KEYS) * SPLIT_KEYS
+    first += split * span
+    for start in range(first, tl.minimum(first + span, position), BLOCK):
         places = start + tl.arange(0, BLOCK)
         is_past = places < position
         rows = tl.load(slots + places, mask=is_past, other=0) * KV_HEADS + kv_head
@@ -111,8 +119,31 @@ def decode_kernel(
         )
     if sinks is not None:
         own_sinks = tl.load(sinks + heads - sequence * HEADS, mask=is_head, other=0.0)
-        total += tl.exp(own_sinks - highest)
+        own_sinks = tl.where(split == 0, own_sinks, HIDDEN)
+        higher = tl.maximum(highest, own_sinks)
+        shrink = tl.exp(highest - higher)
+        total = total * shrink + tl.exp(own_sinks - higher)
+        highest, result = higher, result * shrink[:, None]
+    total = tl.where(total == 0, 1.0, total)  # in a split with no keys
+    heads += split * tl.num_programs(0) * HEADS
     _store(output, heads, is_head, result / total[:, None], D, PADDED)
+    if logsumexp is not None:
+        tl.store(logsumexp + heads, highest + tl.log(total), mask=is_head)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(
+    parts: Pointer, logsumexp: Pointer, output: Pointer, splits: tl.int32,
+    D: tl.constexpr, PADDED: tl.constexpr, MAX_SPLITS: tl.constexpr,
+) -> None:
+    """For one sequence and head: the mean of its splits' outputs, by their share of the softmax."""
+    row, is_split = tl.program_id(0), tl.arange(0, MAX_SPLITS) < splits
+    rows = tl.arange(0, MAX_SPLITS) * tl.num_programs(0) + row
+    scores = tl.load(logsumexp + rows, mask=is_split, other=HIDDEN)
+    weights = tl.exp(scores - tl.max(scores, 0))
+    result = tl.sum(weights[:, None] * _load(parts, rows, is_split, D, PADDED), 0)
+    one = tl.zeros([1], tl.int32)
+    _store(output, one + row, one == 0, result[None, :] / tl.sum(weights, 0), D, PADDED)
 
 
 @triton.jit

@@ -123,15 +123,15 @@ def trial_of(args: Namespace, row: Row, deadline: float, **sizes: int) -> Iterat
         folder = Path(name)
         workloads.write_workload(folder, config, workloads.word_tokenizer(config.vocab_size), shape)
         how = args.device, steps, warmup_steps, precision
-        yield Trial(folder, workloads.__file__, shape, *how, random_weights=True, deadline=deadline)
+        trial = Trial(folder, workloads.__file__, shape, *how, random_weights=True)
+        yield replace(trial, deadline=deadline, lora_rank=row.lora_rank)
 
 
 def fill_compiler_cache(args: Namespace, row: Row, deadline: float) -> None:
     """A few layers compile the graphs that all of them use, while the tests run."""
     small = replace(row, shape=replace(row.shape, prompts=2, completion_tokens=4))
     with trial_of(args, small, deadline, num_hidden_layers=fewest_layers(row, 2)) as trial:
-        own = [f"--lora_rank={row.lora_rank}", "--token_budget=2048"]
-        measure(run_trierl, replace(trial, steps=1, warmup_steps=0), flags=own)
+        measure(run_trierl, replace(trial, steps=1, warmup_steps=0), flags=["--token_budget=2048"])
 
 
 def with_weight_files(trial: Trial) -> Trial:
@@ -150,11 +150,10 @@ def time_row(args: Namespace, name: str, deadline: float, report: Callable[..., 
         return {"sampled_tokens_per_second": rate, **{x: side[x] for x in FIGURES if x in side}}
 
     with trial_of(args, row, deadline) as trial:
-        ours = measure(run_trierl, trial, flags=[f"--lora_rank={row.lora_rank}"])
+        ours = measure(run_trierl, trial)
         report(row=name, side="trierl", **summary(ours), target=row.target)
         if find_spec("vllm"):
-            flags = [f"--lora_rank={row.lora_rank}", "--sampler=vllm"]
-            with_vllm = measure(run_trierl, trial, flags=flags)
+            with_vllm = measure(run_trierl, trial, flags=["--sampler=vllm"])
             report(row=name, side="trierl_vllm", **summary(with_vllm))
         if not row.trl_micro_batch:
             return

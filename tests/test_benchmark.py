@@ -125,7 +125,7 @@ def test_the_gpu_commands_figures_have_their_worked_values(import_benchmark, mon
     benchmark, lines = import_benchmark("gpu"), []
 
     def measure(side, trial, **options):
-        is_ours = options.get("flags") == ["--lora_rank=0"]
+        is_ours = side is benchmark.run_trierl and not options
         step, sampling = (2, 0.5) if is_ours else (10, 8)
         return {"seconds_per_step": step, "seconds_per_phase": {"sample": sampling}}
 

@@ -153,7 +153,8 @@ def test_the_host_waits_neither_for_each_token_nor_for_each_sample():
 def test_the_cache_is_given_back_and_its_graphs_are_kept():
     policy = gpu_policy()
     how = {"max_new_tokens": 400, "samples_per_prompt": 256}
-    trierl.sample(policy, ["a"], **how)
+    for _ in range(2):  # a capture frees cuBLAS's workspace, and the next prefill takes it again
+        trierl.sample(policy, ["a"], **how)
     held, kept = torch.cuda.memory_allocated(), dict(policy.runner._graphs._graphs)
     torch.cuda.reset_peak_memory_stats()
     trierl.sample(policy, ["a"], **how)

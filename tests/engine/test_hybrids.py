@@ -451,6 +451,7 @@ def test_the_fused_kernels_give_the_stock_results(kind):
     samples = trierl.sample(policy, ["ab"], max_new_tokens=3, samples_per_prompt=2)
     assert_sampled_as_stock(policy.model, samples, 5 * close["atol"])
     assert {DECODE, TRIE} <= {*policy.kernels.parts}
+    assert device == "cpu" or COMPILE in policy.kernels
 
 
 @pytest.mark.slow

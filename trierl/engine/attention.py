@@ -86,7 +86,7 @@ def layout_attention(
     sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
     sinks = () if s_aux is None else (s_aux.float(),)
     scale = scaling or query.shape[3] ** -0.5
-    spec = AttentionSpec(*sizes, scale, sliding_window, softcap, bool(sinks))
+    spec = AttentionSpec(*sizes, scale, sliding_window, softcap, s_aux is not None)
     # Under autocast, rotary embedding and 4-bit layers may leave these in fp32.
     kind = value.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype

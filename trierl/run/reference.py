@@ -17,15 +17,20 @@ from trierl.model.quantization import dequantized
 from trierl.run.policies import start_on_cpu, starting_policy
 from trierl.tasks.task import Task
 
+NORM_ELEMENTS = 2**24
+
 
 def _norms(policy: Policy) -> Tensor:
     named = policy.model.named_parameters()
-    weights = (
-        sharding.whole(dequantized(weight)).cpu()
-        for name, weight in named
-        if not lora.is_adapter_weight(name)
-    )
-    return torch.stack([weight.norm(dtype=torch.float64) for weight in weights])
+    weights = (weight for name, weight in named if not lora.is_adapter_weight(name))
+    return torch.stack([_norm(sharding.whole(dequantized(weight))).cpu() for weight in weights])
+
+
+def _norm(weight: Tensor) -> Tensor:
+    """In fp64. A GPU does this itself, and in parts, as each is first copied to fp64."""
+    weight = weight if weight.is_cuda else weight.cpu()  # MPS has no fp64
+    parts = weight.flatten().split(NORM_ELEMENTS)
+    return torch.stack([part.norm(dtype=torch.float64) for part in parts]).norm()
 
 
 class _Fingerprinted:

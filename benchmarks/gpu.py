@@ -176,7 +176,7 @@ def run_tests(args: Namespace, deadline: float) -> None:
     require("pytest", "the GPU tests")
     workers = ["-n", "8"] if args.device == "cuda" and find_spec("xdist") else []
     chosen = (
-        "gpu or test_kernels or fused_draw or fused_kernels"
+        "gpu or test_kernels or fused_draw or fused_logprobs or fused_kernels"
         if args.device == "cuda"
         else "skips_the_blocks"
     )

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from trierl.engine import fused_attention, triton_kernels, triton_launch
 from trierl.engine.attention import AttentionSpec
 from trierl.engine.fused_draw import fused_draw
+from trierl.engine.fused_logprobs import FusedScorer
 
 ARCHITECTURE, SHARED_BYTES = map(int, sys.argv[1:])
 CASES = [  # head size, type, window, softcap
@@ -60,4 +61,6 @@ for size, dtype, window, softcap in CASES:
     sinks = [torch.zeros(14)] * (size == 80)
     decoding.attend(spec, *(x.detach() for x in states), torch.zeros(2).long(), *sinks)
 fused_draw(torch.zeros(1, 151_936), torch.zeros(1), 1.0, None)
+scorer = FusedScorer(torch.zeros(1).long(), torch.zeros(1).long(), 1.0, None, True)
+scorer.slopes(torch.zeros(1, 151_936), scorer.scores(torch.zeros(1, 151_936)), torch.float16)
 print(json.dumps(found))

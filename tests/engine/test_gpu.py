@@ -22,7 +22,7 @@ from tests.helpers import (
     values_and_gradient,
     write_noisy_task,
 )
-from trierl.engine.kernels import COMPILE, DECODE, DRAW, GRAPHS, TRIE
+from trierl.engine.kernels import COMPILE, DECODE, DRAW, GRAPHS, LOGPROBS, TRIE
 from trierl.engine.precision import is_before_ampere
 from trierl.model import lora
 
@@ -73,6 +73,7 @@ def test_values_gradients_and_samples_follow_the_weights(kind, options, capsys):
         DECODE,
         TRIE,
         DRAW,
+        LOGPROBS,
         COMPILE,
         GRAPHS,
     ]

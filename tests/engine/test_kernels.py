@@ -190,7 +190,7 @@ def test_a_script_on_the_fused_kernels_gives_the_samples_and_weights_of_the_plai
     assert not launched
     metrics = train(GRPO, flags, "--kernels fused", run="fused")
     used = set(launched) - {"merge_kernel"}  # which only long sequences need
-    assert min(launched.count(name) for name in used) > 4 and len(used) == 4
+    assert min(launched.count(name) for name in used) > 4 and len(used) == 5
     assert all(line["train/grad_norm"] > 0 and line["train/sampler_gap"] < 1e-5 for line in metrics)
     assert read_jsonl("fused/samples.jsonl") == read_jsonl("plain/samples.jsonl")
     start, fused, plain = (
@@ -249,7 +249,7 @@ def test_every_kernel_compiles_for_a_gpu(architecture, kilobytes, cases, tmp_pat
         str(kilobytes * 1024),
     ]
     found = json.loads(subprocess.check_output(words, env={**environment, "PYTHONPATH": str(ROOT)}))
-    assert len(found) == 4 * cases + 1 - (architecture == 75)  # its two cases merge alike
+    assert len(found) == 4 * cases + 2 - (architecture == 75)  # its two cases merge alike
     assert max(kernel["shared"] for kernel in found.values()) <= kilobytes * 1024
     # Should Triton use a T4's tensor cores again, its kernel may be the better way to train there.
     assert any(kernel["tensor_cores"] for kernel in found.values()) == (architecture >= 80)

@@ -91,6 +91,22 @@ def draw_kernel(
     tokens.copy_(torch.where(uniforms < 0, distribution.argmax(1), drawn))
     logprobs.copy_(distribution.gather(1, tokens[:, None])[:, 0])
     entropies.copy_(-(distribution.exp() * distribution).sum(1))
+
+
+def logprobs_kernel(
+    logits, offsets, targets, per_token, slopes, count, vocabulary, temperature, softcap, **unused
+):
+    rows, capped = torch.repeat_interleave(offsets.diff()), softcapped(logits, softcap)
+    distribution = (capped / temperature).log_softmax(1)[rows]
+    entropies = -(distribution.exp() * distribution).sum(1, keepdim=True)
+    if slopes is None:
+        per_token.copy_(torch.cat([distribution.gather(1, targets[:, None]), entropies], 1).T)
+        return
+    of_logprobs, of_entropies = per_token[:, :, None]
+    by_token = -distribution.exp() * (of_logprobs + of_entropies * (distribution + entropies))
+    by_token.scatter_add_(1, targets[:, None], of_logprobs)
+    by_row = torch.zeros_like(logits).index_add(0, rows, by_token) / temperature
+    slopes.copy_(by_row * (1 - (capped / softcap) ** 2) if softcap else by_row)
 # fmt: on
 
 

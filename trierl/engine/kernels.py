@@ -20,7 +20,9 @@ from trierl.engine.fused_attention import (
     fused_trie_layout,
 )
 from trierl.engine.fused_draw import BLOCK, GREEDY, fused_draw
+from trierl.engine.fused_logprobs import FusedScorer
 from trierl.engine.kv_cache import LayerCache
+from trierl.engine.logprobs import PlainScorer
 from trierl.engine.paged_attention import GatherLayout
 from trierl.engine.precision import is_before_ampere, product_dtype
 from trierl.engine.sampler import SamplingParams
@@ -28,7 +30,8 @@ from trierl.engine.trie_attention import trie_layout
 
 MODES = ("auto", "fused", "plain")
 DECODE, TRIE = "fused decode attention", "fused trie attention"
-DRAW, COMPILE, GRAPHS = "fused token draws", "compiled layers", "CUDA graphs"
+DRAW, LOGPROBS = "fused token draws", "fused log-probs"
+COMPILE, GRAPHS = "compiled layers", "CUDA graphs"
 
 
 class Kernels:
@@ -75,7 +78,7 @@ def choose_kernels(
     attention = {DECODE: _check_decode, TRIE: _check_trie}
     if dtype != torch.float32 and is_before_ampere(device):
         del attention[TRIE]  # there Triton uses no tensor cores, and SDPA does
-    parts = [*attention, DRAW]
+    parts = [*attention, DRAW, LOGPROBS]
     if is_cuda:
         parts += [COMPILE, GRAPHS] if cuda_graphs else [COMPILE]
     kernels = Kernels(*parts, device=device)
@@ -85,6 +88,8 @@ def choose_kernels(
                 check(spec, dtype, device)
     with kernels.trying(DRAW):
         _check_draw(device)
+    with kernels.trying(LOGPROBS):
+        _check_logprobs(dtype, device)
     if DECODE not in kernels:  # these are parts of its step
         kernels.parts = [part for part in kernels.parts if part not in (DRAW, GRAPHS)]
     return kernels
@@ -162,6 +167,20 @@ def _check_draw(device: torch.device) -> None:
             raise RuntimeError("it draws other tokens than the plain path")
         check_close(fused.logprobs, plain.logprobs, torch.float32)
         check_close(fused.entropies, plain.entropies, torch.float32)
+
+
+def _check_logprobs(dtype: torch.dtype, device: torch.device) -> None:
+    rng = torch.Generator().manual_seed(0)
+    logits = (8 * torch.randn(2, 2 * BLOCK + 16, generator=rng)).to(device)
+    upstream = torch.randn(2, 3, generator=rng).to(device)
+    rows, targets = (
+        torch.tensor([0, 0, 1], device=device),
+        torch.tensor([5, BLOCK, 5], device=device),
+    )
+    fused, plain = (kind(rows, targets, 0.7, 40.0, True) for kind in (FusedScorer, PlainScorer))
+    for ours, theirs in zip(fused.scores(logits), plain.scores(logits), strict=True):
+        check_close(ours, theirs, torch.float32)
+    check_close(fused.slopes(logits, upstream, dtype), plain.slopes(logits, upstream, dtype), dtype)
 
 
 @torch.enable_grad()

@@ -1,7 +1,6 @@
 """From hidden states or logits to the log-probs and entropies of a batch's tokens."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from transformers import PreTrainedModel
 from trierl.core.batch import Batch
 from trierl.engine import cpu_linear
 from trierl.engine.attention import compute_dtype, softcapped
+from trierl.engine.fused_logprobs import FusedScorer
 
 
 class OutputLayer(NamedTuple):
@@ -99,18 +99,45 @@ def _entries(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return table.flatten().index_select(0, cells.flatten()).view(cells.shape)
 
 
+class PlainScorer(NamedTuple):
+    """Scores tokens under fp32 logits, [rows, vocabulary], that have had no softcap yet."""
+
+    rows: Tensor  # [T] which logits are each token's own
+    targets: Tensor
+    temperature: float
+    softcap: float | None
+    entropy: bool
+    candidates: Tensor | None = None
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """[2, T] log-probs, and entropies or zeros."""
+        picks = self.rows, self.targets, self.candidates
+        return score_logits(
+            softcapped(logits, self.softcap), *picks, self.temperature, self.entropy
+        )
+
+    def slopes(self, logits: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
+        """The gradient of the logits in `dtype`, from that of `scores`."""
+        logits = logits.detach().requires_grad_()
+        with torch.enable_grad():
+            scores = self.scores(logits)
+        return torch.autograd.grad(scores, logits, upstream)[0].to(dtype)
+
+
 class Chunks:
     """The distinct nodes that predict a batch's tokens, in even chunks of at most `size`.
 
     It is made before the forward pass, so that a GPU is not waited for in the middle of one.
     """
 
-    def __init__(self, batch: Batch, size: int, temperature: float, entropy: bool) -> None:
+    def __init__(
+        self, batch: Batch, size: int, temperature: float, entropy: bool, is_fused: bool
+    ) -> None:
         nodes, rows = np.unique(batch.nodes.cpu().numpy(), return_inverse=True)
         size = -(-len(nodes) // -(-len(nodes) // size)) if len(nodes) else size
         order = rows.argsort(kind="stable")
         self._batch, self._size = batch, size
-        self._score = partial(score_logits, temperature=temperature, entropy=entropy)
+        self._temperature, self._entropy, self._is_fused = temperature, entropy, is_fused
         self._edges = rows[order].searchsorted([0, *range(size, len(nodes), size), len(nodes)])
         self._nodes, self._rows, self._order = (
             torch.as_tensor(x, device=batch.nodes.device) for x in (nodes, rows % size, order)
@@ -126,14 +153,20 @@ class Chunks:
     def __len__(self) -> int:
         return len(self._order)
 
-    def split(self, states: Tensor) -> Iterator[tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]]:
+    def split(
+        self, states: Tensor, softcap: float | None
+    ) -> Iterator[tuple[Tensor, Tensor, PlainScorer | FusedScorer]]:
         """Each chunk's states, its tokens' places in the batch, and how to score its logits."""
         batch = self._batch
         for part, (start, end) in zip(states.split(self._size), pairwise(self._edges), strict=True):
             tokens = self._order[start:end]
-            candidates = None if batch.candidates is None else batch.candidates[tokens]
-            picks = {"rows": self._rows[tokens], "targets": batch.targets[tokens]}
-            yield part, tokens, partial(self._score, **picks, candidates=candidates)
+            rows, targets = self._rows[tokens], batch.targets[tokens]
+            given = rows, targets, self._temperature, softcap, self._entropy
+            if batch.candidates is not None:
+                yield part, tokens, PlainScorer(*given, candidates=batch.candidates[tokens])
+            else:
+                scorer = FusedScorer if self._is_fused and len(tokens) else PlainScorer
+                yield part, tokens, scorer(*given)
 
 
 class _ChunkedScores(torch.autograd.Function):
@@ -155,9 +188,9 @@ class _ChunkedScores(torch.autograd.Function):
     ) -> Tensor:
         keeps_logits, kept = dtype != layer.weight.dtype, []
         scores = states.new_empty(2, len(chunks), dtype=torch.float32)
-        for part, tokens, score in chunks.split(states):
+        for part, tokens, scorer in chunks.split(states, layer.softcap):
             logits = layer.linear(part)
-            scores[:, tokens] = score(softcapped(logits, layer.softcap))
+            scores[:, tokens] = scorer.scores(logits)
             if keeps_logits and any(ctx.needs_input_grad):
                 kept.append(logits.half())
             del logits
@@ -176,15 +209,13 @@ class _ChunkedScores(torch.autograd.Function):
         of_states = []
         of_weight = weight.new_zeros(weight.shape, dtype=dtype) if trains_weight else None
         of_bias = bias.new_zeros(bias.shape, dtype=torch.float32) if trains_bias else None
-        for number, (part, tokens, score) in enumerate(ctx.chunks.split(states.to(ctx.dtype))):
-            logits = (kept[number].float() if kept else layer.linear(part)).requires_grad_()
-            with torch.enable_grad():
-                scores = score(softcapped(logits, layer.softcap))
-            (slope,) = torch.autograd.grad(scores, logits, upstream[:, tokens])
-            del logits, scores
+        chunks = ctx.chunks.split(states.to(ctx.dtype), layer.softcap)
+        for number, (part, tokens, scorer) in enumerate(chunks):
+            logits = kept[number].float() if kept else layer.linear(part)
+            slope = scorer.slopes(logits, upstream[:, tokens], ctx.dtype)
+            del logits
             if of_bias is not None:
-                of_bias += slope.sum(0)
-            slope = slope.to(ctx.dtype)
+                of_bias += slope.sum(0, dtype=torch.float32)
             of_states.append(product(slope, weight))
             if of_weight is not None and of_weight.dtype == slope.dtype:
                 of_weight.addmm_(slope.T, part)

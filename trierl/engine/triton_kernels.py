@@ -1,4 +1,4 @@
-"""The Triton kernels: flash attention on the paged cache and on a trie, and drawing a token.
+"""The Triton kernels: flash attention on the paged cache and on a trie, draws and log-probs.
 
 States are contiguous [nodes, heads, D]. PADDED is D rounded up to a power of two, and a WINDOW or
 SOFTCAP of 0 is none. Importing this file needs Triton.
@@ -327,4 +327,61 @@ def draw_kernel(
     tl.store(tokens + row, tl.minimum(chosen * BLOCK + place, vocabulary - 1))
     tl.store(logprobs + row, _entry(relative, place, BLOCK) - tl.log(total))
     tl.store(entropies + row, tl.log(total) - mean_score)
+# fmt: on
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["count"])
+def logprobs_kernel(
+    logits: Pointer, offsets: Pointer, targets: Pointer, per_token: Pointer, slopes: Pointer,
+    count: tl.int32, vocabulary: tl.int32, temperature: tl.float32, softcap: tl.float32,
+    BLOCK: tl.constexpr,
+) -> None:
+    """For one row of logits, which predicts the tokens from offsets[row] to offsets[row + 1].
+
+    With no `slopes`, it writes their log-probs and entropies to `per_token`, [2, count].
+    With them, it reads the gradients of those there, and writes the gradient of the row.
+    """
+    row = tl.program_id(0)
+    start = row.to(tl.int64) * vocabulary
+    first, end = tl.load(offsets + row), tl.load(offsets + row + 1)
+    # An online softmax: the highest score, and relative to it, sums of weight and weight * score.
+    highest = tl.full([], HIDDEN, tl.float32)
+    total, moment = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
+    for block in range(tl.cdiv(vocabulary, BLOCK)):
+        scores = _scores(logits + start, block, vocabulary, temperature, softcap, BLOCK)
+        higher = tl.maximum(highest, tl.max(scores, 0))
+        weights, shrink = tl.exp(scores - higher), tl.exp(highest - higher)
+        moment = shrink * moment + shrink * total * (highest - higher)
+        moment += tl.sum(weights * (scores - higher), 0)
+        total = shrink * total + tl.sum(weights, 0)
+        highest = higher
+    mean_score = moment / total
+
+    if slopes is None:
+        for token in range(first, end):
+            target = tl.load(targets + token)
+            own = _scores(logits + start, target, vocabulary, temperature, softcap, 1)
+            tl.store(per_token + token, tl.sum(own, 0) - highest - tl.log(total))
+            tl.store(per_token + count + token, tl.log(total) - mean_score)
+    else:
+        of_logprobs, of_entropy = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
+        for token in range(first, end):
+            of_logprobs += tl.load(per_token + token)
+            of_entropy += tl.load(per_token + count + token)
+        for block in range(tl.cdiv(vocabulary, BLOCK)):
+            columns = block * BLOCK + tl.arange(0, BLOCK)
+            scores = _scores(logits + start, block, vocabulary, temperature, softcap, BLOCK)
+            probabilities = tl.exp(scores - highest) / total
+            slope = -probabilities * of_logprobs
+            slope -= probabilities * (scores - highest - mean_score) * of_entropy
+            # In fp32, as a likely token's two terms nearly cancel.
+            for token in range(first, end):
+                is_target = columns == tl.load(targets + token).to(tl.int32)
+                slope += tl.where(is_target, tl.load(per_token + token), 0.0)
+            if softcap > 0:
+                tanh = tl.maximum(scores * temperature / softcap, -1.0)
+                slope *= 1 - tanh * tanh
+            slope = (slope / temperature).to(slopes.dtype.element_ty)
+            tl.store(slopes + start + columns, slope, mask=columns < vocabulary)
 # fmt: on

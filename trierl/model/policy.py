@@ -22,7 +22,7 @@ from trierl.engine.attention import computing
 from trierl.engine.builtin import BuiltinSampler
 from trierl.engine.hybrid.hooks import bytes_per_state
 from trierl.engine.image_inputs import stock_inputs
-from trierl.engine.kernels import COMPILE, choose_kernels
+from trierl.engine.kernels import COMPILE, LOGPROBS, choose_kernels
 from trierl.engine.kv_cache import KVCache, bytes_per_token
 from trierl.engine.logprobs import Chunks, log_distribution, score_logits
 from trierl.engine.model_runner import ModelRunner
@@ -312,7 +312,7 @@ class Policy:
                 return score_logits(logits, *picks, self.temperature, entropy), states
             vocabulary = self.model.config.get_text_config().vocab_size
             size = max(1, limits.logits_per_chunk(self.token_budget) // vocabulary)
-            chunks = Chunks(batch, size, self.temperature, entropy)
+            chunks = Chunks(batch, size, self.temperature, entropy, LOGPROBS in self.kernels)
             states, _ = self.run_trie(batch.trie)
             return chunks.score(self.model, states), states
 

@@ -26,7 +26,7 @@ from trierl import Row, algorithms, ppo
 from trierl.config import ClipConfig, GRPOConfig, flag
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PICTURES = {"train": 2000, "dev": 40, "test": 200}
+PICTURES = {"train": 2000, "dev": 80, "test": 200}
 CELLS, CELL = 4, 128  # a picture is 4 x 4 cells of 128 pixels, with at most one shape in each
 NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 ANSWER = re.compile(

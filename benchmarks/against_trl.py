@@ -107,11 +107,9 @@ def trl_row(task: trierl.Task, row: trierl.Row) -> dict[str, Any]:
     prompt = task.prompt(row)
     if isinstance(prompt, str):
         return {"prompt": prompt, "row": row}
-    from PIL import Image
-
     picture, text = prompt[0]["content"]
     messages = [{"role": "user", "content": text["text"]}]
-    return {"prompt": messages, "image": Image.open(picture["path"]), "row": row}
+    return {"prompt": messages, "image": trierl.open_image(picture), "row": row}
 
 
 def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:

@@ -57,7 +57,7 @@ FIGURES = [
 
 @dataclass(frozen=True)
 class Row:
-    model: str  # of workloads.MODELS or workloads.HYBRIDS
+    model: str  # as `workloads.model_config` takes it
     shape: Shape
     steps: int  # timed
     target: str
@@ -69,6 +69,14 @@ class Row:
 ROWS = {
     "maths": Row("0.5B", MATHS, 2, "6 times TRL", trl_micro_batch=16),
     "names": Row("135M", SHAPES["names"], 8, "5 times TRL", trl_micro_batch=128),
+    "images": Row(
+        workloads.VISION_MODEL,
+        replace(SHAPES["images"], prompts=32),
+        4,
+        "none",
+        trl_micro_batch=64,
+        lora_rank=workloads.IMAGE_LORA_RANK,
+    ),
     "lora": Row("7B", MATHS, 1, "8,000 sampled tokens a second on an H100", lora_rank=16),
     "hybrid": Row("Qwen3.5-0.8B", Shape(32, 100, 64), 1, "2 times TRL", trl_micro_batch=8),
 }
@@ -121,7 +129,7 @@ def trial_of(args: Namespace, row: Row, deadline: float, **sizes: int) -> Iterat
     precision = choose_precision("auto", torch.device(args.device))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        workloads.write_workload(folder, config, workloads.word_tokenizer(config.vocab_size), shape)
+        workloads.write_random_workload(folder, config, shape)
         how = args.device, steps, warmup_steps, precision
         trial = Trial(folder, workloads.__file__, shape, *how, random_weights=True)
         yield replace(trial, deadline=deadline, lora_rank=row.lora_rank)

@@ -78,8 +78,9 @@ TOWER = {
 }
 IMAGE_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 IMAGE_TEMPLATE = (
-    "{% for part in messages[0].content %}"
-    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% endif %}{% endfor %}"
 )
 
 # A hash for a reward: all samples differ in it, so none is left out of an update.

@@ -2,8 +2,7 @@
 
     pip install -e ".[vision,lora]"
     python grpo_counting.py --output_dir checkpoints/counting
-    python eval.py HuggingFaceTB/SmolVLM-256M-Instruct checkpoints/counting --num_samples 0 \\
-        --max_image_tokens 64
+    python eval.py HuggingFaceTB/SmolVLM-256M-Instruct checkpoints/counting --num_samples 0
     python eval.py checkpoints/counting --num_samples 0 --task_option style=other
 
 It draws its own pictures. The style `other` has new colours and shapes, and is for testing only.
@@ -26,7 +25,7 @@ from trierl import Row, algorithms, ppo
 from trierl.config import ClipConfig, GRPOConfig, flag
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PICTURES = {"train": 2000, "dev": 80, "test": 200}
+PICTURES = {"train": 800, "dev": 40, "test": 200}
 CELLS, CELL = 4, 128  # a picture is 4 x 4 cells of 128 pixels, with at most one shape in each
 NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 ANSWER = re.compile(
@@ -140,6 +139,7 @@ def make_task(style: str = "usual") -> trierl.Task:
             "lora_rank": 16,
             "batch_size": 48,
             "rows_per_image": 12,
+            "eval_limit": 480,
         },
         options={"style": style},
         with_options=make_task,
@@ -160,13 +160,14 @@ class Config(GRPOConfig, ClipConfig):
     batch_size: int = 48
     rows_per_image: int = 12
     num_samples_per_prompt: int = 16
-    max_steps: int | None = 600
+    max_steps: int | None = 200
     warmup_steps: int = 10
     lr_schedule: str = "linear"
     adam_beta2: float = 0.99
+    eval_interval: int = 50
     eval_limit: int = 480
     wandb_project: str = "counting"
-    lora_learning_rate = 5e-4  # no flag: the default of --learning_rate under LoRA
+    lora_learning_rate = 1e-3  # no flag: the default of --learning_rate under LoRA
     needs_sft = False  # no flag: --model_name may be the start
 
 

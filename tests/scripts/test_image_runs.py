@@ -156,7 +156,7 @@ def test_images_that_cannot_be_seen_are_refused_before_loading(flags, reason, ca
     monkeypatch.setattr(vllm, "require", lambda *_: None)
     monkeypatch.setattr(setup, "policy_to_train", lambda *_: pytest.fail("it was loaded"))
     error = error_of(capsys, CUSTOM, RL, flags, "--output_dir run")
-    assert "the row {" in error and "How many?" in error and reason in error
+    assert "rows.jsonl: '<image:" in error and "How many?" in error and reason in error
 
 
 def test_a_text_model_trains_on_the_text_alone_when_asked(capsys):
@@ -250,3 +250,23 @@ def test_two_ranks_make_the_update_of_one():
     for name in commands:
         assert "exit:" not in Path(f"{name}.out0").read_text()
         assert_same_update(f"{name.partition('-')[0]}-alone", name)
+
+
+def test_a_start_is_scored_at_its_runs_resolution_and_can_be_asked_alone(capsys):
+    save_vision_model("smolvlm", "model")
+    run_script("sft_train.py", SFT, "--model_name model --max_image_tokens 4 --output_dir run")
+
+    def answer(*flags):
+        capsys.readouterr()
+        run_script("eval.py", *flags, "--ask Which? --image 0_0.png --max_new_tokens 12 --json")
+        return json.loads(capsys.readouterr().out.splitlines()[0])["completion"]
+
+    assert answer("model run") == answer("model --max_image_tokens 4") != answer("model")
+
+
+def test_a_resume_names_the_picture_that_has_changed():
+    save_vision_model("smolvlm", "model")
+    run_script("sft_train.py", SFT, "--model_name model --output_dir run")
+    picture(999).save("5_0.png")
+    error = error_of("sft_train.py", "--output_dir run --resume --max_steps 3")
+    assert re.search(r"images have changed, and \S*/5_0.png was saved last", error)

@@ -140,7 +140,7 @@ def test_a_resume_says_that_a_picture_has_changed(is_in_rows):
     noise(3).save("3.png", compress_level=0)  # the same picture
     check_same_work(config, record, task, trierl.load_splits(task))
     noise(33).save("3.png")
-    with pytest.raises(UserError, match="images have changed: there were 10, and are 10"):
+    with pytest.raises(UserError, match="images have changed"):
         check_same_work(config, record, task, trierl.load_splits(task))
 
 

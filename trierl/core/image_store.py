@@ -104,6 +104,12 @@ def image_size(digest: str) -> tuple[int, int]:
     return entry.width, entry.height
 
 
+def image_file(digest: str) -> Path | None:
+    """The user's file that the image is in, if it came from one."""
+    path = _entry(digest).path
+    return Path(path) if path else None
+
+
 def image_bytes(digest: str) -> bytes:
     """The image as a file. On any machine, `add_image` gives these bytes the same digest."""
     _read_index()

@@ -30,6 +30,7 @@ from trierl.data.values import UNTRIMMED, fold, is_filled
 
 NAME = name_pattern("image|img|picture|photo")
 FILE = re.compile(r"(?i)\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|p[bgp]m|heic|avif|eps|svg)\s*\Z")
+PATHS = "Paths start from the data file's folder, the one above it, or the working folder."
 NO_COLUMN = "none"
 CONTENT, PATH, AT_ADDRESS = range(3)  # how an image is given, from best to worst
 
@@ -176,7 +177,7 @@ class ImageColumns(NamedTuple):
 
     def _advice(self, cell: Any) -> str:
         is_text = isinstance(_listed(cell)[0], str)
-        return ". For the text alone, pass --image_column none" if is_text else ""
+        return f". {PATHS} For the text alone, pass --image_column none" if is_text else ""
 
 
 @lru_cache(maxsize=1024)

@@ -62,7 +62,7 @@ def choose_task(requested: str | None, origins: Mapping[str, Origin], fallback: 
 
 
 def task_to_score(config: EvalConfig, origins: Mapping[str, Origin], fallback: str) -> Task:
-    is_custom = any(getattr(config, flag) is not None for flag in OPTION_FLAGS)
+    is_custom = config.image or any(getattr(config, flag) is not None for flag in OPTION_FLAGS)
     task = choose_task(config.task, origins, "custom" if is_custom else fallback)
     recorded = [x.reward_timeout or 0 for x in origins.values() if x.task == task.name]
     if any(recorded) and not config.reward_timeout:  # or a reward that hung in training would here
@@ -187,7 +187,10 @@ def _question_for(task: Task, item: Any, marks: list[str]) -> Row:
     if marks and not task.tools:  # an environment or an agent may show them later
         prompts = player_of(task).prompts([row])
         if not all(mark in "".join(prompts) for mark in marks):
-            raise UserError(f"--image: the prompt of the task {task.name} has no place for it")
+            raise UserError(
+                f"--image: the prompt of the task {task.name} has no place for it; with --task "
+                "custom, any question may have one"
+            )
     return row
 
 

@@ -13,24 +13,28 @@ from trierl.rollouts.rollout import player_of
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
 
+EXAMPLE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
 
 def check_can_see(config: ModelConfig, task: Task, splits: Splits, source: str) -> None:
     """The renderer refuses any image that comes later, such as a tool's."""
     if not splits.images:
         return
     model = load_skeleton(source, config.model_name or read_origin(source).model_name)
-    reason = image_refusal(config) if config.keep_vision and can_see(model) else NO_TOWER
+    reason = image_refusal(config) if config.keep_vision else NO_TOWER
+    if not can_see(model):
+        reason = f"{source} has no vision tower: choose a model such as {EXAMPLE_MODEL}"
     if not reason:
         return
     for name, rows in task.split(splits.all).items():
         own = task.parts[name]
-        row = _row_with_image(own, rows)
-        if row is not None:
+        prompt = _prompt_with_image(own, rows)
+        if prompt is not None:
             advice = ". For the text alone, pass --image_column none" if own.shape else ""
-            raise UserError(f"the row {row!r:.200} has an image, and {reason}{advice}")
+            raise UserError(f"{splits.source}: {prompt[:80]!r} has an image, and {reason}{advice}")
 
 
-def _row_with_image(task: Task, rows: list[Row]) -> Row | None:
+def _prompt_with_image(task: Task, rows: list[Row]) -> str | None:
     if not player_of(task).has_prompts:
         return None
-    return next((row for row in rows if digests_in(task.prompts([row])[0])), None)
+    return next(filter(digests_in, (task.prompts([row])[0] for row in rows)), None)

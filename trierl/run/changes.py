@@ -16,6 +16,7 @@ from trierl.config.rl import AlgorithmConfig, WorkerConfig
 from trierl.config.training import LoRAConfig, OptimizerConfig, RunConfig, TrainConfig
 from trierl.core import in_memory
 from trierl.core.errors import UserError, warn
+from trierl.core.image_store import image_file
 from trierl.core.version import __version__
 from trierl.data.files import SPLITS
 from trierl.engine.precision import is_before_ampere
@@ -103,8 +104,9 @@ def check_same_work(
             changes.append(f"--{flag} was {old}, and is {new}")
     images = _describe_images(splits)
     if record.get("images", images) != images:
-        counts = f"there were {record['images']['count']:,}, and are {images['count']:,}"
-        changes.append(f"images have changed: {counts}")
+        files = filter(None, map(image_file, splits.images))
+        newest = max(files, key=lambda file: file.stat().st_mtime, default=None)
+        changes.append("images have changed" + (f", and {newest} was saved last" if newest else ""))
     for name, now in _describe_splits(splits).items():
         then = record["splits"].get(name, now)
         if then["rows"] != now["rows"]:

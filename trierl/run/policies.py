@@ -4,7 +4,7 @@ import gc
 import zlib
 from dataclasses import replace
 
-from trierl.config import ModelConfig, TrainConfig
+from trierl.config import EvalConfig, ModelConfig, TrainConfig
 from trierl.core import ranks
 from trierl.core.errors import UserError, check_ranks_agree, note
 from trierl.core.run_folder import read_origin
@@ -57,7 +57,7 @@ def policy_to_score(config: ModelConfig, task: Task, source: str) -> Policy:
     check_sampler(config)
     if config.load_in_4bit or choose_device(config.device).type == "cuda":
         gc.collect()  # the last model may be held by another library's cycles, as 4-bit layers are
-    own = config
+    own = config = _at_the_runs_resolution(config, source)
     if uses_external_sampler(config) and not is_sharded(config):  # which has the GPU's only copy
         precision = choose_precision(config.precision, choose_device(config.device))
         own = replace(config, device="cpu", precision=precision, packing="none", kernels="plain")
@@ -65,6 +65,16 @@ def policy_to_score(config: ModelConfig, task: Task, source: str) -> Policy:
     player_of(task).equip(config, _sharded_if_asked(config, policy), read_origin(source))
     attach_sampler(config, policy)
     return policy
+
+
+def _at_the_runs_resolution(config: ModelConfig, source: str) -> ModelConfig:
+    """A model from elsewhere sees images as the runs beside it do, so that they compare fairly."""
+    limits = {read_origin(name).max_image_tokens for name in config.part(EvalConfig).checkpoints}
+    limit = max(filter(None, limits), default=None)
+    if not limit or config.max_image_tokens or read_origin(source).task:
+        return config
+    note(f"{source} is scored with --max_image_tokens {limit}, as the runs were trained")
+    return replace(config, max_image_tokens=limit)
 
 
 def starting_policy(config: TrainConfig, task: Task, policy: Policy) -> Policy:

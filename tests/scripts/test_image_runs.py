@@ -264,9 +264,9 @@ def test_a_start_is_scored_at_its_runs_resolution_and_can_be_asked_alone(capsys)
     assert answer("model run") == answer("model --max_image_tokens 4") != answer("model")
 
 
-def test_a_resume_names_the_picture_that_has_changed():
+def test_a_resume_names_the_picture_that_has_changed(capsys):
     save_vision_model("smolvlm", "model")
     run_script("sft_train.py", SFT, "--model_name model --output_dir run")
     picture(999).save("5_0.png")
-    error = error_of("sft_train.py", "--output_dir run --resume --max_steps 3")
+    error = error_of(capsys, "sft_train.py", "--output_dir run --resume --max_steps 3")
     assert re.search(r"images have changed, and \S*/5_0.png was saved last", error)

@@ -94,6 +94,16 @@ def test_preemption_changes_no_sample(seed, either_schedule, monkeypatch):
     assert any(preempted)
 
 
+def test_the_first_samples_are_each_left_room_for_half_their_limit():
+    policy = tiny_policy()
+    policy.cache_tokens, widths = 10 * (1 + 20), watch_widths(policy)
+    sampler = policy.sampler()
+    for token in range(30):
+        sampler.submit((token,), SamplingParams(40))
+    sampler.step()
+    assert widths == [10]
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_a_kept_cache_gives_the_samples_of_an_empty_one_and_leaks_no_slot(seed, either_schedule):
     """Turns extend, cut and repeat earlier ones, in a cache that grows and has to evict."""

@@ -4,7 +4,6 @@ A pre-empted request keeps its tokens, and is prefilled again later. Its random 
 so scheduling changes no sample.
 """
 
-import sys
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -129,8 +128,13 @@ class Scheduler:
 
     @property
     def _usual_length(self) -> int:
-        """Each request is left room to grow by this: the mean so far, or at first its limit."""
-        return self._ended_tokens // self._ended if self._ended else sys.maxsize
+        """Each request is left room to grow by this: the mean so far, or at first half its limit.
+
+        Samples end at different lengths, and a pre-emption costs less than a late start.
+        """
+        if self._ended:
+            return self._ended_tokens // self._ended
+        return -(-self.waiting[0].params.max_new_tokens // 2)
 
     def _admit(
         self,

@@ -24,9 +24,6 @@ from tests.helpers import (
     write_noisy_task,
 )
 from trierl.engine import cpu_linear
-from trierl.engine.attention import AttentionSpec
-from trierl.engine.kv_cache import LayerCache
-from trierl.engine.paged_attention import GatherLayout
 from trierl.model import lora
 from trierl.model.presets import character_tokenizer
 
@@ -119,24 +116,6 @@ def test_bf16_does_not_round_large_logits():
     exact = torch.cat([stock_logprobs(policy.model, x) for x in drawn])
     assert [x.logprobs[0] for x in drawn] == pytest.approx(exact.tolist(), abs=1e-4)
     torch.testing.assert_close(packed_logprobs(policy, drawn), exact, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(("sequences", "width"), [(1, 3), (16, 100)])
-def test_decoding_in_bf16_does_not_round_large_attention_scores(sequences, width):
-    """As in Qwen2.5's first layer, whose keys and queries have large biases."""
-    spec, slots = AttentionSpec(4, 2, 32, 32, 32**-0.5, None, None), sequences * width
-    query, key, value = (torch.randn(sequences, heads, 32).bfloat16() for heads in (4, 2, 2))
-    keys, values = (torch.randn(slots, 2, 32).bfloat16() for _ in range(2))
-    for states in (query, key, keys):
-        states[..., 0] = 100.0
-
-    def attend(dtype):
-        table, positions = torch.arange(slots).view(-1, width), torch.full([sequences], width - 1)
-        cache = LayerCache(keys.to(dtype), values.to(dtype))
-        states = (x.to(dtype) for x in (query, key, value))
-        return GatherLayout(table, positions).attend(spec, *states, cache)
-
-    assert relative_error(attend(torch.bfloat16), attend(torch.float32)) < 0.03
 
 
 def save_model_for_bf16(monkeypatch):

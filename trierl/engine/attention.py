@@ -20,6 +20,7 @@ from trierl.engine.precision import autocast
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # The tensors that layers pass on to attention, and that it has no use for.
 IGNORED_INPUTS = ("position_ids", "cache_position")
+WIDTH_MULTIPLE = 32  # of keys. Each new shape costs a CPU new kernels, and new memory
 
 
 class Unsupported(Exception):
@@ -37,6 +38,11 @@ class AttentionSpec(NamedTuple):
     window: int | None
     softcap: float | None
     has_sinks: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Does its softmax stay the same if a query's scores all shift?"""
+        return not (self.softcap or self.has_sinks)
 
 
 class TwoWay(NamedTuple):
@@ -130,6 +136,18 @@ def compute_dtype(model: PreTrainedModel) -> torch.dtype:
 
 def softcapped(scores: Tensor, cap: float | None) -> Tensor:
     return cap * torch.tanh(scores / cap) if cap else scores
+
+
+def shifted_scores(
+    query: Tensor, keys: Tensor, own_scores: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    """[batch, queries, keys] masked scores from a bf16 product, for a softmax.
+
+    Some models' scores are in the thousands, where bf16 steps by 8. So a query's score with its own
+    key is taken off inside the product, before that rounds. The softmax is the same.
+    """
+    shifts = torch.sub(mask, own_scores, alpha=scale).view(*query.shape[:2], -1)
+    return shifts.baddbmm_(query, keys.mT, alpha=scale)
 
 
 def masked_attention(

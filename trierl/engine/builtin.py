@@ -14,7 +14,7 @@ from trierl.core.batch import Sample
 from trierl.engine.attention import compute_dtype, computing
 from trierl.engine.draws import Drawn, draw
 from trierl.engine.fused_draw import can_fuse
-from trierl.engine.kernels import DECODE, DRAW
+from trierl.engine.kernels import CPU_COMPILE, DECODE, DRAW
 from trierl.engine.kv_cache import KVCache
 from trierl.engine.limits import LOOKAHEAD, Limits, context_length
 from trierl.engine.logprobs import OutputLayer
@@ -97,7 +97,8 @@ class BuiltinSampler(SteppedSampler):
     @contextmanager
     def _computing(self) -> Iterator[None]:
         # Inference mode is a little faster, but fused decoding keeps tensors between calls.
-        mode = torch.no_grad() if self._runner.kernels.parts else torch.inference_mode()
+        is_fused = any(part != CPU_COMPILE for part in self._runner.kernels.parts)
+        mode = torch.no_grad() if is_fused else torch.inference_mode()
         with mode, computing(self.device, self._dtype):
             yield
 

@@ -4,8 +4,9 @@ In fp32 torch uses MKL, which is slow on a few rows, and does not use AVX-512 on
 it uses oneDNN, but lays each weight out again for every product, and so for every decoded token.
 """
 
+import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,11 @@ LARGE_WEIGHT = 2**16  # below this, the call costs more than it saves
 IS_AVAILABLE = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 FEW_ROWS = range(4, 33)  # for which a product is faster with the weight on the left
 PACKED_BYTES = 2**31  # at most, of the copies that decoding makes
+# oneDNN and torch each keep a kernel for the last 1,024 shapes, and a trie's size seldom repeats.
+# That took gigabytes. They read these once, at the first product, so they are set on import.
+CACHED_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "64"}
+for _name, _count in CACHED_KERNELS.items():
+    os.environ.setdefault(_name, _count)
 
 
 def has_bf16() -> bool:
@@ -54,12 +60,25 @@ def pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)
 
 
-def pack_in_bf16(layers: Iterable[Any]) -> dict[nn.Module, Tensor]:
-    """The packed weights of as many of these layers as PACKED_BYTES holds."""
-    packed, room = {}, PACKED_BYTES
+class Packed(NamedTuple):
+    """A linear layer's weights in bf16, for products with no gradient."""
+
+    layer: nn.Linear
+    weight: Tensor
+    bias: Tensor | None
+
+    def product(self, inputs: Tensor) -> Tensor:
+        return product(inputs.bfloat16(), self.weight, self.bias)
+
+
+def pack_in_bf16(layers: Iterable[Any]) -> list[Packed]:
+    """As many of these layers as PACKED_BYTES holds."""
+    packed, room = [], PACKED_BYTES
     for layer in layers:
-        if (room := room - 2 * layer.weight.numel()) >= 0 and not _has_hooks(layer):
-            packed[layer] = pack(layer.weight.bfloat16())
+        room -= 2 * layer.weight.numel()
+        if room >= 0 and not _has_hooks(layer):
+            bias = None if layer.bias is None else layer.bias.detach().bfloat16()
+            packed.append(Packed(layer, pack(layer.weight.bfloat16()), bias))
     return packed
 
 
@@ -67,18 +86,37 @@ def _has_hooks(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks)
 
 
-def call_linear(
-    layer: Any, inputs: Tensor, packed: Tensor | None = None, is_hybrid: bool = False
-) -> Tensor:
-    """What calling the layer gives. With its `packed` weight, that has no gradient."""
-    if packed is not None:
-        bias = None if layer.bias is None else layer.bias.bfloat16()
-        return product(inputs.bfloat16(), packed, bias)
+def call_linear(layer: Any, inputs: Tensor, is_hybrid: bool = False) -> Tensor:
+    """What calling the layer gives."""
     if _has_hooks(layer) or not suits(inputs, layer.weight):
         return layer._call_impl(inputs)
     plain = decoding_product if is_hybrid else product
     outputs = (_Product.apply if torch.is_grad_enabled() else plain)(inputs, layer.weight)
     return outputs if layer.bias is None else outputs + layer.bias
+
+
+def plain_adapters(module: nn.Module) -> list[nn.Module]:
+    """peft's LoRA layers that only add B @ A to a linear layer, with nothing hooked on to them."""
+    layers: list[Any] = [x for x in module.modules() if hasattr(x, "lora_variant")]
+    return [
+        x
+        for x in layers
+        if type(x.base_layer) is nn.Linear and list(x.lora_A) == x.active_adapters == ["default"]
+        if not (x.lora_variant or x.merged or x.disable_adapters or x.lora_bias["default"])
+        if not any(map(_has_hooks, x.modules()))
+        if not x.training and not hasattr(x, "parameter_name")  # no dropout, and no fused experts
+    ]
+
+
+def call_adapted(layer: Any, inputs: Tensor) -> Tensor:
+    """What calling one of those gives under autocast.
+
+    peft casts the inputs to fp32 and back, and scales and adds in passes of their own.
+    """
+    rows = inputs.flatten(0, -2).bfloat16()
+    narrow = layer.lora_A["default"](rows) * layer.scaling["default"]
+    outputs = layer.base_layer(rows).addmm_(narrow, layer.lora_B["default"].weight.bfloat16().T)
+    return outputs.view(*inputs.shape[:-1], -1)
 
 
 class _Product(torch.autograd.Function):

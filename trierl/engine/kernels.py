@@ -1,6 +1,7 @@
 """Which fused parts are in use. Each is compared with the plain path, and dropped if it fails."""
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -11,6 +12,7 @@ from torch import Tensor
 from trierl.core.errors import UserError, is_out_of_memory, summarize, warn
 from trierl.core.trie import build_trie
 from trierl.engine.attention import AttentionSpec, Layout, softcapped
+from trierl.engine.cpu_linear import has_bf16
 from trierl.engine.draws import draw
 from trierl.engine.faults import GPUFault, check_gpu_survived
 from trierl.engine.fused_attention import (
@@ -32,17 +34,29 @@ MODES = ("auto", "fused", "plain")
 DECODE, TRIE = "fused decode attention", "fused trie attention"
 DRAW, LOGPROBS = "fused token draws", "fused log-probs"
 COMPILE, GRAPHS = "compiled layers", "CUDA graphs"
+CPU_COMPILE = "compiled training layers"
+# Compiling takes a CPU half a minute, and saves a tenth of an update. So short runs go without.
+UPDATES_BEFORE_COMPILING = 50
 
 
 class Kernels:
     """A policy and its copies share one, so a part that fails is reported once."""
 
-    def __init__(self, *parts: str, device: torch.device | None = None) -> None:
+    def __init__(
+        self, *parts: str, device: torch.device | None = None, later: Sequence[str] = ()
+    ) -> None:
         self.parts = list(parts)
+        self._later = later  # the parts that only a long run repays
         self._device = device or torch.device("cpu")
 
     def __contains__(self, part: str) -> bool:
         return part in self.parts
+
+    def count_updates(self, updates: int) -> None:
+        """By the run's updates so far, and not by the clock, so that a resume computes the same."""
+        if updates >= UPDATES_BEFORE_COMPILING:
+            self.parts += self._later
+            self._later = ()
 
     @contextmanager
     def trying(self, part: str, *kinds: type[Exception]) -> Iterator[None]:
@@ -69,6 +83,10 @@ def choose_kernels(
     if mode not in MODES:
         raise UserError(f"kernels must be one of {', '.join(MODES)}, and is {mode!r}")
     is_cuda = device.type == "cuda"
+    is_bf16_cpu = device.type == "cpu" and dtype == torch.bfloat16
+    is_interpreted = mode == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
+    if mode != "plain" and specs and is_bf16_cpu and not is_interpreted:
+        return _cpu_kernels(mode, specs)
     if mode == "plain" or (mode == "auto" and not (is_cuda and specs)):
         return Kernels()
     obstacle = _obstacle(specs, device)
@@ -93,6 +111,22 @@ def choose_kernels(
     if DECODE not in kernels:  # these are parts of its step
         kernels.parts = [part for part in kernels.parts if part not in (DRAW, GRAPHS)]
     return kernels
+
+
+def _cpu_kernels(mode: str, specs: Sequence[AttentionSpec]) -> Kernels:
+    """In bf16. Decoding is not compiled, as torch.compile cannot take oneDNN's packed weights."""
+    obstacle = None
+    if not has_bf16():
+        obstacle = "this CPU has no bf16 in hardware"
+    elif not all(spec.is_plain for spec in specs):
+        obstacle = "a CPU does not compile layers with a softcap or attention sinks"
+    elif not shutil.which(os.environ.get("CXX", "g++")):
+        obstacle = "compiled layers need a C++ compiler (g++)"
+    if not obstacle:
+        return Kernels(CPU_COMPILE) if mode == "fused" else Kernels(later=[CPU_COMPILE])
+    if mode == "fused":
+        warn(f"going on with --kernels plain: {obstacle}")
+    return Kernels()
 
 
 def _obstacle(specs: Sequence[AttentionSpec], device: torch.device) -> str | None:

@@ -15,12 +15,14 @@ from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTraine
 from trierl.core.errors import note
 from trierl.engine.attention import SDPA_BACKENDS, attention_named
 from trierl.engine.fused_attention import FusedDecodeLayout
-from trierl.engine.kernels import COMPILE, Kernels
+from trierl.engine.kernels import COMPILE, CPU_COMPILE, Kernels
 from trierl.engine.layer_check import check_layer
+from trierl.engine.product_attention import ProductLayout
 
 BACKEND: Any = "inductor"
 # One graph for each kind of layer, in each of: decoding, training, scoring, and their precisions.
 MAX_GRAPHS = 64
+CPU_NODES_HINT = 1024  # the size of trie that a CPU's code is tuned for
 
 
 def language_model(model: PreTrainedModel) -> nn.Module:
@@ -108,25 +110,27 @@ class CompiledLayers:
     ) -> Callable[..., Any]:
         """What to call with these arguments: the compiled layer if that works, else the stock."""
         has_hooks = layer._forward_hooks or layer._forward_pre_hooks  # such as FSDP's
-        if COMPILE in self._kernels and not has_hooks and args[0].shape[1] > 1:
+        part = CPU_COMPILE if isinstance(kwargs["layout"], ProductLayout) else COMPILE
+        is_wanted = part in self._kernels and (part == COMPILE or torch.is_grad_enabled())
+        if is_wanted and not has_hooks and args[0].shape[1] > 1:
             use = id(layer), type(kwargs["layout"]), torch.is_grad_enabled(), dtype
-            with self._kernels.trying(COMPILE):
+            with self._kernels.trying(part):
                 if use not in self._checked:
                     _announce(_purpose(kwargs["layout"]))
                     check_layer(layer, partial(_run_compiled, layer), dtype, args, kwargs)
                     self._checked.add(use)
-                return partial(self._run, layer)
+                return partial(self._run, part, layer)
         return layer._call_impl
 
-    def _run(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if COMPILE in self._kernels:
+    def _run(self, part: str, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if part in self._kernels:
             # A new shape may yet need a graph of its own. Only the compiler's errors are caught,
             # as gradient checkpointing ends its second pass by raising one.
             kinds = (
                 torch._dynamo.exc.TorchDynamoException,
                 torch._dynamo.exc.FailOnRecompileLimitHit,
             )
-            with self._kernels.trying(COMPILE, *kinds):
+            with self._kernels.trying(part, *kinds):
                 return _run_compiled(layer, *args, **kwargs)
         return layer._call_impl(*args, **kwargs)
 
@@ -134,17 +138,21 @@ class CompiledLayers:
 def _run_compiled(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Only the number of nodes and the layout's sizes vary, so they alone are made symbolic."""
     nodes = args[0].shape[1]
+    mark: Callable[..., None] = torch._dynamo.maybe_mark_dynamic
+    if isinstance(kwargs["layout"], ProductLayout):
+        # With the first batch's size as the hint, a resume could get code that rounds differently.
+        mark = partial(torch._dynamo.mark_dynamic, hint_override=CPU_NODES_HINT)
     if torch.is_grad_enabled() and not args[0].requires_grad:
         # Under LoRA the first layer's input needs no gradient, which would be a graph of its own.
         trains = any(weight.requires_grad for weight in layer.parameters())
         args = args[0].detach().requires_grad_(trains), *args[1:]
     for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):
         if tensor.shape[:2] == (1, nodes):
-            torch._dynamo.maybe_mark_dynamic(tensor, 1)
+            mark(tensor, 1)
     # Gemma 4's later layers reuse the keys and values, [1, heads, nodes, D], of earlier ones.
     for tensor in tree_leaves(dict(kwargs.get("shared_kv_states") or {})):
-        torch._dynamo.maybe_mark_dynamic(tensor, 2)
-    for tensor in filter(torch.is_tensor, kwargs["layout"]):
+        mark(tensor, 2)
+    for tensor in filter(torch.is_tensor, tree_leaves(kwargs["layout"])):
         torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim())))
     # Buffers that are not donated allow a second backward pass, as in a loss with `retain_graph`.
     with (

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trierl.core.batch import Batch
-from trierl.engine import cpu_linear
+from trierl.engine import cpu_linear, cpu_logits
 from trierl.engine.attention import compute_dtype, softcapped
 from trierl.engine.fused_logprobs import FusedScorer
 
@@ -18,11 +18,12 @@ from trierl.engine.fused_logprobs import FusedScorer
 class OutputLayer(NamedTuple):
     """A model's last layer. Its logits are fp32: near -100, as GPT-2's are, bf16 steps by 0.5."""
 
-    weight: Tensor  # [vocabulary, hidden], in the type of compute, or on a CPU in fp32
+    weight: Tensor  # [vocabulary, hidden], in the type of compute, but on a CPU fp32 or as stored
     bias: Tensor | None
     softcap: float | None
     divisor: float = 1.0  # of its input
     is_hybrid: bool = False  # and so decodes with `cpu_linear.decoding_product`
+    narrow: Tensor | None = None  # the weight in bf16, for `cpu_logits`
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "OutputLayer":
@@ -30,18 +31,27 @@ class OutputLayer(NamedTuple):
         config = model.config.get_text_config()
         cap = getattr(config, "final_logit_softcapping", None)
         divisor = config.logits_scaling if config.model_type == "granitemoehybrid" else 1.0
+        weight, dtype = layer.weight.detach(), compute_dtype(model)
+        if not weight.is_cpu:
+            return cls(weight.to(dtype), layer.bias, cap, divisor)
         # A CPU has no product of bf16 matrices with an fp32 result.
-        dtype = torch.float32 if layer.weight.is_cpu else compute_dtype(model)
-        return cls(layer.weight.detach().to(dtype), layer.bias, cap, divisor)
+        is_refined = dtype == torch.bfloat16 and layer.bias is None and cpu_logits.suits(weight)
+        if is_refined and cpu_linear.has_bf16():
+            return cls(weight, None, cap, divisor, narrow=weight.bfloat16())
+        return cls(weight.float(), layer.bias, cap, divisor)
 
     def packed(self) -> "OutputLayer":
         """For decoding on an x86 CPU."""
+        if self.narrow is not None:
+            return self._replace(narrow=cpu_linear.pack(self.narrow))
         return self._replace(weight=cpu_linear.pack(self.weight))
 
     def divided(self, hidden: Tensor) -> Tensor:
         return hidden if self.divisor == 1 else hidden / self.divisor
 
     def linear(self, hidden: Tensor) -> Tensor:
+        if self.narrow is not None:
+            return cpu_logits.refined_product(self.divided(hidden), self.weight, self.narrow)
         hidden, weight = self.divided(hidden).to(self.weight.dtype), self.weight
         if weight.is_mkldnn:  # packed
             product = cpu_linear.product(hidden, weight)
@@ -172,7 +182,7 @@ class Chunks:
 class _ChunkedScores(torch.autograd.Function):
     """It keeps no fp32 logits: the backward pass makes each chunk's again.
 
-    A CPU in bf16 makes them in fp32, at half its speed. So it keeps them, in fp16, and takes the
+    A CPU in bf16 spends much of a step on them. So it keeps them, in fp16, and takes the
     gradient's products in bf16.
     """
 
@@ -186,7 +196,7 @@ class _ChunkedScores(torch.autograd.Function):
         chunks: Chunks,
         dtype: torch.dtype,  # of compute
     ) -> Tensor:
-        keeps_logits, kept = dtype != layer.weight.dtype, []
+        keeps_logits, kept = states.is_cpu and dtype != torch.float32, []
         scores = states.new_empty(2, len(chunks), dtype=torch.float32)
         for part, tokens, scorer in chunks.split(states, layer.softcap):
             logits = layer.linear(part)
@@ -194,7 +204,9 @@ class _ChunkedScores(torch.autograd.Function):
             if keeps_logits and any(ctx.needs_input_grad):
                 kept.append(logits.half())
             del logits
-        ctx.save_for_backward(states, weight if keeps_logits else layer.weight, bias, *kept)
+        factor = weight if keeps_logits else layer.weight
+        factor = factor if layer.narrow is None else layer.narrow
+        ctx.save_for_backward(states, factor, bias, *kept)
         ctx.softcap, ctx.chunks, ctx.dtype = layer.softcap, chunks, dtype
         return scores
 

@@ -13,7 +13,16 @@ from transformers import PreTrainedModel
 
 from trierl.core.trie import Indices, Trie
 from trierl.engine.attention import AttentionSpec, Layout, attention_named, compute_dtype
-from trierl.engine.cpu_linear import call_linear, has_bf16, large_linears, pack_in_bf16
+from trierl.engine.bag_attention import BagLayout
+from trierl.engine.cpu_linear import (
+    Packed,
+    call_adapted,
+    call_linear,
+    has_bf16,
+    large_linears,
+    pack_in_bf16,
+    plain_adapters,
+)
 from trierl.engine.draws import Drawn
 from trierl.engine.fused_attention import FusedDecodeLayout, FusedTrieLayout, fused_trie_layout
 from trierl.engine.graphs import DecodeGraphs
@@ -25,16 +34,26 @@ from trierl.engine.kv_cache import KVCache
 from trierl.engine.layers import CompiledLayers, calling, decoder_layers, recomputed
 from trierl.engine.logprobs import OutputLayer
 from trierl.engine.paged_attention import GatherLayout, PrefillLayout, sparse_layout
+from trierl.engine.product_attention import ProductLayout, product_layout
 from trierl.engine.scheduler import Decode, Prefill
 from trierl.engine.trie_attention import trie_layout
 from trierl.engine.vision import Vision
+
+COMPILED_LAYOUTS = FusedDecodeLayout, FusedTrieLayout, ProductLayout
 
 
 class DecodingWeights(NamedTuple):
     """What is made once for many tokens. It is out of date when the model's weights change."""
 
     head: OutputLayer
-    packed: dict[torch.nn.Module, Tensor]  # copies of linear layers, for a CPU in bf16
+    packed: list[Packed]  # copies of linear layers, for a CPU in bf16
+
+
+def _run_with_adapters(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A layer on a CPU in bf16, with any LoRA adapters added inside their products."""
+    adapters = plain_adapters(layer)
+    with calling(adapters, lambda number, inputs: call_adapted(adapters[number], inputs)):
+        return layer._call_impl(*args, **kwargs)
 
 
 class ModelRunner:
@@ -56,7 +75,6 @@ class ModelRunner:
         self.state_specs = state_specs or {}
         install_hooks(self._layers[number] for number in self.state_specs)
         self._linears = [large_linears(layer) for layer in self._layers]
-        self._packed: dict[torch.nn.Module, Tensor] = {}
         self._compiled = CompiledLayers(kernels)
         self._graphs: DecodeGraphs | None = None
 
@@ -73,11 +91,8 @@ class ModelRunner:
     ) -> Tensor:
         """The last hidden state of each node, [nodes, hidden]."""
         model, device, order = self.model, self.model.device, count()
-        dtype = (
-            compute_dtype(model)
-            if isinstance(layout, FusedDecodeLayout | FusedTrieLayout)
-            else None
-        )
+        dtype, can_compile = compute_dtype(model), isinstance(layout, COMPILED_LAYOUTS)
+        is_fp32_cpu = device.type == "cpu" and dtype == torch.float32 and not can_compile
 
         def call(number: int, *args: Any, **kwargs: Any) -> Any:
             layer, attends = self._layers[number], number not in self.state_specs
@@ -86,8 +101,10 @@ class ModelRunner:
                 kwargs["layout"] = layout
                 if kv_caches is not None:
                     kwargs["kv_cache"] = kv_caches[next(order)]
-                run = self._compiled.choose(layer, dtype, args, kwargs) if dtype else run
-            if not dtype and device.type == "cpu" and self._linears[number]:
+                run = self._compiled.choose(layer, dtype, args, kwargs) if can_compile else run
+            if isinstance(layout, ProductLayout) and run == layer._call_impl:
+                run = partial(_run_with_adapters, layer)
+            if is_fp32_cpu and self._linears[number]:
                 run = partial(self._run_on_cpu, number)
             if states and not attends:
                 run = partial(with_states, states, state_pools and state_pools[number], run)
@@ -113,8 +130,7 @@ class ModelRunner:
         linears = self._linears[number]
 
         def call(index: int, inputs: Tensor) -> Tensor:
-            packed = self._packed.get(linears[index])
-            return call_linear(linears[index], inputs, packed, bool(self.state_specs))
+            return call_linear(linears[index], inputs, bool(self.state_specs))
 
         with calling(linears, call):
             return self._layers[number]._call_impl(*args, **kwargs)
@@ -124,17 +140,18 @@ class ModelRunner:
         is_plain_cpu = self.model.device.type == "cpu" and DECODE not in self.kernels
         if is_plain_cpu and compute_dtype(self.model) == torch.bfloat16 and has_bf16():
             return DecodingWeights(head.packed(), pack_in_bf16(chain(*self._linears)))
-        return DecodingWeights(head._replace(is_hybrid=bool(self.state_specs)), {})
+        return DecodingWeights(head._replace(is_hybrid=bool(self.state_specs)), [])
 
     @contextmanager
     def decoding(self, weights: DecodingWeights) -> Iterator[None]:
         """Forward passes in here multiply by the packed weights."""
-        self._packed = weights.packed
-        try:
-            with attention_named(self.model, "trie"):
-                yield
-        finally:
-            self._packed = {}
+        packed = weights.packed
+
+        def call(number: int, inputs: Tensor) -> Tensor:
+            return packed[number].product(inputs)
+
+        with attention_named(self.model, "trie"), calling([x.layer for x in packed], call):
+            yield
 
     def recomputing(self) -> AbstractContextManager[None]:
         """Gradient checkpointing for the model's own forward pass."""
@@ -148,12 +165,20 @@ class ModelRunner:
         """None if the trie has only text."""
         return self.vision if self.vision and trie.tokens.min() < 0 else None
 
+    @property
+    def _attends_by_products(self) -> bool:
+        is_plain = all(spec.is_plain for spec in self.specs)
+        is_cpu = self.model.device.type == "cpu"
+        return is_cpu and is_plain and compute_dtype(self.model) == torch.bfloat16
+
     def _trie_layout(self, trie: Trie, new: Indices | None = None) -> Layout:
         vision = self._vision_for(trie)
         two_way = vision.two_way(trie) if vision else None
         how = trie, self.specs, compute_dtype(self.model), self.model.device, new
         if TRIE in self.kernels and not two_way:  # the kernel is causal
             return fused_trie_layout(*how)
+        if self._attends_by_products:
+            return product_layout(trie, self.specs, new, two_way)
         return trie_layout(*how, two_way)
 
     def _forward_nodes(self, trie: Trie, new: Indices, layout: Layout, **how: Any) -> Tensor:
@@ -236,10 +261,14 @@ class ModelRunner:
             if state_slots is not None:
                 sources, targets = state_slots
                 states = StepLayout(targets if offset else sources, targets)
-            layout: Layout = GatherLayout(table, positions)
-            if device.type == "cpu" and dtype == torch.float32:
+            layout: Layout
+            if self._attends_by_products:
+                layout = BagLayout(batch.block_table, positions.numpy())
+            elif device.type == "cpu" and dtype == torch.float32:
                 slots = kv_cache.blocks.slots
                 layout = sparse_layout(batch.block_table, positions.numpy(), self.specs, slots)
+            else:
+                layout = GatherLayout(table, positions)
             return forward(tokens, positions + shifts, layout, kv_cache.layers, states=states)
 
         return step

@@ -11,11 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trierl.core.trie import Indices
-from trierl.engine.attention import AttentionSpec, Layout, masked_attention, softcapped
+from trierl.engine.attention import (
+    WIDTH_MULTIPLE,
+    AttentionSpec,
+    Layout,
+    masked_attention,
+    softcapped,
+)
 from trierl.engine.kv_cache import LayerCache
 
 GATHERED_ELEMENTS = 2**26  # of keys, in one copy
-WIDTH_MULTIPLE = 32  # each new shape costs a CPU new kernels, and new memory
 
 
 class PrefillLayout(NamedTuple):
@@ -77,33 +82,12 @@ class GatherLayout:
         if spec not in self._parts:  # once for all the layers of a kind
             self._parts[spec] = self._split(spec, value.dtype)
         query, outputs = query.reshape(len(query), spec.kv_heads, -1, spec.key_size), []
-        is_plain = not spec.softcap and sinks is None
-        by_products = query.is_cpu and query.dtype == torch.bfloat16 and is_plain
         for part, rows, mask in self._parts[spec]:
             # On a CPU, index_select is several times as fast as indexing.
             copies = (states.flatten(0, 1).index_select(0, rows) for states in kv_cache)
             keys, values = (x.view(len(mask), spec.kv_heads, -1, x.shape[1]) for x in copies)
-            if by_products:
-                outputs.append(
-                    _attend_by_products(spec, query[part], key[part], keys, values, mask)
-                )
-            else:
-                outputs.append(masked_attention(spec, query[part], keys, values, mask, sinks))
+            outputs.append(masked_attention(spec, query[part], keys, values, mask, sinks))
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1, 2)
-
-
-def _attend_by_products(
-    spec: AttentionSpec, query: Tensor, own_key: Tensor, keys: Tensor, values: Tensor, mask: Tensor
-) -> Tensor:
-    """`masked_attention` for a CPU in bf16, where SDPA is slow on a few queries.
-
-    Some models' scores are in the thousands, where bf16 steps by 8. So a query's score with its own
-    key is taken off inside the product, before that rounds. The softmax is the same.
-    """
-    own_scores = (query * own_key[:, :, None]).sum(-1, keepdim=True)
-    scores = torch.sub(mask, own_scores, alpha=spec.scale)  # [sequences, kv_heads, queries, width]
-    scores.flatten(0, 1).baddbmm_(query.flatten(0, 1), keys.flatten(0, 1).mT, alpha=spec.scale)
-    return scores.softmax(-1) @ values
 
 
 class SparseLayout(NamedTuple):

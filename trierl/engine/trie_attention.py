@@ -75,8 +75,8 @@ def trie_layout(
     ]
 
     def masks(spec: AttentionSpec) -> list[Tensor]:
-        is_two_way = two_way is not None and bool(spec.window or not two_way.only_in_windows)
-        return [_mask(spec, q, k, dtype, is_two_way) for q, k in stacks]
+        by_block = (block_mask(q, k, spec.window, two_way, dtype) for q, k in stacks)
+        return [mask.repeat(1, spec.heads // spec.kv_heads, 1)[:, None] for mask in by_block]
 
     return TrieLayout(
         [(*q.shape[1:], k.shape[2]) for q, k in stacks],  # type: ignore[misc]
@@ -95,17 +95,18 @@ def _mask_key(spec: AttentionSpec) -> AttentionSpec:
     return spec._replace(scale=1.0)
 
 
-def _mask(
-    spec: AttentionSpec, queries: Tensor, keys: Tensor, dtype: torch.dtype, is_two_way: bool
+def block_mask(
+    queries: Tensor, keys: Tensor, window: int | None, two_way: TwoWay | None, dtype: torch.dtype
 ) -> Tensor:
+    """[blocks, Q, K], to add to the scores of one of `cut_blocks`' stacks."""
     _, node, position, last_of_run = queries[:, :, :, None]
-    node = last_of_run if is_two_way else node
+    if two_way is not None and (window or not two_way.only_in_windows):
+        node = last_of_run
     key_node, key_position, subtree_end = keys[:, :, None, :]
     visible = (key_node <= node) & (node < subtree_end)
-    if spec.window is not None:
-        visible &= position < key_position + spec.window
-    mask = torch.where(visible, 0.0, -math.inf).to(dtype)
-    return mask.repeat(1, spec.heads // spec.kv_heads, 1)[:, None]
+    if window is not None:
+        visible &= position < key_position + window
+    return torch.where(visible, 0.0, -math.inf).to(dtype)
 
 
 def _stacked(

@@ -103,6 +103,7 @@ class Optimizer:
             self._apply(learning_rate)
         self.discard()
         self.policy.version += 1
+        self._count_updates()
         return 0.0 if overflowed else norms[0]
 
     def _apply(self, learning_rate: float) -> None:
@@ -132,6 +133,13 @@ class Optimizer:
             for index, saved in state["state"].items()
         }
         self.adamw.load_state_dict({**state, "state": moments})
+        self._count_updates()
+
+    def _count_updates(self) -> None:
+        """Tell the kernels, some of which wait until a run has proved long."""
+        state = next(iter(self.adamw.state.values()), None)
+        if state and state["step"].is_cpu:
+            self.policy.kernels.count_updates(int(state["step"]))
 
     def _clip(self, weights: list[torch.nn.Parameter]) -> float:
         for weight in weights:

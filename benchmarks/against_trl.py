@@ -4,6 +4,7 @@
     python benchmarks/against_trl.py --sft_model_path checkpoints/sft --json
     python benchmarks/against_trl.py --shape long_completion --precision fp32
     python benchmarks/against_trl.py --shape images
+    python benchmarks/against_trl.py --shape maths --checkout ../trierl-release
     python benchmarks/against_trl.py --shape balanced --random_weights Qwen3.5-0.8B --layers 4
 
 A step samples 8 completions of each prompt, scores them and updates. Each side is timed in every
@@ -12,6 +13,7 @@ grpo_name_reversal.py as users run it. It also runs with --packing none, and wit
 advantage kept in, to show where the gain comes from.
 
 With --shape images, each prompt has a new picture, and both sides train LoRA on the language model.
+With --shape maths, a chat model answers word problems and stops by itself, also under LoRA.
 """
 
 import json
@@ -33,7 +35,18 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a plai
 
 import torch
 import workloads
-from measuring import Result, Trial, matrix_rate, measure, run_command, run_trierl, table
+from measuring import (
+    SCRIPT,
+    Result,
+    Trial,
+    drop_our_environment,
+    matrix_rate,
+    measure,
+    run_checkout,
+    run_command,
+    run_trierl,
+    table,
+)
 from workloads import GROUP, LEARNING_RATE, SHAPES
 
 import trierl
@@ -48,8 +61,16 @@ from trierl.run.order import order_of
 
 SFT_FLAGS = ["--max_steps", "400", "--learning_rate", "2e-4", "--eval_interval", "0"]
 # The fastest that were found on a CPU; see docs/speed.md.
-TRL_MICRO_BATCH = {"names": 128, "long_prompt": 2, "balanced": 4, "long_completion": 2, "images": 8}
+TRL_MICRO_BATCH = {
+    "names": 128,
+    "long_prompt": 2,
+    "balanced": 4,
+    "long_completion": 2,
+    "maths": 2,
+    "images": 8,
+}
 TEXT_MODEL, VISION_MODEL = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolVLM-256M-Instruct"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def parse_flags() -> Namespace:
@@ -58,7 +79,10 @@ def parse_flags() -> Namespace:
     lengths = [f"{name} {x.prompt_tokens}/{x.completion_tokens}" for name, x in SHAPES.items()]
     add("--shape", choices=SHAPES, default="names", help=f"tokens in/out: {', '.join(lengths)}")
     add("--sft_model_path", help="the checkpoint (default: --model_name, after SFT for names)")
-    add("--model_name", help="hub id, folder or preset (default: SmolLM2-135M, or SmolVLM-256M)")
+    add(
+        "--model_name",
+        help="hub id, folder or preset (default: SmolLM2-135M[-Instruct], or SmolVLM-256M)",
+    )
     add("--max_image_tokens", type=at_least(0), default=64, help="0 is the processor's own tiling")
     sizes = [*workloads.MODELS, *workloads.HYBRIDS, workloads.VISION_MODEL]
     add("--random_weights", choices=sizes, help="a model of these sizes, in place of --model_name")
@@ -67,29 +91,37 @@ def parse_flags() -> Namespace:
     add(
         "--batch_size",
         type=count,
-        help="prompts per step (default: 16 for names, 8 for images, else 2)",
+        help="prompts per step (default: 16 for names, 8 for maths and images, else 2)",
     )
     add("--precision", choices=["best", "fp32", "bf16"], default="best", help="of both sides")
     add("--steps", type=count, default=3, help="timed steps")
     add("--warmup_steps", type=at_least(0), default=1, help="steps before those, not timed")
     add("--trl_micro_batch", type=count, help="samples per backward pass (default: its fastest)")
     add("--trl_cache", choices=["dynamic", "static"], default="static", help="of its `generate`")
+    add("--checkout", type=Path, help="another checkout of trierl, to time as a further side")
+    add("--kernels", choices=["auto", "fused", "plain"], default="auto", help="of our side")
+    add("--no_trl", action="store_true", help="leave TRL out, as it takes the longest")
     add("--no_breakdown", action="store_true", help="run only our default and TRL")
     has_cuda = torch.cuda.is_available()
     add("--device", default="cuda" if has_cuda else "cpu", choices=["cpu", "cuda"], help="of both")
     add("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args()
     has_images = SHAPES[args.shape].has_images
-    args.model_name = args.model_name or (VISION_MODEL if has_images else TEXT_MODEL)
+    usual = {"images": VISION_MODEL, "maths": CHAT_MODEL}.get(args.shape, TEXT_MODEL)
+    args.model_name = args.model_name or usual
+    if args.checkout and not (args.checkout / SCRIPT).is_file():
+        raise trierl.UserError(f"--checkout {args.checkout}: it has no {SCRIPT}")
+    if args.checkout and args.random_weights:
+        raise trierl.UserError("--checkout needs a model's weights: drop --random_weights")
     if args.random_weights and has_images != (args.random_weights == workloads.VISION_MODEL):
         raise trierl.UserError(
             f"--shape images goes with --random_weights {workloads.VISION_MODEL}"
         )
     if args.layers and not args.random_weights:
         raise trierl.UserError("--layers needs --random_weights")
-    if args.random_weights and (args.shape == "names" or args.sft_model_path):
+    if args.random_weights and (args.shape in ("names", "maths") or args.sft_model_path):
         raise trierl.UserError(
-            "--random_weights needs a --shape other than names, and no checkpoint"
+            "--random_weights needs a --shape other than names and maths, and no checkpoint"
         )
     return args
 
@@ -105,7 +137,7 @@ def adapter_for(model: Any, rank: int) -> Any:
 
 def trl_row(task: trierl.Task, row: trierl.Row) -> dict[str, Any]:
     prompt = task.prompt(row)
-    if isinstance(prompt, str):
+    if isinstance(prompt, str) or isinstance(prompt[0]["content"], str):
         return {"prompt": prompt, "row": row}
     picture, text = prompt[0]["content"]
     messages = [{"role": "user", "content": text["text"]}]
@@ -117,12 +149,14 @@ def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:
     from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
+    drop_our_environment()
     shape, task, model = trial.shape, trierl.load_task(trial.task), trial.folder / "model"
     train = trierl.load_splits(task, str(trial.folder / "rows.json")).train
     steps = range(1, trial.all_steps + 1)
     take = partial(order_of(task, train, seed=0).rows_for_step, shape.prompts, full_batches=False)
     rows = [row for step in steps for row in take(step)]
     rewards: list[float] = []
+    lengths: list[float] = []
     step_ends: list[float] = []
     phases: dict[str, list[float]] = {"sample": [], "reward": []}
 
@@ -139,7 +173,8 @@ def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:
 
         return run
 
-    def reward(completions: list[Any], row: list[trierl.Row], **unused: Any) -> list[float]:
+    def reward(completions: list[Any], row: list[trierl.Row], **others: Any) -> list[float]:
+        lengths.append(fmean(map(len, others["completion_ids"])))
         texts = [x if isinstance(x, str) else x[0]["content"] for x in completions]
         scores = [task.reward(*pair) for pair in zip(row, texts, strict=True)]
         rewards.append(fmean(scores))
@@ -196,7 +231,7 @@ def run_trl(trial: Trial, *, micro_batch: int, **options: Any) -> Result:
     trainer.train()
     seconds = torch.tensor(step_ends, dtype=torch.float64).diff().tolist()
     phases["update"] = [a - b - c for a, b, c in zip(seconds, *phases.values(), strict=True)]
-    return {"seconds": seconds, "phases": phases, "rewards": rewards}
+    return {"seconds": seconds, "phases": phases, "rewards": rewards, "completion_lengths": lengths}
 
 
 def make_sft(args: Namespace, folder: Path) -> str:
@@ -221,11 +256,14 @@ def prepare_trial(args: Namespace, folder: Path) -> Trial:
         policy = trierl.load_policy(
             source, model_name=args.model_name, device="cpu", max_image_tokens=limit or None
         )
-        parts = policy.model, policy.tokenizer, shape, policy.processor_files
-        workloads.write_workload(folder, *parts)
+        parts = folder, policy.model, policy.tokenizer, shape
+        if shape.stops_itself:
+            workloads.write_word_problems(*parts)
+        else:
+            workloads.write_workload(*parts, policy.processor_files)
     task = "name_reversal" if args.shape == "names" else workloads.__file__
     how = args.device, args.steps, args.warmup_steps
-    rank = workloads.IMAGE_LORA_RANK if shape.has_images else 0
+    rank = workloads.LORA_RANK if shape.has_images or shape.stops_itself else 0
     return Trial(
         folder, task, shape, *how, random_weights=bool(args.random_weights), lora_rank=rank
     )
@@ -255,22 +293,25 @@ def processor(device: str) -> str:
 def compare(args: Namespace, trial: Trial, micro_batch: int) -> tuple[Result, dict[str, Result]]:
     """The ratios, and each side's own figures."""
     trials = [replace(trial, precision=precision) for precision in precisions_to_try(args)]
-    ours = fastest(run_trierl, trials)
+    options = {} if args.kernels == "auto" else {"flags": [f"--kernels={args.kernels}"]}
+    ours = fastest(run_trierl, trials, **options)
     trial = replace(trial, precision=ours["precision"])
     rate = matrix_rate(trial.device, trial.precision)
-    trl = fastest(run_trl, trials, micro_batch=micro_batch, cache_implementation=args.trl_cache)
-    sides, seconds = {"trierl": ours, "trl": trl}, ours["seconds_per_step"]
-    ratios = {
-        "speedup": trl["seconds_per_step"] / seconds,
-        "memory_ratio": ours["peak_memory_gb"] / trl["peak_memory_gb"],
-        "matrix_gflops": rate,
-    }
+    sides, seconds, ratios = {"trierl": ours}, ours["seconds_per_step"], {"matrix_gflops": rate}
+    if args.checkout:
+        other = sides["checkout"] = fastest(run_checkout, trials, checkout=args.checkout.resolve())
+        ratios["speedup_over_checkout"] = other["seconds_per_step"] / seconds
+    if not args.no_trl:
+        how = {"micro_batch": micro_batch, "cache_implementation": args.trl_cache}
+        trl = sides["trl"] = fastest(run_trl, trials, **how)
+        ratios["speedup"] = trl["seconds_per_step"] / seconds
+        ratios["memory_ratio"] = ours["peak_memory_gb"] / trl["peak_memory_gb"]
     if not trial.shape.has_images:  # the count leaves out a tower
         ratios["share_of_matrix_rate"] = trial.mean(ours["needed_gflop"]) / seconds / rate
     if not args.no_breakdown:
         sides["packing_none"] = measure(run_trierl, trial, flags=["--packing=none"])
         if any(ours["no_signal_share"]):  # or else it would be the same run
-            sides["no_skipping"] = measure(run_trierl, trial, skip=False)
+            sides["no_skipping"] = measure(run_trierl, trial, skip=False, **options)
         ratios["gain_from_sharing"] = sides["packing_none"]["seconds_per_step"] / seconds
         ratios["gain_from_skipping"] = sides.get("no_skipping", ours)["seconds_per_step"] / seconds
     return ratios, sides
@@ -278,7 +319,8 @@ def compare(args: Namespace, trial: Trial, micro_batch: int) -> tuple[Result, di
 
 def main() -> None:
     args = parse_flags()
-    require("trl", "this benchmark")
+    if not args.no_trl:
+        require("trl", "this benchmark")
     choose_device(args.device)
     samples = (args.batch_size or SHAPES[args.shape].prompts) * GROUP
     tuned = samples if args.device == "cuda" else math.gcd(samples, TRL_MICRO_BATCH[args.shape])
@@ -289,6 +331,7 @@ def main() -> None:
         trial = prepare_trial(args, Path(folder))
         ratios, sides = compare(args, trial, micro_batch)
     if args.json:
+        packages = ["torch", "transformers"] + ["trl"] * (not args.no_trl)
         setting = {
             "shape": {"name": args.shape, **asdict(trial.shape)},
             "random_weights": args.random_weights,
@@ -297,7 +340,7 @@ def main() -> None:
             "device": args.device,
             "processor": processor(args.device),
             "threads": torch.get_num_threads(),
-            "versions": {package: version(package) for package in ("torch", "transformers", "trl")},
+            "versions": {package: version(package) for package in packages},
         }
         print(json.dumps({**ratios, **sides, **setting}))
     else:

@@ -27,6 +27,7 @@ from trierl.engine.probe import runs_on_trie
 from trierl.run.metrics import peak_bytes
 
 Result = dict[str, Any]
+SCRIPT = "grpo_name_reversal.py"
 
 
 @dataclass(frozen=True)
@@ -100,14 +101,13 @@ def _without_weight_files(trial: Trial) -> Iterator[None]:
         yield
 
 
-def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) -> Result:
-    """grpo_name_reversal.py as users run it. Without `skip`, zero advantages are run too."""
-    shape, output = trial.shape, trial.folder / "run"
+def _script_flags(trial: Trial) -> list[str]:
+    shape = trial.shape
     settings = {
         "task": trial.task,
         "sft_model_path": trial.folder / "model",
         "data": trial.folder / "rows.json",
-        "output_dir": output,
+        "output_dir": trial.folder / "run",
         "device": trial.device,
         "precision": trial.precision,
         "max_steps": trial.all_steps,
@@ -120,36 +120,62 @@ def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) ->
         "eval_interval": 0,
         "report_to": "none",
     }
-    script, pack, seen = str(trierl.bundled("grpo_name_reversal.py")), trierl.Policy.pack, []
+    return ["--overwrite", *(f"--{flag}={value}" for flag, value in settings.items())]
+
+
+def _logged_figures(trial: Trial) -> Result:
+    lines = (trial.folder / "run/metrics.jsonl").read_text().splitlines()
+    steps = [json.loads(line) for line in lines]
+    return {
+        "seconds": [step["time/step"] for step in steps],
+        "phases": {
+            x: [step[f"time/{x}"] for step in steps] for x in ("sample", "reward", "update")
+        },
+        "sampler_gap": max(step.get("train/sampler_gap", 0) for step in steps),
+        "rewards": [step["train/reward"] for step in steps],
+        "no_signal_share": [step["train/no_signal_share"] for step in steps],
+        "completion_lengths": [step["train/completion_length"] for step in steps],
+        "peak_memory_by_step": [step["time/peak_memory_gb"] for step in steps],
+    }
+
+
+def drop_our_environment() -> None:
+    """For a side that is not ours, before its first product. Importing trierl has set these."""
+    for name in cpu_linear.CACHED_KERNELS:
+        os.environ.pop(name, None)
+
+
+def run_checkout(trial: Trial, *, checkout: Path) -> Result:
+    """The script and the package of another checkout, such as the last release."""
+    drop_our_environment()
+    os.environ["PYTHONPATH"] = str(checkout)  # this process is the side's own
+    run_command(checkout / SCRIPT, *_script_flags(trial))
+    figures = _logged_figures(trial)
+    return {**figures, "peak_memory_gb": max(figures["peak_memory_by_step"])}
+
+
+def run_trierl(trial: Trial, *, skip: bool = True, flags: Sequence[str] = ()) -> Result:
+    """grpo_name_reversal.py as users run it. Without `skip`, zero advantages are run too."""
+    script, pack, seen = str(trierl.bundled(SCRIPT)), trierl.Policy.pack, []
 
     def watched_pack(policy: trierl.Policy, samples: Any, keep: Any = None) -> list[trierl.Batch]:
         batches = pack(policy, samples, keep if skip else None)
         seen.append((policy, samples, [sample for batch in batches for sample in batch.samples]))
         return batches
 
-    sys.argv = [
-        script,
-        "--overwrite",
-        *(f"--{flag}={value}" for flag, value in settings.items()),
-        *flags,
-    ]
+    sys.argv = [script, *_script_flags(trial), *flags]
     with patch.object(trierl.Policy, "pack", watched_pack):
         runpy.run_path(script, run_name="__main__")
-    steps = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    # An update is three products with each weight, or two with a frozen one.
+    products = (2 if trial.lora_rank else 3) * trial.shape.passes
     return {
-        "seconds": [step["time/step"] for step in steps],
-        "phases": {
-            x: [step[f"time/{x}"] for step in steps] for x in ("sample", "reward", "update")
-        },
+        **_logged_figures(trial),
         "uses_trie": runs_on_trie(seen[-1][0].runner, [x.prompt_ids for x in seen[-1][1]]),
         "kernels": seen[-1][0].kernels.parts,
-        "sampler_gap": max(step.get("train/sampler_gap", 0) for step in steps),
-        "rewards": [step["train/reward"] for step in steps],
-        "no_signal_share": [step["train/no_signal_share"] for step in steps],
         "prompt_tokens": fmean(len(x.prompt_ids) for _, drawn, _ in seen for x in drawn),
         "completion_tokens": fmean(len(x.completion_ids) for _, drawn, _ in seen for x in drawn),
         "needed_gflop": [
-            _forward_gflop(policy, drawn) + 3 * shape.passes * _forward_gflop(policy, trained)
+            _forward_gflop(policy, drawn) + products * _forward_gflop(policy, trained)
             for policy, drawn, trained in seen
         ],
     }

@@ -30,6 +30,7 @@ class Shape:
     passes: int = 1  # updates per step
     template_tokens: int = 0  # those that all prompts start with
     has_images: bool = False  # a picture comes before each prompt's tokens
+    stops_itself: bool = False  # a chat model answers word problems, within `completion_tokens`
 
 
 SHAPES = {
@@ -37,9 +38,10 @@ SHAPES = {
     "long_prompt": Shape(2, 512, 16),
     "balanced": Shape(2, 100, 64),
     "long_completion": Shape(2, 100, 256),
+    "maths": Shape(8, 80, 512, stops_itself=True),
     "images": Shape(8, 16, 8, has_images=True),
 }
-IMAGE_LORA_RANK, PICTURE_SIDE = 16, 512
+LORA_RANK, PICTURE_SIDE = 16, 512  # of the images, and the rank also of the maths
 
 SIZES = [
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
@@ -82,6 +84,20 @@ IMAGE_TEMPLATE = (
     "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
     "{% endif %}{% endfor %}"
 )
+
+NAMES = ["Amara", "Ben", "Chen", "Dalia", "Emil", "Farah", "Goran", "Hana"]
+GOODS = ["apples", "pencils", "stamps", "muffins", "candles", "postcards", "plums", "notebooks"]
+PROBLEMS = [
+    "{name} buys {a} boxes of {goods}, with {b} in each box. {name} gives {c} of the {goods} to a "
+    "neighbour, and sells the rest for ${d} each. How much money does {name} make?",
+    "A shop sells {goods} for ${d} each. On Monday it sells {b}, and on Tuesday {a} times as "
+    "many. On Wednesday it sells {c} fewer than on Tuesday. What does it earn in the three days?",
+    "{name} has {b} {goods}, and gets {d} more every week. After {a} weeks, {name} loses {c} of "
+    "them. How many {goods} are left?",
+    "{name} works {a} hours a day for {d} days, and is paid ${b} an hour. {name} spends ${c} on "
+    "{goods}, and saves half of the money that is left. A friend saves twice as much as {name}. "
+    "How much do the two save together?",
+]
 
 # A hash for a reward: all samples differ in it, so none is left out of an update.
 TASK = trierl.Task(
@@ -164,6 +180,21 @@ def write_names(
     )
     policy.model.save_pretrained(folder / "model")
     policy.tokenizer.save_pretrained(folder / "model")
+
+
+def write_word_problems(
+    folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, shape: Shape
+) -> None:
+    """Write model/, which stops when it will, and rows.json, of a user's word problems."""
+    rng, rows = trierl.generator(0, "word problems"), []
+    for number in range(16 * shape.prompts):
+        a, b, c, d = rng.integers([2, 12, 2, 2], [10, 60, 12, 8])
+        words = {"name": rng.choice(NAMES), "goods": rng.choice(GOODS)}
+        problem = PROBLEMS[number % len(PROBLEMS)].format(a=a, b=b, c=c, d=d, **words)
+        rows.append({"prompt": [{"role": "user", "content": f"{problem} Think step by step."}]})
+    (folder / "rows.json").write_text(json.dumps({"train": rows}))
+    model.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
 
 
 def write_workload(

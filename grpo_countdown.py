@@ -18,7 +18,7 @@ from random import Random
 
 import trierl
 from trierl import Row, algorithms, arithmetic, ppo
-from trierl.config import ClipConfig, GRPOConfig
+from trierl.config import ClipConfig, GRPOConfig, SignalConfig
 
 PUZZLE_SIZES = (3,)  # how many numbers a generated puzzle may have
 LARGEST_NUMBER, LARGEST_TARGET = 20, 99
@@ -111,7 +111,7 @@ TASK = trierl.Task(
 
 
 @dataclass(frozen=True)
-class Config(GRPOConfig, ClipConfig):
+class Config(GRPOConfig, SignalConfig, ClipConfig):
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
     max_staleness: int = 2
     reward_workers: int = 16
@@ -142,6 +142,8 @@ def main(args: Config | None = None) -> None:
             # The worker made these --max_staleness steps ago. It now gets the newest weights.
             trajectories = collector.collect(run)
             run.log_trajectories(trajectories)
+            if args.choose_by_signal:  # rows whose rewards were all equal come back less often
+                run.choose_rows_by(algorithms.has_signal(trajectories.rewards))
 
             with run.timer("update"):
                 samples = trajectories.samples

@@ -15,13 +15,20 @@ from torch import Tensor
 
 import trierl
 from trierl import Policy, Trajectories, algorithms
-from trierl.config import AlgorithmConfig, CustomTaskConfig, GRPOConfig, at_least, flag
+from trierl.config import (
+    AlgorithmConfig,
+    CustomTaskConfig,
+    GRPOConfig,
+    SignalConfig,
+    at_least,
+    flag,
+)
 
 TASK = trierl.custom_task()  # its columns and rewards come from the flags
 
 
 @dataclass(frozen=True)
-class Config(GRPOConfig, AlgorithmConfig, CustomTaskConfig):
+class Config(GRPOConfig, SignalConfig, AlgorithmConfig, CustomTaskConfig):
     """Every field is a flag, the inherited ones too. A plain value restates a default."""
 
     test_limit: int = flag(500, "test rows in the before/after score", at_least(0))
@@ -68,6 +75,8 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
         while not run.is_finished:
             groups = collector.collect(run)  # sampled by a frozen old policy, and scored
             run.log_trajectories(groups)
+            if args.choose_by_signal:  # rows whose rewards were all equal come back less often
+                run.choose_rows_by(algorithms.has_signal(groups.rewards))
             # DAPO's dynamic sampling: new rows replace the groups whose rewards are all equal.
             groups = trierl.refill_groups(args, run, collector, groups, algorithm.resample_rounds)
             samples = groups.samples

@@ -24,7 +24,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import trierl
 from trierl import Policy, Row, Trajectories, Trajectory, algorithms, ppo
-from trierl.config import ClipConfig, GRPOConfig, flag, fraction, non_negative
+from trierl.config import ClipConfig, GRPOConfig, SignalConfig, flag, fraction, non_negative
 
 PARTS = yaml.safe_load(trierl.bundled("data/instructions.yaml").read_text(encoding="utf-8"))
 HIGHLIGHT = r"(?<!\w)\*(\w[^*\n]{2,})(?<! )\*(?!\w)"
@@ -339,7 +339,7 @@ TASK = trierl.Task(
 
 
 @dataclass(frozen=True)
-class Config(GRPOConfig, ClipConfig):
+class Config(GRPOConfig, SignalConfig, ClipConfig):
     """Every annotated field is a flag, inherited ones too. These are this script's own defaults."""
 
     kl_coef: float = flag(0.15, "weight of a KL penalty from the starting model", non_negative)
@@ -435,6 +435,8 @@ def main(args: Config | None = None) -> None:
             # Sample a group of replies to each of the step's requests, and reward them.
             trajectories = collector.collect(run)
             run.log_trajectories(trajectories)
+            if args.choose_by_signal:  # rows whose rewards were all equal come back less often
+                run.choose_rows_by(algorithms.has_signal(trajectories.rewards))
             samples = trajectories.samples
             run.log_advantages(samples, sample_advantages(args, trajectories))
             advantages = token_advantages(args, policy, trajectories, run.step)

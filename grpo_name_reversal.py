@@ -25,7 +25,7 @@ from torch import Tensor
 
 import trierl
 from trierl import Row, algorithms
-from trierl.config import ClipConfig, GRPOConfig, flag
+from trierl.config import ClipConfig, GRPOConfig, SignalConfig, flag
 
 
 def prompt(row: Row) -> str:
@@ -55,7 +55,7 @@ TASK = trierl.Task(
 
 
 @dataclass(frozen=True)
-class Config(GRPOConfig, ClipConfig):
+class Config(GRPOConfig, SignalConfig, ClipConfig):
     """Every annotated field is a flag, inherited ones too. These are this script's own defaults."""
 
     algorithm: str = flag("grpo", "maxrl's advantage is (reward - mean) / mean", ["grpo", "maxrl"])
@@ -105,6 +105,8 @@ def main(args: Config | None = None) -> None:
             # Sample a group of completions for each of the step's prompts, and reward them.
             trajectories = collector.collect(run)
             run.log_trajectories(trajectories)  # mean reward, length, entropy, and examples
+            if args.choose_by_signal:  # rows whose rewards were all equal come back less often
+                run.choose_rows_by(algorithms.has_signal(trajectories.rewards))
             samples = trajectories.samples  # prompts * group of them
             # [prompts, group]. Where a reward gives None, the sample gets its group's mean.
             rewards = algorithms.fill_unscored(trajectories.rewards)

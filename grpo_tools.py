@@ -20,7 +20,15 @@ from torch import Tensor
 
 import trierl
 from trierl import Policy, Row, Trajectories, algorithms
-from trierl.config import AlgorithmConfig, CustomTaskConfig, GRPOConfig, ToolConfig, at_least, flag
+from trierl.config import (
+    AlgorithmConfig,
+    CustomTaskConfig,
+    GRPOConfig,
+    SignalConfig,
+    ToolConfig,
+    at_least,
+    flag,
+)
 
 # The bundled task, named `tools`. --tools, --environment or --agent replaces it with your own.
 PEOPLE = "Ada Bo Cyd Dev Eli Fay Gus Hal Ivy Jo Kai Lee Max Ned Oz Pam Quin Rex Sue Tom"
@@ -108,7 +116,7 @@ TASK = trierl.Task(
 
 
 @dataclass(frozen=True)
-class Config(GRPOConfig, AlgorithmConfig, CustomTaskConfig, ToolConfig):
+class Config(GRPOConfig, SignalConfig, AlgorithmConfig, CustomTaskConfig, ToolConfig):
     """Every field is a flag, the inherited ones too. A plain value restates a default."""
 
     test_limit: int = flag(500, "test rows in the before/after score", at_least(0))
@@ -160,6 +168,8 @@ def train(args: Config, task: trierl.Task, splits: trierl.Splits, policy: Policy
         while not run.is_finished:
             groups = collector.collect(run)  # samples turns, calls the tools, and scores
             run.log_trajectories(groups)
+            if args.choose_by_signal:  # rows whose rewards were all equal come back less often
+                run.choose_rows_by(algorithms.has_signal(groups.rewards))
             # DAPO's dynamic sampling: new rows replace the groups whose rewards are all equal.
             groups = trierl.refill_groups(args, run, collector, groups, algorithm.resample_rounds)
             samples = groups.samples  # one for each turn: its context, and the ids sampled there

@@ -27,6 +27,7 @@ from trierl.config.rl import (
     GRPOConfig,
     PPOConfig,
     RLConfig,
+    SignalConfig,
     WorkerConfig,
 )
 from trierl.config.training import LoRAConfig, OptimizerConfig, RunConfig, TrainConfig
@@ -50,6 +51,7 @@ __all__ = [
     "RewardConfig",
     "RunConfig",
     "SamplingConfig",
+    "SignalConfig",
     "ToolConfig",
     "TrainConfig",
     "WorkerConfig",

@@ -70,6 +70,15 @@ class GRPOConfig(RLConfig):
 
 
 @dataclass(frozen=True)
+class SignalConfig(BaseConfig):
+    """Choosing prompts"""
+
+    choose_by_signal: bool = flag(
+        False, "draw a row less often when its groups' rewards were all equal, and when such "
+        "groups are the rule, come back to the other rows sooner", fixed=True)
+
+
+@dataclass(frozen=True)
 class AlgorithmConfig(BaseConfig):
     """The algorithm"""
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from fractions import Fraction
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from trierl.config import OptimizerConfig
 from trierl.core.images import MARK
 from trierl.core.seeds import generator
 from trierl.data.files import Row
+from trierl.run.row_choice import RowChoice, Span
 from trierl.tasks.sources import tagged
 from trierl.tasks.task import Task
 
@@ -35,14 +38,14 @@ class Shuffle:
         self._epoch, self._order = -1, np.arange(0)
 
     def take(self, start: int, end: int) -> list[Row]:
-        return [self._row(number) for number in range(start, end)]
+        return [self.rows[self.index_at(number)] for number in range(start, end)]
 
-    def _row(self, number: int) -> Row:
+    def index_at(self, number: int) -> int:
         epoch, place = divmod(number, len(self.rows))
         if epoch != self._epoch:
             order = generator(self._seed, self._name, epoch).permutation(len(self.rows))
             self._epoch, self._order = epoch, self._in_runs(order) if self._keys else order
-        return self.rows[self._order[place]]
+        return int(self._order[place])
 
     def _in_runs(self, order: np.ndarray) -> np.ndarray:
         """Each run stands where its first row did."""
@@ -72,7 +75,7 @@ def count_steps(config: OptimizerConfig, rows: int, *, full_batches: bool) -> in
     return epochs * math.ceil(rows / config.batch_size)
 
 
-def _span_of_step(rows: int, batch_size: int, step: int, full_batches: bool) -> tuple[int, int]:
+def _span_of_step(rows: int, batch_size: int, step: int, full_batches: bool) -> Span:
     """Where the step starts and ends in the epochs, laid end to end. Steps count from 1."""
     if full_batches:
         return (step - 1) * batch_size, step * batch_size
@@ -82,43 +85,83 @@ def _span_of_step(rows: int, batch_size: int, step: int, full_batches: bool) -> 
 
 
 class Order:
-    """Which of the training rows each step gets. Every epoch visits each row once."""
+    """Which of the training rows each step gets.
+
+    Every epoch visits each row once, unless `end_step` is told which groups had a signal.
+    """
 
     def __init__(self, task: Task, rows: Sequence[Row], seed: int, rows_per_image: int = 1) -> None:
-        self._all_rows = rows
+        self._count, self._seed = len(rows), seed
+        self._shuffles = self._shuffle_sources(task, rows, rows_per_image)
+        self._choices = {name: RowChoice() for name in self._shuffles}
+
+    def _shuffle_sources(
+        self, task: Task, rows: Sequence[Row], rows_per_image: int
+    ) -> dict[str, Shuffle]:
         keys = _image_keys(task, rows, rows_per_image)
-        self._shuffle = Shuffle(rows, seed, keys=keys, run_length=rows_per_image)
+        return {"": Shuffle(rows, self._seed, keys=keys, run_length=rows_per_image)}
+
+    def _spans(self, batch_size: int, step: int, full_batches: bool) -> dict[str, Span]:
+        """Where the step lies among the rows that each source gives."""
+        return {"": _span_of_step(self._count, batch_size, step, full_batches)}
 
     def rows_for_step(self, batch_size: int, step: int, *, full_batches: bool) -> list[Row]:
         """An epoch's last step is short, unless `full_batches` fills it from the next epoch."""
-        span = _span_of_step(len(self._all_rows), batch_size, step, full_batches)
-        return self._shuffle.take(*span)
+        rows = []
+        for name, span in self._spans(batch_size, step, full_batches).items():
+            shuffle = self._shuffles[name]
+            rng = generator(self._seed, f"row choice of {name}", step)
+            indices = self._choices[name].draw(span, step, shuffle.index_at, rng)
+            rows += [shuffle.rows[index] for index in indices]
+        return rows
+
+    def end_step(
+        self, batch_size: int, step: int, has_signal: Sequence[bool] | None, *, full_batches: bool
+    ) -> None:
+        """`has_signal` has an entry for each of the step's rows."""
+        remaining = iter(has_signal or ())
+        for name, (start, end) in self._spans(batch_size, step, full_batches).items():
+            if has_signal is not None:
+                own = list(islice(remaining, end - start))
+                self._choices[name].record((start, end), step, own)
+            self._choices[name].forget_until(end)
 
     def random_rows(self, count: int, rng: np.random.Generator) -> list[Row]:
-        return [self._all_rows[place] for place in rng.integers(len(self._all_rows), size=count)]
+        rows = self._shuffles[""].rows
+        return [rows[index] for index in rng.integers(len(rows), size=count)]
+
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        return {name: vars(choice) for name, choice in self._choices.items()}
+
+    def load_state_dict(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        self._choices = {name: RowChoice(**state.get(name, {})) for name in self._shuffles}
 
 
-class MixedOrder:
+class MixedOrder(Order):
     """A mixture's rows, in one endless order in which every stretch keeps to the weights.
 
-    Each source goes through its own rows, epoch after epoch. Nothing is stored for a resume.
+    Each source goes through its own rows, epoch after epoch. A step's rows are sorted by source.
     """
 
     def __init__(self, task: Task, rows: Sequence[Row], seed: int, rows_per_image: int = 1) -> None:
         self._weights = task.weights_for(rows)
-        self._count = len(rows)
-        self._shuffles = {}
+        super().__init__(task, rows, seed, rows_per_image)
+
+    def _shuffle_sources(
+        self, task: Task, rows: Sequence[Row], rows_per_image: int
+    ) -> dict[str, Shuffle]:
+        shuffles = {}
         for name, own in task.split(rows).items():
             keys = _image_keys(task.parts[name], own, rows_per_image)
-            how = seed, f"data order of {name}", keys, rows_per_image
-            self._shuffles[name] = Shuffle(tagged(name, own), *how)
+            how = self._seed, f"data order of {name}", keys, rows_per_image
+            shuffles[name] = Shuffle(tagged(name, own), *how)
+        return shuffles
 
-    def rows_for_step(self, batch_size: int, step: int, *, full_batches: bool) -> list[Row]:
-        """Sorted by source. An epoch has as many rows as all the sources together."""
+    def _spans(self, batch_size: int, step: int, full_batches: bool) -> dict[str, Span]:
+        """An epoch has as many rows as all the sources together."""
         start, end = _span_of_step(self._count, batch_size, step, full_batches)
         before, after = apportion(self._weights, start), apportion(self._weights, end)
-        parts = (self._shuffles[name].take(before[name], after[name]) for name in before)
-        return [row for part in parts for row in part]
+        return {name: (before[name], after[name]) for name in before if before[name] < after[name]}
 
     def random_rows(self, count: int, rng: np.random.Generator) -> list[Row]:
         """Not sorted, as a caller may keep only the first few."""
@@ -128,9 +171,7 @@ class MixedOrder:
         return [rows[int(rng.integers(len(rows)))] for rows in sources]
 
 
-def order_of(
-    task: Task, rows: Sequence[Row], seed: int, rows_per_image: int = 1
-) -> Order | MixedOrder:
+def order_of(task: Task, rows: Sequence[Row], seed: int, rows_per_image: int = 1) -> Order:
     return (MixedOrder if task.sources else Order)(task, rows, seed, rows_per_image)
 
 

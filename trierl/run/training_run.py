@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from trierl.config import TrainConfig
@@ -91,6 +92,7 @@ class TrainingRun(StepLog):
         super().__init__(task, splits.train, self.policy.device, self.total_steps, logs_all)
         self._learns_from_rewards = config.learns_from_rewards
         self._order = order_of(task, splits.train, config.seed, config.rows_per_image)
+        self._has_signal: list[bool] | None = None  # of the step under way, if the script says
         self._source_logs = SourceLogs(
             task, splits.train, self.policy.device, self.total_steps, config
         )
@@ -247,6 +249,20 @@ class TrainingRun(StepLog):
         rows = self._order.rows_for_step(size, step, full_batches=self._full_batches)
         return self.task.draw_variants(rows, generator(seed, "variants", step))
 
+    def choose_rows_by(self, has_signal: Tensor) -> None:
+        """Draw later steps' rows by signal: those with a flat group less often, the others sooner.
+
+        `has_signal` is [rows], for the groups that the collector gave, before any is replaced.
+        """
+        count = len(self.rows(self.step + 1))
+        if has_signal.shape != (count,):
+            raise UserError(
+                f"choose_rows_by takes one value for each of the step's {count} rows, and got "
+                f"the shape {list(has_signal.shape)}"
+            )
+        # Kept until the step ends, as an error before then saves the previous step.
+        self._has_signal = has_signal.bool().tolist()
+
     def extra_rows(self, attempt: int) -> list[Row]:
         """Another batch for the step under way, drawn apart from the epoch's order."""
         rng = generator(self.config.seed, "extra rows", self.step + 1, attempt)
@@ -286,6 +302,9 @@ class TrainingRun(StepLog):
             metrics["train/avg_reward"] = self._avg_reward
         elif "train/loss" in metrics:
             self._shown["loss"] = metrics["train/loss"]
+        size = self.config.batch_size
+        self._order.end_step(size, step, self._has_signal, full_batches=self._full_batches)
+        self._has_signal = None
         self.step, self._version_at_step_end = step, self.policy.version
         self._record_step()
 
@@ -357,6 +376,7 @@ class TrainingRun(StepLog):
             "optimizer": self.optimizer.adamw.state_dict(),
             "avg_reward": self._avg_reward,
             "unlogged": self._unlogged,
+            "order": self._order.state_dict(),
             "log_sizes": on_main(lambda: lifecycle.measure_logs(self.dir)),
             "saved": {name: part.state_dict() for name, part in self._saved.items()},
         }
@@ -389,6 +409,7 @@ class TrainingRun(StepLog):
                 self.policy.version = self._version_at_step_end = state["policy_version"]
                 self._avg_reward, self._unlogged = state["avg_reward"], state["unlogged"]
                 log_sizes = state["log_sizes"]
+                self._order.load_state_dict(state.get("order", {}))
                 for name, part in self._saved.items():
                     if name in state["saved"]:  # a part may be new, as when KL is added
                         live = part.state_dict() if self.policy.shards else None

@@ -12,8 +12,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))  # runs from a plain clone too
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a plain clone too
 
 from large_file import write_rows
 
@@ -21,6 +20,7 @@ import trierl
 from trierl.cli.parser import Parser
 from trierl.config import at_least
 
+ROOT = Path(__file__).resolve().parents[1]
 TRAIN = "--model_name gpt-nano --max_steps 1 --report_to none --overwrite --output_dir"
 SHORT = "--max_new_tokens 8 --test_limit 16 --eval_limit 16"
 AGENT = """

@@ -11,6 +11,8 @@ from trierl import Sample
 from trierl.rewards.built_in import suggest_reward
 from trierl.rewards.chosen_letter import final_choice
 from trierl.rewards.maths import math_judge
+from trierl.rewards.maths.answers import one_number
+from trierl.rewards.maths.grading import reference, reference_number
 
 pytest.importorskip("math_verify")
 
@@ -321,3 +323,11 @@ def test_an_answer_tag_that_closed_before_the_cut_is_paid():
     texts = ["<answer>7</answer> And", "<answer>7", "<think><answer>7</answer></think>7"]
     cut_off = [trierl.Sample((1,), (2,), text, stop_reason="length") for text in texts]
     assert task.score([row], cut_off).tolist() == [[1, 0, 0]]
+
+
+def test_the_shortcut_for_plain_decimals_gives_what_the_whole_reader_does():
+    rng = random.Random(0)
+    for _ in range(1000):
+        whole, decimals = ("".join(rng.choices("0123456789", k=rng.randint(1, 16))) for _ in "ab")
+        answer = rng.choice(["", "-"]) + rng.choice([whole, f"{whole}.{decimals}", f"0.{decimals}"])
+        assert reference_number(answer) == one_number(reference(answer).parts), answer

@@ -77,6 +77,8 @@ class ImageColumns(NamedTuple):
 
     def marks_in(self, row: Row) -> list[str]:
         """The row's images, once `stored` has read it."""
+        if not self.chosen and not _named_like_images(tuple(row)):  # text rows come here often
+            return []
         columns = [name for name in self._candidates(row) if _are_marks(row[name])]
         named = [name for name in columns if fold(name) in self.in_template]
         if not self.chosen and "images" in columns and "image" in columns:  # as in TRL

@@ -28,6 +28,7 @@ _ASKS_FOR_SET = re.compile(
     re.I,
 )
 _WRITTEN_AS_SET = re.compile(r"\b(?:and|or)\b|\\(?:pm|lor|vee|\{)|\u00b1|\+/-")
+_PLAIN_DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]{1,15})?")
 
 
 def reference(answer: str, question: str = "") -> Answer:
@@ -39,6 +40,8 @@ def reference(answer: str, question: str = "") -> Answer:
 
 
 def reference_number(answer: str, question: str = "") -> Fraction | None:
+    if not question and _PLAIN_DECIMAL.fullmatch(answer):  # every row of a file is checked
+        return Fraction(answer)
     return one_number(reference(answer, question).parts)
 
 

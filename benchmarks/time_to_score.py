@@ -4,12 +4,13 @@ python benchmarks/time_to_score.py
 python benchmarks/time_to_score.py --cases demo --sides epochs subsample --steps 200
 
 small and large: name reversal on 2,500 and 20,000 rows, of which four in five are too long to
-answer. demo: the RL of `trierl demo`. orders: the orders example, on a gpt-nano that has learned
-to answer in sentences. `subsample` trains on about half the samples, drawn by their advantages.
-Every side starts from one SFT model. Time is that of training steps, without dev scores.
+answer. demo: the RL of `trierl demo`. These start from one SFT of gpt-nano. orders: the orders
+example, on SmolLM2-135M-Instruct, with four prompts a step.
+
+`subsample` trains on about half the samples, drawn by the size of their advantages. Time is that
+of the training steps on one core, without dev scores.
 """
 
-import csv
 import json
 import os
 import random
@@ -38,19 +39,16 @@ from trierl.config import at_least
 QUIET = "--report_to none --overwrite --save_interval 0"
 NAMES = "--sft_model_path names_sft --eval_limit 1000 --eval_interval 20"
 DILUTED = f"{DEMO_RL} {NAMES} --learning_rate 2e-4 --lr_schedule constant --max_steps 300"
-ORDERS_SFT = (
-    "sft_train --task custom --data sentences.csv --model_name gpt-nano --max_steps 600 "
-    "--batch_size 16 --learning_rate 3e-3 --warmup_steps 20 --eval_interval 0"
-)
-ORDERS_RL = (
-    "grpo_custom --sft_model_path orders_sft --data orders.csv --reward reward.py:short_answer "
-    "--learning_rate 2e-4 --max_new_tokens 16 --max_steps 60 --eval_interval 5 --test_limit 0"
+ORDERS = (
+    "grpo_custom --data orders.csv --lora_rank 16 --learning_rate 5e-4 --max_new_tokens 8 "
+    "--batch_size 4 --max_steps 40 --eval_interval 10 --eval_limit 64 --test_limit 0 "
+    "--reward reward.py:short_answer"
 )
 CASES = {
     "small": f"{DILUTED} --data 2500.json",
     "large": f"{DILUTED} --data 20000.json",
     "demo": f"{DEMO_RL} {NAMES}",
-    "orders": ORDERS_RL,
+    "orders": ORDERS,
 }
 SIDES = {"epochs": "--no-choose_by_signal", "signal": "--choose_by_signal", "subsample": ""}
 
@@ -102,14 +100,6 @@ def prepare_orders() -> None:
     Path("orders.csv").unlink(missing_ok=True)
     runpy.run_path(str(trierl.bundled("examples/make_orders.py")), run_name="__main__")
     Path("reward.py").write_text(trierl.bundled("examples/orders_reward.py").read_text())
-    with Path("orders.csv").open(newline="") as file:
-        header, *rows = csv.reader(file)
-    for number, row in enumerate(rows):
-        if number % 5:
-            row[1] = f"It is {row[1]}"
-    with Path("sentences.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([header, *rows])
-    launch(f"{ORDERS_SFT} {QUIET} --output_dir orders_sft".split())
 
 
 def subsampled(advantage: Callable[[Tensor], Tensor], seed: int) -> Callable[[Tensor], Tensor]:
@@ -188,9 +178,10 @@ def main() -> None:
     os.chdir(args.folder)
     torch.set_num_threads(1)
     for case in args.cases:
-        is_orders = case == "orders"
-        if not Path("orders_sft" if is_orders else "names_sft", "final").exists():
-            (prepare_orders if is_orders else prepare_names)()
+        if case == "orders":
+            prepare_orders()
+        elif not Path("names_sft/final").exists():
+            prepare_names()
         curves: dict[str, list[Curve]] = {side: [] for side in args.sides}
         for seed in range(args.seeds):  # the sides take turns, as a machine's speed drifts
             for side in args.sides:

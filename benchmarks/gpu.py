@@ -75,7 +75,7 @@ ROWS = {
         4,
         "none",
         trl_micro_batch=64,
-        lora_rank=workloads.IMAGE_LORA_RANK,
+        lora_rank=workloads.LORA_RANK,
     ),
     "lora": Row("7B", MATHS, 1, "8,000 sampled tokens a second on an H100", lora_rank=16),
     "hybrid": Row("Qwen3.5-0.8B", Shape(32, 100, 64), 1, "2 times TRL", trl_micro_batch=8),

@@ -32,7 +32,8 @@ class ModelConfig(BaseConfig):
         unset="by free memory on CUDA, else 512 to 1024")
     kernels: str = flag(
         "auto", "fused uses Triton attention, and on CUDA compiled layers and CUDA graphs; auto "
-        "is fused on CUDA, and plain elsewhere", ["auto", "fused", "plain"])
+        "is fused on CUDA. A CPU in bf16 compiles its training layers: under fused at once, and "
+        "under auto after 50 updates", ["auto", "fused", "plain"])
     cuda_graphs: bool = flag(True, "with fused kernels, replay each decoding step as a CUDA graph")
     load_in_4bit: bool = flag(
         False, "store frozen weights in 4 bits; training then needs --lora_rank", fixed=True)

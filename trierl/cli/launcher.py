@@ -2,7 +2,6 @@
 
 import ast
 import difflib
-import gc
 import re
 import runpy
 import shlex
@@ -141,7 +140,6 @@ def launch(words: list[str]) -> None:
 
 
 def main() -> None:
-    gc.freeze()  # no collection, not even those at exit, need search the imported libraries
     try:
         launch(sys.argv[1:])
     except (UserError, OSError) as error:

@@ -17,7 +17,6 @@ from trierl.chat.image_marks import (
     expand_marks,
     only_given_images,
     place_images,
-    stored_marks,
     with_image_ids,
     without_images,
 )
@@ -36,6 +35,7 @@ from trierl.chat.prompt_checks import shows_whole_turns, text_left_out
 from trierl.chat.reasoning import MARKERS, last_opening, open_block, opening_at_end
 from trierl.chat.templates import BARE, Template, completed, turn_tags
 from trierl.core.errors import UserError, summarize, warn
+from trierl.core.image_store import stored_marks
 from trierl.core.images import has_images
 from trierl.core.trie import Tokens
 

@@ -11,19 +11,14 @@ from trierl.chat.image_parts import as_parts, is_image_part
 from trierl.chat.images import ImageProcessor
 from trierl.chat.messages import Message
 from trierl.core.errors import UserError
-from trierl.core.image_store import is_stored
-from trierl.core.images import DIGEST_LENGTH, MARK, digest_of, mark_of, token_of
+from trierl.core.image_store import stored_marks
+from trierl.core.images import DIGEST_LENGTH, digest_of, mark_of, token_of
 from trierl.core.trie import Tokens
 
 # A template may supply the closing bracket, as Qwen3.5's does after an argument's name.
 MARK_START = re.compile(rf"<(?=image:[0-9a-f]{{{DIGEST_LENGTH}}})")
 # Stands for the model's image token where a text spells it, while the template writes real ones.
 SPELLED = "<spelled image token>"
-
-
-def stored_marks(text: str) -> list[re.Match[str]]:
-    """The marks that stand for images. Any other is plain text."""
-    return [found for found in MARK.finditer(text) if is_stored(found[1])]
 
 
 def without_images(text: str) -> str:

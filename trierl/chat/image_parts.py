@@ -10,11 +10,10 @@ from trierl.core.image_store import (
     add_image,
     is_mark,
     is_pil_image,
-    is_stored,
     source_of,
+    stored_marks,
     with_pil_images,
 )
-from trierl.core.images import MARK
 
 PART_TYPES = ("image", "image_url", "input_image")
 CONTENT_KEYS = ("content", "value")  # OpenAI's and ShareGPT's
@@ -85,11 +84,10 @@ def as_parts(text: str) -> list[dict[str, Any]]:
     """A message's content as TRL has it, with a PIL image for each mark."""
     parts: list[dict[str, Any]] = []
     start = 0
-    for mark in MARK.finditer(text):
-        if is_stored(mark[1]):
-            parts.append({"type": "text", "text": text[start : mark.start()]})
-            parts.append({"type": "image", "image": with_pil_images(mark[0])})
-            start = mark.end()
+    for mark in stored_marks(text):
+        parts.append({"type": "text", "text": text[start : mark.start()]})
+        parts.append({"type": "image", "image": with_pil_images(mark[0])})
+        start = mark.end()
     parts.append({"type": "text", "text": text[start:]})
     return [part for part in parts if part.get("text") != ""] or parts
 

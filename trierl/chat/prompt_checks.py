@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from trierl.chat.image_marks import stored_marks
 from trierl.chat.messages import Message, reply_of
 from trierl.chat.templates import TAG, Outline, Template, left_out
+from trierl.core.image_store import stored_marks
 
 
 def text_left_out(

@@ -130,6 +130,11 @@ def is_mark(value: Any) -> bool:
     return found is not None and is_stored(found[1])
 
 
+def stored_marks(text: str) -> list[re.Match[str]]:
+    """The marks that stand for images. Any other is plain text."""
+    return [found for found in MARK.finditer(text) if is_stored(found[1])]
+
+
 def digests_in(value: Any) -> list[str]:
     """Of the stored images that a text, or anything in a row, has marks of. In order."""
     if isinstance(value, str):

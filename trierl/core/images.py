@@ -7,7 +7,7 @@ images share a prefix in the trie, and different ones never do.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 DIGEST_LENGTH = 15  # hex digits: 60 bits, so that a token id fits in an int64
 MARK = re.compile(rf"<image:([0-9a-f]{{{DIGEST_LENGTH}}})>")
@@ -15,6 +15,11 @@ MARK = re.compile(rf"<image:([0-9a-f]{{{DIGEST_LENGTH}}})>")
 
 def mark_of(digest: str) -> str:
     return f"<image:{digest}>"
+
+
+def marks_missing(marks: Iterable[str], text: str) -> str:
+    """Those that the text lacks, joined."""
+    return "".join(mark for mark in marks if mark not in text)
 
 
 def token_of(digest: str) -> int:

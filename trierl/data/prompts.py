@@ -7,6 +7,7 @@ from typing import Any
 from trierl.chat.image_parts import with_slots_filled
 from trierl.chat.messages import FIRST_FROM_DATA, Chat, Message, split_prefill
 from trierl.core.image_store import is_mark
+from trierl.core.images import marks_missing
 from trierl.data.choices import Choices, choices_in_columns, choices_of, listed
 from trierl.data.columns import Row
 from trierl.data.criteria import Criterion
@@ -48,7 +49,7 @@ def question(shape: ShapeOptions, row: Row) -> str:
     text = _bare_request(shape, row)
     for criterion in shape.criteria:
         text = criterion.question(row, text)
-    return "".join(mark for mark in shape.image_marks(row) if mark not in text) + text
+    return marks_missing(shape.image_marks(row), text) + text
 
 
 def shown_columns(shape: ShapeOptions, row: Row, source: Source) -> list[str]:
@@ -131,7 +132,7 @@ def _with_images(asked: list[Message], later: Sequence[Message], marks: list[str
     if not marks:
         return asked
     written = "".join(message["content"] for message in (*asked, *later))
-    lead = "".join(mark for mark in marks if mark not in written)
+    lead = marks_missing(marks, written)
     first = next(place for place, message in enumerate(asked) if message["role"] == "user")
     message = {**asked[first], "content": lead + asked[first]["content"]}
     return [*asked[:first], message, *asked[first + 1 :]]

@@ -21,7 +21,7 @@ def stock_inputs(
         yield {"input_ids": tokens}
         return
     digests = [[span.digest for span in vision.spans(row)] for row in tokens.cpu().numpy()]
-    inputs = dict(vision.processor.inputs([row for row in digests if row]))
+    inputs = vision.processor.inputs([row for row in digests if row])
     placeholder = vision.processor.placeholder_id
     is_placeholder = inputs.pop("input_ids") == placeholder
     inputs.pop("attention_mask", None)

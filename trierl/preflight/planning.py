@@ -54,8 +54,9 @@ class Planner:
     def apply(self, policy: Policy, prompt_tokens: int, new_tokens: int) -> MemoryPlan:
         """Plan again with the real lengths, and size the policy's work by that."""
         has_images = bool(policy.image_processor and policy.image_processor.is_loaded)
-        lengths = replace(self._job, prompt_tokens=prompt_tokens, new_tokens=new_tokens)
-        job = replace(lengths, has_images=has_images)
+        job = replace(
+            self._job, prompt_tokens=prompt_tokens, new_tokens=new_tokens, has_images=has_images
+        )
         plan = policy.memory_plan = check_fits(self._size, job, self._source)
         policy.token_budget, policy.merges_lora = plan.token_budget, plan.merges_lora
         if policy.cache_tokens is not None:

@@ -19,6 +19,7 @@ from trierl.core import ranks
 from trierl.core.errors import UserError, on_main, summarize, together
 from trierl.core.run_folder import RUN_FILE, list_checkpoints, read_record
 from trierl.core.version import __version__
+from trierl.run import thumbnails
 from trierl.run.changes import hash_files, warn_of_changes
 from trierl.run.checkpoints import recover, remove, write_record
 from trierl.run.damage import set_damaged_aside
@@ -29,7 +30,7 @@ RUN_NAMES = (
     "best",
     "final",
     "tensorboard",
-    "sample_thumbnails",
+    thumbnails.FOLDER,
     "result.json",
     *LOG_FILES,
     RUN_FILE,

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from trierl.core.image_store import digests_in
-from trierl.core.images import mark_of
+from trierl.core.images import mark_of, marks_missing
 from trierl.data.files import Row
 from trierl.data.layout import PROMPT_COLUMNS, SPARE_PROMPT_COLUMNS
 from trierl.data.values import UNTRIMMED, fold
@@ -92,7 +92,7 @@ def _forms(task: Task, row: Row) -> tuple[str, ...]:
 def _with_images(prompt: str, row: Row) -> str:
     """The same words about other images are another question, even if a tool shows them."""
     marks = map(mark_of, digests_in(row))
-    return "".join(mark for mark in marks if mark not in prompt) + prompt
+    return marks_missing(marks, prompt) + prompt
 
 
 def _is_id(column: str) -> bool:

@@ -1,6 +1,6 @@
 """RL fine-tuning of language models. `train` and `evaluate` run the scripts, which use the rest."""
 
-from trierl.core.imports import without_gc
+from trierl.core.garbage import without_gc
 
 with without_gc():
     from trierl import config, evaluation

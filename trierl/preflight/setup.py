@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from trierl.config import CustomTaskConfig, RLConfig, TrainConfig
 from trierl.core import ranks
 from trierl.core.errors import MissingColumn, UserError, check_ranks_agree, note, on_main, warn
+from trierl.core.garbage import rare_full_gc
 from trierl.core.local_paths import refuse_hidden
 from trierl.model.policy import Policy
 from trierl.model.quantization import is_quantized
@@ -46,6 +47,7 @@ PER_MACHINE_FLAGS = (
 )
 
 
+@rare_full_gc()
 def setup(
     config: Config,
     task: Task,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trierl.core.errors import UserError, note
+from trierl.core.garbage import rare_full_gc
 from trierl.data.file_lists import named_files
 from trierl.data.files import Row
 from trierl.rewards.built_in import suggest_reward
@@ -18,6 +19,7 @@ from trierl.tasks.task import Task
 MOST_ANSWERS = 5000  # that are looked at, spread over all the rows
 
 
+@rare_full_gc()
 def default_reward(
     task: Task, options: Mapping[str, Any], data: str | None, completions: str | None
 ) -> str:

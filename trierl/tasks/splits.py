@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trierl.core.errors import UserError, note, warn
+from trierl.core.garbage import rare_full_gc
 from trierl.core.image_store import digests_in
 from trierl.data.columns import READER_VERSION
 from trierl.data.file_lists import as_text
@@ -73,6 +74,7 @@ def shuffle_key(seed: int, key: object) -> bytes:
     return hashlib.sha256(f"{seed}:{key}".encode(errors="replace")).digest()
 
 
+@rare_full_gc()
 def load_splits(
     task: Task,
     data: str | Path | None = None,

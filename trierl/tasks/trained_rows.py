@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from trierl.core.errors import UserError
+from trierl.core.garbage import rare_full_gc
 from trierl.core.run_folder import Origin
 from trierl.data.columns import READER_VERSION
 from trierl.data.file_lists import named_files
@@ -39,6 +40,7 @@ def seen_by(task: Task, origin: Origin, splits: Splits) -> Seen | None:
     return frozenset(seen)
 
 
+@rare_full_gc()
 def record_of_training(task: Task, splits: Splits) -> str | None:
     """`Origin.trained_questions`, for a model that goes on to be trained on these splits."""
     if splits.seen_before is None:

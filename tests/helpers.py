@@ -212,6 +212,25 @@ def assert_matches_stock(policy, samples):
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
 
 
+def assert_logits_match_stock(policy, samples):
+    """With the log-probs of the same pass."""
+
+    def stock(sample):
+        ids = torch.tensor([sample.prompt_ids + sample.completion_ids])
+        logits = policy.model(input_ids=ids).logits[0, len(sample.prompt_ids) - 1 : -1]
+        logprobs = stock_logprobs(policy.model, sample, policy.temperature)
+        return torch.column_stack([logits, logprobs])
+
+    def ours(batch):
+        output = policy.outputs(batch, logits=True)
+        return torch.column_stack([output.logits, output.logprobs])
+
+    expected = values_and_gradient(policy, torch.cat([stock(x) for x in samples]).flatten())
+    actual = values_and_gradient(policy, packed_logprobs(policy, samples, ours).flatten())
+    assert expected[1].abs().max() > 1e-3
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+
 def command(script, *words):
     """Strings are split on spaces, and paths are kept whole."""
     parts = [word.split() if isinstance(word, str) else [str(word)] for word in words]

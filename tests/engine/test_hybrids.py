@@ -19,6 +19,7 @@ from tests.helpers import (
     CUSTOM,
     GRPO,
     LLAMA_SHAPE,
+    assert_logits_match_stock,
     assert_matches_stock,
     assert_same_run,
     assert_same_samples,
@@ -517,3 +518,7 @@ def test_the_sampler_gap_is_rounding_and_a_killed_run_resumes_exactly(kind):
     assert process.exitcode and not Path("run/final").exists()
     run_script(GRPO, RESUME)
     assert_same_run(Path("run"), Path("straight"))
+
+
+def test_logits_that_are_asked_for_have_granites_scale():
+    assert_logits_match_stock(shared_policy("granitemoehybrid"), random_samples(0, count=4))

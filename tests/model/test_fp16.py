@@ -23,7 +23,7 @@ from trierl.model.loss_scaling import LossScaler
 FP16 = "--precision fp16"
 
 
-def gradient_of_a_tiny_loss(precision, critic="shared", adapter=False, **options):
+def gradient_of_a_tiny_loss(precision, critic="shared", adapter=False, logits=False, **options):
     """Of the policy and of the critic. One term of the loss uses a weight directly."""
     policy = tiny_policy(precision=precision, token_budget=60, **options)
     if adapter:
@@ -35,8 +35,10 @@ def gradient_of_a_tiny_loss(precision, critic="shared", adapter=False, **options
     critic.weight.data.normal_()
     weights = [x for x in (*policy.model.parameters(), *critic.parameters()) if x.requires_grad]
     for batch in policy.pack(random_samples(0, count=6)):
-        output = policy.outputs(batch, entropy=True)
+        output = policy.outputs(batch, entropy=True, logits=logits)
         loss = (output.logprobs + output.entropy + critic(batch, output.hidden)).sum()
+        if logits:
+            loss = loss + output.logits.square().mean(dim=1).sum()
         (1e-8 * (loss + weights[1].square().sum())).backward()
     return [x.grad for x in weights if x.grad is not None]
 
@@ -50,6 +52,8 @@ def worst_error(ours, exact):
     [
         {},
         {"packing": "none"},
+        {"logits": True},
+        {"logits": True, "packing": "none"},
         {"critic": "separate", "gradient_checkpointing": True},
         {"critic": "separate", "adapter": True},
     ],

@@ -6,6 +6,7 @@ from tests.helpers import (
     EXACT,
     INEXACT,
     LLAMA_SHAPE,
+    assert_logits_match_stock,
     assert_matches_stock,
     fixed_policy,
     packed_logprobs,
@@ -77,6 +78,15 @@ def test_an_output_layer_with_a_bias_gets_its_gradient():
     torch.nn.init.normal_(policy.model.lm_head.bias)
     assert policy.uses_trie
     assert_matches_stock(policy, random_samples(0))
+
+
+@pytest.mark.parametrize("packing", ["trie", "none"])
+@pytest.mark.parametrize("kind", ["phi", "gemma2", "granite"], ids=["bias", "softcap", "scale"])
+def test_logits_that_are_asked_for_are_the_stock_models(kind, packing):
+    policy, samples = tiny_policy(kind, packing=packing, temperature=0.7), random_samples(0, 6)
+    if kind == "phi":
+        torch.nn.init.normal_(policy.model.lm_head.bias)
+    assert_logits_match_stock(policy, samples)
 
 
 def test_logits_are_not_rounded_to_bf16():

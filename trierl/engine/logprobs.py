@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -63,6 +64,15 @@ class OutputLayer(NamedTuple):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return softcapped(self.linear(hidden), self.softcap)
+
+
+def whole_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    """[rows, vocabulary] in fp32, with gradients. `Chunks` scores tokens in far less memory."""
+    head, layer = model.get_output_embeddings(), OutputLayer.of(model)
+    bias = None if head.bias is None else head.bias.float()
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits = F.linear(layer.divided(hidden.float()), head.weight.float(), bias)
+    return softcapped(logits, layer.softcap)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from trierl.engine.hybrid.hooks import bytes_per_state
 from trierl.engine.image_inputs import stock_inputs
 from trierl.engine.kernels import COMPILE, LOGPROBS, choose_kernels
 from trierl.engine.kv_cache import KVCache, bytes_per_token
-from trierl.engine.logprobs import Chunks, log_distribution, score_logits
+from trierl.engine.logprobs import Chunks, log_distribution, score_logits, whole_logits
 from trierl.engine.model_runner import ModelRunner
 from trierl.engine.precision import DTYPES, autocast, check_precision
 from trierl.engine.probe import Unsupported, layer_specs, runs_on_trie
@@ -46,6 +46,7 @@ class Outputs(NamedTuple):
     logprobs: Tensor  # [T]
     entropy: Tensor  # [T] of each token's distribution; 0 unless asked for
     hidden: Tensor | None  # [T, hidden] the state that predicts each token
+    logits: Tensor | None = None  # [T, vocabulary] in fp32, before the temperature
 
 
 class Policy:
@@ -294,37 +295,44 @@ class Policy:
         """[T] fp32 log-probs of the batch's completion tokens."""
         return self.outputs(batch, hidden=False).logprobs
 
-    def outputs(self, batch: Batch, *, entropy: bool = False, hidden: bool = True) -> Outputs:
-        """Log-probs, and if asked for entropies and hidden states, from one forward pass.
+    def outputs(
+        self, batch: Batch, *, entropy: bool = False, hidden: bool = True, logits: bool = False
+    ) -> Outputs:
+        """Log-probs, and if asked for entropies, hidden states and logits, from one forward pass.
 
         A token drawn under top-k, or from a menu, is scored among the k that it was drawn from.
         """
 
-        def run() -> tuple[Tensor, Tensor | None]:
+        def run() -> tuple[Tensor, Tensor | None, Tensor | None]:
             if batch.trie is None:
                 forward = self.model.forward if self.shards else self.model  # FSDP's hooks run once
                 with self._padded_inputs(batch) as inputs:
                     output = forward(**inputs, output_hidden_states=hidden)
                 states = output.hidden_states[-1].flatten(0, 1) if hidden else None
-                logits = output.logits.flatten(0, 1).index_select(0, batch.nodes)
-                rows = torch.arange(len(logits), device=self.device)
-                picks = rows, batch.targets, batch.candidates
-                return score_logits(logits, *picks, self.temperature, entropy), states
-            vocabulary = self.model.config.get_text_config().vocab_size
-            size = max(1, limits.logits_per_chunk(self.token_budget) // vocabulary)
-            chunks = Chunks(batch, size, self.temperature, entropy, LOGPROBS in self.kernels)
-            states, _ = self.run_trie(batch.trie)
-            return chunks.score(self.model, states), states
+                table = output.logits.flatten(0, 1).index_select(0, batch.nodes)
+            elif logits:
+                states, _ = self.run_trie(batch.trie)
+                table = whole_logits(self.model, states.index_select(0, batch.nodes))
+            else:
+                vocabulary = self.model.config.get_text_config().vocab_size
+                size = max(1, limits.logits_per_chunk(self.token_budget) // vocabulary)
+                chunks = Chunks(batch, size, self.temperature, entropy, LOGPROBS in self.kernels)
+                states, _ = self.run_trie(batch.trie)
+                return chunks.score(self.model, states), states, None
+            picks = torch.arange(len(table), device=self.device), batch.targets, batch.candidates
+            scores = score_logits(table, *picks, self.temperature, entropy)
+            # A copy, as the loss scaler needs outputs that are not made from each other.
+            return scores, states, table.to(torch.float32, copy=True) if logits else None
 
-        scores, states = self._as_forward(run, batch)
+        scores, states, table = self._as_forward(run, batch)
         if scores.requires_grad:
             self.meter.add_gap(batch, scores[0], self.version)
             while batch.on_first_pass:
                 batch.on_first_pass.pop()(batch, scores[0].detach())
         states = states.index_select(0, batch.nodes) if hidden and states is not None else None
         if self.loss_scaler:
-            self.loss_scaler.watch([scores] if states is None else [scores, states])
-        return Outputs(scores[0], scores[1], states)
+            self.loss_scaler.watch([x for x in (scores, states, table) if x is not None])
+        return Outputs(scores[0], scores[1], states, table)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """[T, hidden] last hidden states that predict the batch's tokens. No logits are made."""

@@ -236,13 +236,13 @@ CHECKERS: dict[str, Callable[[str, Constraint], float]] = {
     "rare_letter": lambda reply, c: none(reply.lower().count(c["text"]) + 1 - c["number"]),
 }
 # Without a cost for these, RL learns to give every reply a title, quotation marks and a P.S.
-ONLY_IF_ASKED = {
-    "quoted": r'\A"',
-    "title": r"<<",
-    "postscript": r"(?i)\bp\.s",
-    "lowercase": r"\A\W*[a-z]",
-    "highlights": r"(?<![\w*])\*(?! )",
-    "placeholders": r"\[",
+ONLY_IF_ASKED = {  # a pattern, and how many extras each match is
+    "quoted": (r'\A"', 1),
+    "title": (r"<<", 1),
+    "postscript": (r"(?i)\bp\.s", 1),
+    "lowercase": (r"\A\W*[a-z]", 3),  # it wins so much when asked for that at 1, a guess pays
+    "highlights": (r"(?<![\w*])\*(?! )", 1),
+    "placeholders": (r"\[", 1),
 }
 # More text could still meet these, so stopping earns credit sooner once they are met.
 NEED_TEXT = {
@@ -261,7 +261,8 @@ def scores(row: Row, reply: str) -> dict[str, float]:
 def extras(row: Row, reply: str) -> int:
     """How many formats nobody asked for, marks out of place, and words about the rules."""
     asked = {constraint["kind"] for constraint in row["constraints"]}
-    unasked = sum(count(x, reply.strip()) for kind, x in ONLY_IF_ASKED.items() if kind not in asked)
+    formats = [ONLY_IF_ASKED[kind] for kind in ONLY_IF_ASKED.keys() - asked]
+    unasked = sum(weight * count(pattern, reply.strip()) for pattern, weight in formats)
     stray_asterisks = count(r"\w\*", re.sub(HIGHLIGHT, " ", reply))
     piled_marks = count(r"\w[\]*] +[\[*]", reply)  # as in "[name] [city]" or "*very* *big*"
     rule_words = set(PARTS["rule_words"]) & set(words(row["request"]))
@@ -366,28 +367,28 @@ class Config(GRPOConfig, SignalConfig, ClipConfig):
 
     kl_coef: float = flag(0.1, "weight of a KL penalty from the starting model", non_negative)
     full_kl_steps: int = flag(
-        90, "steps before the KL penalty falls to a tenth", trierl.config.at_least(0)
+        90, "steps before the KL penalty falls to a fifth", trierl.config.at_least(0)
     )
     token_credit: float = flag(4.0, "weight of a token's own effect on the checkers", non_negative)
     credit_decay: float = flag(0.5, "share of a token's credit that the one before gets", fraction)
     lenient_steps: int = flag(
-        10, "steps before extras such as unasked formats cost triple", trierl.config.at_least(0)
+        20, "steps before extras such as unasked formats cost triple", trierl.config.at_least(0)
     )
-    explore_steps: int = flag(30, "steps before the temperature falls", trierl.config.at_least(0))
+    explore_steps: int = flag(60, "steps before the temperature falls", trierl.config.at_least(0))
     late_temperature: float = flag(0.5, "what it falls to, but not in a rollout worker", positive)
     cut_off_penalty: float = flag(0.5, "share of its reward that a cut-off reply loses", fraction)
     model_name: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
     lora_rank: int = 16
     batch_size: int = 10
     num_samples_per_prompt: int = 3
-    max_steps: int | None = 160
+    max_steps: int | None = 480
     temperature: float = 0.8
     lr_schedule: str = "linear"
     warmup_steps: int = 3
     adam_beta2: float = 0.99
     best_metric: str = "reward"
-    eval_interval: int = 80
-    eval_limit: int = 64
+    eval_interval: int = 120
+    eval_limit: int = 120
     save_interval: int = 10
     wandb_project: str = "instructions-rl"
     lora_learning_rate = 8e-4  # no flag: the default of --learning_rate under LoRA
@@ -481,7 +482,7 @@ def main(args: Config | None = None) -> None:
             advantages = token_advantages(args, policy, trajectories, run.step)
             step_tokens = int(trajectories.lengths.sum())
             # The penalty keeps the first, large updates fluent. Later it mostly preserves loops.
-            kl_coef = args.kl_coef if run.step < args.full_kl_steps else args.kl_coef / 10
+            kl_coef = args.kl_coef if run.step < args.full_kl_steps else args.kl_coef / 5
 
             with run.timer("update"):
                 # Micro-batches that fit in memory. Each tensor below is [T], for T tokens.

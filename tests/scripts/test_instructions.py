@@ -133,8 +133,19 @@ def test_a_reply_is_correct_only_if_it_obeys_everything_and_adds_no_format():
     row, reply = row_of("no_commas", "keywords"), f"Red tin {BODY}"
     assert reward(row, reply) == 1
     assert reward(row, f"Red {BODY}") == 0.75
-    for decorated in (f'"{reply}"', f"<<Bees>> {reply}", f"{reply} P.S. hello", reply.lower()):
+    for decorated in (f'"{reply}"', f"<<Bees>> {reply}", f"{reply} P.S. hello"):
         assert reward(row, decorated) == pytest.approx(0.95)
+    assert reward(row, reply.lower()) == pytest.approx(0.85)
+
+
+def test_a_lower_case_start_does_not_pay_as_a_guess():
+    def credit(row, first_word):
+        """As in training, after the lenient steps."""
+        obeyed = sum(script["scores"](row, first_word).values())
+        return obeyed - 0.3 * script["extras"](row, first_word)
+
+    gains = [credit(row, "so") - credit(row, "So") for row in SPLITS["train"]]
+    assert max(gains) == pytest.approx(1) and np.mean(gains) < 0
 
 
 def test_a_constraint_that_is_badly_broken_takes_nothing_from_the_others():
@@ -328,13 +339,13 @@ def test_the_temperature_never_rises_and_never_leaves_a_workers(flags, kept):
     assert script["temperature"](args, step=1000) == kept
 
 
-def test_the_kl_penalty_falls_to_a_tenth():
+def test_the_kl_penalty_falls_to_a_fifth():
     write_model(fixed_policy({ord("a"): 0.0, 256: 0.0}).model)  # the stop credit moves it
     flags = f"{TINY} --model_name model --max_steps 3 --lora_rank 0 --learning_rate 0.01"
     runs = {
-        "fallen": "--kl_coef 10 --full_kl_steps 0",
+        "fallen": "--kl_coef 5 --full_kl_steps 0",
         "low": "--kl_coef 1",
-        "high": "--kl_coef 10",
+        "high": "--kl_coef 5",
     }
     losses = {}
     for run, kl_flags in runs.items():

@@ -249,7 +249,8 @@ def prepare_trial(args: Namespace, folder: Path) -> Trial:
     shape = replace(SHAPES[args.shape], prompts=args.batch_size or SHAPES[args.shape].prompts)
     if args.shape == "names":
         source = args.sft_model_path or make_sft(args, folder / "sft")
-        workloads.write_names(folder, source, args.model_name, args.data)
+        # Names that SFT has seen would give more groups that are all right, which only we skip.
+        workloads.write_names(folder, source, "test", args.model_name, args.data)
     elif args.random_weights:
         config = workloads.shortened_config(args.random_weights, args.layers)
         workloads.write_random_workload(folder, config, shape)

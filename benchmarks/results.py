@@ -44,7 +44,7 @@ TAXI = (
 GPT2 = "openai-community/gpt2"
 WORD = (
     f"ppo_target_word --model_name {GPT2} --batch_size 32 --minibatch_size 16 --ppo_epochs 1 "
-    "--learning_rate 2e-5 --max_steps 50 --eval_interval 0 --min_chars 200"
+    "--learning_rate 2e-5 --max_steps 50 --eval_interval 0"
 )
 TOOLS = "sft_train --task tools --eval_limit 100 --max_new_tokens 14 --max_turns 5"
 ROWS = {

@@ -91,7 +91,7 @@ def run_check(args: Namespace, folder: Path) -> tuple[Result, dict[str, Result]]
 
     if not args.sft_model_path:
         raise trierl.UserError(f"--check {args.check} needs --sft_model_path")
-    workloads.write_names(folder, args.sft_model_path)
+    workloads.write_names(folder, args.sft_model_path, "test")
     trial = Trial(folder, "name_reversal", SHAPES["names"], "cpu", steps, warmup_steps=1)
     if args.check == "overhead":
         side = measure(run_with_clocks, trial)

@@ -90,7 +90,7 @@ def main() -> None:
     args.output_dir.mkdir(parents=True)
     drop_our_environment()
     torch.set_num_threads(1)
-    workloads.write_names(args.output_dir, args.sft_model_path)
+    workloads.write_names(args.output_dir, args.sft_model_path, "train")
     shape = replace(workloads.SHAPES["names"], passes=1, completion_tokens=args.max_new_tokens)
     run_trl(
         Trial(args.output_dir, "name_reversal", shape, "cpu", MOST_STEPS, 0, "bf16"),

@@ -169,12 +169,12 @@ def write_random_workload(folder: Path, config: PreTrainedConfig, shape: Shape) 
 
 
 def write_names(
-    folder: Path, source: str, model_name: str | None = None, data: str | None = None
+    folder: Path, source: str, split: str, model_name: str | None = None, data: str | None = None
 ) -> None:
-    """Write model/ and rows.json for name reversal, from a checkpoint and its training names."""
+    """Write model/ and rows.json for name reversal, from a checkpoint and a split of its names."""
     task, origin = trierl.load_task("name_reversal"), read_origin(source)
     splits = trierl.load_splits(task, data or origin.data, origin.split_seed or 0)
-    (folder / "rows.json").write_text(json.dumps({"train": splits.train}))
+    (folder / "rows.json").write_text(json.dumps({"train": getattr(splits, split)}))
     policy = trierl.load_policy(
         source, model_name=model_name, special_tokens=task.special_tokens, device="cpu"
     )

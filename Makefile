@@ -50,7 +50,8 @@ test-vllm: $(VENV)-vllm/.installed
 # verifiers and the Agents SDK need different versions of openai and mcp. So each has an environment
 # of its own, which takes everything else from the main one.
 $(VENV)-agents/.added: PACKAGES = "openai-agents==0.30.*" "langchain==1.7.*" "langchain-openai==1.8.*"
-$(VENV)-verifiers/.added: PACKAGES = "verifiers==0.4.*"
+# verifiers 0.4 imports a name that renderers 0.5 lacks, and sets no upper bound on it.
+$(VENV)-verifiers/.added: PACKAGES = "verifiers==0.4.*" "renderers==0.4.*"
 $(VENV)-%/.added: $(VENV)/.installed-dev
 	$(BIN)/python -m venv --without-pip $(@D)
 	echo $(abspath $(VENV))/lib/python*/site-packages > "$$(echo $(@D)/lib/python*/site-packages)/main.pth"

@@ -91,3 +91,12 @@ def test_a_question_with_no_known_answer_is_neither_right_nor_wrong():
     assert trierl.evaluate("gpt-nano", **asked, ask="Q")["correct"] is None
     with_answer = json.dumps({"prompt": "Q", "answer": "a long answer"})
     assert trierl.evaluate("gpt-nano", **asked, ask=with_answer)["correct"] is False
+
+
+def test_a_script_with_its_own_loss_is_not_announced_as_grpo(capsys):
+    manual = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
+    Path("soft_gate.py").write_text(re.search(r"```python soft_gate.py\n(.*?)```", manual, re.S)[1])
+    write_rows()
+    flags = {"model_name": "gpt-nano", "data": "rows.jsonl", "check": True}
+    trierl.train(script="soft_gate.py", **SMALL, **flags)
+    assert "training: soft_gate, reward number" in capsys.readouterr().err

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trierl.config import GRPOConfig, PPOConfig, RLConfig, SignalConfig, TrainConfig
+from trierl.config import RLConfig, SignalConfig, TrainConfig
 from trierl.run.start import Start
 from trierl.tasks.task import Task
 
@@ -41,15 +41,9 @@ def describe_training(config: TrainConfig, task: Task, start: Start, data: str) 
 
 
 def _algorithm(config: TrainConfig) -> str:
+    """Where no flag names it, the script's name: a `GRPOConfig` may serve any loss."""
     flags = config.as_flags()
-    named = flags.get("algorithm") or flags.get("trainer")
-    if named:
-        return str(named)
-    if isinstance(config, GRPOConfig):
-        return "grpo"
-    if isinstance(config, PPOConfig):
-        return "ppo"
-    return Path(config.script).stem if isinstance(config, RLConfig) else "sft"
+    return str(flags.get("algorithm") or flags.get("trainer") or Path(config.script).stem)
 
 
 def _rewards(task: Task) -> str:

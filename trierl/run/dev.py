@@ -166,13 +166,15 @@ def last_rescoring(run_dir: Path) -> dict[str, Any]:
 
 def start_scores(run_dir: Path) -> dict[str, float]:
     rescored = last_rescoring(run_dir)
-    if rescored:
-        return rescored["start"]
-    first = {}
-    with (run_dir / "metrics.jsonl").open() as file, suppress(ValueError):
-        first = json.loads(file.readline())
-    prefix = "dev/start_"
-    return {name.removeprefix(prefix): x for name, x in first.items() if name.startswith(prefix)}
+    return rescored["start"] if rescored else logged_scores(run_dir, 1, "dev/start_")
+
+
+def logged_scores(run_dir: Path, step: int | None, prefix: str) -> dict[str, float]:
+    """The metrics of this step whose names have `prefix`, without it."""
+    logged = {}
+    with (run_dir / "metrics.jsonl").open() as file, suppress(StopIteration, ValueError):
+        logged = json.loads(next(x for x in file if x.startswith(f'{{"step": {step},')))
+    return {name.removeprefix(prefix): x for name, x in logged.items() if name.startswith(prefix)}
 
 
 def _change_in_reward(start: Mapping[str, float], best: Mapping[str, float]) -> Change | None:

@@ -1,6 +1,5 @@
 """The README.md of best/ and final/, with the Hub's metadata."""
 
-import json
 import re
 import shlex
 from collections.abc import Iterable, Mapping
@@ -17,7 +16,7 @@ from trierl.core.run_folder import HUB_ID, Origin, read_origin
 from trierl.data.file_lists import named_files
 from trierl.model.presets import PRESETS
 from trierl.run.checkpoints import atomic
-from trierl.run.dev import start_scores
+from trierl.run.dev import logged_scores, start_scores
 
 TestScores = Mapping[str, Mapping[str, Any]]  # the "before" and "after" of result.json
 
@@ -166,7 +165,7 @@ def update_scores(folders: Iterable[Path], test: TestScores | None = None) -> No
 
 def _table(folder: Path, test: TestScores | None) -> str:
     origin = read_origin(str(folder))
-    dev = origin.dev_scores or _logged_dev_scores(folder.parent, origin.step)
+    dev = origin.dev_scores or logged_scores(folder.parent, origin.step, "dev/")
     rows: list[tuple[str, int | None, str, Mapping[str, Any]]] = [
         ("before", 0, "dev", start_scores(folder.parent)),
         ("after", origin.step, "dev", dev),
@@ -176,17 +175,7 @@ def _table(folder: Path, test: TestScores | None) -> str:
         rows += [("before", 0, split, test["before"]), ("after", origin.step, split, test["after"])]
     lines = []
     for model, step, split, scores in rows:
-        if scores:
+        if "accuracy" in scores:
             reward = "" if scores.get("reward") is None else f"{scores['reward']:.3g}"
             lines.append(f"| {model} | {step} | {split} | {scores['accuracy']:.1%} | {reward} |\n")
     return TABLE_HEAD + ("".join(lines) or f"| after | {origin.step} | not scored | | |\n")
-
-
-def _logged_dev_scores(run_dir: Path, step: int | None) -> dict[str, float]:
-    with (run_dir / "metrics.jsonl").open() as file:
-        for line in file:
-            if line.startswith(f'{{"step": {step},'):
-                logged = json.loads(line)
-                names = (name for name in ("accuracy", "reward") if f"dev/{name}" in logged)
-                return {name: logged[f"dev/{name}"] for name in names}
-    return {}

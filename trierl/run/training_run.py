@@ -33,12 +33,10 @@ from trierl.core.trajectory import Trajectories
 from trierl.data.files import Row
 from trierl.model.lora import has_lora
 from trierl.model.optimizer import Optimizer, scheduled_lr
-from trierl.model.quantization import is_quantized
 from trierl.model.sampler_gap import check_gap_at_step
 from trierl.model.sharding import cut_like
 from trierl.model.state_dicts import read_tensors
-from trierl.rollouts.rollout import player_of
-from trierl.run import checkpoints, lifecycle, shipping
+from trierl.run import checkpoints, lifecycle
 from trierl.run.changes import describe_work
 from trierl.run.dev import (
     dev_attempts,
@@ -51,6 +49,7 @@ from trierl.run.dev import (
     scores_enough_rows,
 )
 from trierl.run.metrics import StepMetrics
+from trierl.run.model_saver import ModelSaver
 from trierl.run.order import count_steps, order_of
 from trierl.run.reference import AdapterState
 from trierl.run.signals import StepAbandoned, deferred_stop
@@ -60,7 +59,6 @@ from trierl.run.step_log import StepLog
 from trierl.run.trackers import Tracker, check_tracker
 from trierl.tasks.splits import Splits
 from trierl.tasks.task import Task
-from trierl.tasks.trained_rows import record_of_training
 
 
 class TrainingRun(StepLog):
@@ -106,8 +104,7 @@ class TrainingRun(StepLog):
         self._unlogged: tuple[dict[str, float], list[dict[str, Any]]] | None = None
         self._avg_reward: float | None = None
         self._best = Origin()
-        self._earlier_splits = read_origin(self.policy.loaded_from or "none").split_recipes
-        self._trained_questions = record_of_training(task, splits)
+        self._saver = ModelSaver(config, task, splits, self.policy, self.steps_per_epoch)
         self._saved_step = 0
         self._version_at_step_end = 0
         self._is_saving = self._is_closing = False
@@ -200,7 +197,7 @@ class TrainingRun(StepLog):
         elif self._dev_rows and self.is_finished and self._was_just_rescored():
             self._evaluate()  # none is to come, and under a new reward this model may beat best/
         if self.is_finished:  # resumed, perhaps for its --save_path
-            self._export()
+            self._saver.export(self.step)
         # A log file keeps every redraw.
         redraw_seconds = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10
         self._bar = tqdm(
@@ -235,7 +232,7 @@ class TrainingRun(StepLog):
         """Begin the next step, or after the last one save the final model."""
         if self.is_finished:
             self._bar.close()
-            self._ship("final", self._origin())
+            self._saver.ship("final", self.step)
             metric = self.config.best_metric
             on_main(lambda: say_how_it_went(self.dir, self.step, self._best, metric))
         else:
@@ -353,40 +350,8 @@ class TrainingRun(StepLog):
             is_reached = target is not None and scores["accuracy"] >= target
             is_reached = is_reached and scores_enough_rows(scores, self._best)
             if is_reached or is_best(self.config.best_metric, scores, self._best):
-                self._best = self._origin(scores)
-                self._ship("best", self._best)
+                self._best = self._saver.ship("best", self.step, scores)
         return {**{f"dev/{name}": x for name, x in scores.items()}, **metrics.values()}
-
-    def _ship(self, name: str, origin: Origin) -> None:
-        shipping.ship(
-            self.dir / name, self.policy, origin, self.config, self.task, self.splits.train
-        )
-
-    def _origin(self, scores: dict[str, float] | None = None) -> Origin:
-        return Origin(
-            task=self.task.name,
-            data=self.splits.source,
-            data_hash=self.splits.hash,
-            split_seed=self.config.split_seed,
-            max_new_tokens=self.config.max_new_tokens,
-            source_limits=getattr(self.config.max_new_tokens, "by_source", None),
-            step=self.step,
-            dev_scores=scores,
-            eval_data=self.splits.eval_source,
-            earlier_splits=self._earlier_splits,
-            trained_questions=self._trained_questions,
-            date=self.task.date,
-            adds_bos=self.task.starts_with_bos,
-            spell_answers=self.task.spell_answers,
-            tool_limits=player_of(self.task).limits,
-            reward_timeout=float(self.task.reward_calls.timeout) or None,
-            start_checksum=self.policy.start_checksum,
-            model_name=self.config.model_name,
-            task_options=dict(self.task.options) or None,
-            reflect_model_path=getattr(self.policy.reflect, "source", None),
-            load_in_4bit=is_quantized(self.policy.model) or None,
-            max_image_tokens=self.config.max_image_tokens,
-        )
 
     def _save_checkpoint(self, spare: int = 0) -> None:
         if self._saved_step == self.step:
@@ -402,18 +367,13 @@ class TrainingRun(StepLog):
             "log_sizes": on_main(lambda: lifecycle.measure_logs(self.dir)),
             "saved": {name: part.state_dict() for name, part in self._saved.items()},
         }
-        self._export()  # first, so that a finished checkpoint implies a finished file
+        # First, so that a finished checkpoint implies a finished file.
+        self._saver.export(self.step)
         folder = self.dir / f"checkpoint-{self.step}"
-        checkpoints.save_model(folder, self.policy, self._origin(), state, self._take_files())
+        origin = self._saver.origin(self.step)
+        checkpoints.save_model(folder, self.policy, origin, state, self._take_files())
         self._saved_step, self._is_saving = self.step, False
         on_main(lambda: lifecycle.keep_latest(self.dir, self.config.keep_checkpoints + spare))
-
-    def _export(self) -> None:
-        if self.config.save_path:
-            epoch = (self.step - 1) // self.steps_per_epoch
-            info = {"epoch": epoch, "step": self.step, **self.config.as_flags()}
-            path = Path(self.config.save_path)
-            checkpoints.save_state_dict(path, self.policy, self._origin(), info)
 
     def _restore(self) -> dict[str, int]:
         """Take up the last checkpoint, whose weights the policy has. Returns its log sizes."""
@@ -447,11 +407,5 @@ class TrainingRun(StepLog):
         )
         if (self.dir / "best").is_dir():
             self._best = read_origin(str(self.dir / "best"))
-            self._follow_moved_data()
+            self._saver.follow_moved_data(self._best)
         return log_sizes
-
-    def _follow_moved_data(self) -> None:
-        """eval.py looks for the rows where best/ says that they are."""
-        files: dict[str, Any] = {"data": self.splits.source, "eval_data": self.splits.eval_source}
-        if ranks.is_main() and replace(self._best, **files) != self._best:
-            checkpoints.update_origin(self.dir / "best", **files)

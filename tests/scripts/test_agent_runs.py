@@ -194,7 +194,8 @@ def test_sft_and_a_missing_package_are_refused(files, capsys):
     sft = "--task custom --model_name model --data rows.jsonl --agent own.py:paid"
     assert "by RL alone" in error_of(capsys, "sft_train.py", sft)
     with patch("trierl.core.extras.find_spec", lambda name: None):
-        assert 'pip install "openai' in error_of(capsys, TOOLS, RUN, "--agent own.py:paid")
+        error = error_of(capsys, TOOLS, RUN, "--agent own.py:paid")
+    assert 'pip install "openai>=2.54,<4" "aiohttp>=3.12,<4"' in error
 
 
 @pytest.mark.vllm

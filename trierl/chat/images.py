@@ -153,8 +153,7 @@ class ImageProcessor:
 
     @cached_property
     def _stock(self) -> Any:
-        require("PIL", "reading images")
-        require("transformers", "reading images")
+        require(["PIL", "transformers"], "reading images")
         try:
             return self._load()
         except Exception as error:  # each processor raises its own types

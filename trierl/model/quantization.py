@@ -22,8 +22,7 @@ def loading_options(
 
     It leaves the layers named in `kept` as they are, and by default the output layer.
     """
-    require("bitsandbytes", "--load_in_4bit")
-    require("peft", "--load_in_4bit")
+    require(["bitsandbytes", "peft"], "--load_in_4bit")
     config = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",

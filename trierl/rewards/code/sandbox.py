@@ -130,11 +130,10 @@ def why_no_sandlock() -> str:
 @cache
 def available_kinds() -> tuple[str, ...]:
     """It refuses where there is no sandbox, and otherwise says which there are."""
-    for package in WASM_PACKAGES:
-        try:
-            require(package, "running generated code")
-        except UserError as error:
-            raise UserError(f'{error}, or for all that it needs, "trierl[code]"') from error
+    try:
+        require(WASM_PACKAGES, "running generated code")
+    except UserError as error:
+        raise UserError(f'{error}, or with its second sandbox, "trierl[code]"') from error
     reason = why_no_sandlock()
     if reason:
         note(f"Generated code runs in WebAssembly, with no NumPy and no threads, as {reason}")

@@ -243,8 +243,7 @@ class AgentPlayer(ToolPlayer):
 
 
 def _require_packages() -> None:
-    for package in ("openai", "aiohttp"):
-        require(package, "an agent")
+    require(["openai", "aiohttp"], "an agent")
 
 
 def _count_calls(messages: Sequence[Message]) -> int:

@@ -272,3 +272,15 @@ def test_a_llama_tokenizer_is_saved_so_that_it_needs_no_sentencepiece_file(has_s
     save_tokenizer(tokenizer, Path("saved"))
     assert "Llama" not in Path("saved/tokenizer_config.json").read_text()
     assert AutoTokenizer.from_pretrained("saved")("a a")["input_ids"] == [5 if has_space else 4, 5]
+
+
+def test_the_card_says_where_its_command_is_not_what_ran():
+    def card():
+        return Path("run/final/README.md").read_text()
+
+    given = {"data": [{"prompt": f"Q{n}", "answer": "1"} for n in range(30)], "output_dir": "run"}
+    trierl.train(model_name="gpt-nano", **given, **SMALL)
+    assert "`python:NAME` stands for an object" in card() and "A resume" not in card()
+    trierl.train(resume=True, **given, max_steps=3)
+    trierl.train(resume=True, **given, learning_rate=0.5)
+    assert "A resume changed `--learning_rate`, `--max_steps` along the way" in card()

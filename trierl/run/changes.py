@@ -130,11 +130,17 @@ def precision_to_resume(config: TrainConfig, record: dict[str, Any]) -> str:
     return "fp16" if has_moved else recorded
 
 
+def changed_flags(config: TrainConfig, record: dict[str, Any]) -> list[str]:
+    """Those to which this resume gives another value."""
+    flags = config.as_flags()
+    changed = [flag for flag, old in record["flags"].items() if flags.get(flag) != old]
+    return [flag for flag in changed if flag not in ("resume", "overwrite", "output_dir", "check")]
+
+
 def warn_of_changes(config: TrainConfig, record: dict[str, Any], work: dict[str, Any]) -> None:
-    for flag, old in record["flags"].items():
-        new = config.as_flags().get(flag)
-        if new != old and flag not in ("resume", "overwrite", "output_dir", "check"):
-            warn(f"--{flag} was {old}, and from here on is {new}")
+    for flag in changed_flags(config, record):
+        old, new = record["flags"][flag], config.as_flags().get(flag)
+        warn(f"--{flag} was {old}, and from here on is {new}")
     for name, source in work.get("sources", {}).items():
         old, new = record.get("sources", {}).get(name, source)["share"], source["share"]
         if not math.isclose(old, new):
@@ -157,9 +163,7 @@ def scoring_may_differ(config: TrainConfig, record: dict[str, Any], task: Task) 
         return True
     if record["script"] not in (None, config.script):
         return True
-    flags = config.as_flags()
-    changed = {flag for flag, old in record["flags"].items() if flags.get(flag) != old}
-    return bool(changed - _flags_that_keep_scores())
+    return not _flags_that_keep_scores().issuperset(changed_flags(config, record))
 
 
 def _flags_that_keep_scores() -> set[str]:

@@ -20,7 +20,7 @@ from trierl.core.errors import UserError, on_main, summarize, together
 from trierl.core.run_folder import LOCAL_FILE, RUN_FILE, list_checkpoints, read_record
 from trierl.core.version import __version__
 from trierl.run import thumbnails
-from trierl.run.changes import hash_files, warn_of_changes
+from trierl.run.changes import changed_flags, hash_files, warn_of_changes
 from trierl.run.checkpoints import recover, remove, write_record
 from trierl.run.damage import set_damaged_aside
 
@@ -173,6 +173,8 @@ def open_run(
         warn_of_changes(config, record, work)
         # A module that a reward imports as it runs may not have been imported yet.
         work["code_hashes"] = hash_files(record["code_hashes"]) | work["code_hashes"]
+        changed = {*record.get("changed_flags", []), *changed_flags(config, record)}
+        work["changed_flags"] = sorted(changed)
         if "rescored" in record:
             work["rescored"] = record["rescored"]
     else:

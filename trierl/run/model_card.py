@@ -10,9 +10,10 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from trierl.config import TrainConfig
+from trierl.core import in_memory
 from trierl.core.local_paths import HIDDEN, public
 from trierl.core.paths import BUNDLED_ROOT
-from trierl.core.run_folder import HUB_ID, Origin, read_origin
+from trierl.core.run_folder import HUB_ID, RUN_FILE, Origin, read_origin, read_record
 from trierl.data.file_lists import named_files
 from trierl.model.presets import PRESETS
 from trierl.run.checkpoints import atomic
@@ -58,7 +59,7 @@ defaults.
 
 ## Training
 
-These are the weights after step {step} of this command. Files are named without their folders.
+These are the weights after step {step} of this command. {remarks}
 
 {command}
 
@@ -85,14 +86,16 @@ def write_card(folder: Path, origin: Origin, config: TrainConfig, prompt_kind: s
         tags=["trierl"],
     )
     has_adapter = (folder / "adapter").is_dir()
+    command = _command(config)
     card = CARD.format(
         metadata=metadata.to_yaml(),
         base=_code(base),
         data=", ".join(NOT_FILES.get(name) or _code(name) for name in data),
-        adapter=" Its LoRA adapter is merged here, and is alone in `adapter/`." * has_adapter,
+        adapter=" Its LoRA adapter is merged in, and is also in `adapter/`." * has_adapter,
         snippet=_block(_snippet(task, prompt_kind, origin.max_new_tokens), "python"),
         step=origin.step,
-        command=_block(_command(config), "sh"),
+        remarks=" ".join(_remarks(config, command)),
+        command=_block(command, "sh"),
         scores=TABLE_HEAD,
     )
     (folder / CARD_FILE).write_bytes(card.encode(errors="replace"))
@@ -122,6 +125,18 @@ def _command(config: TrainConfig) -> str:
         if field.name in ALWAYS_SHOWN or value != default:
             lines.append(_flag(field.name, value))
     return " \\\n  ".join(lines)
+
+
+def _remarks(config: TrainConfig, command: str) -> list[str]:
+    """Where the command differs from what was run."""
+    remarks = ["Files are named without their folders."]
+    if f" {in_memory.PREFIX}" in command:
+        remarks.append(f"`{in_memory.PREFIX}NAME` stands for an object given to `trierl.train`.")
+    changed = read_record(Path(config.output_dir, RUN_FILE)).get("changed_flags", [])
+    listed = ", ".join(_code(f"--{x}") for x in changed if not x.startswith(UNSHOWN_FLAGS))
+    if listed:
+        remarks.append(f"A resume changed {listed} along the way, so one run of it may differ.")
+    return remarks
 
 
 def _flag(name: str, value: Any) -> str:

@@ -63,7 +63,7 @@ def describe(checkpoint: str, task: trierl.Task) -> dict[str, Any]:
 def trained_limit(checkpoint: str, task: trierl.Task) -> int:
     """The --max_new_tokens that it was trained with on this task, or 0."""
     origin = read_origin(checkpoint)
-    return (origin.max_new_tokens or 0) if origin.task == task.name else 0
+    return (origin.max_new_tokens or 0) if task.is_task_of(origin) else 0
 
 
 def answer_question(args: Config) -> Iterator[Result]:

@@ -6,7 +6,7 @@ behaving as it did, record a setting that says so. docs/runs.md has the steps.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -93,7 +93,7 @@ def _record_no_bos(origin: Record) -> None:
 def _record_first_reader(origin: Record) -> None:
     """A custom task that names no version of the data reader used the first."""
     options = origin.get("task_options") or {}
-    if _is_of_custom_task(options):
+    if is_of_custom_task(options):
         options.setdefault("reader_version", 1)
 
 
@@ -104,7 +104,7 @@ def _forget_default_workers(origin: Record) -> None:
         limits["tool_workers"] = None
 
 
-def _is_of_custom_task(options: Record) -> bool:
+def is_of_custom_task(options: Mapping[str, Any]) -> bool:
     return {"prompt_column", "answer_column", "prompt_template"} <= options.keys()
 
 
@@ -128,7 +128,7 @@ def _name_sampling_settings(state: Record) -> None:
         if tool_limits:
             tool_limits.pop("tool_workers", None)
         source_limits, source_weights = rest or (None, None)
-        if _is_of_custom_task(options):
+        if is_of_custom_task(options):
             options = {"chat_template_kwargs": "", "reader_version": 1, **options}
         settings = {
             "seed": seed,

@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from trierl.core.errors import UserError, summarize
-from trierl.core.migrations import FORMAT_VERSION, migrate
+from trierl.core.local_paths import public
+from trierl.core.migrations import FORMAT_VERSION, is_of_custom_task, migrate
 
 RUN_FILE = "run.json"
 ORIGIN_FILE = "trierl.json"
@@ -46,6 +47,15 @@ class Origin:
     reward_timeout: float | None = None
     source_limits: dict[str, int] | None = None  # in a mixture, each source's `max_new_tokens`
     trained_questions: str | None = None  # their hashes; see tasks/trained_rows.py
+
+    @property
+    def is_custom(self) -> bool:
+        """Was its task a `custom_task`, in whatever file?"""
+        return is_of_custom_task(self.task_options or {})
+
+    def names_task(self, name: str) -> bool:
+        """Away from its run folder, a model knows its task's file only by name."""
+        return self.task in (name, public(name))
 
     @property
     def split_recipes(self) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from trierl.core import in_memory
 from trierl.core.errors import UserError, note, warn
 from trierl.core.image_store import ImageError, add_image
 from trierl.core.lineage import find_model
-from trierl.core.local_paths import public, refuse_hidden
+from trierl.core.local_paths import is_hidden, refuse_hidden
 from trierl.core.run_folder import (
     RUN_FILE,
     Origin,
@@ -31,6 +31,7 @@ from trierl.rollouts.rollout import player_of
 from trierl.tasks.loading import load_task
 from trierl.tasks.mixture import over_files
 from trierl.tasks.options import OPTION_FLAGS, configured
+from trierl.tasks.reading import GENERATED
 from trierl.tasks.splits import Splits, load_splits
 from trierl.tasks.task import Task, bundled_tasks
 from trierl.tasks.trained_rows import Seen, seen_by, unseen_rows
@@ -49,6 +50,11 @@ def _recorded(origins: Mapping[str, Origin], flag: str) -> Any:
 def choose_task(requested: str | None, origins: Mapping[str, Origin], fallback: str) -> Task:
     if requested:
         return load_task(requested)
+    trained = [origin for origin in origins.values() if origin.task]
+    names = {origin.task for origin in trained}
+    has_no_one_file = len(names) > 1 or any(map(is_hidden, names))
+    if has_no_one_file and all(x.is_custom and x.data != GENERATED for x in trained):
+        return load_task("custom")  # their options say all that the scripts do
     name = _recorded(origins, "task")
     refuse_hidden(task=name)
     if name is None:
@@ -66,12 +72,11 @@ def choose_task(requested: str | None, origins: Mapping[str, Origin], fallback: 
 def task_to_score(config: EvalConfig, origins: Mapping[str, Origin], fallback: str) -> Task:
     is_custom = config.image or any(getattr(config, flag) is not None for flag in OPTION_FLAGS)
     task = choose_task(config.task, origins, "custom" if is_custom else fallback)
-    origins = _with_task_found(origins, task)
-    recorded = [x.reward_timeout or 0 for x in origins.values() if x.task == task.name]
+    same_task = _of_task(origins, task)
+    recorded = [origin.reward_timeout or 0 for origin in same_task.values()]
     if any(recorded) and not config.reward_timeout:  # or a reward that hung in training would here
         config = replace(config, reward_timeout=max(recorded))
     task = configured(task, config, origins, config.task_option)
-    same_task = _of_task(origins, task)
     if config.ask is None and not config.completions:  # these bring their own rows
         task = over_files(task, config.data or _recorded(same_task, "data"))
     trained = [origin.source_limits or {} for origin in same_task.values()]
@@ -79,17 +84,8 @@ def task_to_score(config: EvalConfig, origins: Mapping[str, Origin], fallback: s
     return task.with_trained_limits({x: max(own.get(x, 0) for own in trained) for x in names})
 
 
-def _with_task_found(origins: Mapping[str, Origin], task: Task) -> dict[str, Origin]:
-    """Away from its run folder, a model knows its task's file only by name."""
-    hidden = public(task.name)
-    return {
-        name: replace(origin, task=task.name) if origin.task == hidden else origin
-        for name, origin in origins.items()
-    }
-
-
 def _of_task(origins: Mapping[str, Origin], task: Task) -> dict[str, Origin]:
-    return {name: origin for name, origin in origins.items() if origin.task == task.name}
+    return {name: origin for name, origin in origins.items() if task.is_task_of(origin)}
 
 
 def with_its_start(checkpoints: list[str]) -> list[str]:
@@ -112,7 +108,7 @@ class ChosenRows(list[Row]):
 
 def choose_rows(config: EvalConfig, task: Task, origins: Mapping[str, Origin]) -> ChosenRows:
     """The rows to score. No checkpoint was trained on them, unless --split is train or all."""
-    same_task = _of_task(_with_task_found(origins, task), task)
+    same_task = _of_task(origins, task)
     seed = _recorded(origins, "split_seed") if config.split_seed is None else config.split_seed
     data = config.data or task.data_to_inherit(_recorded(same_task, "data"), is_same_task=True)
     known = next((x.data_hash for x in same_task.values()), None)

@@ -71,7 +71,7 @@ def _kept_on_resume(config: TrainConfig, start: Start, shown: list[str]) -> list
 
 def _taken_from_checkpoint(config: TrainConfig, task: Task, start: Start, data: str) -> list[str]:
     flags, origin = config.as_flags(), start.origin
-    recorded = (origin.task_options or {}) if origin.task == task.name else {}
+    recorded = (origin.task_options or {}) if task.is_task_of(origin) else {}
     inherited = []
     for flag in NOTABLE_OPTIONS:
         is_as_recorded = recorded.get(flag) and recorded[flag] == task.options.get(flag)

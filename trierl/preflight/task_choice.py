@@ -20,8 +20,8 @@ def choose_task(config: TrainConfig, own: Task) -> Task:
     """
     start = resolve_start(config)
     if isinstance(config, ToolConfig) and not config.task and not own.shape:
-        started_on = start.origin.task
-        if config.tools or config.environment or config.agent or started_on == "custom":
+        has_own_tools = config.tools or config.environment or config.agent
+        if has_own_tools or start.origin.is_custom:
             own = load_task("custom")
     if config.task or isinstance(config, CustomTaskConfig):
         return _with_settings(config, load_task(config.task) if config.task else own, start)
@@ -65,4 +65,4 @@ def _with_settings(config: TrainConfig, task: Task, start: Start, for_sft: bool 
 
 def inherited_data(task: Task, origin: Origin) -> str | None:
     """What the starting model was trained on, if that suits the task."""
-    return task.data_to_inherit(origin.data, is_same_task=origin.task == task.name)
+    return task.data_to_inherit(origin.data, is_same_task=task.is_task_of(origin))

@@ -23,6 +23,7 @@ from trierl.core.errors import UserError
 from trierl.core.local_paths import is_hidden, refuse_hidden
 from trierl.core.run_folder import Origin, may_have_come_with
 from trierl.rewards.code.sandbox import check_can_run_code, run_python
+from trierl.tasks.custom import custom_task
 from trierl.tasks.default_reward import default_reward
 from trierl.tasks.task import Task
 from trierl.tasks.tools import LIMITS
@@ -57,6 +58,21 @@ def _given_options(
     return given
 
 
+def options_to_inherit(task: Task, origin: Origin) -> dict[str, Any]:
+    """What the model recorded. If that was in another script, this one's own settings stay."""
+    saved = origin.task_options or {}
+    if origin.names_task(task.name):
+        return saved
+    plain = custom_task().options
+    own = {name for name, value in task.options.items() if value != plain.get(name)}
+    if "agent" in own:  # it makes its own prompts
+        return {}
+    if not task.reward_set.is_default:
+        own.update(REWARD_FLAGS)
+    own.update([OUTDATES[name] for name in own if name in OUTDATES])
+    return {name: value for name, value in saved.items() if name not in own}
+
+
 def configured(
     task: Task, config: BaseConfig, origins: Mapping[str, Origin], pairs: Sequence[str] = ()
 ) -> Task:
@@ -67,11 +83,9 @@ def configured(
         defaults.setdefault("reward_column", "")
         defaults.setdefault("image_column", "")
     options = _given_options(task, defaults, config, pairs)
-    recorded = {
-        source: o.task_options
-        for source, o in origins.items()
-        if o.task == task.name and o.task_options
-    }
+    origins = {source: origin for source, origin in origins.items() if task.is_task_of(origin)}
+    inherited = {source: options_to_inherit(task, origin) for source, origin in origins.items()}
+    recorded = {source: saved for source, saved in inherited.items() if saved}
     if options.get("agent") not in (None, "", "none"):
         # It takes the place of the tools and rewards of a model that was trained without one.
         recorded = {source: x for source, x in recorded.items() if x.get("agent")}
@@ -80,7 +94,8 @@ def configured(
         code = {flag: saved.get(flag) for flag in code_flags}
         if any(map(is_hidden, code.values())):  # one message for all that is missing
             data = config.part(DataConfig).data or origins[source].data
-            refuse_hidden(**code, data=data)
+            needs_data = getattr(config, "ask", None) is None
+            refuse_hidden(**code, data=data if needs_data else None)
         for flag, specs in code.items():
             _refuse_enclosed_code(source, flag, specs)
     chosen = options, *recorded.values()
@@ -104,7 +119,7 @@ def configured(
         if default is not None and not isinstance(value, kind):
             raise UserError(f"--task_option {name}: expected a value like {default!r}")
     if is_reward_open and options["reward"]:  # an agent or environment brings its own
-        trained_on = next((o.data for o in origins.values() if o.task == task.name), None)
+        trained_on = next((o.data for o in origins.values()), None)
         data = getattr(config, "data", None) or trained_on
         completions = getattr(config, "completions", None)
         options["reward"] = [default_reward(task, options, data, completions)]
@@ -150,14 +165,14 @@ def _with_tool_limits(task: Task, config: BaseConfig, origins: Mapping[str, Orig
         if given:
             raise UserError(f"--{min(given)} is for a task with tools, and {task.name} has none")
         return task
-    recorded = [x.tool_limits for x in origins.values() if x.task == task.name and x.tool_limits]
+    recorded = [x.tool_limits for x in origins.values() if x.tool_limits]
     limits = {name: x[name] for x in recorded[-1:] for name in LIMITS if x.get(name) is not None}
     return replace(task, tools=replace(task.toolbox, **limits | given))
 
 
 def prompted_as_before(task: Task, origins: Mapping[str, Origin]) -> Task:
     """With the date, BOS token and spelling of answers that these checkpoints were trained with."""
-    trained = [origin for origin in origins.values() if origin.task == task.name]
+    trained = [origin for origin in origins.values() if task.is_task_of(origin)]
     if task.adds_bos is None and trained:
         task = replace(task, adds_bos=trained[-1].adds_bos)
     if task.spell_answers is None and any(origin.spell_answers for origin in trained):

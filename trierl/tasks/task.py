@@ -19,7 +19,9 @@ from trierl.core import in_memory, ranks
 from trierl.core.batch import Sample
 from trierl.core.errors import UserError, together, warn
 from trierl.core.image_store import SLOT, digests_in
+from trierl.core.migrations import is_of_custom_task
 from trierl.core.paths import BUNDLED_ROOT
+from trierl.core.run_folder import Origin
 from trierl.data.choices import parsed_cell
 from trierl.data.file_lists import named_files
 from trierl.data.files import Columns, Row
@@ -388,6 +390,12 @@ class Task:
     def joined_limit(self, limits: Mapping[str, int]) -> int:
         """Each source's completion limit, as one value for `max_new_tokens`."""
         return limits[""]
+
+    def is_task_of(self, origin: Origin) -> bool:
+        """Was that model trained on it? With no rows, `custom_task` is one task in any script."""
+        has_own_data = self.default_data or self.generate
+        is_custom = is_of_custom_task(self.options) and not has_own_data
+        return origin.names_task(self.name) or (is_custom and origin.is_custom)
 
     def data_to_inherit(self, recorded: str | None, is_same_task: bool) -> str | None:
         """The data that a checkpoint records. Another task's is a guess, if this one has none."""

@@ -1,6 +1,7 @@
 """sft_train.py --spell_answers"""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from tokenizers import ByteLevelBPETokenizer, SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 import trierl
-from tests.helpers import GRPO, QUIET, error_of, run_script, tiny_model
+from tests.helpers import GRPO, QUIET, ROOT, error_of, run_script, tiny_model
 
 TEXTS = ["abcdefghijkl lkjihgfedcba é 名前 two words"] * 9
 
@@ -43,7 +44,9 @@ def test_later_runs_leave_room_for_spelled_answers(capsys):
     run_script(GRPO, tiny, "rl --sft_model_path sft")
     run_script("sft_train.py", tiny, "more --model_name rl")
     run_script("sft_train.py", tiny, "off --model_name rl --no-spell_answers")
-    runs = ("plain", "sft", "rl", "more", "off")
+    copy = Path(shutil.copy(ROOT / GRPO, "mine.py")).resolve()
+    run_script(copy, tiny, "copy --sft_model_path sft")
+    runs = ("plain", "sft", "rl", "more", "off", "copy")
     saved = [json.loads(Path(run, "final/trierl.json").read_text()) for run in runs]
-    assert [x["max_new_tokens"] for x in saved] == [10, 13, 13, 13, 10]
+    assert [x["max_new_tokens"] for x in saved] == [10, 13, 13, 13, 10, 13]
     assert "one turn" in error_of(capsys, "sft_train.py", QUIET, "--task taxi --spell_answers")

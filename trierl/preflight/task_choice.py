@@ -24,8 +24,13 @@ def choose_task(config: TrainConfig, own: Task) -> Task:
         if has_own_tools or start.origin.is_custom:
             own = load_task("custom")
     if config.task or isinstance(config, CustomTaskConfig):
-        return _with_settings(config, load_task(config.task) if config.task else own, start)
-    return _own_task(config, own, start)
+        task = _with_settings(config, load_task(config.task) if config.task else own, start)
+    else:
+        task = _own_task(config, own, start)
+    if start.origin.spell_answers and task.spell_answers is None and player_of(task).can_spell:
+        # The model needs room to spell on any task, such as that of a copied script.
+        task = replace(task, spell_answers=True)
+    return task
 
 
 def _own_task(config: TrainConfig, task: Task, start: Start) -> Task:

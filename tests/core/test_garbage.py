@@ -32,3 +32,13 @@ def test_only_young_garbage_is_searched_for_until_the_pass_ends():
         gc.callbacks.pop()
     assert searched and 2 not in searched
     assert gc.get_threshold() == before
+
+
+def test_a_full_collection_is_put_off_however_long_ago_the_last_one_was():
+    gc.collect()
+    for _ in range(2000):
+        gc.collect(1)
+    with rare_full_gc():
+        before = gc.get_stats()[2]["collections"]
+        rows = [[] for _ in range(500_000)]
+        assert rows and gc.get_stats()[2]["collections"] == before

@@ -27,7 +27,8 @@ def rare_full_gc() -> Iterator[None]:
     Young garbage is collected as usual. The limit is finite, as a forked process keeps it.
     """
     young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, max(old, 1000))
+    since_last_full = gc.get_count()[2]  # which a long-lived process takes far past `old`
+    gc.set_threshold(young, middle, max(old, since_last_full + 1000))
     try:
         yield
     finally:

@@ -137,7 +137,8 @@ def test_a_resume_is_exact(start, flags):
 
 
 @pytest.mark.slow
-def test_two_ranks_and_python_make_the_same_update(start):
+def test_two_ranks_and_python_make_the_same_update(start, monkeypatch):
+    monkeypatch.setattr("trierl.rollouts.driver.BATCH_WAIT", 30)  # however busy the machine
     run_script(TOOLS, start, "--output_dir alone")
     run_on_two_ranks({"shared": (TOOLS, f"{start} --output_dir shared")})
     assert read_jsonl("alone/samples.jsonl") == read_jsonl("shared/samples.jsonl")

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import trierl
-from tests.helpers import read_jsonl, run_script
+from tests.helpers import ROOT, read_jsonl, run_script
 from trierl.cli.launcher import launch
 
 SMALL = {"batch_size": 2, "max_new_tokens": 3, "report_to": "none", "device": "cpu"}
@@ -94,7 +94,7 @@ def test_a_question_with_no_known_answer_is_neither_right_nor_wrong():
 
 
 def test_a_script_with_its_own_loss_is_not_announced_as_grpo(capsys):
-    manual = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
+    manual = (ROOT / "docs/algorithms.md").read_text()
     Path("soft_gate.py").write_text(re.search(r"```python soft_gate.py\n(.*?)```", manual, re.S)[1])
     write_rows()
     flags = {"model_name": "gpt-nano", "data": "rows.jsonl", "check": True}

@@ -41,19 +41,23 @@ def test_a_run_inherits_the_prompt_and_reward_of_the_other_script(first, then, c
     assert "from first: reward, system prompt, prompt template, data)" in capsys.readouterr().err
 
 
-def test_what_a_script_sets_outranks_what_another_script_recorded():
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        (
+            'custom_task(reward=["exact"], prompt_column="question")',
+            {"system_prompt": "ONE WORD", "prompt_template": "", "reward": ["exact"]},
+        ),
+        (
+            'custom_task(rows=[{"prompt": f"P{n}", "answer": "1"} for n in range(40)])',
+            {"system_prompt": "", "prompt_template": "", "reward": ["number"]},
+        ),
+    ],
+    ids=["its settings stay", "with rows it inherits nothing"],
+)
+def test_what_a_script_sets_outranks_what_another_script_recorded(own, expected):
     first_run("grpo_custom")
-    own = 'custom_task(reward=["exact"], prompt_column="question")'
     Path("mine.py").write_text(Path("mine.py").read_text().replace("custom_task()", own))
-    expected = {"system_prompt": "ONE WORD", "prompt_template": "", "reward": ["exact"]}
-    assert expected.items() <= options_of_next_run("mine.py").items()
-
-
-def test_a_script_with_its_own_rows_inherits_nothing():
-    first_run("grpo_custom")
-    own = 'custom_task(rows=[{"prompt": f"P{n}", "answer": "1"} for n in range(40)])'
-    Path("mine.py").write_text(Path("mine.py").read_text().replace("custom_task()", own))
-    expected = {"system_prompt": "", "prompt_template": "", "reward": ["number"]}
     assert expected.items() <= options_of_next_run("mine.py").items()
 
 

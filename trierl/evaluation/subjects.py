@@ -30,7 +30,7 @@ from trierl.data.values import fold
 from trierl.rollouts.rollout import player_of
 from trierl.tasks.loading import load_task
 from trierl.tasks.mixture import over_files
-from trierl.tasks.options import OPTION_FLAGS, configured
+from trierl.tasks.options import OPTION_FLAGS, configured, of_task
 from trierl.tasks.reading import GENERATED
 from trierl.tasks.splits import Splits, load_splits
 from trierl.tasks.task import Task, bundled_tasks
@@ -72,7 +72,7 @@ def choose_task(requested: str | None, origins: Mapping[str, Origin], fallback: 
 def task_to_score(config: EvalConfig, origins: Mapping[str, Origin], fallback: str) -> Task:
     is_custom = config.image or any(getattr(config, flag) is not None for flag in OPTION_FLAGS)
     task = choose_task(config.task, origins, "custom" if is_custom else fallback)
-    same_task = _of_task(origins, task)
+    same_task = of_task(origins, task)
     recorded = [origin.reward_timeout or 0 for origin in same_task.values()]
     if any(recorded) and not config.reward_timeout:  # or a reward that hung in training would here
         config = replace(config, reward_timeout=max(recorded))
@@ -82,10 +82,6 @@ def task_to_score(config: EvalConfig, origins: Mapping[str, Origin], fallback: s
     trained = [origin.source_limits or {} for origin in same_task.values()]
     names = dict.fromkeys(name for limits in trained for name in limits)
     return task.with_trained_limits({x: max(own.get(x, 0) for own in trained) for x in names})
-
-
-def _of_task(origins: Mapping[str, Origin], task: Task) -> dict[str, Origin]:
-    return {name: origin for name, origin in origins.items() if task.is_task_of(origin)}
 
 
 def with_its_start(checkpoints: list[str]) -> list[str]:
@@ -108,7 +104,7 @@ class ChosenRows(list[Row]):
 
 def choose_rows(config: EvalConfig, task: Task, origins: Mapping[str, Origin]) -> ChosenRows:
     """The rows to score. No checkpoint was trained on them, unless --split is train or all."""
-    same_task = _of_task(origins, task)
+    same_task = of_task(origins, task)
     seed = _recorded(origins, "split_seed") if config.split_seed is None else config.split_seed
     data = config.data or task.data_to_inherit(_recorded(same_task, "data"), is_same_task=True)
     known = next((x.data_hash for x in same_task.values()), None)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from trierl.config import RLConfig, SignalConfig, TrainConfig
+from trierl.run.changes import changed_flags
 from trierl.run.start import Start
 from trierl.tasks.task import Task
 
@@ -64,8 +65,7 @@ def _kept_on_resume(config: TrainConfig, start: Start, shown: list[str]) -> list
         "reward": "reward_weights",
         "batch_size": "num_samples_per_prompt",
     }
-    flags = config.as_flags()
-    changed = {flag for flag, old in start.recorded_flags.items() if flags.get(flag) != old}
+    changed = set(changed_flags(config, start.recorded_flags))
     return [flag for flag in shown if changed.isdisjoint({flag, also_set_by.get(flag)})]
 
 

@@ -130,15 +130,15 @@ def precision_to_resume(config: TrainConfig, record: dict[str, Any]) -> str:
     return "fp16" if has_moved else recorded
 
 
-def changed_flags(config: TrainConfig, record: dict[str, Any]) -> list[str]:
+def changed_flags(config: TrainConfig, recorded: dict[str, Any]) -> list[str]:
     """Those to which this resume gives another value."""
     flags = config.as_flags()
-    changed = [flag for flag, old in record["flags"].items() if flags.get(flag) != old]
+    changed = [flag for flag, old in recorded.items() if flags.get(flag) != old]
     return [flag for flag in changed if flag not in ("resume", "overwrite", "output_dir", "check")]
 
 
 def warn_of_changes(config: TrainConfig, record: dict[str, Any], work: dict[str, Any]) -> None:
-    for flag in changed_flags(config, record):
+    for flag in changed_flags(config, record["flags"]):
         old, new = record["flags"][flag], config.as_flags().get(flag)
         warn(f"--{flag} was {old}, and from here on is {new}")
     for name, source in work.get("sources", {}).items():
@@ -163,7 +163,7 @@ def scoring_may_differ(config: TrainConfig, record: dict[str, Any], task: Task) 
         return True
     if record["script"] not in (None, config.script):
         return True
-    return not _flags_that_keep_scores().issuperset(changed_flags(config, record))
+    return not _flags_that_keep_scores().issuperset(changed_flags(config, record["flags"]))
 
 
 def _flags_that_keep_scores() -> set[str]:

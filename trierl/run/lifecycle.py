@@ -173,7 +173,7 @@ def open_run(
         warn_of_changes(config, record, work)
         # A module that a reward imports as it runs may not have been imported yet.
         work["code_hashes"] = hash_files(record["code_hashes"]) | work["code_hashes"]
-        changed = {*record.get("changed_flags", []), *changed_flags(config, record)}
+        changed = {*record.get("changed_flags", []), *changed_flags(config, record["flags"])}
         work["changed_flags"] = sorted(changed)
         if "rescored" in record:
             work["rescored"] = record["rescored"]

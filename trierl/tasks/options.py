@@ -58,7 +58,11 @@ def _given_options(
     return given
 
 
-def options_to_inherit(task: Task, origin: Origin) -> dict[str, Any]:
+def of_task(origins: Mapping[str, Origin], task: Task) -> dict[str, Origin]:
+    return {source: origin for source, origin in origins.items() if task.is_task_of(origin)}
+
+
+def _options_to_inherit(task: Task, origin: Origin) -> dict[str, Any]:
     """What the model recorded. If that was in another script, this one's own settings stay."""
     saved = origin.task_options or {}
     if origin.names_task(task.name):
@@ -83,8 +87,8 @@ def configured(
         defaults.setdefault("reward_column", "")
         defaults.setdefault("image_column", "")
     options = _given_options(task, defaults, config, pairs)
-    origins = {source: origin for source, origin in origins.items() if task.is_task_of(origin)}
-    inherited = {source: options_to_inherit(task, origin) for source, origin in origins.items()}
+    origins = of_task(origins, task)
+    inherited = {source: _options_to_inherit(task, origin) for source, origin in origins.items()}
     recorded = {source: saved for source, saved in inherited.items() if saved}
     if options.get("agent") not in (None, "", "none"):
         # It takes the place of the tools and rewards of a model that was trained without one.
@@ -172,7 +176,7 @@ def _with_tool_limits(task: Task, config: BaseConfig, origins: Mapping[str, Orig
 
 def prompted_as_before(task: Task, origins: Mapping[str, Origin]) -> Task:
     """With the date, BOS token and spelling of answers that these checkpoints were trained with."""
-    trained = [origin for origin in origins.values() if task.is_task_of(origin)]
+    trained = list(of_task(origins, task).values())
     if task.adds_bos is None and trained:
         task = replace(task, adds_bos=trained[-1].adds_bos)
     if task.spell_answers is None and any(origin.spell_answers for origin in trained):

@@ -391,16 +391,18 @@ class Task:
         """Each source's completion limit, as one value for `max_new_tokens`."""
         return limits[""]
 
+    @property
+    def _has_own_data(self) -> bool:
+        return bool(self.default_data or self.generate)
+
     def is_task_of(self, origin: Origin) -> bool:
         """Was that model trained on it? With no rows, `custom_task` is one task in any script."""
-        has_own_data = self.default_data or self.generate
-        is_custom = is_of_custom_task(self.options) and not has_own_data
+        is_custom = is_of_custom_task(self.options) and not self._has_own_data
         return origin.names_task(self.name) or (is_custom and origin.is_custom)
 
     def data_to_inherit(self, recorded: str | None, is_same_task: bool) -> str | None:
         """The data that a checkpoint records. Another task's is a guess, if this one has none."""
-        has_own_data = self.default_data or self.generate
-        return recorded if is_same_task or not has_own_data else None
+        return recorded if is_same_task or not self._has_own_data else None
 
 
 def _checked_text(function: Callable[..., Any], row: Row, text: Any) -> str:
